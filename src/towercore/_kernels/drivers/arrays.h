@@ -1,0 +1,61 @@
+/* Checks and arithmetic on array descriptors. */
+#ifndef TC_ARRAYS_H
+#define TC_ARRAYS_H
+
+#include <stdint.h>
+
+#include "simd/loops.h"
+
+/* Checks a descriptor and counts its values, whose bytes then fit in a ptrdiff_t. */
+static inline tc_status tc_count(const tc_array *a, size_t *count) {
+    if (a->ndim < 0 || a->ndim > TC_MAX_DIMS || (a->ndim && !a->shape) || a->swap_bytes < 0 ||
+        (a->swap_bytes && a->itemsize % (size_t)a->swap_bytes))
+        return TC_INVALID_ARGUMENT;
+    ptrdiff_t bytes = (ptrdiff_t)TC_MAX(a->itemsize, 1);
+    bool overflow = bytes < 0;
+    *count = 1;
+    for (int d = 0; d < a->ndim; d++) {
+        if (a->shape[d] < 0)
+            return TC_INVALID_ARGUMENT;
+        overflow |= __builtin_mul_overflow(bytes, TC_MAX(a->shape[d], 1), &bytes);
+        *count *= (size_t)a->shape[d];
+    }
+    if (overflow)
+        return TC_TOO_LARGE;
+    return *count && a->itemsize && !a->data ? TC_INVALID_ARGUMENT : TC_OK;
+}
+
+/* Copies `given`, or if it is NULL, writes the strides of C order with `step` between values. */
+static inline void tc_fill_strides(ptrdiff_t *strides, const ptrdiff_t *given, int ndim,
+                                   const ptrdiff_t *shape, ptrdiff_t step) {
+    for (int d = ndim - 1; d >= 0; d--) {
+        strides[d] = given ? given[d] : step;
+        step = (ptrdiff_t)((size_t)step * (size_t)shape[d]);
+    }
+}
+
+/* The unit whose bytes a copy between the two must reverse, or 0. */
+static inline int tc_swap_between(const tc_array *a, const tc_array *b) {
+    return a->swap_bytes == b->swap_bytes ? 0 : TC_MAX(a->swap_bytes, b->swap_bytes);
+}
+
+/* The first of `count` items whose end is past `position`. The ends never fall, and lie
+ * `stride` bytes apart. */
+static inline size_t tc_find_item(const size_t *ends, size_t stride, size_t count, size_t position) {
+    size_t low = 0, high = count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (*(const size_t *)((const char *)ends + middle * stride) > position)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    return low;
+}
+
+/* Where byte `at` of `bytes` falls among `extent` slices. Neighbouring shares round alike. */
+static inline size_t tc_slice_at(size_t at, size_t bytes, size_t extent) {
+    return at >= bytes ? extent : (size_t)((double)at / (double)bytes * (double)extent);
+}
+
+#endif

@@ -1,0 +1,37 @@
+/* Arithmetic on subnormal numbers can be tens of times slower, and a recurrent state that decays
+ * passes through them. These switch them to zero for the calling thread, and back. */
+#ifndef TC_DENORMALS_H
+#define TC_DENORMALS_H
+
+#ifdef __SSE2__
+#include <xmmintrin.h>
+
+static inline unsigned long tc_flush_denormals(void) {
+    unsigned before = _mm_getcsr();
+    _mm_setcsr(before | 0x8040); /* flush-to-zero and denormals-are-zero */
+    return before;
+}
+
+static inline void tc_restore_denormals(unsigned long before) { _mm_setcsr((unsigned)before); }
+
+#elif defined(__aarch64__)
+
+static inline void tc_restore_denormals(unsigned long before) {
+    __asm__ volatile("msr fpcr, %0" : : "r"(before) : "memory");
+}
+
+static inline unsigned long tc_flush_denormals(void) {
+    unsigned long before;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(before));
+    tc_restore_denormals(before | 1ul << 24); /* FZ */
+    return before;
+}
+
+#else
+
+static inline unsigned long tc_flush_denormals(void) { return 0; }
+
+static inline void tc_restore_denormals(unsigned long before) { (void)before; }
+
+#endif
+#endif

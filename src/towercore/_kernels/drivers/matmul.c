@@ -1,0 +1,141 @@
+#include "matmul.h"
+
+#include <stdlib.h>
+
+#include "denormals.h"
+#include "team.h"
+
+size_t tc_panel_cols(size_t itemsize) { return tc_real(itemsize)->panel_cols; }
+
+typedef struct pack_job {
+    const tc_real_loops *loops;
+    char *panels;
+    const char *matrix;
+    ptrdiff_t row, col;
+    size_t depth, cols;
+} pack_job;
+
+/* Where a share of `cols` starts, in whole panels. */
+static size_t panel_start(const tc_real_loops *loops, size_t cols, int share, int num_shares) {
+    size_t panels = tc_ceil_div(cols, loops->panel_cols);
+    return TC_MIN(cols, tc_share_start(panels, (size_t)share, (size_t)num_shares) * loops->panel_cols);
+}
+
+static void pack_share(void *argument, int share, int num_shares) {
+    const pack_job *j = argument;
+    size_t first = panel_start(j->loops, j->cols, share, num_shares);
+    size_t cols = panel_start(j->loops, j->cols, share + 1, num_shares) - first;
+    if (cols)
+        j->loops->pack(j->panels + first * j->depth * j->loops->itemsize,
+                       j->matrix + (ptrdiff_t)first * j->col, j->row, j->col, j->depth, cols);
+}
+
+void tc_pack_matrix(const tc_team *team, size_t itemsize, void *panels, const char *matrix,
+                    ptrdiff_t row, ptrdiff_t col, size_t depth, size_t cols) {
+    pack_job job = {tc_real(itemsize), panels, matrix, row, col, depth, cols};
+    int shares = tc_team_shares(team, depth * cols * itemsize, tc_tuning.bytes_per_thread);
+    tc_team_run(team, shares, pack_share, &job);
+}
+
+/* Lists the active rows of two sequences; those of the second start at `steps * batch`. */
+static char **list_rows(const tc_rows *rows, tc_sequence a, tc_sequence b, size_t *count) {
+    size_t most = rows->steps * rows->batch;
+    char **list = malloc((2 * most + 1) * sizeof *list);
+    *count = 0;
+    for (size_t t = 0; list && t < rows->steps; t++) {
+        for (size_t r = 0; r < rows->batch; r++) {
+            if (!rows->active || rows->active[t * rows->batch + r]) {
+                list[*count] = tc_row_at(&a, t, r);
+                list[most + (*count)++] = tc_row_at(&b, t, r);
+            }
+        }
+    }
+    return list;
+}
+
+typedef struct product_job {
+    const tc_rows *rows;
+    tc_product product;
+} product_job;
+
+static void product_share(void *argument, int share, int num_shares) {
+    const product_job *j = argument;
+    const tc_real_loops *loops = tc_real(j->rows->itemsize);
+    tc_product p = j->product;
+    if (p.rows >= p.cols || p.rows >= 96 * (size_t)num_shares) {
+        size_t first = tc_share_start(p.rows, (size_t)share, (size_t)num_shares);
+        p.rows = tc_share_start(p.rows, (size_t)share + 1, (size_t)num_shares) - first;
+        p.a += first;
+        p.c += first;
+    } else {
+        p.c_offset = panel_start(loops, p.cols, share, num_shares);
+        p.cols = panel_start(loops, p.cols, share + 1, num_shares) - p.c_offset;
+        p.panels = (const char *)p.panels + p.c_offset * p.depth * loops->itemsize;
+        p.bias = p.bias ? (const char *)p.bias + p.c_offset * loops->itemsize : NULL;
+    }
+    unsigned long mode = j->rows->flush_denormals ? tc_flush_denormals() : 0;
+    loops->product(&p);
+    if (j->rows->flush_denormals)
+        tc_restore_denormals(mode);
+}
+
+tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, size_t depth,
+                    const void *panels, const void *bias, size_t cols, tc_sequence c) {
+    size_t count;
+    char **list = list_rows(rows, a, c, &count);
+    if (!list)
+        return TC_NO_MEMORY;
+    product_job job = {rows, {.a = list, .c = list + rows->steps * rows->batch, .rows = count,
+                              .depth = depth, .cols = cols, .panels = panels, .panel_depth = depth,
+                              .bias = bias}};
+    int shares = tc_team_shares(team, count * depth * cols, tc_tuning.products_per_thread);
+    tc_team_run(team, shares, product_share, &job);
+    free(list);
+    return TC_OK;
+}
+
+typedef struct outer_job {
+    const tc_rows *rows;
+    tc_outer_sum sum;
+} outer_job;
+
+static void outer_share(void *argument, int share, int num_shares) {
+    const outer_job *j = argument;
+    const tc_real_loops *loops = tc_real(j->rows->itemsize);
+    tc_outer_sum s = j->sum;
+    s.scratch = (char *)s.scratch + (size_t)share * TC_OUTER_SCRATCH_BYTES;
+    if (s.rows > s.cols) {
+        s.a_offset = tc_share_start(s.rows, (size_t)share, (size_t)num_shares);
+        s.rows = tc_share_start(s.rows, (size_t)share + 1, (size_t)num_shares) - s.a_offset;
+        s.c += s.a_offset * s.c_row_bytes;
+        s.b_sums = share ? NULL : s.b_sums;
+    } else {
+        s.b_offset = panel_start(loops, s.cols, share, num_shares);
+        s.cols = panel_start(loops, s.cols, share + 1, num_shares) - s.b_offset;
+        s.c += s.b_offset * loops->itemsize;
+        s.b_sums = s.b_sums ? (char *)s.b_sums + s.b_offset * loops->itemsize : NULL;
+    }
+    unsigned long mode = j->rows->flush_denormals ? tc_flush_denormals() : 0;
+    loops->outer_sum(&s);
+    if (j->rows->flush_denormals)
+        tc_restore_denormals(mode);
+}
+
+tc_status tc_outer_sums(const tc_team *team, const tc_rows *rows, tc_sequence a, size_t a_cols,
+                        tc_sequence b, size_t b_cols, void *c, size_t c_row_bytes, void *b_sums,
+                        const tc_place *place) {
+    size_t count;
+    char **list = list_rows(rows, a, b, &count);
+    int shares = tc_team_shares(team, count * a_cols * b_cols, tc_tuning.products_per_thread);
+    tc_pages scratch = tc_pool_take((size_t)shares * TC_OUTER_SCRATCH_BYTES, place);
+    tc_status status = list && scratch.data ? TC_OK : TC_NO_MEMORY;
+    if (status == TC_OK) {
+        outer_job job = {rows, {list, list + rows->steps * rows->batch, 0, 0, count, a_cols, b_cols,
+                                c, c_row_bytes, b_sums, scratch.data}};
+        tc_team_run(team, shares, outer_share, &job);
+    }
+    if (scratch.data)
+        tc_pool_give(scratch);
+    free(list);
+    return status;
+}

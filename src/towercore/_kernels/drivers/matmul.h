@@ -1,0 +1,42 @@
+/* Matrix products over the rows of a sequence. Threads share out tiles of the result and never the
+ * summed dimension, so the bits do not depend on the team. */
+#ifndef TC_MATMUL_H
+#define TC_MATMUL_H
+
+#include "simd/loops.h"
+#include "system/pool.h"
+
+/* A (time, batch, features) view whose features are contiguous and aligned. Strides are bytes. */
+typedef struct tc_sequence {
+    char *data;
+    ptrdiff_t step, row;
+} tc_sequence;
+
+static inline char *tc_row_at(const tc_sequence *s, size_t step, size_t row) {
+    return s->data + (ptrdiff_t)step * s->step + (ptrdiff_t)row * s->row;
+}
+
+/* Which rows take part. The others are neither read nor written. */
+typedef struct tc_rows {
+    size_t steps, batch, itemsize;
+    const unsigned char *active; /* [step][row], or NULL for all */
+    bool flush_denormals;
+} tc_rows;
+
+/* The values in a packed matrix: `depth` times `cols` rounded up to this. */
+size_t tc_panel_cols(size_t itemsize);
+
+void tc_pack_matrix(const tc_team *team, size_t itemsize, void *panels, const char *matrix,
+                    ptrdiff_t row, ptrdiff_t col, size_t depth, size_t cols);
+
+/* c = a @ panels + bias, where `bias` is NULL or padded like the panels. */
+tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, size_t depth,
+                    const void *panels, const void *bias, size_t cols, tc_sequence c);
+
+/* c = a.T @ b, and unless `b_sums` is NULL, b_sums = the sum of b's rows. Scratch memory comes
+ * from `place`. */
+tc_status tc_outer_sums(const tc_team *team, const tc_rows *rows, tc_sequence a, size_t a_cols,
+                        tc_sequence b, size_t b_cols, void *c, size_t c_row_bytes, void *b_sums,
+                        const tc_place *place);
+
+#endif

@@ -1,0 +1,19 @@
+#include "towercore.h"
+
+const char *tc_status_message(tc_status status) {
+    switch (status) {
+    case TC_OK:
+        return "success";
+    case TC_INVALID_ARGUMENT:
+        return "an argument is null, negative, out of range or not finite, or a mean's divisor is 0";
+    case TC_SHAPE_MISMATCH:
+        return "the shapes or item sizes of the arrays do not fit each other";
+    case TC_UNSUPPORTED:
+        return "the operation has no meaning for this dtype or these weights";
+    case TC_TOO_LARGE:
+        return "a size or a count is too large";
+    case TC_NO_MEMORY:
+        return "out of memory";
+    }
+    return "unknown status";
+}

@@ -1,0 +1,90 @@
+#include "training.h"
+
+#include <string.h>
+
+#include "ranges.h"
+
+typedef struct entropy_job {
+    const tc_real_loops *loops;
+    size_t classes;
+    const char *logits;
+    const int64_t *labels;
+    double scale, *losses;
+    char *gradient;
+} entropy_job;
+
+static void entropy_range(const void *job, size_t begin, size_t end) {
+    const entropy_job *j = job;
+    const size_t row_bytes = j->classes * j->loops->itemsize;
+    for (size_t row = begin / row_bytes; row < end / row_bytes; row++) {
+        char *gradient = j->gradient + row * row_bytes;
+        j->losses[row] = 0;
+        if (j->labels[row] < 0)
+            memset(gradient, 0, row_bytes);
+        else
+            j->losses[row] = j->loops->cross_entropy(gradient, j->logits + row * row_bytes, j->classes,
+                                                     (size_t)j->labels[row], j->scale);
+    }
+}
+
+void tc_cross_entropy(const tc_team *team, size_t itemsize, size_t rows, size_t classes,
+                      const void *logits, const int64_t *labels, double scale, double *losses,
+                      void *gradient) {
+    entropy_job job = {tc_real(itemsize), classes, logits, labels, scale, losses, gradient};
+    tc_run_ranges(team, rows * classes * itemsize, entropy_range, &job);
+}
+
+void tc_add_rows(size_t itemsize, size_t rows, size_t cols, const int64_t *ids, const void *values,
+                 void *table) {
+    tc_combine add = tc_active->reduce[itemsize == sizeof(float) ? TC_FLOAT32 : TC_FLOAT64].add;
+    for (size_t r = 0; r < rows; r++) {
+        if (ids[r] >= 0) {
+            char *row = (char *)table + (size_t)ids[r] * cols * itemsize;
+            add(row, row, (const char *)values + r * cols * itemsize, cols);
+        }
+    }
+}
+
+/* The values are cut into this many pieces whatever the team, and their sums added in order. */
+#define NUM_PIECES 128
+
+typedef struct squares_job {
+    const tc_real_loops *loops;
+    const char *values;
+    size_t count;
+    double sums[NUM_PIECES];
+} squares_job;
+
+static void squares_share(void *job, int share, int num_shares) {
+    squares_job *j = job;
+    size_t end = tc_share_start(NUM_PIECES, (size_t)share + 1, (size_t)num_shares);
+    for (size_t i = tc_share_start(NUM_PIECES, (size_t)share, (size_t)num_shares); i < end; i++) {
+        size_t first = tc_share_start(j->count, i, NUM_PIECES);
+        j->sums[i] = j->loops->sum_squares(j->values + first * j->loops->itemsize,
+                                           tc_share_start(j->count, i + 1, NUM_PIECES) - first);
+    }
+}
+
+double tc_sum_squares(const tc_team *team, size_t itemsize, const void *values, size_t count) {
+    squares_job job = {tc_real(itemsize), values, count, {0}};
+    int shares = tc_team_shares(team, count * itemsize, tc_tuning.bytes_per_thread);
+    tc_team_run(team, shares, squares_share, &job);
+    double total = 0;
+    for (size_t i = 0; i < NUM_PIECES; i++)
+        total += job.sums[i];
+    return total;
+}
+
+typedef struct update_job {
+    const tc_real_loops *loops;
+    const tc_update *update;
+} update_job;
+
+static void update_range(const void *job, size_t begin, size_t end) {
+    const update_job *j = job;
+    j->loops->update(j->update, begin / j->loops->itemsize, end / j->loops->itemsize);
+}
+
+void tc_apply_update(const tc_team *team, size_t itemsize, const tc_update *update, size_t count) {
+    tc_run_ranges(team, count * itemsize, update_range, &(update_job){tc_real(itemsize), update});
+}

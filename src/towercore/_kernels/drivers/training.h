@@ -1,0 +1,24 @@
+/* The loss, the embedding's gradient and the optimizers, on contiguous float32 or float64 values.
+ * No result depends on the team. */
+#ifndef TC_TRAINING_H
+#define TC_TRAINING_H
+
+#include <stdint.h>
+
+#include "simd/loops.h"
+
+/* Writes each row's loss, and its gradient times `scale`. A negative label gives zeros for both,
+ * and its row is not read. Other labels are under `classes`. */
+void tc_cross_entropy(const tc_team *team, size_t itemsize, size_t rows, size_t classes,
+                      const void *logits, const int64_t *labels, double scale, double *losses,
+                      void *gradient);
+
+/* table[ids[r]] += values[r], in order of r. Negative ids are skipped. */
+void tc_add_rows(size_t itemsize, size_t rows, size_t cols, const int64_t *ids, const void *values,
+                 void *table);
+
+double tc_sum_squares(const tc_team *team, size_t itemsize, const void *values, size_t count);
+
+void tc_apply_update(const tc_team *team, size_t itemsize, const tc_update *update, size_t count);
+
+#endif

@@ -1,0 +1,51 @@
+# The functions of the C library that several extension modules call.
+
+from libc.stdint cimport uint32_t, uint64_t
+
+from towercore cimport tc_array, tc_reduction, tc_status, tc_team
+
+
+cdef extern from "towercore.h" nogil:
+    const char *tc_status_message(tc_status status)
+    tc_status tc_pack(const tc_team *, size_t, const tc_array *, const size_t *, size_t,
+                      const tc_array *)
+    tc_status tc_unpack(const tc_team *, size_t, const tc_array *, const size_t *, size_t,
+                        const tc_array *)
+    tc_status tc_partition(const tc_team *, const tc_array *, int, const int *, const size_t *,
+                           const tc_array *)
+    tc_status tc_unpartition(const tc_team *, const tc_array *, int, const int *, const size_t *,
+                             const tc_array *)
+    tc_status tc_reduce(const tc_team *, const tc_reduction *)
+
+cdef extern from "drivers/team.h" nogil:
+    tc_team tc_current_team()
+    void tc_set_current_team(tc_team team)
+
+cdef extern from "drivers/overlap.h" nogil:
+    ctypedef struct tc_span:
+        uint32_t id
+        bint written
+
+    size_t tc_keep_overlapping(tc_span *spans, size_t count, uint64_t *scratch)
+    bint tc_span_of(const tc_array *a, tc_span *span)
+    bint tc_may_overlap_itself(const tc_array *a)
+
+cdef extern from "system/pool.h" nogil:
+    ctypedef struct tc_place:
+        int node
+        bint strict
+        int num_cpus
+        const int *cpus
+
+    ctypedef struct tc_pages:
+        void *data
+        size_t bytes
+        bint fresh
+
+    tc_pages tc_pool_take(size_t bytes, const tc_place *place)
+    void tc_pool_give(tc_pages pages)
+    size_t tc_pool_limit(size_t max_bytes)
+    size_t tc_pool_kept_bytes()
+
+cdef extern from "system/allocator.h" nogil:
+    tc_place *tc_current_place()

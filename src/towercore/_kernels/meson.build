@@ -1,0 +1,120 @@
+cc = meson.get_compiler('c')
+public_includes = include_directories('../include')
+kernel_includes = [include_directories('.'), public_includes]
+
+# Contraction would make results depend on the instruction set. The cells ask for FMA by name.
+kernel_args = ['-D_GNU_SOURCE', '-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math']
+kernel_deps = [
+  dependency('threads'),
+  dependency('openmp', required: get_option('openmp')),
+  cc.find_library('m', required: false),
+]
+
+isas = {'baseline': ['-DTC_VECTOR_BYTES=16']}
+if host_machine.cpu_family() == 'x86_64'
+  isas += {'avx2': ['-DTC_VECTOR_BYTES=32', '-mavx2', '-mfma', '-mf16c']}
+  kernel_args += '-DTC_HAVE_AVX2'
+endif
+
+loops = []
+foreach isa, flags : isas
+  loops += static_library(
+    'loops_' + isa,
+    'simd/copy.c',
+    'simd/float32.c',
+    'simd/float64.c',
+    'simd/reduce.c',
+    'simd/table.c',
+    c_args: kernel_args + flags + ['-DTC_ISA=' + isa],
+    include_directories: kernel_includes,
+    pic: true,
+  )
+endforeach
+
+# The extension modules share one copy, since it holds the pool and each thread's team.
+libtowercore = build_target(
+  'towercore',
+  'drivers/matmul.c',
+  'drivers/overlap.c',
+  'drivers/pack.c',
+  'drivers/partition.c',
+  'drivers/ranges.c',
+  'drivers/recurrent.c',
+  'drivers/reduce.c',
+  'drivers/reduce_leaf.c',
+  'drivers/status.c',
+  'drivers/team.c',
+  'drivers/training.c',
+  'drivers/transfer.c',
+  'simd/select.c',
+  'system/affinity.c',
+  'system/allocator.c',
+  'system/event.c',
+  'system/headroom.c',
+  'system/meeting.c',
+  'system/pool.c',
+  target_type: with_python ? 'shared_library' : 'static_library',
+  c_args: kernel_args + cc.get_supported_arguments('-fno-semantic-interposition'),
+  dependencies: kernel_deps,
+  include_directories: kernel_includes,
+  link_whole: loops,
+  install: with_python,
+  install_dir: with_python ? py.get_install_dir() / 'towercore/_kernels' : get_option('libdir'),
+)
+towercore_dep = declare_dependency(link_with: libtowercore, include_directories: public_includes)
+
+if not with_python
+  subdir_done()
+endif
+
+numpy_include = run_command(
+  py,
+  '-c', 'import numpy; print(numpy.get_include())',
+  check: true,
+).stdout().strip()
+
+cython_args = [
+  '-3',
+  '-I', meson.project_source_root() / 'src',
+  '-X', 'boundscheck=@0@'.format(get_option('bounds_checks') ? 'True' : 'False'),
+  '-X', 'wraparound=False,cdivision=True,initializedcheck=False,auto_pickle=False',
+  '-X', 'freethreading_compatible=True',
+]
+
+foreach name : [
+  'arrays',
+  'capi',
+  'matmul',
+  'memory',
+  'pack',
+  'partition',
+  'plans',
+  'recurrent',
+  'reduce',
+  'sync',
+  'threads',
+  'training',
+  'trees',
+]
+  py.extension_module(
+    name,
+    name + '.pyx',
+    c_args: ['-isystem', numpy_include, '-DNPY_NO_DEPRECATED_API=NPY_2_0_API_VERSION', '-DNPY_TARGET_VERSION=NPY_2_0_API_VERSION'],
+    cython_args: cython_args,
+    include_directories: kernel_includes,
+    link_with: libtowercore,
+    override_options: ['optimization=2'],
+    install: true,
+    install_rpath: host_machine.system() == 'darwin' ? '@loader_path' : '$ORIGIN',
+    subdir: 'towercore/_kernels',
+  )
+  py.install_sources(name + '.pyi', subdir: 'towercore/_kernels')
+endforeach
+
+py.install_sources(
+  '__init__.py',
+  'aliasing.py',
+  'foreign.py',
+  'sparse.py',
+  subdir: 'towercore/_kernels',
+)

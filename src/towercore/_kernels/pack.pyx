@@ -1,0 +1,421 @@
+"""Pack and unpack, for one tree or for a list of values on each device."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.pyport cimport PY_SSIZE_T_MAX
+
+from towercore cimport TC_MAX_DIMS, tc_array, tc_status, tc_team
+from towercore._kernels.arrays cimport (
+    GIL_BYTES, Table, check_fit, check_status, copy_table, find_overlap, new_table, read, same_view,
+    writable
+)
+from towercore._kernels.library cimport tc_current_team, tc_pack, tc_unpack
+from towercore._kernels.memory cimport Allocator, Block, allocator_for, view_of
+from towercore._kernels.plans cimport Entry, PackInformation, new_plan
+from towercore._kernels.trees cimport Structure, walk_tree
+
+from towercore._kernels.sparse import IndexedSlices
+from towercore.errors import InvalidArgumentError
+
+cnp.import_array()
+
+
+cdef inline bint is_dense(value) except -1:
+    return cnp.PyArray_CheckExact(value) or not (value is None or isinstance(value, IndexedSlices))
+
+
+cdef str value_name(PackInformation plan, str label, Py_ssize_t device, Py_ssize_t index):
+    if plan.structure is not None:
+        return plan.structure.name(label, index)
+    return f"{label}[{device}][{index}] (device {device}, value {index})"
+
+
+cdef str buffer_name(PackInformation plan, str label, Py_ssize_t device, Py_ssize_t index):
+    return f"{label}[{index}]" if plan.structure is not None else f"{label}[{device}][{index}]"
+
+
+cdef list as_list(values, str label):
+    if not isinstance(values, (list, tuple)):
+        raise InvalidArgumentError(f"{label}: expected a list, got a {type(values).__name__}")
+    return list(values)
+
+
+cdef list as_lists(nested, str label, Py_ssize_t num_devices, Py_ssize_t length):
+    """A list for each device, all of one length. A count of -1 allows any."""
+    cdef list lists = as_list(nested, label)
+    cdef Py_ssize_t device
+    if num_devices >= 0 and len(lists) != num_devices:
+        raise InvalidArgumentError(f"{label}: expected {num_devices} devices, got {len(lists)}")
+    for device in range(len(lists)):
+        lists[device] = as_list(lists[device], f"{label}[{device}]")
+        length = len(lists[device]) if length < 0 else length
+        if len(lists[device]) != length:
+            raise InvalidArgumentError(
+                f"{label}: expected {length} values on device {device}, got {len(lists[device])}")
+    return lists
+
+
+cdef int fill_plan(PackInformation plan, list devices, str label) except -1:
+    """A value is packed only if it is dense on every device."""
+    cdef Py_ssize_t index, device = 0, num_devices = len(devices)
+    cdef cnp.ndarray first, array
+    cdef bint dense
+    for index in range(len(<list>devices[0]) if devices else 0):
+        first, dense = None, True
+        try:
+            for device in range(num_devices):
+                value = (<list>devices[device])[index]
+                if not is_dense(value):
+                    dense = False
+                elif first is None:
+                    first = read(value)
+                else:
+                    array = read(value)
+                    check_fit(array, first.descr, first.ndim, first.shape)
+        except InvalidArgumentError as error:
+            name = value_name(plan, label, device, index)
+            raise InvalidArgumentError(f"{name}: {error}") from error.__cause__
+        if dense:
+            plan.add(first.descr, first.ndim, first.shape)
+        else:
+            plan.add(None, -1, NULL)
+    return plan.assign_buffers()
+
+
+@cython.final
+cdef class Transfer:
+    """One pack or unpack. Each side is a list for each device: of values, or of buffers and then
+    the values that pass through. The tables list packed arrays first, and then passing ones."""
+
+    cdef PackInformation plan
+    cdef list values, buffers, passing, rebinds
+    cdef Table value_table, buffer_table
+    cdef size_t *buffer_of
+    cdef char *harmless
+    cdef Py_ssize_t num_packed, num_buffers
+    cdef bint packing
+    cdef str value_label, buffer_label
+
+    def __cinit__(self, PackInformation plan, list values, list buffers, bint packing,
+                  str value_label, str buffer_label):
+        cdef Py_ssize_t most = len(values) * (plan.num_values + len(plan.buffer_sizes))
+        self.plan, self.values, self.buffers, self.packing = plan, values, buffers, packing
+        self.value_label, self.buffer_label = value_label, buffer_label
+        self.value_table = new_table(len(values) * plan.num_values)
+        self.buffer_table = new_table(len(values) * len(buffers[0]) if buffers else 0)
+        self.passing, self.rebinds = [], []
+        self.buffer_of = <size_t *>PyMem_Malloc(most * (sizeof(size_t) + 2))
+        if self.buffer_of == NULL:
+            raise MemoryError()
+        self.harmless = <char *>(self.buffer_of + most)
+
+    def __dealloc__(self):
+        PyMem_Free(self.buffer_of)
+
+    cdef int add_packed(self, Py_ssize_t device) except -1:
+        cdef PackInformation plan = self.plan
+        cdef list values = self.values[device]
+        cdef Py_ssize_t index = 0, first = self.buffer_table.count
+        cdef Entry *entry
+        cdef cnp.ndarray array
+        for array in read_buffers(plan, self.buffers[device], self.buffer_label, device, self.packing):
+            self.buffer_table.add(array)
+        try:
+            for index in range(plan.num_values):
+                entry = plan.entries + index
+                if entry.buffer < 0:
+                    if plan.structure is not None and values[index] is not None:
+                        raise InvalidArgumentError("expected None, got an array")
+                    continue
+                array = read(values[index]) if self.packing else writable(values[index])
+                check_fit(array, <cnp.dtype>plan.dtypes[entry.dtype], entry.ndim,
+                          plan.shapes + entry.shape_at)
+                self.buffer_of[self.value_table.count] = first + entry.buffer
+                self.value_table.add(array)
+        except InvalidArgumentError as error:
+            name = value_name(plan, self.value_label, device, index)
+            raise InvalidArgumentError(f"{name}: {error}") from error.__cause__
+        self.num_packed, self.num_buffers = self.value_table.count, self.buffer_table.count
+        return 0
+
+    cdef int add_passing(self, Py_ssize_t device) except -1:
+        """What passes through is copied only if `out` has another array in its place."""
+        cdef Py_ssize_t index, at = len(self.plan.buffer_sizes)
+        cdef cnp.ndarray source_array, target_array
+        for index in range(self.plan.num_values if self.plan.structure is None else 0):
+            if self.plan.entries[index].buffer >= 0:
+                continue
+            value, packed = self.values[device][index], self.buffers[device][at]
+            source, target = (value, packed) if self.packing else (packed, value)
+            try:
+                if is_dense(source):
+                    source_array = read(source)
+                    target_array = source_array if source is target else writable(target)
+                    check_fit(target_array, source_array.descr, source_array.ndim,
+                              source_array.shape)
+                    self.value_table.add(source_array if self.packing else target_array)
+                    self.buffer_table.add(target_array if self.packing else source_array)
+                    self.passing.append((device, index, at))
+                elif source is not target:
+                    if source is None or not isinstance(target, IndexedSlices):
+                        expected = "None" if source is None else "IndexedSlices"
+                        raise InvalidArgumentError(
+                            f"expected {expected}, got a {type(target).__name__}")
+                    self.rebinds.append((target, source))
+            except InvalidArgumentError as error:
+                name = f"out[{device}][{at if self.packing else index}]"
+                raise InvalidArgumentError(f"{name}: {error}") from error.__cause__
+            at += 1
+        return 0
+
+    cdef str name_at(self, Py_ssize_t position):
+        """For a position as `find_overlap` counts them."""
+        cdef Table written = self.buffer_table if self.packing else self.value_table
+        cdef bint is_value = (position < written.count) != self.packing
+        cdef Py_ssize_t i
+        position -= written.count if position >= written.count else 0
+        if is_value:
+            places = [(device, i) for device in range(len(self.values))
+                      for i in range(self.plan.num_values) if self.plan.entries[i].buffer >= 0]
+            device, index = (places + [entry[:2] for entry in self.passing])[position]
+            return value_name(self.plan, self.value_label, device, index)
+        places = [(device, i) for device in range(len(self.values))
+                  for i in range(len(self.plan.buffer_sizes))]
+        device, index = (places + [entry[::2] for entry in self.passing])[position]
+        return buffer_name(self.plan, self.buffer_label, device, index)
+
+    cdef int check_overlap(self) except -1:
+        """A value that already is its place in a buffer is not copied, and so does no harm."""
+        cdef Table values = self.value_table, buffers = self.buffer_table
+        cdef char *value_marks = self.harmless + (buffers.count if self.packing else 0)
+        cdef char *buffer_marks = self.harmless + (0 if self.packing else values.count)
+        cdef Py_ssize_t i, index, at = 0
+        cdef const tc_array *value
+        cdef const tc_array *buffer
+        for i in range(buffers.count):
+            buffer_marks[i] = False
+        for i in range(len(self.values)):
+            for index in range(self.plan.num_values):
+                if self.plan.entries[index].buffer >= 0:
+                    value, buffer = values.items + at, buffers.items + self.buffer_of[at]
+                    value_marks[at] = (
+                        value.data == <char *>buffer.data
+                        + self.plan.entries[index].offset * buffer.itemsize
+                        and value.strides == NULL and buffer.strides == NULL
+                        and value.swap_bytes == buffer.swap_bytes)
+                    at += 1
+        for i in range(len(self.passing)):
+            value_marks[at + i] = False
+            if same_view(values.items + at + i, buffers.items + self.num_buffers + i):
+                (buffer_marks + self.num_buffers if self.packing else value_marks + at)[i] = True
+        if self.packing:
+            found = find_overlap(buffers, values, self.harmless, 0, 0)
+        else:
+            found = find_overlap(values, buffers, self.harmless, 0, 0)
+        if found is not None:
+            raise InvalidArgumentError(f"{self.name_at(found[0])} overlaps {self.name_at(found[1])}")
+        return 0
+
+    cdef int run(self, bint into_out) except -1:
+        cdef tc_team team = tc_current_team()
+        cdef tc_status status
+        cdef Py_ssize_t device
+        cdef Table values = self.value_table, buffers = self.buffer_table
+        for device in range(len(self.values)):
+            self.add_packed(device)
+        if into_out:
+            for device in range(len(self.values)):
+                self.add_passing(device)
+            self.check_overlap()
+        function = tc_pack if self.packing else tc_unpack
+        if values.nbytes < GIL_BYTES:
+            status = function(&team, self.num_packed, values.items, self.buffer_of,
+                              self.num_buffers, buffers.items)
+        else:
+            with nogil:
+                status = function(&team, self.num_packed, values.items, self.buffer_of,
+                                  self.num_buffers, buffers.items)
+        check_status(status)
+        if self.packing:
+            copy_table(buffers, values, self.num_buffers, self.num_packed)
+        else:
+            copy_table(values, buffers, self.num_packed, self.num_buffers)
+        for target, source in self.rebinds:
+            vars(target).update(vars(source))
+        return 0
+
+
+cdef list read_buffers(PackInformation plan, list buffers, str label, Py_ssize_t device,
+                       bint written):
+    cdef list arrays = []
+    cdef cnp.ndarray array
+    cdef cnp.npy_intp size
+    cdef Py_ssize_t index
+    for index in range(len(plan.buffer_sizes)):
+        size = plan.buffer_sizes[index]
+        try:
+            array = writable(buffers[index]) if written else read(buffers[index])
+            check_fit(array, <cnp.dtype>plan.buffer_dtypes[index], 1, &size)
+        except InvalidArgumentError as error:
+            name = buffer_name(plan, label, device, index)
+            raise InvalidArgumentError(
+                f"{name} does not fit the PackInformation: {error}") from error.__cause__
+        arrays.append(array)
+    return arrays
+
+
+cdef list new_buffers(PackInformation plan):
+    """Views of one marked block, by which `unpack` can tell an aggregate."""
+    cdef Allocator allocator = allocator_for(None)
+    cdef cnp.npy_intp size
+    cdef Py_ssize_t index
+    cdef list starts = [0]
+    for index in range(len(plan.buffer_sizes)):
+        nbytes = plan.buffer_sizes[index] * plan.buffer_dtypes[index].itemsize
+        starts.append(starts[index] + (nbytes + 63) // 64 * 64)
+    total = starts[len(starts) - 1]
+    if total > PY_SSIZE_T_MAX:
+        raise InvalidArgumentError(f"the values are too large to pack: {total} bytes")
+    cdef Block block = allocator.block(total)
+    block.holds_aggregates = plan.structure is None
+    cdef list buffers = []
+    for index in range(len(plan.buffer_sizes)):
+        size = plan.buffer_sizes[index]
+        buffers.append(view_of(block, block.data + <Py_ssize_t>starts[index],
+                               <cnp.dtype>plan.buffer_dtypes[index], 1, &size, NULL, True))
+    return buffers
+
+
+cdef list views(PackInformation plan, list packed, str label, Py_ssize_t device):
+    cdef list buffers = read_buffers(plan, packed, label, device, False)
+    cdef list values = [None] * plan.num_values
+    cdef Py_ssize_t index, step, at = len(buffers)
+    cdef cnp.npy_intp strides[TC_MAX_DIMS]
+    cdef const cnp.npy_intp *shape
+    cdef Entry *entry
+    cdef cnp.ndarray buffer
+    cdef int d
+    for index in range(plan.num_values):
+        entry = plan.entries + index
+        shape = plan.shapes + entry.shape_at
+        if entry.buffer >= 0:
+            buffer = <cnp.ndarray>buffers[entry.buffer]
+            step = buffer.strides[0]
+            for d in reversed(range(entry.ndim)):
+                strides[d] = step
+                step *= max(shape[d], 1)
+            values[index] = view_of(
+                buffer, buffer.data + (entry.offset * buffer.strides[0] if entry.count else 0),
+                buffer.descr, entry.ndim, shape,
+                NULL if cnp.PyArray_IS_C_CONTIGUOUS(buffer) else strides,
+                cnp.PyArray_ISWRITEABLE(buffer))
+        elif plan.structure is None:
+            values[index] = packed[at]
+            check_passing(plan, index, packed[at], buffer_name(plan, label, device, at))
+            at += 1
+    return values
+
+
+cdef int check_passing(PackInformation plan, Py_ssize_t index, value, str name) except -1:
+    cdef Entry *entry = plan.entries + index
+    if entry.ndim >= 0:
+        try:
+            check_fit(read(value), <cnp.dtype>plan.dtypes[entry.dtype], entry.ndim,
+                      plan.shapes + entry.shape_at)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(
+                f"{name} does not fit the PackInformation: {error}") from error.__cause__
+    return 0
+
+
+cdef list passing_indices(PackInformation plan):
+    cdef Py_ssize_t index
+    return [index for index in range(plan.num_values) if plan.entries[index].buffer < 0]
+
+
+cdef PackInformation as_plan(info, bint of_tree):
+    if not isinstance(info, PackInformation):
+        raise InvalidArgumentError(f"info: expected a PackInformation, got a {type(info).__name__}")
+    if ((<PackInformation>info).structure is not None) != of_tree:
+        expected = "tc.pack" if of_tree else "a packer's pack"
+        raise InvalidArgumentError(f"info: expected a PackInformation that {expected} made")
+    return <PackInformation>info
+
+
+cdef list tree_buffers(buffers, PackInformation plan, str label):
+    cdef list listed = list(buffers) if isinstance(buffers, (list, tuple)) else [buffers]
+    if len(listed) != len(plan.buffer_sizes):
+        raise InvalidArgumentError(
+            f"{label}: expected {len(plan.buffer_sizes)} buffers, one for each dtype, "
+            f"got {len(listed)}")
+    return listed
+
+
+def pack_tree(tree, out):
+    cdef list leaves = []
+    cdef Structure structure = walk_tree(tree, leaves, True)
+    cdef PackInformation plan = new_plan(len(leaves), structure, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX)
+    fill_plan(plan, [leaves], "tree")
+    buffers = new_buffers(plan) if out is None else tree_buffers(out, plan, "out")
+    Transfer(plan, [leaves], [buffers], True, "tree", "out").run(out is not None)
+    return (out if isinstance(out, (list, tuple)) else buffers), plan
+
+
+def unpack_tree(buffers, info, out):
+    cdef PackInformation plan = as_plan(info, True)
+    cdef list listed = tree_buffers(buffers, plan, "buffers")
+    if out is None:
+        return plan.structure.rebuild(views(plan, listed, "buffers", 0))
+    leaves = plan.structure.flatten(out, "out", InvalidArgumentError, True)
+    Transfer(plan, [leaves], [listed], False, "out", "buffers").run(True)
+    return out
+
+
+def pack_grouped(grouped, Py_ssize_t max_bytes, Py_ssize_t max_groups, out):
+    cdef list devices = as_lists(grouped, "grouped", -1, -1), values
+    cdef PackInformation plan = new_plan(len(devices[0]) if devices else 0, None, max_bytes,
+                                         max_groups)
+    fill_plan(plan, devices, "grouped")
+    passing = passing_indices(plan)
+    if out is None:
+        packed = [new_buffers(plan) + [values[i] for i in passing] for values in devices]
+    else:
+        packed = as_lists(out, "out", len(devices), len(plan.buffer_sizes) + len(passing))
+    Transfer(plan, devices, packed, True, "grouped", "out").run(out is not None)
+    return (packed if out is None else out), (plan if plan.buffer_sizes else None)
+
+
+def unpack_grouped(packed, info, out):
+    cdef PackInformation plan
+    cdef list devices
+    cdef Py_ssize_t device, index, at
+    if info is None:
+        devices = as_lists(packed, "packed", -1, -1)
+        refuse_aggregates(devices)
+        if out is None:
+            return devices
+        plan = new_plan(len(devices[0]) if devices else 0, None, -1, 1)
+        fill_plan(plan, devices, "packed")
+    else:
+        plan = as_plan(info, False)
+        devices = as_lists(packed, "packed", -1, len(plan.buffer_sizes) + len(passing_indices(plan)))
+    if out is None:
+        return [views(plan, devices[device], "packed", device) for device in range(len(devices))]
+    for at, index in enumerate(passing_indices(plan), len(plan.buffer_sizes)):
+        for device in range(len(devices)):
+            check_passing(plan, index, devices[device][at], buffer_name(plan, "packed", device, at))
+    targets = as_lists(out, "out", len(devices), plan.num_values)
+    Transfer(plan, targets, devices, False, "out", "packed").run(True)
+    return out
+
+
+cdef int refuse_aggregates(list devices) except -1:
+    for device, values in enumerate(devices):
+        for index, value in enumerate(values):
+            base = value.base if cnp.PyArray_Check(value) else None
+            if isinstance(base, Block) and (<Block>base).holds_aggregates:
+                raise InvalidArgumentError(
+                    f"packed[{device}][{index}] is an aggregate, but info is None; "
+                    "pass the PackInformation that pack returned")
+    return 0

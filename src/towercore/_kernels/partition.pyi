@@ -1,0 +1,9 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+from towercore._kernels.threads import Placement
+
+def partition(x: object, num_splits: object, axis: object, uneven: object, copy: bool, placements: list[Placement] | None, out: object) -> list[NDArray[Any]]: ...
+def replicate(array: NDArray[Any], count: int, out: object) -> list[NDArray[Any]]: ...
+def unpartition(parts: list[Any], axis: object, num_splits: object, shape: object, out: object, placement: Placement | None = None, label: str = ...) -> NDArray[Any]: ...

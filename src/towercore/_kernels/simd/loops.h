@@ -1,0 +1,161 @@
+/* The serial loops: compiled once per instruction set, and reached through one table.
+ * None of them starts a thread or allocates. */
+#ifndef TC_LOOPS_H
+#define TC_LOOPS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "towercore.h"
+
+#define TC_LINE_BYTES 64
+#define TC_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define TC_MAX(a, b) ((a) > (b) ? (a) : (b))
+
+static inline size_t tc_ceil_div(size_t a, size_t b) { return a / b + (a % b != 0); }
+
+static inline ptrdiff_t tc_abs(ptrdiff_t x) { return x < 0 ? -x : x; }
+
+/* A 2-D copy of `size`-byte elements, with strides in bytes. Its two sides do not overlap. */
+typedef struct tc_block {
+    char *dst;
+    const char *src;
+    ptrdiff_t dst_row, dst_col, src_row, src_col;
+    size_t rows, cols, size;
+    int swap_bytes;
+    bool stream;
+} tc_block;
+
+/* Rows [begin, end) of a contiguous matrix, and the contiguous parts that share out its columns. */
+typedef struct tc_columns {
+    char *whole;
+    char *const *parts;
+    const size_t *part_bytes; /* of one row; each is under TC_NARROW_BYTES */
+    size_t num_parts, row_bytes, begin, end;
+    bool stream;
+} tc_columns;
+
+/* Runs of this length use whole cache lines, so that copying them one part at a time is as good. */
+#define TC_NARROW_BYTES 1024
+
+/* `stream` asks for stores that go past the cache; `fence` must follow before others read them. */
+typedef struct tc_copy_loops {
+    void (*run)(char *dst, const char *src, size_t bytes, bool stream);
+    void (*block)(const tc_block *block);
+    void (*split)(const tc_columns *columns);
+    void (*join)(const tc_columns *columns);
+    void (*fence)(void);
+} tc_copy_loops;
+
+/* Elementwise over `n` aligned values. `dst` may be the very same memory as an input. */
+typedef void (*tc_combine)(void *dst, const void *a, const void *b, size_t n);
+typedef void (*tc_by_number)(void *dst, const void *a, double number, size_t n);
+typedef void (*tc_convert)(void *dst, const void *a, size_t n);
+
+/* An operation that has no meaning for the dtype is NULL. */
+typedef struct tc_reduce_loops {
+    size_t itemsize, alignment;
+    tc_combine add, min, max, multiply;
+    tc_by_number scale, divide;
+    tc_convert widen;  /* half types to float32; integers and bools to float64 */
+    tc_convert narrow; /* half types from float32 */
+} tc_reduce_loops;
+
+/* c[r][:cols] = (itself, the bias, or 0) + a[r][:depth] @ B, for rows given by their addresses.
+ * Each result is summed in order of depth, so its bits do not depend on how work is tiled. */
+typedef struct tc_product {
+    char *const *a, *const *c;
+    size_t a_offset, c_offset; /* in values, added to every row */
+    size_t rows, depth, cols;
+    const void *panels; /* B, from `pack` */
+    size_t panel_depth; /* the depth that B was packed with */
+    const void *bias;   /* padded to whole panels, or NULL */
+    bool accumulate;
+} tc_product;
+
+/* c[i][j] = sum over r of a[r][i] * b[r][j], and b_sums[j] = sum over r of b[r][j]. */
+typedef struct tc_outer_sum {
+    char *const *a, *const *b;
+    size_t a_offset, b_offset; /* in values, added to every row */
+    size_t count, rows, cols;
+    char *c;
+    size_t c_row_bytes;
+    void *b_sums;  /* or NULL */
+    void *scratch; /* TC_OUTER_SCRATCH_BYTES, aligned to a cache line */
+} tc_outer_sum;
+
+#define TC_OUTER_SCRATCH_BYTES ((size_t)640 << 10)
+
+/* One batch row of one time step, from some unit on. `units` is a whole number of panels. Gates lie
+ * `stride` values apart in `gates`, `deltas` and `peepholes`. cells_typed.h has the equations. */
+typedef struct tc_cell_row {
+    size_t units, stride;
+    void *gates, *deltas;
+    const void *h_in, *c_in, *peepholes;
+    void *h, *c; /* the new state, or going backward, its gradient */
+    double clip; /* of c; infinity for none */
+} tc_cell_row;
+
+typedef enum tc_cell_stage {
+    TC_TANH_FORWARD,
+    TC_TANH_BACKWARD,
+    TC_RELU_FORWARD,
+    TC_RELU_BACKWARD,
+    TC_LSTM_FORWARD,
+    TC_LSTM_BACKWARD,
+    TC_GRU_AFTER_FORWARD,
+    TC_GRU_AFTER_BACKWARD,
+    TC_GRU_RESET_FORWARD,
+    TC_GRU_RESET_BACKWARD,
+    TC_GRU_BLEND_FORWARD,
+    TC_GRU_BLEND_BACKWARD,
+    TC_NUM_CELL_STAGES
+} tc_cell_stage;
+
+/* One optimizer step, from old values to new ones. SGD has no second moment, and has a first only
+ * with momentum. */
+typedef struct tc_update {
+    const void *gradient, *weights, *first, *second;
+    void *new_weights, *new_first, *new_second;
+    double gradient_scale, rate, beta1, beta2, epsilon, second_scale;
+} tc_update;
+
+/* The loops of one floating-point type. */
+typedef struct tc_real_loops {
+    size_t itemsize, panel_cols;
+    /* B[k][j] is at `b + k * row + j * col`. Panels are [panel][k][panel_cols], padded with 0. */
+    void (*pack)(void *panels, const char *b, ptrdiff_t row, ptrdiff_t col, size_t depth,
+                 size_t cols);
+    void (*product)(const tc_product *product);
+    void (*outer_sum)(const tc_outer_sum *sum);
+    void (*cell[TC_NUM_CELL_STAGES])(const tc_cell_row *row);
+    void (*clip)(void *dst, const void *x, double limit, size_t n);
+    void (*clip_backward)(void *dst, const void *gradient, const void *x, double limit, size_t n);
+    /* Returns -log softmax(logits)[label], and writes its gradient times `scale`. */
+    double (*cross_entropy)(void *gradient, const void *logits, size_t n, size_t label,
+                            double scale);
+    double (*sum_squares)(const void *x, size_t n);
+    void (*update)(const tc_update *update, size_t begin, size_t end);
+} tc_real_loops;
+
+typedef struct tc_loops {
+    const char *isa;
+    const tc_copy_loops *copy;
+    const tc_reduce_loops *reduce; /* indexed by tc_dtype */
+    const tc_real_loops *float32, *float64;
+} tc_loops;
+
+/* The table in use: the best that this CPU runs, until tc_select_isa chooses another. */
+extern const tc_loops *tc_active;
+
+/* The names of the instruction sets that this CPU runs, best first, and then NULL. */
+const char *tc_available_isa(size_t index);
+
+/* False if this CPU does not run `isa`. No kernel may be running. */
+bool tc_select_isa(const char *isa);
+
+static inline const tc_real_loops *tc_real(size_t itemsize) {
+    return itemsize == sizeof(float) ? tc_active->float32 : tc_active->float64;
+}
+
+#endif

@@ -1,0 +1,29 @@
+/* Compiles the floating-point loops for REAL_BITS, and names their table TABLE. */
+#include "cells_typed.h"
+#include "matmul_typed.h"
+#include "training_typed.h"
+
+const tc_real_loops TABLE = {
+    .itemsize = sizeof(real),
+    .panel_cols = PANEL_COLS,
+    .pack = pack,
+    .product = product,
+    .outer_sum = outer_sum,
+    .cell = {[TC_TANH_FORWARD] = tanh_forward,
+             [TC_TANH_BACKWARD] = tanh_backward,
+             [TC_RELU_FORWARD] = relu_forward,
+             [TC_RELU_BACKWARD] = relu_backward,
+             [TC_LSTM_FORWARD] = lstm_forward,
+             [TC_LSTM_BACKWARD] = lstm_backward,
+             [TC_GRU_AFTER_FORWARD] = gru_after_forward,
+             [TC_GRU_AFTER_BACKWARD] = gru_after_backward,
+             [TC_GRU_RESET_FORWARD] = gru_reset_forward,
+             [TC_GRU_RESET_BACKWARD] = gru_reset_backward,
+             [TC_GRU_BLEND_FORWARD] = gru_blend_forward,
+             [TC_GRU_BLEND_BACKWARD] = gru_blend_backward},
+    .clip = clip,
+    .clip_backward = clip_backward,
+    .cross_entropy = cross_entropy,
+    .sum_squares = sum_squares,
+    .update = update,
+};

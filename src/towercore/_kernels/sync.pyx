@@ -1,0 +1,109 @@
+"""Waiting without the GIL: events, and the meeting of towers."""
+
+cimport cython
+
+from towercore cimport tc_task, tc_team
+from towercore._kernels.library cimport tc_current_team, tc_set_current_team
+
+
+cdef extern from "system/event.h" nogil:
+    ctypedef struct tc_event:
+        pass
+    void tc_event_init(tc_event *event)
+    void tc_event_destroy(tc_event *event)
+    unsigned tc_event_count(tc_event *event)
+    void tc_event_post(tc_event *event)
+    bint tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double timeout)
+
+cdef extern from "system/meeting.h" nogil:
+    ctypedef struct tc_meeting:
+        pass
+    tc_meeting *tc_meeting_new(int size, double spin_seconds)
+    void tc_meeting_free(tc_meeting *meeting)
+    bint tc_meeting_arrive(tc_meeting *meeting, int member, unsigned *round)
+    bint tc_meeting_wait(tc_meeting *meeting, int member, unsigned round)
+    void tc_meeting_release(tc_meeting *meeting)
+    void tc_meeting_abort(tc_meeting *meeting)
+    void tc_meeting_run(void *meeting, tc_task task, void *job, int num_shares) noexcept
+
+
+@cython.final
+cdef class Event:
+    """A counter to wait on. Read `count`, check your condition, and then `wait` with that count."""
+
+    cdef tc_event event
+
+    def __cinit__(self):
+        tc_event_init(&self.event)
+
+    def __dealloc__(self):
+        tc_event_destroy(&self.event)
+
+    @property
+    def count(self):
+        return tc_event_count(&self.event)
+
+    def post(self):
+        tc_event_post(&self.event)
+
+    def wait(self, unsigned seen, double spin_seconds, double timeout=-1):
+        """False if the count is still `seen` after `timeout` seconds."""
+        cdef bint changed = True
+        if tc_event_count(&self.event) == seen:
+            with nogil:
+                changed = tc_event_wait(&self.event, seen, spin_seconds, timeout)
+        return changed
+
+
+@cython.final
+cdef class Meeting:
+    """A barrier whose last arrival leads, with the others as its team. See meeting.h."""
+
+    cdef tc_meeting *meeting
+    cdef int size
+
+    def __cinit__(self, int size, double spin_seconds):
+        if size < 1:
+            raise ValueError(f"a meeting needs a member, got {size}")
+        self.size = size
+        self.meeting = tc_meeting_new(size, spin_seconds)
+        if self.meeting == NULL:
+            raise MemoryError()
+
+    def __dealloc__(self):
+        tc_meeting_free(self.meeting)
+
+    def arrive(self, int member):
+        """None for the leader. The others get the round, for `wait`."""
+        cdef unsigned round
+        return None if tc_meeting_arrive(self.meeting, member % self.size, &round) else round
+
+    def wait(self, int member, unsigned round):
+        """False if the meeting was aborted."""
+        cdef bint released
+        with nogil:
+            released = tc_meeting_wait(self.meeting, member % self.size, round)
+        return released
+
+    def lead(self, function, int max_threads):
+        """Call `function`, whose kernels run on the waiting members."""
+        cdef tc_team before = tc_current_team()
+        if self.size > 1:
+            tc_set_current_team(
+                tc_team(min(self.size, max_threads), 0, NULL, tc_meeting_run, self.meeting))
+        try:
+            return function()
+        finally:
+            tc_set_current_team(before)
+
+    def release(self):
+        tc_meeting_release(self.meeting)
+
+    def abort(self):
+        tc_meeting_abort(self.meeting)
+
+
+def set_attributes(list assignments not None):
+    """Make every (object, name, value) assignment, with no chance of a KeyboardInterrupt between."""
+    for target, name, value in assignments:
+        setattr(target, name, value)

@@ -1,0 +1,82 @@
+#include "affinity.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <unistd.h>
+
+#ifdef __linux__
+#include <sys/syscall.h>
+#define CALL(name, ...) (syscall(SYS_##name, __VA_ARGS__) < 0 ? errno : 0)
+#else
+static int unavailable(long first, ...) {
+    (void)first;
+    return ENOSYS;
+}
+#define CALL(name, ...) unavailable(0, __VA_ARGS__)
+#endif
+
+/* Linux's MPOL_PREFERRED and MPOL_BIND. Its calls take one more than the bits in a node mask. */
+enum { PREFERRED = 1, BOUND = 2 };
+#define NODE_BITS ((unsigned long)TC_MAX_NODES + 1)
+
+static atomic_bool policy_in_use;
+
+void tc_mask_of(tc_cpu_mask *mask, const int *cpus, int num_cpus) {
+    memset(mask, 0, sizeof *mask);
+    for (int i = 0; i < num_cpus; i++)
+        if (cpus[i] >= 0 && cpus[i] < TC_MAX_CPUS)
+            mask->words[cpus[i] / TC_WORD_BITS] |= 1ul << cpus[i] % TC_WORD_BITS;
+}
+
+int tc_get_affinity(tc_cpu_mask *mask) {
+    memset(mask, 0, sizeof *mask);
+    return CALL(sched_getaffinity, 0L, sizeof *mask, mask);
+}
+
+int tc_set_affinity(const tc_cpu_mask *mask) {
+    return CALL(sched_setaffinity, 0L, sizeof *mask, mask);
+}
+
+int tc_count_usable_cpus(void) {
+    tc_cpu_mask mask;
+    long count = 0;
+    if (tc_get_affinity(&mask) != 0)
+        count = sysconf(_SC_NPROCESSORS_ONLN);
+    for (size_t i = 0; i < TC_MAX_CPUS / TC_WORD_BITS; i++)
+        if (mask.words[i])
+            count += __builtin_popcountl(mask.words[i]);
+    return count > 0 ? (int)count : 1;
+}
+
+void tc_policy_of(tc_memory_policy *policy, int node, bool strict) {
+    memset(policy, 0, sizeof *policy);
+    policy->mode = strict ? BOUND : PREFERRED;
+    if (node >= 0 && node < TC_MAX_NODES)
+        policy->nodes[node / TC_WORD_BITS] = 1ul << node % TC_WORD_BITS;
+}
+
+int tc_get_policy(tc_memory_policy *policy) {
+    int mode = 0;
+    memset(policy, 0, sizeof *policy);
+    int error = CALL(get_mempolicy, &mode, policy->nodes, NODE_BITS, NULL, 0L);
+    policy->mode = mode;
+    return error;
+}
+
+int tc_set_policy(const tc_memory_policy *policy) {
+    int error = CALL(set_mempolicy, policy->mode, policy->nodes, NODE_BITS);
+    if (!error && !tc_policy_in_use())
+        atomic_store(&policy_in_use, true);
+    return error;
+}
+
+bool tc_policy_in_use(void) { return atomic_load(&policy_in_use); }
+
+int tc_bind_pages(void *start, size_t bytes, const tc_memory_policy *policy) {
+    return CALL(mbind, start, bytes, policy->mode, policy->nodes, NODE_BITS, 0L);
+}
+
+int tc_page_nodes(size_t count, void **pages, int *nodes) {
+    return CALL(move_pages, 0L, count, pages, NULL, nodes, 0L);
+}

@@ -1,0 +1,40 @@
+/* Where the calling thread runs, and where its new pages go. Each int result is 0 or an errno;
+ * on systems other than Linux it is ENOSYS. */
+#ifndef TC_AFFINITY_H
+#define TC_AFFINITY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* The largest values that Linux can be configured with. */
+#define TC_MAX_CPUS 8192
+#define TC_MAX_NODES 1024
+#define TC_WORD_BITS (8 * sizeof(unsigned long))
+
+typedef struct tc_cpu_mask {
+    unsigned long words[TC_MAX_CPUS / TC_WORD_BITS];
+} tc_cpu_mask;
+
+typedef struct tc_memory_policy {
+    long mode;
+    unsigned long nodes[TC_MAX_NODES / TC_WORD_BITS];
+} tc_memory_policy;
+
+/* CPUs out of range are left out. */
+void tc_mask_of(tc_cpu_mask *mask, const int *cpus, int num_cpus);
+int tc_get_affinity(tc_cpu_mask *mask);
+int tc_set_affinity(const tc_cpu_mask *mask);
+int tc_count_usable_cpus(void);
+
+/* A policy that prefers `node`, or if `strict`, allows no other. */
+void tc_policy_of(tc_memory_policy *policy, int node, bool strict);
+int tc_get_policy(tc_memory_policy *policy);
+int tc_set_policy(const tc_memory_policy *policy);
+/* Whether tc_set_policy has ever succeeded; until then all threads have the process's policy. */
+bool tc_policy_in_use(void);
+int tc_bind_pages(void *start, size_t bytes, const tc_memory_policy *policy);
+
+/* Sets each page's node, or a negative number if it has never been written. */
+int tc_page_nodes(size_t count, void **pages, int *nodes);
+
+#endif

@@ -1,0 +1,92 @@
+#include "meeting.h"
+
+#include <stdlib.h>
+
+#include "event.h"
+
+struct tc_meeting {
+    int size, leader;
+    double spin_seconds;
+    atomic_int arrived;
+    atomic_uint round;
+    atomic_bool aborted;
+    tc_event news;     /* a release, an abort or a job */
+    tc_event progress; /* counts finished shares */
+    /* The job is written before its shares are offered, and read only by one who has claimed one. */
+    tc_task task;
+    void *job;
+    int num_shares;
+    atomic_bool offered[];
+};
+
+tc_meeting *tc_meeting_new(int size, double spin_seconds) {
+    tc_meeting *m = calloc(1, sizeof *m + (size_t)size * sizeof(atomic_bool));
+    if (m) {
+        m->size = size;
+        m->spin_seconds = spin_seconds;
+        tc_event_init(&m->news);
+        tc_event_init(&m->progress);
+    }
+    return m;
+}
+
+void tc_meeting_free(tc_meeting *m) {
+    if (m) {
+        tc_event_destroy(&m->news);
+        tc_event_destroy(&m->progress);
+    }
+    free(m);
+}
+
+bool tc_meeting_arrive(tc_meeting *m, int member, unsigned *round) {
+    *round = atomic_load(&m->round);
+    if (atomic_fetch_add(&m->arrived, 1) + 1 != m->size)
+        return false;
+    m->leader = member;
+    return true;
+}
+
+static void try_share(tc_meeting *m, int share) {
+    if (atomic_load(&m->offered[share]) && atomic_exchange(&m->offered[share], false)) {
+        m->task(m->job, share, m->num_shares);
+        tc_event_post(&m->progress);
+    }
+}
+
+bool tc_meeting_wait(tc_meeting *m, int member, unsigned round) {
+    for (;;) {
+        unsigned seen = tc_event_count(&m->news);
+        if (atomic_load(&m->round) != round)
+            return true;
+        if (atomic_load(&m->aborted))
+            return false;
+        try_share(m, member);
+        tc_event_wait(&m->news, seen, m->spin_seconds, -1);
+    }
+}
+
+void tc_meeting_release(tc_meeting *m) {
+    atomic_store(&m->arrived, 0);
+    atomic_fetch_add(&m->round, 1);
+    tc_event_post(&m->news);
+}
+
+void tc_meeting_abort(tc_meeting *m) {
+    atomic_store(&m->aborted, true);
+    tc_event_post(&m->news);
+}
+
+void tc_meeting_run(void *meeting, tc_task task, void *job, int num_shares) {
+    tc_meeting *m = meeting;
+    unsigned seen, finished = tc_event_count(&m->progress) + (unsigned)num_shares;
+    m->task = task;
+    m->job = job;
+    m->num_shares = num_shares;
+    for (int share = 0; share < num_shares; share++)
+        atomic_store(&m->offered[share], true);
+    tc_event_post(&m->news);
+    for (int i = 0; i < num_shares; i++)
+        try_share(m, (m->leader + i) % num_shares);
+    while ((seen = tc_event_count(&m->progress)) != finished)
+        tc_event_wait(&m->progress, seen, m->spin_seconds, -1);
+}

@@ -1,0 +1,31 @@
+/* The barrier at which towers meet. The last to arrive leads: it works while the others wait, and
+ * then releases them. Meanwhile the waiting threads are its team, so a collective needs no other. */
+#ifndef TC_MEETING_H
+#define TC_MEETING_H
+
+#include <stdbool.h>
+
+#include "towercore.h"
+
+typedef struct tc_meeting tc_meeting;
+
+/* NULL if there is no memory. Members are numbered from 0. */
+tc_meeting *tc_meeting_new(int size, double spin_seconds);
+void tc_meeting_free(tc_meeting *meeting);
+
+/* Never blocks. True for the leader; the others pass `*round` to tc_meeting_wait. */
+bool tc_meeting_arrive(tc_meeting *meeting, int member, unsigned *round);
+
+/* Works on the leader's jobs until it releases the round (true) or anyone aborts (false). */
+bool tc_meeting_wait(tc_meeting *meeting, int member, unsigned round);
+
+void tc_meeting_release(tc_meeting *meeting);
+
+/* Ends every wait, now and later. */
+void tc_meeting_abort(tc_meeting *meeting);
+
+/* A tc_team's `run`, for the leader alone. Member i takes share i, unless the leader runs out of
+ * work before it wakes. `num_shares` is at most the meeting's size. */
+void tc_meeting_run(void *meeting, tc_task task, void *job, int num_shares);
+
+#endif

@@ -1,0 +1,196 @@
+"""The calling thread's binding and team, and the settings that all kernels share."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.pycapsule cimport PyCapsule_New
+from libc.string cimport memcmp
+
+from towercore._kernels.library cimport tc_current_place, tc_current_team, tc_set_current_team
+
+import numpy as np
+
+cnp.import_array()
+
+
+cdef extern from "system/affinity.h" nogil:
+    ctypedef struct tc_cpu_mask:
+        pass
+    ctypedef struct tc_memory_policy:
+        pass
+    void tc_mask_of(tc_cpu_mask *mask, const int *cpus, int num_cpus)
+    int tc_get_affinity(tc_cpu_mask *mask)
+    int tc_set_affinity(const tc_cpu_mask *mask)
+    void tc_policy_of(tc_memory_policy *policy, int node, bint strict)
+    int tc_get_policy(tc_memory_policy *policy)
+    int tc_set_policy(const tc_memory_policy *policy)
+
+cdef extern from "drivers/team.h" nogil:
+    ctypedef struct tc_thresholds:
+        size_t bytes_per_thread
+        size_t products_per_thread
+        size_t stream_bytes
+    tc_thresholds tc_tuning
+    void tc_team_settle()
+    int tc_default_threads()
+    void tc_request_threads(int requested)
+    void tc_set_quota(int quota)
+    void tc_forbid_openmp_here()
+    int tc_openmp_version()
+
+cdef extern from "simd/loops.h" nogil:
+    const char *active_name "tc_active->isa"
+    const char *tc_available_isa(size_t index)
+    bint tc_select_isa(const char *isa)
+
+cdef extern from "system/allocator.h":
+    """
+    #include <numpy/arrayobject.h>
+    #include "system/allocator.h"
+    static PyDataMem_Handler placed_handler = {
+        "towercore", 1,
+        {NULL, tc_placed_malloc, tc_placed_calloc, tc_placed_realloc, tc_placed_free}};
+    """
+    char placed_handler
+    object PyDataMem_SetHandler(object handler)
+
+
+cdef object placed_allocator = PyCapsule_New(<void *>&placed_handler, "mem_handler", NULL)
+
+
+@cython.final
+cdef class Placement:
+    """A device as the kernels see it. No CPUs, or a node of -1, leaves that part as it is.
+
+    `num_threads`, unless 0, sets the size of the team. The two errors are the errno of the last
+    attempt to bind, or 0.
+    """
+
+    def __cinit__(self, cpus, int node, bint strict, int num_threads):
+        self.place.node = node
+        self.place.strict = strict
+        self.team.num_threads = num_threads
+        if len(cpus):
+            self.cpus = np.array(cpus, np.intc)
+            self.place.num_cpus = self.team.num_cpus = <int>len(cpus)
+            self.place.cpus = self.team.cpus = &self.cpus[0]
+
+    @property
+    def node(self):
+        return self.place.node
+
+    def bind(self):
+        """Bind the calling thread, until `restore` is called on the result."""
+        cdef Binding binding = Binding.__new__(Binding)
+        cdef tc_cpu_mask mask
+        cdef tc_memory_policy policy
+        cdef tc_team team = tc_current_team()
+        binding.placement = self
+        binding.team = team
+        binding.place = tc_current_place()[0]
+        if self.place.node >= 0:
+            binding.allocator = PyDataMem_SetHandler(placed_allocator)
+            tc_current_place()[0] = self.place
+            tc_policy_of(&policy, self.place.node, self.place.strict)
+            self.memory_error = tc_get_policy(&binding.policy) or tc_set_policy(&policy)
+            binding.has_policy = not self.memory_error
+        binding.has_mask = tc_get_affinity(&binding.mask) == 0
+        if self.team.num_cpus:
+            tc_mask_of(&mask, self.team.cpus, self.team.num_cpus)
+            self.cpu_error = move_to(&mask, &binding.mask)
+            team = self.team
+        elif self.team.num_threads:
+            team.num_threads = self.team.num_threads
+        tc_set_current_team(team)
+        return binding
+
+
+cdef int move_to(const tc_cpu_mask *mask, const tc_cpu_mask *current) noexcept:
+    if memcmp(mask, current, sizeof(tc_cpu_mask)) == 0:
+        return 0
+    with nogil:  # the thread may have to queue for its new core
+        return tc_set_affinity(mask)
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Binding:
+    """What a thread had before `Placement.bind`."""
+
+    cdef Placement placement
+    cdef object allocator
+    cdef tc_team team
+    cdef tc_place place
+    cdef tc_cpu_mask mask
+    cdef tc_memory_policy policy
+    cdef bint has_mask, has_policy
+
+    def restore(self):
+        cdef tc_cpu_mask current
+        tc_set_current_team(self.team)
+        tc_current_place()[0] = self.place
+        if self.has_policy:
+            tc_set_policy(&self.policy)
+        if self.has_mask and tc_get_affinity(&current) == 0:
+            move_to(&self.mask, &current)
+        tc_team_settle()
+        if self.allocator is not None:
+            PyDataMem_SetHandler(self.allocator)
+
+
+def place_new_arrays():
+    """Make NumPy allocate on this thread's node, for the rest of the current Python context."""
+    if tc_current_place().node >= 0:
+        PyDataMem_SetHandler(placed_allocator)
+
+
+def current_node():
+    """The node of this thread's new memory, or -1 if it makes no difference."""
+    return tc_current_place().node
+
+
+def default_threads():
+    return tc_default_threads()
+
+
+def request_threads(int requested):
+    tc_request_threads(requested)
+
+
+def set_quota(int cores):
+    tc_set_quota(cores)
+
+
+def forbid_openmp_here():
+    tc_forbid_openmp_here()
+
+
+def openmp_version():
+    return tc_openmp_version()
+
+
+def active_isa():
+    return active_name.decode()
+
+
+def available_isas():
+    names = []
+    while tc_available_isa(len(names)) != NULL:
+        names.append(tc_available_isa(len(names)).decode())
+    return names
+
+
+def select_isa(str isa):
+    """Switch instruction set. No kernel may be running, and packed weights become unusable."""
+    if not tc_select_isa(isa.encode()):
+        raise ValueError(f"expected one of {available_isas()} on this CPU, got {isa!r}")
+
+
+def thresholds():
+    return tc_tuning
+
+
+def set_thresholds(size_t bytes_per_thread, size_t products_per_thread, size_t stream_bytes):
+    tc_tuning.bytes_per_thread = max(1, bytes_per_thread)
+    tc_tuning.products_per_thread = max(1, products_per_thread)
+    tc_tuning.stream_bytes = stream_bytes

@@ -1,0 +1,38 @@
+"""The exceptions that towercore raises."""
+
+__all__ = [
+    "ContextError",
+    "DeviceError",
+    "InvalidArgumentError",
+    "TowerMismatchError",
+    "TowerTimeoutError",
+    "TowercoreError",
+]
+
+
+class TowercoreError(Exception):
+    """The base of all of towercore's errors."""
+
+
+class InvalidArgumentError(TowercoreError, ValueError):
+    """An argument was refused. Nothing was written."""
+
+
+class DeviceError(TowercoreError):
+    """A device name is malformed, or names a device that this process does not have."""
+
+
+class ContextError(TowercoreError):
+    """A call was made inside a tower that belongs outside, or the other way round."""
+
+
+class TowerMismatchError(TowercoreError):
+    """The towers did not all make the same collective call."""
+
+
+class TowerTimeoutError(TowercoreError, TimeoutError):
+    """A tower was still running when the strategy's ``timeout`` expired."""
+
+
+class _TowerValuesError(TowerMismatchError, InvalidArgumentError):
+    """The towers made the same call, with values that do not fit each other."""

@@ -1,0 +1,143 @@
+/* towercore's C API: pack, unpack, partition and reduce, with no Python.
+ *
+ * Every function checks its arguments before it writes anything, keeps no pointer after it
+ * returns, and may be called from several threads at once. Unless a function says otherwise, its
+ * outputs must overlap neither its inputs nor each other; that is not checked. */
+#ifndef TOWERCORE_H
+#define TOWERCORE_H
+
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TC_MAX_DIMS 64
+#define TC_MAX_INPUTS 65536
+
+typedef enum tc_status {
+    TC_OK = 0,
+    TC_INVALID_ARGUMENT = 1,
+    TC_SHAPE_MISMATCH = 2,
+    TC_UNSUPPORTED = 3,
+    TC_TOO_LARGE = 4,
+    TC_NO_MEMORY = 5
+} tc_status;
+
+/* A view of memory that the caller owns. It need not be aligned. */
+typedef struct tc_array {
+    void *data;
+    const ptrdiff_t *shape;
+    const ptrdiff_t *strides; /* in bytes; NULL means C order */
+    size_t itemsize;
+    int ndim;
+    int swap_bytes; /* 0 in native byte order, otherwise the size of each reversed unit */
+} tc_array;
+
+/* One share of a parallel job. */
+typedef void (*tc_task)(void *job, int share, int num_shares);
+
+/* The threads that a call may use. A NULL team is the calling thread alone. */
+typedef struct tc_team {
+    int num_threads; /* 0: one for each CPU, within OpenMP's limit */
+    int num_cpus; /* 0: the other threads run wherever the calling thread may */
+    const int *cpus;
+    /* NULL for OpenMP. Otherwise your own pool: it calls `task` once for each share, in any order
+     * and on any threads, and returns when all are done. */
+    void (*run)(void *pool, tc_task task, void *job, int num_shares);
+    void *pool;
+} tc_team;
+
+typedef enum tc_dtype {
+    TC_BOOL = 0,
+    TC_INT8,
+    TC_INT16,
+    TC_INT32,
+    TC_INT64,
+    TC_UINT8,
+    TC_UINT16,
+    TC_UINT32,
+    TC_UINT64,
+    TC_FLOAT16,
+    TC_BFLOAT16,
+    TC_FLOAT32,
+    TC_FLOAT64,
+    TC_LONGDOUBLE,
+    TC_COMPLEX64,
+    TC_COMPLEX128,
+    TC_CLONGDOUBLE
+} tc_dtype;
+
+typedef enum tc_op { TC_SUM = 0, TC_MEAN, TC_MIN, TC_MAX, TC_PROD } tc_op;
+
+/* Reduces `num_inputs` arrays to one, for each of `num_leaves` leaves, and writes it to that leaf's
+ * `num_outputs` outputs. Inputs combine pairwise, ((0+1)+(2+3))+4, whatever the team.
+ *
+ * An input whose `ndim` is -1 is absent: like one of weight 0, it is left out of a sum or mean. An
+ * output may be the very same view as an input of its leaf. */
+typedef struct tc_reduction {
+    tc_op op;
+    size_t num_leaves, num_inputs, num_outputs;
+    const tc_array *inputs;       /* [leaf][input] */
+    const tc_array *outputs;      /* [leaf][output] */
+    const tc_dtype *input_dtypes; /* [leaf] */
+    /* [leaf], or NULL for the input's dtype (float64 for a mean of integers or bools). To reduce in
+     * stages with one rounding, float32 may stand on one side and a half type on the other. */
+    const tc_dtype *output_dtypes;
+    const double *weights; /* [input], or NULL; whole numbers for a sum of integers */
+    double divisor;        /* of a mean; 0 stands for the sum of the weights */
+} tc_reduction;
+
+/* A sentence that describes `status`. The string is static. */
+const char *tc_status_message(tc_status status);
+
+/* Lays values end to end, each in logical C order, in 1-D buffers that they must fill exactly.
+ * Value i goes to buffer `buffer_of[i]`, or to buffer 0 if that is NULL. A value may already be the
+ * very memory that it is packed to. */
+tc_status tc_pack(const tc_team *team, size_t num_values, const tc_array *values,
+                  const size_t *buffer_of, size_t num_buffers, const tc_array *buffers);
+
+/* The inverse of tc_pack: reads `buffers` and writes `values`. */
+tc_status tc_unpack(const tc_team *team, size_t num_values, const tc_array *values,
+                    const size_t *buffer_of, size_t num_buffers, const tc_array *buffers);
+
+/* Cuts `whole` into a grid of `num_splits[k]` parts along each of the distinct `axes[k]`. `parts`
+ * is in row-major order, and its shapes say where the cuts fall. Whatever of a part lies past the
+ * end of `whole` is set to zero. */
+tc_status tc_partition(const tc_team *team, const tc_array *whole, int num_axes, const int *axes,
+                       const size_t *num_splits, const tc_array *parts);
+
+/* The inverse of tc_partition. Whatever of a part lies past the end of `whole` is dropped. */
+tc_status tc_unpartition(const tc_team *team, const tc_array *whole, int num_axes, const int *axes,
+                         const size_t *num_splits, const tc_array *parts);
+
+tc_status tc_reduce(const tc_team *team, const tc_reduction *reduction);
+
+/* The same functions for Python extensions, which link to nothing: after Python.h,
+ *
+ *     const tc_api *api = PyCapsule_Import(TC_CAPSULE_NAME, 0);
+ *
+ * Later versions only append, so any `version >= TC_API_VERSION` serves. */
+#define TC_API_VERSION 1
+#define TC_CAPSULE_NAME "towercore._C_API"
+
+typedef tc_status (*tc_pack_function)(const tc_team *, size_t, const tc_array *, const size_t *,
+                                      size_t, const tc_array *);
+typedef tc_status (*tc_partition_function)(const tc_team *, const tc_array *, int, const int *,
+                                           const size_t *, const tc_array *);
+
+typedef struct tc_api {
+    unsigned version;
+    const char *(*status_message)(tc_status);
+    /* The team of the calling thread's device scope, valid until that scope ends. Needs no GIL. */
+    tc_team (*current_team)(void);
+    tc_pack_function pack, unpack;
+    tc_partition_function partition, unpartition;
+    tc_status (*reduce)(const tc_team *, const tc_reduction *);
+} tc_api;
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,22 @@
+py.install_sources(
+  '__init__.pxd',
+  '__init__.py',
+  '__main__.py',
+  'errors.py',
+  'mpi.py',
+  'packing.py',
+  'partitioning.py',
+  'py.typed',
+  'reduction.py',
+  'tracing.py',
+  subdir: 'towercore',
+)
+
+foreach folder : ['checkpoint', 'devices', 'distribute', 'include', 'nn']
+  install_subdir(
+    folder,
+    install_dir: py.get_install_dir() / 'towercore',
+    install_tag: 'python-runtime',
+    exclude_directories: ['__pycache__', 'mpi/__pycache__', 'cells/__pycache__'],
+  )
+endforeach
