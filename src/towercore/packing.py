@@ -1,0 +1,172 @@
+"""Packing many small arrays into a few large ones, and back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from towercore._kernels.arrays import as_integer
+from towercore._kernels.pack import pack_grouped, pack_tree, unpack_grouped, unpack_tree
+from towercore._kernels.plans import PackInformation
+from towercore.errors import InvalidArgumentError
+
+__all__ = ["AggregateSmallTensorsPacker", "PackInformation", "Packer", "pack", "unpack"]
+
+Grouped = Sequence[Sequence[Any]]
+
+
+class Packer(ABC):
+    """Regroups each device's values before a reduction, and restores them after it.
+
+    A subclass must treat all devices alike, so that reducing the packed values position by position
+    and then unpacking equals reducing the values.
+
+    Examples
+    --------
+    >>> class Reversed(tc.Packer):
+    ...     def pack(self, grouped, out=None):
+    ...         return [values[::-1] for values in grouped], None
+    ...     def unpack(self, packed, info, out=None):
+    ...         return [values[::-1] for values in packed]
+    >>> Reversed().pack([[1, 2]])
+    ([[2, 1]], None)
+    """
+
+    __slots__ = ()
+
+    @abstractmethod
+    def pack(self, grouped: Grouped, out: Grouped | None = None) -> tuple[list[list[Any]], Any]:
+        """Turn ``grouped[device][value]`` into ``packed[device][i]`` and what `unpack` needs."""
+
+    @abstractmethod
+    def unpack(self, packed: Grouped, info: Any, out: Grouped | None = None) -> list[list[Any]]:
+        """Undo `pack`, for any number of devices."""
+
+
+def _at_least_one(value: object, name: str) -> int:
+    number = as_integer(value, name)
+    if number < 1:
+        raise InvalidArgumentError(f"{name} must be at least 1, got {number}")
+    return number
+
+
+class AggregateSmallTensorsPacker(Packer):
+    """Concatenates small values of one dtype into 1-D aggregates.
+
+    Parameters
+    ----------
+    max_bytes : int
+        A value is small if its ``nbytes`` is at most this.
+    max_groups : int
+        The most values in one aggregate.
+
+    Examples
+    --------
+    >>> packer = tc.AggregateSmallTensorsPacker(max_bytes=16)
+    >>> packed, info = packer.pack([[np.ones(2), np.zeros(3), np.full(1, 2.0)]])
+    >>> packed
+    [[array([1., 1., 2.]), array([0., 0., 0.])]]
+    >>> packer.unpack(packed, info)
+    [[array([1., 1.]), array([0., 0., 0.]), array([2.])]]
+    """
+
+    def __init__(self, max_bytes: int = 1 << 20, max_groups: int = 16) -> None:
+        self._max_bytes = _at_least_one(max_bytes, "max_bytes")
+        self._max_groups = _at_least_one(max_groups, "max_groups")
+
+    @property
+    def max_bytes(self) -> int:
+        """The size of the largest value that is aggregated."""
+        return self._max_bytes
+
+    @property
+    def max_groups(self) -> int:
+        """The most values in one aggregate."""
+        return self._max_groups
+
+    def pack(
+        self, grouped: Grouped, out: Grouped | None = None
+    ) -> tuple[list[list[Any]], PackInformation | None]:
+        """Aggregate each device's small values.
+
+        Parameters
+        ----------
+        grouped : list of lists
+            ``grouped[device][value]``. Devices must agree in shapes and dtypes.
+        out : list of lists, optional
+            Shaped like `packed`, such as that of an earlier call.
+
+        Returns
+        -------
+        packed : list of lists
+            For each device, the aggregates, and then as the same objects: large values, small ones
+            left alone, ``None`` and `IndexedSlices`.
+        info : PackInformation or None
+            ``None`` if nothing was aggregated.
+        """
+        return pack_grouped(grouped, self._max_bytes, self._max_groups, out)
+
+    def unpack(
+        self, packed: Grouped, info: PackInformation | None, out: Grouped | None = None
+    ) -> list[list[Any]]:
+        """Undo `pack`, for any number of devices.
+
+        Returns views into the aggregates, or copies into `out` and returns that.
+        """
+        return unpack_grouped(packed, info, out)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(max_bytes={self._max_bytes}, max_groups={self._max_groups})"
+
+
+def pack(tree: Any, out: Any = None) -> tuple[list[NDArray[Any]], PackInformation]:
+    """Concatenate a tree's leaves, each in C order, into one 1-D buffer for each dtype.
+
+    Parameters
+    ----------
+    tree : tree of arrays
+        A mapping's leaves are taken in the order of its sorted keys.
+    out : list of arrays, optional
+        The buffers to fill, such as those of an earlier call.
+
+    Returns
+    -------
+    buffers : list of arrays
+        In the order in which their dtypes first appear.
+    info : PackInformation
+        What `unpack` needs.
+
+    Examples
+    --------
+    >>> buffers, info = tc.pack({"w": np.eye(2), "b": np.full(1, 5.0)})
+    >>> buffers
+    [array([5., 1., 0., 0., 1.])]
+    """
+    return pack_tree(tree, out)
+
+
+def unpack(buffers: Any, info: PackInformation, out: Any = None) -> Any:
+    """Undo `pack`.
+
+    Parameters
+    ----------
+    buffers : list of arrays
+        Shaped like those that `pack` returned. A single buffer needs no list.
+    info : PackInformation
+    out : tree of arrays, optional
+        Where to copy the values.
+
+    Returns
+    -------
+    tree
+        `out`, or else views into `buffers`, so that writing to a leaf fills its buffer.
+
+    Examples
+    --------
+    >>> buffers, info = tc.pack({"w": np.zeros(2), "b": np.zeros(1)})
+    >>> tc.unpack(buffers, info)["w"][:] = 7
+    >>> buffers
+    [array([0., 7., 7.])]
+    """
+    return unpack_tree(buffers, info, out)

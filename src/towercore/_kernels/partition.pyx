@@ -17,6 +17,7 @@ cnp.import_array()
 
 cdef enum:
     MAX_PARTS = 1 << 20
+    SURELY_FITS_BYTES = 64 << 20  # under this, the size of memory is not worth looking up
 
 
 cdef tuple as_tuple(value):
@@ -115,7 +116,23 @@ cdef int refuse_overlap(Table parts, Table whole) except -1:
     return 0
 
 
-def partition(x, num_splits, axis, uneven, bint copy, list placements, out):
+cdef int check_room(cnp.ndarray like, const cnp.npy_intp *shape, Py_ssize_t count,
+                    memory_bytes) except -1:
+    """Padding and replicating multiply the input. Each part's allocation would succeed, and the
+    process would be killed while filling them."""
+    cdef double nbytes = <double>count * cnp.PyArray_ITEMSIZE(like)
+    cdef int d
+    for d in range(like.ndim):
+        nbytes *= shape[d]
+    if nbytes > <double>SURELY_FITS_BYTES and memory_bytes is not None and nbytes > memory_bytes():
+        raise InvalidArgumentError(
+            f"num_splits: {count} parts would take {nbytes:.0f} bytes, "
+            f"and there are {memory_bytes()} bytes of memory")
+    return 0
+
+
+def partition(x, num_splits, axis, uneven, bint copy, list placements, out, memory_bytes=None):
+    """`memory_bytes` is a function that gives the most that padded parts may take."""
     cdef cnp.ndarray array = as_array(x, "x"), part
     cdef Grid grid = Grid.__new__(Grid)
     cdef cnp.npy_intp shape[TC_MAX_DIMS]
@@ -150,6 +167,9 @@ def partition(x, num_splits, axis, uneven, bint copy, list placements, out):
     cdef Table whole = new_table(1), table = new_table(grid.num_parts)
     cdef Allocator allocator = allocator_for(None)
     cdef list targets = None if out is None else output_list(out, grid.num_parts)
+    if pad and out is None:
+        grid.part_shape(array, 0, True, shape)
+        check_room(array, shape, grid.num_parts, memory_bytes)
     whole.add(array)
     for p in range(grid.num_parts):
         grid.part_shape(array, p, pad, shape)
@@ -167,10 +187,12 @@ def partition(x, num_splits, axis, uneven, bint copy, list placements, out):
     return parts if out is None else out
 
 
-def replicate(cnp.ndarray array not None, Py_ssize_t count, out):
+def replicate(cnp.ndarray array not None, Py_ssize_t count, out, memory_bytes=None):
     """`count` copies."""
     if not 1 <= count <= MAX_PARTS:
         raise InvalidArgumentError(f"num_splits must be from 1 to {MAX_PARTS}, got {count}")
+    if out is None:
+        check_room(array, array.shape, count, memory_bytes)
     cdef Table sources = new_table(count), targets = new_table(count)
     cdef Allocator allocator = allocator_for(None)
     cdef Py_ssize_t p
