@@ -1,0 +1,230 @@
+"""Layers made of other layers."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from towercore._kernels.arrays import copy
+from towercore._kernels.trees import map_leaves
+from towercore.nn._gradients import add_gradients, add_trees
+from towercore.nn._layer import Layer, Mode, Pullback, combinators
+from towercore.nn._tuples import RNNTuple
+
+
+def _members(owner: Layer, layers: Iterable[Layer]) -> tuple[Layer, ...]:
+    if not isinstance(layers, Iterable):
+        raise owner._error(f"expected a list of layers, got {type(layers).__name__}")
+    members = tuple(layers)
+    if not members:
+        raise owner._error("expected at least one layer")
+    for member in members:
+        if not isinstance(member, Layer):
+            raise owner._error(f"expected a Layer, got {type(member).__name__}")
+    return members
+
+
+def _pull(layer: Layer, pullback: Pullback, d_output: Any) -> tuple[Any, ...]:
+    """Run a pullback on a gradient that is shaped like the layer's whole output, or None."""
+    if d_output is None:
+        return None, {}
+    if layer._recurrent and isinstance(d_output, RNNTuple):
+        return pullback(d_output.output, d_state=d_output.state)
+    return pullback(d_output)
+
+
+class Compose(Layer):
+    """``first >> second``: gives the whole output of one layer to the next.
+
+    Examples
+    --------
+    >>> model = tc.nn.Linear("a", 4) >> tc.nn.Linear("b", 2)
+    >>> model(np.ones((5, 3))).shape
+    (5, 2)
+    """
+
+    def __init__(self, name: str | None, first: Layer, second: Layer) -> None:
+        super().__init__(name)
+        self.first, self.second = _members(self, (first, second))
+
+    def forward_without_context(self, input: Any, mode: Mode) -> Any:
+        return self.second.forward(self.first.forward(input, mode), mode)
+
+    def vjp_without_context(self, input: Any, mode: Mode) -> tuple[Any, Pullback]:
+        middle, first_pullback = self.first.vjp(input, mode)
+        output, second_pullback = self.second.vjp(middle, mode)
+
+        def pullback(d_output: Any) -> tuple[Any, ...]:
+            d_middle, more = _pull(self.second, second_pullback, d_output)
+            d_input, grads = _pull(self.first, first_pullback, d_middle)
+            return d_input, add_gradients(grads, more)
+
+        return output, pullback
+
+
+class Concatenate(Layer):
+    """``a + b + c``: runs layers on the same input, and returns the list of their outputs.
+
+    Its pullback takes a list of gradients, with None for an output that was not used.
+
+    Examples
+    --------
+    >>> heads = tc.nn.Linear("a", 4) + tc.nn.Linear("b", 2)
+    >>> [output.shape for output in heads(np.ones((5, 3)))]
+    [(5, 4), (5, 2)]
+    """
+
+    def __init__(self, name: str | None, layers: Iterable[Layer]) -> None:
+        super().__init__(name)
+        self.layers = _members(self, layers)
+
+    def forward_without_context(self, input: Any, mode: Mode) -> Any:
+        return [layer.forward(input, mode) for layer in self.layers]
+
+    def vjp_without_context(self, input: Any, mode: Mode) -> tuple[Any, Pullback]:
+        outputs, pullbacks = zip(*[layer.vjp(input, mode) for layer in self.layers], strict=True)
+
+        def pullback(d_output: Any) -> tuple[Any, ...]:
+            if not isinstance(d_output, list | tuple) or len(d_output) != len(pullbacks):
+                raise self._error(f"expected a list of {len(pullbacks)} gradients, one per layer")
+            d_input = None
+            grads: dict[str, Any] = {}
+            for branch in zip(self.layers, pullbacks, d_output, strict=True):
+                d_branch, more = _pull(*branch)
+                d_input = add_trees(d_input, d_branch, f"{self._label()}: the input's gradient")
+                add_gradients(grads, more)
+            return d_input, grads
+
+        return list(outputs), pullback
+
+
+def _concatenate(*layers: Layer) -> Layer:
+    flat: list[Layer] = []
+    for layer in layers:
+        flat += layer.layers if type(layer) is Concatenate and layer.name is None else [layer]
+    return Concatenate(None, flat)
+
+
+class Map(Layer):
+    """What `Layer.map` returns. Keywords go to the layer."""
+
+    def __init__(
+        self, layer: Layer, fn: Callable[[Any], Any], vjp: Callable[[Any, Any], Any] | None
+    ) -> None:
+        super().__init__(None)
+        if not callable(fn) or not (vjp is None or callable(vjp)):
+            raise layer._error(f"map takes functions, got fn={fn!r} and vjp={vjp!r}")
+        self.layer, self._fn, self._fn_vjp = layer, fn, vjp
+
+    def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
+        return self._fn(self.layer.forward(input, mode, **options))
+
+    def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
+        value, layer_pullback = self.layer.vjp(input, mode, **options)
+        # `fn` may write to its argument, or return it to a caller who does.
+        saved = None if self._fn_vjp is None else map_leaves(_frozen_copy, value)
+
+        def pullback(d_output: Any) -> tuple[Any, ...]:
+            if self._fn_vjp is None:
+                raise self.layer._error("a backward pass through map(fn) needs map(fn, vjp=...)")
+            return _pull(self.layer, layer_pullback, self._fn_vjp(saved, d_output))
+
+        return self._fn(value), pullback
+
+
+def _frozen_copy(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        leaf = copy(leaf)
+        leaf.flags.writeable = False
+    return leaf
+
+
+class Sequential(Layer):
+    """Runs layers one after another, and carries the state of the RNNs among them.
+
+    With no RNN it returns the last layer's output. Otherwise it acts as an RNN: it takes
+    `lengths`, `initial_state` and `resets`, returns ``RNNTuple(output, state)``, and its pullback
+    takes `d_state` and `wrt_state`. The state of several RNNs is a tuple with an item for each.
+
+    Examples
+    --------
+    >>> rnn = tc.nn.RNN("rnn", tc.nn.LSTMCell("lstm", 8))
+    >>> model = tc.nn.Sequential("model", [rnn, tc.nn.Linear("out", 2)])
+    >>> output, state = model(np.ones((5, 4, 3), np.float32))
+    >>> output.shape, state.h.shape
+    ((5, 4, 2), (4, 8))
+    """
+
+    def __init__(self, name: str | None, layers: Iterable[Layer]) -> None:
+        super().__init__(name)
+        self.layers = _members(self, layers)
+        self._num_rnns = sum(layer._recurrent for layer in self.layers)
+        self._recurrent = self._num_rnns > 0
+
+    def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
+        return self._run(input, options, lambda layer, x, given: layer.forward(x, mode, **given))
+
+    def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
+        steps: list[tuple[Layer, Pullback]] = []
+
+        def call(layer: Layer, x: Any, given: dict[str, Any]) -> Any:
+            output, layer_pullback = layer.vjp(x, mode, **given)
+            steps.append((layer, layer_pullback))
+            return output
+
+        def pullback(
+            d_output: Any, d_state: Any = None, wrt_state: bool = False
+        ) -> tuple[Any, ...]:
+            if not self._recurrent and (d_state is not None or wrt_state):
+                raise self._error("d_state and wrt_state need an RNN among the layers")
+            if self._recurrent and isinstance(d_output, RNNTuple) and d_state is None:
+                d_output, d_state = d_output
+            d_states = self._split(d_state, "d_state")
+            d_initial: list[Any] = []
+            grads: dict[str, Any] = {}
+            for layer, layer_pullback in reversed(steps):
+                if layer._recurrent:
+                    d_output, more, *rest = layer_pullback(
+                        d_output, d_state=d_states.pop(), wrt_state=wrt_state
+                    )
+                    d_initial[:0] = rest
+                else:
+                    d_output, more = _pull(layer, layer_pullback, d_output)
+                grads = add_gradients(more, grads)
+            return (d_output, grads, _join(d_initial)) if wrt_state else (d_output, grads)
+
+        return self._run(input, options, call), pullback
+
+    def _run(
+        self, x: Any, options: dict[str, Any], call: Callable[[Layer, Any, dict[str, Any]], Any]
+    ) -> Any:
+        for keyword, value in options.items():
+            if keyword not in ("lengths", "initial_state", "resets"):
+                raise self._error(f"expected lengths, initial_state or resets, got {keyword}=")
+            if value is not None and not self._recurrent:
+                raise self._error(f"{keyword} needs an RNN among the layers")
+        initial = self._split(options.get("initial_state"), "initial_state")
+        states: list[Any] = []
+        for layer in self.layers:
+            if layer._recurrent:
+                x, state = call(layer, x, {**options, "initial_state": initial[len(states)]})
+                states.append(state)
+            else:
+                x = call(layer, x, {})
+        return RNNTuple(x, _join(states)) if states else x
+
+    def _split(self, state: Any, label: str) -> list[Any]:
+        if state is None or self._num_rnns == 1:
+            return [state] * self._num_rnns
+        if type(state) not in (list, tuple) or len(state) != self._num_rnns:
+            raise self._error(f"{label}: expected a tuple of {self._num_rnns} states, one per RNN")
+        return list(state)
+
+
+def _join(states: list[Any]) -> Any:
+    return states[0] if len(states) == 1 else tuple(states)
+
+
+combinators.update(
+    compose=lambda first, second: Compose(None, first, second), concatenate=_concatenate, map=Map
+)

@@ -1,0 +1,358 @@
+"""The base class of all layers."""
+
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from towercore.devices._scope import OpSpecification, current_device, resolve
+from towercore.distribute._context import current_strategy, current_tower_context
+from towercore.distribute._variables import Variable
+from towercore.errors import InvalidArgumentError
+from towercore.nn._frames import Scope, current_frame, join, scope_of
+from towercore.nn._gradients import add_gradients
+from towercore.nn._parameters import (
+    Initializer,
+    Parameter,
+    Regularizer,
+    Reuse,
+    as_dtype,
+    as_shape,
+    create_parameter,
+    creation,
+)
+
+__all__ = ["Layer", "Mode", "Pullback", "Reuse", "add_gradients", "input_dtype"]
+
+Pullback = Callable[..., tuple[Any, ...]]
+
+# The combinators are layers, so they import this module, and enter themselves here.
+combinators: dict[str, Callable[..., "Layer"]] = {}
+
+
+class Mode(enum.Enum):
+    """What a call is for. Dropout acts only in ``TRAINING``.
+
+    Examples
+    --------
+    >>> [mode.name for mode in tc.nn.Mode]
+    ['TRAINING', 'EVALUATION', 'INFERENCE']
+    """
+
+    TRAINING = enum.auto()
+    EVALUATION = enum.auto()
+    INFERENCE = enum.auto()
+
+
+def input_dtype() -> np.dtype[Any] | None:
+    """The innermost dtype that was given to a layer's scope."""
+    return current_frame.get()[2]
+
+
+class Layer:
+    """A function with named parameters.
+
+    A subclass writes `forward_without_context` and, to be trained, `vjp_without_context`. Layers
+    among its attributes, or in lists, tuples and dicts there, are its sublayers. A layer keeps
+    nothing from a call, so all towers share one.
+
+    Parameters
+    ----------
+    name : str or None
+        Leads the paths of its parameters. None adds nothing to them.
+
+    Attributes
+    ----------
+    layer_type : str
+        The class's name, unless the class sets another.
+
+    Examples
+    --------
+    >>> class Shift(tc.nn.Layer):
+    ...     def forward_without_context(self, input, mode):
+    ...         return input + self.get_parameter("offset", input.dtype, input.shape[-1:])
+    >>> list(Shift("shift").build(np.zeros((2, 3))).parameters())
+    ['shift/offset']
+    """
+
+    layer_type: str = "Layer"
+    # Takes lengths, initial_state and resets, and returns an RNNTuple.
+    _recurrent: bool = False
+    # creation.token when the paths under this layer were last found to be distinct.
+    _checked: object = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "layer_type" not in vars(cls):
+            cls.layer_type = cls.__name__
+
+    def __init__(self, name: str | None) -> None:
+        if name is not None and not (isinstance(name, str) and name):
+            raise InvalidArgumentError(
+                f"{self.layer_type}: name must be a non-empty string or None, got {name!r}"
+            )
+        self.name = name
+        self._parameters: dict[str, Parameter] = {}
+
+    def __str__(self) -> str:
+        return self.layer_type
+
+    def __repr__(self) -> str:
+        return f"{self.layer_type}({self.name!r})"
+
+    @property
+    def current_step(self) -> int:
+        """The current strategy's `step`."""
+        return current_strategy().step
+
+    def forward_without_context(self, input: Any, mode: Mode) -> Any:
+        """The layer's computation, which `forward` runs inside the layer's scope."""
+        raise NotImplementedError(f"{self.layer_type} must define forward_without_context")
+
+    def vjp_without_context(self, input: Any, mode: Mode) -> tuple[Any, Pullback]:
+        """The output, and a function from its gradient to ``(d_input, grads)``.
+
+        `grads` has this layer's parameters under the names given to `get_parameter`, and its
+        sublayers' as their pullbacks return them.
+        """
+        raise self._error(f"{self.layer_type} has no vjp_without_context, so it cannot be trained")
+
+    def forward(self, input: Any, mode: Mode = Mode.INFERENCE, **options: Any) -> Any:
+        """The layer's output. Calling the layer, or `apply`, is the same."""
+        if type(mode) is not Mode:
+            raise self._error(f"mode must be a tc.nn.Mode, got {mode!r}")
+        with scope_of(self, None):
+            output = self.forward_without_context(input, mode, **options)
+        if self._checked is not creation.token:
+            self._check_paths()
+        return output
+
+    def __call__(self, input: Any, mode: Mode = Mode.INFERENCE, **options: Any) -> Any:
+        return self.forward(input, mode, **options)
+
+    apply = __call__
+
+    def vjp(self, input: Any, mode: Mode = Mode.TRAINING, **options: Any) -> tuple[Any, Pullback]:
+        """The output and its pullback.
+
+        ``pullback(d_output)`` returns ``(d_input, grads)``, where `grads` maps the paths of
+        `parameters` to arrays. It uses the parameters as they were in this call.
+        """
+        if type(mode) is not Mode:
+            raise self._error(f"mode must be a tc.nn.Mode, got {mode!r}")
+        outermost = current_frame.get()[0] is None
+        scope = scope_of(self, None)
+        with scope:
+            output, local_pullback = self.vjp_without_context(input, mode, **options)
+        if self._checked is not creation.token:
+            self._check_paths()
+
+        def pullback(*args: Any, **keywords: Any) -> tuple[Any, ...]:
+            with scope.backward():
+                d_input, grads, *rest = local_pullback(*args, **keywords)
+            grads = self._prefix(grads)
+            return d_input, self._merge_shared(grads) if outermost else grads, *rest
+
+        return output, pullback
+
+    def build(self, example: Any, **options: Any) -> Self:
+        """Create the parameters by running on `example`, and return the layer."""
+        self.forward(example, Mode.INFERENCE, **options)
+        return self
+
+    def get_parameter(
+        self,
+        name: str,
+        dtype: DTypeLike,
+        shape: Sequence[int],
+        initializer: Initializer | None = None,
+        regularizer: Regularizer | None = None,
+        trainable: bool = True,
+        reuse: Reuse = Reuse.REUSE_OR_CREATE,
+        collections: Iterable[str] = (),
+        caching_device: Callable[[OpSpecification], Any] | None = None,
+    ) -> NDArray[Any]:
+        """The read-only value of one of this layer's parameters, which is created on first use.
+
+        Parameters
+        ----------
+        name, dtype, shape
+            Later calls with this name must give the same dtype and shape.
+        initializer : callable, optional
+            ``initializer(shape, dtype, rng)``; Glorot uniform by default. `rng` depends only on
+            the strategy's seed and the parameter's path.
+        regularizer : callable, optional
+            ``regularizer(w)`` returns ``(loss, gradient)``. An optimizer adds the gradient once.
+        trainable : bool
+        reuse : Reuse
+        collections : strings
+            Labels by which `parameters` can select it.
+        caching_device : device function, optional
+            Names the device on which a copy is kept for reading.
+        """
+        variable = self._variable(
+            name, dtype, shape, initializer, regularizer, trainable, reuse, collections
+        )
+        if caching_device is None:
+            return variable.value
+        if not callable(caching_device):
+            raise self._error(f"caching_device must be a device function, got {caching_device!r}")
+        op = OpSpecification(join(self._path(), name), "Variable", current_device())
+        place = resolve(caching_device(op) or "")
+        return variable.value if place is None else variable._copy_on(place)
+
+    def parameters(
+        self, collection: str | None = None, trainable: bool | None = None
+    ) -> dict[str, Variable]:
+        """The variables made so far by this layer and its sublayers, by path.
+
+        A layer that is used in several places is listed under the first. `collection` and
+        `trainable` select some of them.
+        """
+        return {
+            path: found.variable
+            for path, found in self._index()[0].items()
+            if (collection is None or collection in found.collections)
+            and (trainable is None or found.variable.trainable == trainable)
+        }
+
+    def compose(self, other: "Layer") -> "Layer":
+        """``self >> other``: the layer that gives this one's output to `other`."""
+        return combinators["compose"](self, other)
+
+    def concatenate(self, *others: "Layer") -> "Layer":
+        """``self + other``: the layer that runs all on one input and lists their outputs."""
+        return combinators["concatenate"](self, *others)
+
+    def map(
+        self, fn: Callable[[Any], Any], vjp: Callable[[Any, Any], Any] | None = None
+    ) -> "Layer":
+        """The layer that applies `fn` to this one's output.
+
+        A backward pass needs ``vjp(value, d_result)``, which returns the gradient with respect to
+        `value`, the argument of `fn`.
+        """
+        return combinators["map"](self, fn, vjp)
+
+    def __rshift__(self, other: "Layer") -> "Layer":
+        return self.compose(other)
+
+    def __add__(self, other: "Layer | Sequence[Layer]") -> "Layer":
+        others: Any = other if isinstance(other, list | tuple) else [other]
+        return self.concatenate(*others)
+
+    def _scope(self, dtype: np.dtype[Any] | None = None) -> Scope:
+        """The layer's name scope, device and trace. Entering it again only sets the dtype."""
+        return scope_of(self, dtype)
+
+    def _path(self) -> str:
+        running, path, _ = current_frame.get()
+        return path if running is self else join(path, self.name)
+
+    def _label(self) -> str:
+        """What messages call this layer."""
+        return self._path() if self.name else join(self._path(), self.layer_type)
+
+    def _error(self, message: str) -> InvalidArgumentError:
+        return InvalidArgumentError(f"{self._label()}: {message}")
+
+    def _prefix(self, grads: Mapping[str, Any]) -> dict[str, Any]:
+        if self.name is None:
+            return dict(grads)
+        return {f"{self.name}/{path}": gradient for path, gradient in grads.items()}
+
+    def _variable(
+        self,
+        name: str,
+        dtype: DTypeLike,
+        shape: Sequence[int],
+        initializer: Initializer | None = None,
+        regularizer: Regularizer | None = None,
+        trainable: bool = True,
+        reuse: Reuse = Reuse.REUSE_OR_CREATE,
+        collections: Iterable[str] = (),
+    ) -> Variable:
+        if not (isinstance(name, str) and name):
+            raise self._error(f"a parameter's name must be a non-empty string, got {name!r}")
+        found = self._parameters.get(name)
+        if found is not None and reuse is Reuse.REUSE_OR_CREATE and type(shape) is tuple:
+            variable = found.variable
+            if variable.shape == shape and variable.dtype == dtype:
+                return variable
+        path = join(self._path(), name)
+        dtype, shape = as_dtype(dtype, path), as_shape(shape, path)
+        if not isinstance(reuse, Reuse):
+            raise InvalidArgumentError(f"{path}: reuse must be a tc.nn.Reuse, got {reuse!r}")
+        context = current_tower_context()
+        with creation.lock:
+            found = self._parameters.get(name)
+            if found is None:
+                if reuse is Reuse.REUSE_ONLY:
+                    raise InvalidArgumentError(f"{path} does not exist, and reuse is REUSE_ONLY")
+                found = create_parameter(
+                    path, dtype, shape, initializer, regularizer, trainable, collections
+                )
+                # A new dict, since other towers may be walking the old one.
+                self._parameters = {**self._parameters, name: found}
+                creation.token = object()
+            elif reuse is Reuse.CREATE_ONLY and (
+                context is None or not found.creators or context.tower_id in found.creators
+            ):
+                raise InvalidArgumentError(f"{path} already exists, and reuse is CREATE_ONLY")
+            if reuse is Reuse.CREATE_ONLY and context is not None:
+                found.creators.add(context.tower_id)
+        variable = found.variable
+        if variable.shape != shape or variable.dtype != dtype:
+            raise InvalidArgumentError(
+                f"{path} has shape {variable.shape} and dtype {variable.dtype}, "
+                f"but this call needs shape {shape} and dtype {dtype}"
+            )
+        return variable
+
+    def _walk(
+        self, outer: str = "", ancestors: tuple[int, ...] = ()
+    ) -> Iterator[tuple[str, "Layer"]]:
+        """This layer and those under it, with their paths, once for each place they are in."""
+        path, ancestors = join(outer, self.name), (*ancestors, id(self))
+        yield path, self
+        for layer in _layers_in(vars(self), ()):
+            if id(layer) not in ancestors:
+                yield from layer._walk(path, ancestors)
+
+    def _index(self) -> tuple[dict[str, Parameter], dict[str, str]]:
+        """The parameters by their first path, and the first path of each further one."""
+        owners: dict[str, Parameter] = {}
+        first_paths: dict[Parameter, str] = {}
+        for outer, layer in self._walk():
+            for name, found in layer._parameters.items():
+                path = join(outer, name)
+                if owners.setdefault(path, found) is not found:
+                    raise InvalidArgumentError(
+                        f"two parameters have the path {path!r}: give their layers different names"
+                    )
+                first_paths.setdefault(found, path)
+        aliases = {path: first_paths[p] for path, p in owners.items() if first_paths[p] != path}
+        return {path: found for found, path in first_paths.items()}, aliases
+
+    def _check_paths(self) -> None:
+        if current_frame.get()[0] is None:
+            token = creation.token
+            self._index()
+            self._checked = token
+
+    def _merge_shared(self, grads: dict[str, Any]) -> dict[str, Any]:
+        for alias, path in self._index()[1].items():
+            if alias in grads:
+                add_gradients(grads, {path: grads.pop(alias)})
+        return grads
+
+
+def _layers_in(container: Any, ancestors: tuple[int, ...]) -> Iterator[Layer]:
+    ancestors = (*ancestors, id(container))
+    for value in list(container.values() if isinstance(container, dict) else container):
+        if isinstance(value, Layer):
+            yield value
+        elif isinstance(value, (list, tuple, dict)) and id(value) not in ancestors:
+            yield from _layers_in(value, ancestors)

@@ -1,0 +1,114 @@
+"""How a layer's parameters are made and described."""
+
+import enum
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from towercore._kernels.arrays import as_array, as_integer
+from towercore.devices._scope import device, place_op
+from towercore.distribute._context import current_strategy
+from towercore.distribute._variables import Variable
+from towercore.errors import InvalidArgumentError
+
+Initializer = Callable[[tuple[int, ...], np.dtype[Any], "np.random.Generator"], Any]
+Regularizer = Callable[[NDArray[Any]], tuple[Any, Any]]
+
+
+class Reuse(enum.Enum):
+    """Whether `Layer.get_parameter` may create a parameter, return one that exists, or both.
+
+    Examples
+    --------
+    >>> [reuse.name for reuse in tc.nn.Reuse]
+    ['REUSE_OR_CREATE', 'CREATE_ONLY', 'REUSE_ONLY']
+    """
+
+    REUSE_OR_CREATE = enum.auto()
+    CREATE_ONLY = enum.auto()
+    REUSE_ONLY = enum.auto()
+
+
+@dataclass(eq=False)
+class Parameter:
+    variable: Variable
+    regularizer: Regularizer | None
+    collections: frozenset[str]
+    # Towers make the same calls, so each of them may take part once in "creating" it.
+    creators: set[int] = field(default_factory=set)
+
+
+class _Creation:
+    """The lock under which parameters are made, and a token that changes whenever one is."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.token = object()
+
+
+creation = _Creation()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(creation, "lock", threading.RLock()))
+
+
+def glorot(shape: tuple[int, ...], dtype: np.dtype[Any], rng: "np.random.Generator") -> Any:
+    if dtype.kind in "biu":
+        return np.zeros(shape, dtype)
+    fan_in, fan_out = (shape * 2)[-2:] if shape else (1, 1)
+    limit = math.sqrt(6 / max(1, (fan_in + fan_out) * math.prod(shape[:-2])))
+    return rng.uniform(-limit, limit, shape)
+
+
+def zeros(shape: tuple[int, ...], dtype: np.dtype[Any], rng: "np.random.Generator") -> Any:
+    return np.zeros(shape, dtype)
+
+
+def as_dtype(dtype: Any, path: str) -> np.dtype[Any]:
+    try:
+        result: np.dtype[Any] | None = None if dtype is None else np.dtype(dtype)
+    except (TypeError, ValueError):
+        result = None
+    if result is None or result.hasobject:
+        raise InvalidArgumentError(f"{path}: expected a dtype of numbers, got {dtype!r}")
+    return result if result.isnative else result.newbyteorder("=")
+
+
+def as_shape(shape: Any, path: str) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, Iterable) else (shape,)
+    result = tuple(as_integer(size, f"{path}: a size") for size in sizes)
+    if result and min(result) < 0:
+        raise InvalidArgumentError(f"{path}: expected no negative size, got shape {result}")
+    return result
+
+
+def create_parameter(
+    path: str,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    initializer: Initializer | None,
+    regularizer: Regularizer | None,
+    trainable: bool,
+    collections: Iterable[str],
+) -> Parameter:
+    for label, function in ("initializer", initializer), ("regularizer", regularizer):
+        if function is not None and not callable(function):
+            raise InvalidArgumentError(f"{path}: {label} must be a function, got {function!r}")
+    names = frozenset([collections] if isinstance(collections, str) else collections)
+    seed = np.random.SeedSequence(current_strategy().seed, spawn_key=tuple(path.encode()))
+    place = place_op(path, "Variable")
+    with nullcontext() if place is None else device(place):
+        made = (initializer or glorot)(shape, dtype, np.random.default_rng(seed))
+        value = as_array(made, f"{path}: the initializer's result")
+        if value.shape != shape:
+            raise InvalidArgumentError(
+                f"{path}: expected shape {shape} from the initializer, got {value.shape}"
+            )
+        variable = Variable(value.astype(dtype, copy=False), name=path, trainable=trainable)
+    return Parameter(variable, regularizer, names)
