@@ -1,0 +1,182 @@
+"""Recording which device ran which tower, collective and layer, and when."""
+
+import os
+import threading
+from time import perf_counter
+from typing import Any, NamedTuple, Self
+
+from towercore.devices._scope import current_device
+from towercore.errors import ContextError, InvalidArgumentError
+
+__all__ = ["Trace", "TraceEvent", "trace"]
+
+_KINDS = ("tower", "collective", "layer")
+_active: list["Trace"] = []  # callers test this before they read the clock
+
+
+class TraceEvent(NamedTuple):
+    """One span of a `Trace`. Times are in seconds.
+
+    Attributes
+    ----------
+    kind : {"tower", "collective", "layer"}
+    name, device : str
+    tower : int or None
+    thread : int
+        The operating system's id for the thread.
+    start : float
+        Since the trace began.
+    duration, waited : float
+        `waited` is the part of `duration` spent waiting for other towers.
+    """
+
+    kind: str
+    name: str
+    device: str
+    tower: int | None
+    thread: int
+    start: float
+    duration: float
+    waited: float
+
+
+def _record(
+    kind: str, name: str, start: float, end: float, waited: float = 0.0, tower: int | None = None
+) -> None:
+    """Add a span of the calling thread, in `perf_counter` times, to each running trace."""
+    device, thread = current_device(), threading.get_native_id()
+    for running in tuple(_active):
+        if start >= running._origin:
+            since = start - running._origin
+            running._add(TraceEvent(kind, name, device, tower, thread, since, end - start, waited))
+
+
+class Trace:
+    """What `trace` records. Print it for a table, or `save` it for a timeline."""
+
+    def __init__(self, max_events: int = 1_000_000) -> None:
+        if isinstance(max_events, bool) or not isinstance(max_events, int) or max_events < 1:
+            raise InvalidArgumentError(f"max_events must be at least 1, got {max_events!r}")
+        self._max_events = max_events
+        self._events: list[TraceEvent] = []
+        self._dropped = 0
+        self._origin = 0.0
+
+    def __enter__(self) -> Self:
+        if self in _active:
+            raise ContextError("this trace is already running")
+        self._origin = self._origin or perf_counter()
+        _active.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _active.remove(self)
+
+    def _add(self, event: TraceEvent) -> None:
+        if len(self._events) < self._max_events:
+            self._events.append(event)
+        else:
+            self._dropped += 1
+
+    @property
+    def events(self) -> list[TraceEvent]:
+        """The spans by starting time. One that lies inside a tower's span has that tower."""
+        events = sorted(self._events, key=lambda event: (event.start, -event.duration))
+        enclosing: dict[int, int] = {}  # by thread, the index of its latest tower span
+        collective_waits: dict[int, float] = {}
+        for index, event in enumerate(events):
+            if event.kind == "tower":
+                enclosing[event.thread] = index
+            elif (at := enclosing.get(event.thread)) is not None:
+                span = events[at]
+                if event.start < span.start + span.duration:
+                    if event.tower is None:
+                        events[index] = event._replace(tower=span.tower)
+                    collective_waits[at] = collective_waits.get(at, 0.0) + event.waited
+        for at, waited in collective_waits.items():
+            events[at] = events[at]._replace(waited=max(waited, events[at].waited))
+        return events
+
+    def __str__(self) -> str:
+        groups: dict[tuple[int, str], dict[tuple[int, str], list[TraceEvent]]] = {}
+        for event in self.events:
+            group = groups.setdefault((_KINDS.index(event.kind), event.name), {})
+            tower = -1 if event.tower is None else event.tower
+            group.setdefault((tower, event.device), []).append(event)
+        rows = [["kind", "name", "tower", "device", "calls", "busy ms", "waited ms", ""]]
+        for kind, name in sorted(groups, key=lambda key: key[0]):
+            rows += _rows(_KINDS[kind], name, groups[kind, name])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, "<<><>>><", widths, strict=True))
+            for row in rows
+        ]
+        if self._dropped:
+            lines.append(f"{self._dropped} later events were dropped: raise max_events")
+        return "\n".join(line.rstrip() for line in lines)
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self._events)} events>"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write Chrome trace JSON, which https://ui.perfetto.dev opens."""
+        import json
+
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidArgumentError(f"path must be a file name, got {path!r}")
+        events, pid = self.events, os.getpid()
+        tracks = {e.thread: f"tower {e.tower} {e.device}" for e in events if e.kind == "tower"}
+        records: list[dict[str, Any]] = [
+            {"ph": "M", "name": "thread_name", "pid": pid, "tid": thread, "args": {"name": name}}
+            for thread, name in tracks.items()
+        ]
+        records += [
+            {
+                "ph": "X",
+                "name": event.name,
+                "cat": event.kind,
+                "pid": pid,
+                "tid": event.thread,
+                "ts": event.start * 1e6,
+                "dur": event.duration * 1e6,
+                "args": {
+                    "device": event.device,
+                    "tower": event.tower,
+                    "waited_us": event.waited * 1e6,
+                },
+            }
+            for event in events
+        ]
+        with open(path, "w", encoding="utf-8") as file:
+            json.dump({"traceEvents": records, "displayTimeUnit": "ms"}, file)
+
+
+def _rows(kind: str, name: str, group: dict[tuple[int, str], list[TraceEvent]]) -> list[list[str]]:
+    busy = {key: sum(e.duration - e.waited for e in events) for key, events in group.items()}
+    rows = []
+    for (tower, device), events in sorted(group.items()):
+        own, others = busy[tower, device], sum(busy.values()) - busy[tower, device]
+        # A quarter more work than the others' mean is beyond the usual noise.
+        straggles = kind == "tower" and len(group) > 1 and own > 1.25 * others / (len(group) - 1)
+        place = ["-" if tower < 0 else str(tower), device or "-"]
+        times = [f"{seconds * 1e3:.3f}" for seconds in (own, sum(e.waited for e in events))]
+        rows.append([kind, name, *place, str(len(events)), *times, "straggler" * straggles])
+    return rows
+
+
+def trace(max_events: int = 1_000_000) -> Trace:
+    """Record the towers, collectives and layer calls of every thread, inside a ``with`` block.
+
+    Parameters
+    ----------
+    max_events : int
+        Bounds the memory used. Later events are only counted.
+
+    Examples
+    --------
+    >>> with tc.MirroredStrategy(2) as strategy, tc.trace() as t:
+    ...     _ = strategy.for_each_tower(lambda: None)
+    >>> sorted(event.tower for event in t.events if event.kind == "tower")
+    [0, 1]
+    """
+    return Trace(max_events)

@@ -31,6 +31,7 @@ cdef extern from "drivers/team.h" nogil:
         size_t stream_bytes
     tc_thresholds tc_tuning
     void tc_team_settle()
+    int tc_team_shares(const tc_team *team, size_t work, size_t work_per_thread)
     int tc_default_threads()
     void tc_request_threads(int requested)
     void tc_set_quota(int quota)
@@ -138,6 +139,17 @@ cdef class Binding:
             PyDataMem_SetHandler(self.allocator)
 
 
+def unpinned_mask():
+    """This thread's affinity mask, as bytes to compare; None if a placement has replaced it."""
+    cdef tc_cpu_mask mask
+    cdef Py_ssize_t size = sizeof(mask)
+    if tc_current_team().num_cpus or tc_get_affinity(&mask) != 0:
+        return None
+    while size > 8 and (<const unsigned long *>&mask)[size // sizeof(long) - 1] == 0:
+        size -= sizeof(long)
+    return (<const char *>&mask)[:size]
+
+
 def place_new_arrays():
     """Make NumPy allocate on this thread's node, for the rest of the current Python context."""
     if tc_current_place().node >= 0:
@@ -151,6 +163,12 @@ def current_node():
 
 def default_threads():
     return tc_default_threads()
+
+
+def team_threads():
+    """The size of the calling thread's team."""
+    cdef tc_team team = tc_current_team()
+    return tc_team_shares(&team, <size_t>-1, 1)
 
 
 def request_threads(int requested):

@@ -1,0 +1,34 @@
+"""This process's current topology, which follows its affinity mask."""
+
+import math
+import threading
+
+from towercore._kernels import memory, threads
+from towercore.devices._topology import Topology, memory_bytes, process_cpus, read_topology
+
+_MAX_POOL_BYTES = 2 << 30
+
+
+def _read() -> Topology:
+    found = read_topology(process_cpus())
+    threads.set_quota(math.ceil(found.quota or 0))
+    return found
+
+
+def topology() -> Topology:
+    """The same object for as long as the main thread's mask, outside device scopes, is the same.
+
+    Launchers, MPI libraries and process pools all change that mask after imports have run.
+    """
+    global _topology, _mask
+    mask = threads.unpinned_mask()
+    if mask != _mask and mask and threading.current_thread() is threading.main_thread():
+        if process_cpus() != set(_topology.cpus):
+            _topology = _read()
+        _mask = mask
+    return _topology
+
+
+_mask: bytes | None = None
+_topology = _read()
+memory.limit_pool(min(_MAX_POOL_BYTES, memory_bytes() // 8))

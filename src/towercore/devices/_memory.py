@@ -1,0 +1,95 @@
+"""Arrays on a device: allocating there, copying there, and asking where they are."""
+
+import mmap
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
+
+from towercore._kernels import arrays, memory, trees
+from towercore._kernels.threads import Placement
+from towercore.devices._device import Device
+from towercore.devices._scope import resolve
+from towercore.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+_MAX_SAMPLED_PAGES = 1024
+
+
+def _placement(device: str | Device | None) -> Placement | None:
+    found = resolve("" if device is None else device)
+    return None if found is None else found._placement
+
+
+def empty(
+    shape: int | Iterable[int], dtype: "DTypeLike" = float, *, device: str | Device | None = None
+) -> NDArray[Any]:
+    """An uninitialised C-contiguous array in a device's memory, whichever thread fills it.
+
+    Parameters
+    ----------
+    shape : int or tuple of int
+    dtype : dtype
+        Any that holds no Python objects.
+    device : str or Device, optional
+        By default the current one.
+
+    Examples
+    --------
+    >>> tc.empty((2, 3), np.float32, device="/cpu:0").shape
+    (2, 3)
+    """
+    sizes = shape if isinstance(shape, Iterable) else [shape]
+    dims = [arrays.as_integer(size, "shape") for size in sizes]
+    try:
+        element = np.empty(0, dtype)  # settles the size of "U", and unfolds "(2,)f4"
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"dtype: {error}") from None
+    if element.dtype.hasobject:
+        raise InvalidArgumentError(f"dtype must have a fixed size, got {element.dtype}")
+    return memory.empty([*dims, *element.shape[1:]], element.dtype, _placement(device))
+
+
+def to_device(tree: Any, device: str | Device) -> Any:
+    """A copy of a tree of arrays, C-contiguous and in a device's memory.
+
+    Examples
+    --------
+    >>> tc.to_device({"w": np.arange(3), "b": None}, "/cpu:0")
+    {'w': array([0, 1, 2]), 'b': None}
+    """
+    placement = _placement(device)
+    leaves, structure = trees.flatten(tree, True)
+    sources = [
+        None if leaf is None else arrays.as_array(leaf, structure.name("tree", index))
+        for index, leaf in enumerate(leaves)
+    ]
+    return structure.rebuild([x if x is None else arrays.copy(x, placement) for x in sources])
+
+
+def memory_node(array: Any) -> int | None:
+    """The NUMA node that holds most of an array's pages, according to the kernel.
+
+    None if it is empty, has never been written, or the system will not say. A large array is
+    sampled at even steps.
+
+    Examples
+    --------
+    >>> tc.memory_node(np.empty(0)) is None
+    True
+    """
+    array = arrays.as_array(array, "array")
+    if not array.nbytes:
+        return None
+    low, high = byte_bounds(array)
+    first, last = low // mmap.PAGESIZE, (high - 1) // mmap.PAGESIZE
+    step = (last - first) // _MAX_SAMPLED_PAGES + 1
+    pages = np.arange(first, last + 1, step, dtype=np.uintp) * np.uintp(mmap.PAGESIZE)
+    nodes = np.empty(len(pages), np.intc)
+    if memory.page_nodes(pages, nodes) or not (nodes >= 0).any():
+        return None
+    return int(np.bincount(nodes[nodes >= 0]).argmax())

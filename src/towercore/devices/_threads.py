@@ -1,0 +1,41 @@
+"""How many threads the kernels use."""
+
+from towercore._kernels import threads
+from towercore._kernels.arrays import as_integer
+from towercore.devices._machine import topology
+from towercore.errors import InvalidArgumentError
+
+_MAX_THREADS = 4096
+
+
+def get_num_threads() -> int:
+    """The most threads that a kernel called from this thread uses.
+
+    By default the least of the affinity mask, the cgroup quota and ``OMP_NUM_THREADS``.
+    `set_num_threads` and threadpoolctl change it, and a device keeps it within its own CPUs.
+
+    Examples
+    --------
+    >>> with tc.device("/cpu:0"):
+    ...     tc.get_num_threads()
+    1
+    """
+    topology()
+    return threads.team_threads()
+
+
+def set_num_threads(count: int | None) -> None:
+    """Set the kernels' thread count for the whole process. None brings back the default.
+
+    OpenMP's own setting, which other libraries may share, is left alone.
+
+    Examples
+    --------
+    >>> tc.set_num_threads(1)
+    >>> tc.get_num_threads()
+    1
+    >>> tc.set_num_threads(None)
+    """
+    if count is not None and not 1 <= (count := as_integer(count, "count")) <= _MAX_THREADS:
+        raise InvalidArgumentError(f"expected from 1 to {_MAX_THREADS} threads, got {count}")
+    threads.request_threads(count or 0)
