@@ -1,0 +1,1 @@
+"""Benchmarks of towercore beside its peers. See ``python -m bench --help``."""

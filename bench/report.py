@@ -1,0 +1,68 @@
+"""The Markdown table and the figure."""
+
+from pathlib import Path
+
+HEADER = (
+    "| work | fastest peer | peer | towercore | ratio | target | share of limit |\n"
+    "|---|---|--:|--:|--:|--:|--:|"
+)
+
+
+def quantity(value, unit):
+    if unit == "B":
+        return f"{value / 1e6:.1f} MB"
+    for scale, name in [(1e-6, "us"), (1e-3, "ms")]:
+        if value < 999.5 * scale:
+            return f"{value / scale:.3g} {name}"
+    return f"{value:.3g} s"
+
+
+def target_of(row, score):
+    if row.bandwidth_bound:
+        return min(row.target, 0.9 * score.theirs / score.limit)
+    return row.target
+
+
+def line(row, score):
+    ratio, target = score.theirs / score.ours, target_of(row, score)
+    goal = "" if target is None else f"{target:.3g}x"
+    if target != row.target:
+        goal += f" (90% of limit; else {row.target}x)"
+    if target is not None and ratio < target:
+        goal += " **missed**"
+    cells = [
+        row.name,
+        score.peer,
+        quantity(score.theirs, score.unit),
+        quantity(score.ours, score.unit),
+        f"{ratio:.2f}x",
+        goal,
+        "" if score.limit is None else f"{score.limit / score.ours:.0%}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def draw(results, path):
+    """Plot throughput against size, from pairs of a row that has a ``point`` and its score."""
+    from matplotlib.figure import Figure
+
+    works = list(dict.fromkeys(row.point[0] for row, _ in results))
+    figure = Figure(figsize=(3.2 * len(works), 3.4), layout="constrained")
+    panels = figure.subplots(1, len(works), sharey=True, squeeze=False)[0]
+    curves = [
+        ("limit", "bare C loop", {"color": "0.6", "linestyle": "--"}),
+        ("theirs", "faster of NumPy and PyTorch", {"color": "tab:orange", "marker": "s"}),
+        ("ours", "towercore", {"color": "tab:blue", "marker": "o"}),
+    ]
+    for work, panel in zip(works, panels, strict=True):
+        points = [(row.point[1], score) for row, score in results if row.point[0] == work]
+        for field, label, style in curves:
+            rates = [size / getattr(score, field) / 1e9 for size, score in points]
+            panel.loglog([size for size, _ in points], rates, label=label, markersize=3, **style)
+        panel.set_xticks([64, 1 << 14, 1 << 22, 1 << 30], ["64 B", "16 KiB", "4 MiB", "1 GiB"])
+        panel.set(title=work, xlabel="size of the input")
+        panel.grid(alpha=0.3)
+    panels[0].set_ylabel("GB/s")
+    panels[0].legend(fontsize="small", loc="lower right")
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=130)

@@ -1,0 +1,149 @@
+"""Which rows there are, and the ratio that each should reach."""
+
+from functools import partial
+
+from bench import collectives, kernels, memory, recurrent, towers, training
+from bench.contest import Row
+from bench.workloads import LAYOUTS, SHAPES
+
+TINY, RESNET = SHAPES["Tiny"], SHAPES["ResNet"]
+OUT = {True: ", out=", False: ""}
+
+
+def dimensions(shape):
+    return "x".join(map(str, shape))
+
+
+def partition_row(shape, splits, axis, out, *scoring, **variant):
+    name = f"partition {dimensions(shape)} in {splits}, axis {axis}"
+    name += "".join(f", {word}" for word in variant.values()) + OUT[out]
+    return Row(name, partial(kernels.partition, shape, splits, axis, out=out, **variant), *scoring)
+
+
+def recurrent_row(kind, backward, sizes, target, **options):
+    name = "{} forward{}, T={} B={} in={} H={}".format(kind, " and backward" * backward, *sizes)
+    if backward:
+        return Row(name, partial(recurrent.forward_backward, kind, *sizes), target)
+    return Row(name, partial(recurrent.forward, kind, *sizes, **options), target)
+
+
+def main():
+    yield Row("pack Tiny", partial(kernels.pack, TINY, out=False), 8)
+    yield Row("unpack Tiny as views", partial(kernels.unpack_views, TINY), 3)
+    yield Row("unpack Tiny, out=", partial(kernels.unpack, TINY), 8)
+    yield Row("pack ResNet, out=", partial(kernels.pack, RESNET, out=True), 1.4, True)
+    yield Row("unpack ResNet, out=", partial(kernels.unpack, RESNET), 1.35, True)
+    yield partition_row((4096, 4096), 4, 1, True, 1.25, True)
+    yield partition_row((4194304, 4), 4, 1, True, 2.5, True)
+    yield partition_row((64, 224, 224, 3), 3, 3, True, 2.5, True)
+    yield partition_row((64, 64), 4, 1, False, 3)
+    yield Row("all-reduce Tiny, in place", partial(kernels.all_reduce, TINY, out=True), 8)
+    yield Row(
+        "all-reduce ResNet, in place", partial(kernels.all_reduce, RESNET, out=True), 1.5, True
+    )
+
+    yield Row("empty for_each_tower, 2 towers", partial(towers.empty_call, 2), 1.5)
+    for name, ratio in [("Tiny", 10), ("ResNet", 2.5)]:
+        setup = partial(collectives.between_towers, name)
+        yield Row(f"ctx.all_reduce {name}, 2 towers", setup, ratio, name == "ResNet")
+    for name, ratio in [("Tiny", 5), ("ResNet", 1.2)]:
+        setup = partial(collectives.between_ranks, name)
+        yield Row(f"tc.mpi.all_reduce {name}, 2 ranks", setup, ratio)
+
+    small, large = (100, 1, 64, 128), (100, 32, 256, 256)
+    yield recurrent_row("LSTM", False, small, 1.25)
+    yield recurrent_row("LSTM", False, large, 1.0)
+    yield recurrent_row("LSTM", True, large, 1.25)
+    yield recurrent_row("GRU", True, large, 1.5)
+    yield recurrent_row("GRU", True, small, 8)
+    yield Row("training step, 2 towers", partial(training.training_step, 2), 1.2)
+    yield Row("training step, 1 tower on all cores", partial(training.training_step, 1))
+
+    for batch in (1, 16):
+        setup = partial(recurrent.pipeline, 512, batch, 256)
+        yield Row(f"pipeline of 2 LSTMs, T=512 B={batch} H=256", setup, 1.6)
+        yield Row(f"pipeline with backward, T=512 B={batch} H=256", partial(setup, backward=True))
+    yield Row("peak memory, training", partial(memory.against_torch, memory.training_growth))
+    yield Row("peak memory, one layer's vjp", partial(memory.against_torch, memory.layer_growth))
+    yield Row(
+        "peak memory beyond the output, inference at T=4096",
+        partial(memory.long_against_short, 4096, 512),
+        0.8,  # No growth, give or take the huge pages that the output's ends lie in.
+    )
+
+    yield Row("enter and leave a device scope", towers.scope_cost, 1 / 3)
+    yield Row("matrix-heavy function, 2 towers", partial(towers.two_against_one, 768, 4), 1.8)
+    for size in (16, 32, 64, 128, 256):
+        setup = partial(towers.two_against_one, size, 10)
+        yield Row(f"GIL: step of 10 products of {size}x{size}, 2 towers", setup, None)
+    for count in (1, 4, 16, 64):
+        yield Row(f"tower cost: empty call on {count}", partial(towers.empty_call, count))
+    for count in (1, 4, 16, 64):
+        yield Row(f"tower cost: all_reduce on {count}", partial(towers.small_all_reduce, count))
+
+
+def sizes():
+    for power in (6, 10, 14, 18, 20, 22, 24, 26, 30):
+        nbytes, rows = 1 << power, 1 << (power - 2) // 2
+        label = f"{1 << power % 10} {['B', 'KiB', 'MiB', 'GiB'][power // 10]}"
+        quarters = [(nbytes // 16,)] * 4
+        setups = {
+            "pack": partial(kernels.pack, quarters, out=True),
+            "unpack": partial(kernels.unpack, quarters),
+            "partition": partial(kernels.partition, (rows, nbytes // 4 // rows), 4, 1, out=True),
+            "all-reduce": partial(kernels.all_reduce, [(nbytes // 8,)], out=True),
+        }
+        for work, setup in setups.items():
+            yield Row(f"{work} {label}, out=", setup, point=(work, nbytes))
+
+
+def layouts():
+    square, medium = (1024, 1024), [(256, 256)] * 16
+    for dtype in ("uint8", "float16", "int64", "complex128"):
+        yield partition_row((262144, 4), 4, 1, True, dtype=dtype)
+        yield partition_row((64, 64, 64, 3), 3, 3, True, dtype=dtype)
+        setup = partial(kernels.all_reduce, medium, out=True, dtype=dtype)
+        yield Row(f"all-reduce 16 of 256x256, {dtype}, out=", setup)
+    for shape, axis in [(square, 0), (square, 1), ((8192, 16, 8), 1), ((32768, 32), 1)]:
+        for out in (True, False):
+            yield partition_row(shape, 4, axis, out)
+    for shape, out in [(square, False), ((262144, 4), True)]:
+        setup = partial(kernels.unpartition, shape, 4, 1, out=out)
+        yield Row(f"unpartition {dimensions(shape)} from 4, axis 1{OUT[out]}", setup)
+    for layout in LAYOUTS:
+        name = f"16 of 256x256, {layout}, out="
+        yield Row(f"pack {name}", partial(kernels.pack, medium, out=True, layout=layout))
+        if layout not in ("contiguous", "every other row"):
+            yield partition_row(square, 4, 1, False, layout=layout)
+        if layout in ("transposed", "every other column"):
+            yield Row(f"unpack {name}", partial(kernels.unpack, medium, layout=layout))
+            setup = partial(kernels.all_reduce, medium, out=True, layout=layout)
+            yield Row(f"all-reduce {name}", setup)
+    yield Row("pack 16 of 256x256, uint8", partial(kernels.pack, medium, out=False, dtype="uint8"))
+    yield Row("pack ResNet", partial(kernels.pack, RESNET, out=False))
+    yield Row("all-reduce Tiny", partial(kernels.all_reduce, TINY, out=False))
+    for inputs, out in [(2, False), (3, True), (8, True)]:
+        setup = partial(kernels.all_reduce, medium, out=out, inputs=inputs)
+        yield Row(f"all-reduce 16 of 256x256, {inputs} inputs{OUT[out]}", setup)
+    for count, as_dict in [(1000, False), (1000, True), (10_000, False), (100_000, False)]:
+        name, shapes = f"{'dict' if as_dict else 'list'} of {count:,} 8x8", [(8, 8)] * count
+        yield Row(f"pack {name}", partial(kernels.pack, shapes, out=False, as_dict=as_dict))
+        yield Row(f"unpack {name}, out=", partial(kernels.unpack, shapes, as_dict=as_dict))
+        if count <= 10_000:  # Comparing the peers' results would take longer than all the rest.
+            setup = partial(kernels.all_reduce, shapes, out=True, as_dict=as_dict)
+            yield Row(f"all-reduce {name}, out=", setup)
+
+
+def rnn():
+    grid = [(batch, hidden) for hidden in (32, 256, 1024) for batch in (1, 16, 256)]
+    for batch, hidden in [*grid, (4, 128), (64, 512), (3, 33), (7, 100), (37, 250)]:
+        inputs = min(hidden, 256) if hidden % 32 == 0 else hidden // 2 + 1
+        # About a GFLOP forward. Under 8 rows, reading the weights takes the time.
+        flops = 8 * max(batch, 8) * hidden * (inputs + hidden)
+        steps = min(64, max(2, 10**9 // flops))
+        for kind in ("LSTM", "GRU"):
+            for backward in (False, True):
+                yield recurrent_row(kind, backward, (steps, batch, inputs, hidden), 1.0, onnx=False)
+
+
+SWEEPS = {"sizes": sizes, "layouts": layouts, "rnn": rnn}

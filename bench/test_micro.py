@@ -1,0 +1,98 @@
+"""Microbenchmarks beside NumPy: ``pytest bench``. Each checks its result before it is timed."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import towercore as tc
+from bench import workloads
+
+libraries = pytest.mark.parametrize("library", ["towercore", "numpy"])
+trees = pytest.mark.parametrize("workload", workloads.SHAPES)
+
+
+def assert_same(got, expected):
+    for a, b in zip(got, expected, strict=True):
+        assert np.array_equal(a, b)
+
+
+def test_resnet50_has_its_published_size():
+    shapes = workloads.resnet50_shapes()
+    assert (len(shapes), sum(map(math.prod, shapes))) == (161, 25_557_032)
+
+
+@libraries
+@trees
+def test_pack(benchmark, workload, library):
+    values = workloads.arrays(workloads.SHAPES[workload])
+    expected = np.concatenate(values, axis=None)
+    out = [np.zeros_like(expected)]
+    run = {
+        "towercore": lambda: tc.pack(values, out=out),
+        "numpy": lambda: np.concatenate([value.ravel() for value in values], out=out[0]),
+    }[library]
+    run()
+    assert_same(out, [expected])
+    benchmark.group = f"pack {workload}"
+    benchmark(run)
+
+
+@libraries
+@trees
+def test_unpack(benchmark, workload, library):
+    values = workloads.arrays(workloads.SHAPES[workload])
+    buffers, info = tc.pack(values)
+    out = [np.zeros_like(value) for value in values]
+    spans = list(itertools.pairwise([0, *itertools.accumulate(x.size for x in values)]))
+
+    def numpy_loop():
+        for target, (start, stop) in zip(out, spans, strict=True):
+            target[...] = buffers[0][start:stop].reshape(target.shape)
+
+    run = {"towercore": lambda: tc.unpack(buffers, info, out=out), "numpy": numpy_loop}[library]
+    run()
+    assert_same(out, values)
+    benchmark.group = f"unpack {workload}"
+    benchmark(run)
+
+
+@libraries
+@pytest.mark.parametrize(
+    ("shape", "splits"),
+    [((64, 64), 4), ((4096, 4096), 4), ((4194304, 4), 4), ((64, 224, 224, 3), 3)],
+    ids=str,
+)
+def test_partition(benchmark, shape, splits, library):
+    x = workloads.array(shape)
+    out = [np.zeros_like(part) for part in np.split(x, splits, -1)]
+
+    def numpy_loop():
+        for target, part in zip(out, np.split(x, splits, -1), strict=True):
+            target[...] = part
+
+    run = {"towercore": lambda: tc.partition(x, splits, -1, out=out), "numpy": numpy_loop}[library]
+    run()
+    assert_same(out, np.split(x, splits, -1))
+    benchmark.group = f"partition {shape}"
+    benchmark(run)
+
+
+@libraries
+@trees
+def test_all_reduce(benchmark, workload, library):
+    pair = [workloads.arrays(workloads.SHAPES[workload], seed=seed) for seed in range(2)]
+    expected = [a + b for a, b in zip(*pair, strict=True)]
+
+    def numpy_loop():
+        for a, b in zip(*pair, strict=True):
+            a += b
+            b[...] = a
+
+    run = {"towercore": lambda: tc.all_reduce(pair, out=pair), "numpy": numpy_loop}[library]
+    run()
+    assert_same(pair[0] + pair[1], expected * 2)
+    benchmark.group = f"all-reduce {workload}"
+    with np.errstate(over="ignore"):  # Each call doubles the values.
+        benchmark(run)
