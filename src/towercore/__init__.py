@@ -1,5 +1,20 @@
 """CPU parallelism for NumPy: towers, packing, partitioning and pinned recurrent cells."""
 
+from towercore.devices import (
+    Device,
+    DeviceSpec,
+    OpSpecification,
+    current_device,
+    device,
+    device_report,
+    empty,
+    get_num_threads,
+    list_devices,
+    memory_node,
+    set_num_threads,
+    simulated_devices,
+    to_device,
+)
 from towercore.errors import (
     ContextError,
     DeviceError,
@@ -10,20 +25,37 @@ from towercore.errors import (
 )
 from towercore.packing import AggregateSmallTensorsPacker, Packer, PackInformation, pack, unpack
 from towercore.reduction import IndexedSlices, all_reduce, reduce
+from towercore.tracing import Trace, TraceEvent, trace
 
 __all__ = [
     "AggregateSmallTensorsPacker",
     "ContextError",
+    "Device",
     "DeviceError",
+    "DeviceSpec",
     "IndexedSlices",
     "InvalidArgumentError",
+    "OpSpecification",
     "PackInformation",
     "Packer",
     "TowerMismatchError",
     "TowerTimeoutError",
     "TowercoreError",
+    "Trace",
+    "TraceEvent",
     "all_reduce",
+    "current_device",
+    "device",
+    "device_report",
+    "empty",
+    "get_num_threads",
+    "list_devices",
+    "memory_node",
     "pack",
     "reduce",
+    "set_num_threads",
+    "simulated_devices",
+    "to_device",
+    "trace",
     "unpack",
 ]
