@@ -24,6 +24,7 @@ from towercore.errors import (
     TowerTimeoutError,
 )
 from towercore.packing import AggregateSmallTensorsPacker, Packer, PackInformation, pack, unpack
+from towercore.partitioning import PartitionedOutput, partition, unpartition
 from towercore.reduction import IndexedSlices, all_reduce, reduce
 from towercore.tracing import Trace, TraceEvent, trace
 
@@ -38,6 +39,7 @@ __all__ = [
     "OpSpecification",
     "PackInformation",
     "Packer",
+    "PartitionedOutput",
     "TowerMismatchError",
     "TowerTimeoutError",
     "TowercoreError",
@@ -52,10 +54,12 @@ __all__ = [
     "list_devices",
     "memory_node",
     "pack",
+    "partition",
     "reduce",
     "set_num_threads",
     "simulated_devices",
     "to_device",
     "trace",
     "unpack",
+    "unpartition",
 ]
