@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from towercore.devices._scope import OpSpecification, current_device, resolve
+from towercore.devices._scope import current_device, resolve
+from towercore.devices._spec import OpSpecification
 from towercore.distribute._context import current_strategy, current_tower_context
 from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
@@ -217,6 +218,11 @@ class Layer:
             if (collection is None or collection in found.collections)
             and (trainable is None or found.variable.trainable == trainable)
         }
+
+    def regularization_loss(self) -> float:
+        """The sum of the regularizers' losses, each parameter's counted once."""
+        found = self._index()[0].values()
+        return float(sum(p.penalty()[0] for p in found if p.regularizer is not None))
 
     def compose(self, other: "Layer") -> "Layer":
         """``self >> other``: the layer that gives this one's output to `other`."""

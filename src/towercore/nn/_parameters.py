@@ -44,6 +44,17 @@ class Parameter:
     # Towers make the same calls, so each of them may take part once in "creating" it.
     creators: set[int] = field(default_factory=set)
 
+    def penalty(self) -> tuple[Any, Any]:
+        """The regularizer's loss and gradient."""
+        assert self.regularizer is not None
+        result = self.regularizer(self.variable.value)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise InvalidArgumentError(
+                f"{self.variable.name}: expected (loss, gradient) from the regularizer, "
+                f"got {type(result).__name__}"
+            )
+        return result[0], result[1]
+
 
 class _Creation:
     """The lock under which parameters are made, and a token that changes whenever one is."""

@@ -1,0 +1,206 @@
+"""The layers that stand before and after an RNN."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from towercore._kernels.arrays import as_array, as_integer, copy
+from towercore._kernels.matmul import Panels, matmul, outer_sums
+from towercore._kernels.memory import empty
+from towercore._kernels.threads import active_isa, current_node
+from towercore._kernels.training import add_rows
+from towercore.distribute._variables import Variable
+from towercore.errors import InvalidArgumentError
+from towercore.nn._layer import Layer, Mode, Pullback
+from towercore.nn._parameters import as_dtype, zeros
+
+_REALS = (np.dtype(np.float32), np.dtype(np.float64))
+
+
+def _size(layer: Layer, value: int, label: str) -> int:
+    size = as_integer(value, f"{layer._label()}: {label}")
+    if size < 1:
+        raise layer._error(f"{label} must be at least 1, got {size}")
+    return size
+
+
+def _read(layer: Layer, value: Any, label: str) -> NDArray[Any]:
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        raise layer._error(
+            f"{label}: expected an array, got {type(value).__name__}; "
+            "a Sequential passes on an RNN's output without its state"
+        )
+    try:
+        return as_array(value, label)
+    except InvalidArgumentError as error:
+        raise layer._error(str(error)) from None
+
+
+def _rows(array: NDArray[Any], dtype: np.dtype[Any], own: bool = False) -> NDArray[Any]:
+    """`array` as the kernels take it, ``(1, rows, features)``; in new memory if `own`."""
+    if array.dtype != dtype:
+        array = array.astype(dtype, order="C")
+    elif own or not (array.flags.c_contiguous and array.flags.aligned):
+        array = copy(array)
+    return array.reshape(1, math.prod(array.shape[:-1]), array.shape[-1])
+
+
+def _gradient_rows(
+    layer: Layer, d_output: Any, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> NDArray[Any]:
+    gradient = _read(layer, d_output, "d_output")
+    if gradient.shape != shape or gradient.dtype.kind not in "fiu":
+        raise layer._error(
+            f"d_output: expected real numbers of shape {shape}, "
+            f"got shape {gradient.shape} and dtype {gradient.dtype}"
+        )
+    return _rows(gradient, dtype)
+
+
+def _normal(shape: tuple[int, ...], dtype: np.dtype[Any], rng: "np.random.Generator") -> Any:
+    return rng.standard_normal(shape)
+
+
+class Embedding(Layer):
+    """Looks up a vector for each token id: ``(...)`` integers give ``(..., dim)``.
+
+    Its parameter ``table``, ``(num_embeddings, dim)``, starts as standard normal draws. Its
+    pullback gives None for the input's gradient.
+
+    Examples
+    --------
+    >>> tc.nn.Embedding("embedding", 10, 4)([[1, 2, 9]]).shape
+    (1, 3, 4)
+    """
+
+    def __init__(
+        self, name: str | None, num_embeddings: int, dim: int, dtype: DTypeLike = np.float32
+    ) -> None:
+        super().__init__(name)
+        self.num_embeddings = _size(self, num_embeddings, "num_embeddings")
+        self.dim = _size(self, dim, "dim")
+        self.dtype = as_dtype(dtype, self._label())
+        if self.dtype not in _REALS:
+            raise self._error(f"dtype must be float32 or float64, got {self.dtype}")
+
+    def forward_without_context(self, input: Any, mode: Mode) -> Any:
+        return self._look_up(self._ids(input))
+
+    def vjp_without_context(self, input: Any, mode: Mode) -> tuple[Any, Pullback]:
+        ids = self._ids(input)
+
+        def pullback(d_output: Any) -> tuple[Any, ...]:
+            rows = _gradient_rows(self, d_output, (*ids.shape, self.dim), self.dtype)
+            d_table = empty((self.num_embeddings, self.dim), self.dtype)
+            d_table.fill(0)
+            add_rows(d_table, ids.reshape(-1), rows)
+            return None, {"table": d_table}
+
+        return self._look_up(ids), pullback
+
+    def _ids(self, input: Any) -> NDArray[np.int64]:
+        """A checked copy of the ids."""
+        given = _read(self, input, "input")
+        if given.dtype.kind not in "iu" and given.size:
+            raise self._error(f"expected integer token ids, got dtype {given.dtype}")
+        ids = given.astype(np.int64, order="C")
+        # Read as unsigned, a negative id is a huge one.
+        if ids.size and ids.view(np.uint64).max() >= self.num_embeddings:
+            bad = given[ids.view(np.uint64) >= self.num_embeddings].flat[0]
+            raise self._error(f"expected token ids in [0, {self.num_embeddings}), got {bad}")
+        return ids
+
+    def _look_up(self, ids: NDArray[np.int64]) -> Any:
+        table = self.get_parameter("table", self.dtype, (self.num_embeddings, self.dim), _normal)
+        output = empty((*ids.shape, self.dim), self.dtype)
+        # With any mode but "raise", NumPy writes straight into `out`.
+        return table.take(ids, axis=0, out=output, mode="clip")
+
+
+class _Packed:
+    """One version of a Linear's parameters, as the kernels read them."""
+
+    def __init__(self, key: object, kernel: Variable, bias: Variable | None) -> None:
+        self.key = key
+        self.kernel = kernel.value
+        self.panels = Panels(self.kernel)
+        self.bias = None
+        if bias is not None:
+            self.bias = np.zeros(self.panels.padded_cols, bias.dtype)
+            self.bias[: self.panels.cols] = bias.value
+
+    @cached_property
+    def transposed(self) -> Panels:
+        return Panels(self.kernel.T)
+
+
+class Linear(Layer):
+    """``input @ kernel + bias`` over the last axis: ``(..., features)`` gives ``(..., units)``.
+
+    The first input fixes `features` and the dtype, float32 or float64. The bits of a result do not
+    depend on the number of threads.
+
+    Examples
+    --------
+    >>> layer = tc.nn.Linear("out", 2).build(np.ones((5, 3), np.float32))
+    >>> {path: variable.shape for path, variable in layer.parameters().items()}
+    {'out/kernel': (3, 2), 'out/bias': (2,)}
+    """
+
+    def __init__(self, name: str | None, units: int, use_bias: bool = True) -> None:
+        super().__init__(name)
+        self.units = _size(self, units, "units")
+        self.use_bias = bool(use_bias)
+        self._packed_by_node: dict[int, _Packed] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_packed_by_node": {}}
+
+    def forward_without_context(self, input: Any, mode: Mode) -> Any:
+        x = _read(self, input, "input")
+        packed = self._packed_for(x)
+        return _product(_rows(x, packed.kernel.dtype), packed.panels, packed.bias, x.shape)
+
+    def vjp_without_context(self, input: Any, mode: Mode) -> tuple[Any, Pullback]:
+        x = _read(self, input, "input")
+        packed = self._packed_for(x)
+        shape, dtype = x.shape, packed.kernel.dtype
+        rows = _rows(x, dtype, own=True)
+
+        def pullback(d_output: Any) -> tuple[Any, ...]:
+            d_rows = _gradient_rows(self, d_output, (*shape[:-1], self.units), dtype)
+            grads = {"kernel": empty(packed.kernel.shape, dtype)}
+            if packed.bias is not None:
+                grads["bias"] = empty((self.units,), dtype)
+            outer_sums(rows, d_rows, grads["kernel"], grads.get("bias"))
+            return _product(d_rows, packed.transposed, None, shape), grads
+
+        return _product(rows, packed.panels, packed.bias, shape), pullback
+
+    def _packed_for(self, x: NDArray[Any]) -> _Packed:
+        dtype = x.dtype if x.dtype.isnative else x.dtype.newbyteorder("=")
+        if dtype not in _REALS:
+            raise self._error(f"expected an input of float32 or float64, got {x.dtype}")
+        if not x.ndim or not x.shape[-1]:
+            raise self._error(f"expected an input of shape (..., features), got {x.shape}")
+        kernel = self._variable("kernel", dtype, (x.shape[-1], self.units))
+        bias = self._variable("bias", dtype, (self.units,), zeros) if self.use_bias else None
+        key = kernel.version, None if bias is None else bias.version, active_isa()
+        node = current_node()
+        packed = self._packed_by_node.get(node)
+        if packed is None or packed.key != key:
+            packed = self._packed_by_node[node] = _Packed(key, kernel, bias)
+        return packed
+
+
+def _product(
+    rows: NDArray[Any], panels: Panels, bias: NDArray[Any] | None, shape: tuple[int, ...]
+) -> NDArray[Any]:
+    result = empty((1, rows.shape[1], panels.cols), rows.dtype)
+    matmul(rows, panels, result, bias)
+    return result.reshape(*shape[:-1], panels.cols)

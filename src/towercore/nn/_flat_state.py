@@ -1,0 +1,86 @@
+"""An optimizer's state, packed so that one kernel call updates all parameters of a dtype."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from towercore._kernels.pack import pack_tree
+from towercore.distribute._variables import Variable
+
+
+class Slot(NamedTuple):
+    """One parameter's state."""
+
+    updates: int
+    moments: Sequence[NDArray[Any]]
+
+
+def flatten(arrays: Sequence[NDArray[Any]], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A new buffer of `dtype` with the arrays end to end."""
+    return pack_tree([array.astype(dtype, copy=False) for array in arrays], None)[0][0]
+
+
+def zeros_like(variable: Variable, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.broadcast_to(dtype.type(0), variable.shape)
+
+
+class FlatState(NamedTuple):
+    """The state of the parameters that are updated in one dtype. No buffer is ever rewritten."""
+
+    variables: dict[str, Variable]
+    bounds: list[int]
+    updates: list[int]
+    moments: list[NDArray[Any]]
+    # The variables' values, for as long as their versions are these.
+    weights: NDArray[Any] | None = None
+    versions: list[int] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        variables: dict[str, Variable],
+        dtype: np.dtype[Any],
+        slots: Mapping[str, Slot],
+        num_moments: int,
+    ) -> "FlatState":
+        """Parameters that are not in `slots` start afresh."""
+        own = [
+            slots.get(path) or Slot(0, [zeros_like(variable, dtype)] * num_moments)
+            for path, variable in variables.items()
+        ]
+        sizes = (math.prod(variable.shape) for variable in variables.values())
+        return cls(
+            variables,
+            list(itertools.accumulate(sizes, initial=0)),
+            [slot.updates for slot in own],
+            [flatten([slot.moments[i] for slot in own], dtype) for i in range(num_moments)],
+        )
+
+    def views(self, buffer: NDArray[Any]) -> list[NDArray[Any]]:
+        spans = zip(itertools.pairwise(self.bounds), self.variables.values(), strict=True)
+        return [buffer[start:end].reshape(variable.shape) for (start, end), variable in spans]
+
+    def slots(self) -> dict[str, Slot]:
+        views = [self.views(moment) for moment in self.moments]
+        return {
+            path: Slot(self.updates[i], [moment[i] for moment in views])
+            for i, path in enumerate(self.variables)
+        }
+
+    def current_weights(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+        variables = self.variables.values()
+        if self.weights is not None and self.versions == [v.version for v in variables]:
+            return self.weights
+        return flatten([variable.value for variable in variables], dtype)
+
+    def runs(self, keys: Sequence[int]) -> Iterator[tuple[int, slice]]:
+        """The spans of neighbouring parameters that have the same key."""
+        first = 0
+        for key, members in itertools.groupby(keys):
+            last = first + len(list(members))
+            yield key, slice(self.bounds[first], self.bounds[last])
+            first = last

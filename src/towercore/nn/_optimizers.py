@@ -1,0 +1,361 @@
+"""SGD and Adam."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from towercore._kernels import training
+from towercore._kernels.arrays import as_array
+from towercore._kernels.memory import empty
+from towercore._kernels.sparse import IndexedSlices, working_dtype
+from towercore.distribute._context import current_strategy
+from towercore.distribute._variables import Variable
+from towercore.errors import InvalidArgumentError
+from towercore.nn._flat_state import FlatState, Slot, flatten, zeros_like
+from towercore.nn._layer import Layer
+from towercore.nn._parameters import Parameter
+
+Assignment = tuple[object, str, object]
+
+# The dtype that a parameter is updated in, by the name of its own. Other dtypes are not trained.
+_UPDATED_IN = {name: np.dtype(np.float32) for name in ("float16", "bfloat16", "float32")}
+_UPDATED_IN["float64"] = np.dtype(np.float64)
+
+
+def _number(value: Any, label: str, *, positive: bool = False, below: float = math.inf) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if (number > 0 if positive else number >= 0) and number < below:
+            return number
+    interval = f"{'(' if positive else '['}0, {below})"
+    raise InvalidArgumentError(f"{label} must be a number in {interval}, got {value!r}")
+
+
+def _dense(gradient: Any, variable: Variable, label: str) -> NDArray[Any]:
+    if isinstance(gradient, IndexedSlices):
+        if gradient.dense_shape != variable.shape:
+            raise InvalidArgumentError(
+                f"{label}: expected shape {variable.shape}, got {gradient.dense_shape}"
+            )
+        gradient = gradient.to_dense()
+    array = as_array(gradient, label)
+    if array.shape != variable.shape:
+        raise InvalidArgumentError(f"{label}: expected shape {variable.shape}, got {array.shape}")
+    if array.dtype.kind not in "fiu" and working_dtype(array.dtype).kind != "f":
+        raise InvalidArgumentError(f"{label}: expected real numbers, got dtype {array.dtype}")
+    return array
+
+
+class Optimizer:
+    """What `SGD` and `Adam` share. One optimizer serves all towers.
+
+    Attributes
+    ----------
+    model : Layer
+    learning_rate, clip_norm : float
+        May be set between steps.
+    """
+
+    _moment_names: tuple[str, ...] = ()
+
+    def __init__(self, model: Layer, learning_rate: float, clip_norm: float | None) -> None:
+        if not isinstance(model, Layer):
+            raise InvalidArgumentError(f"model must be a Layer, got {type(model).__name__}")
+        self.model = model
+        self.learning_rate = learning_rate
+        self.clip_norm = clip_norm
+        self._states: dict[np.dtype[Any], FlatState] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        states = {dtype: state._replace(weights=None) for dtype, state in self._states.items()}
+        return {**vars(self), "_states": states}
+
+    @property
+    def learning_rate(self) -> float:
+        return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        self._learning_rate = _number(value, "learning_rate")
+
+    @property
+    def clip_norm(self) -> float | None:
+        return self._clip_norm
+
+    @clip_norm.setter
+    def clip_norm(self, value: float | None) -> None:
+        self._clip_norm = None if value is None else _number(value, "clip_norm", positive=True)
+
+    def apply(
+        self, grads: Mapping[str, Any], *, weight: float | None = None, reduced: bool = False
+    ) -> float:
+        """Take the mean of `grads` over towers, clip it, update the model once and advance `step`.
+
+        In a tower this is a collective: every tower must call it.
+
+        Parameters
+        ----------
+        grads : mapping of path to array, IndexedSlices or None
+            A parameter with no gradient on any tower, and no regularizer, keeps its value and its
+            state. One that is not trainable keeps its value in any case.
+        weight : float, optional
+            This tower's weight in the mean, such as its number of examples.
+        reduced : bool
+            Whether `grads` is the mean already, and so the same on every tower.
+
+        Returns
+        -------
+        float
+            The gradient's L2 norm, with the regularizers' part and before clipping.
+        """
+        if not isinstance(grads, Mapping):
+            raise InvalidArgumentError(
+                f"grads must map paths to arrays, got {type(grads).__name__}; "
+                "a pullback returns (d_input, grads)"
+            )
+        strategy = current_strategy()
+        norm: float = strategy._apply_update(self, dict(grads), weight, reduced, self._update)
+        return norm
+
+    def _coefficients(self, updates: int) -> dict[str, float]:
+        """The kernel's arguments for a parameter's update number `updates`, counted from 1."""
+        raise NotImplementedError
+
+    def _update(self, grads: Mapping[str, Any]) -> tuple[float, list[Assignment]]:
+        """Changes nothing: the strategy commits the assignments, all or none."""
+        parameters = self.model._index()[0]
+        dense = self._gradients(grads, parameters)
+        states = self._laid_out(parameters)
+        gradients = {
+            dtype: flatten(
+                [dense[p] if p in dense else zeros_like(v, dtype) for p, v in s.variables.items()],
+                dtype,
+            )
+            for dtype, s in states.items()
+        }
+        norm = math.sqrt(sum(map(training.sum_squares, gradients.values())))
+        # As in torch.nn.utils.clip_grad_norm_.
+        scale = 1.0 if self._clip_norm is None else min(self._clip_norm / (norm + 1e-6), 1.0)
+        assignments: list[Assignment] = []
+        new_states = {
+            dtype: self._advance(state, gradients[dtype], scale, dense, assignments)
+            for dtype, state in states.items()
+        }
+        return norm, [*assignments, (self, "_states", new_states)]
+
+    def _gradients(
+        self, grads: Mapping[str, Any], parameters: dict[str, Parameter]
+    ) -> dict[str, NDArray[Any]]:
+        """The dense gradient, with its regularizer's, of each parameter that is to be updated."""
+        for path in grads:
+            if path not in parameters:
+                known = f"such as {next(iter(parameters))!r}" if parameters else "and it has none"
+                raise InvalidArgumentError(
+                    f"grads: expected paths of the model's parameters, {known}, got {path!r}"
+                )
+        dense = {}
+        for path, parameter in parameters.items():
+            variable, gradient = parameter.variable, grads.get(path)
+            if not variable.trainable or (gradient is None and parameter.regularizer is None):
+                continue
+            if _updated_in(variable) is None:
+                raise InvalidArgumentError(
+                    f"{path}: a {variable.dtype} parameter cannot be trained"
+                )
+            if gradient is not None:
+                gradient = _dense(gradient, variable, f"grads[{path!r}]")
+            if parameter.regularizer is not None:
+                penalty = _dense(parameter.penalty()[1], variable, f"{path}: the regularizer")
+                gradient = penalty if gradient is None else np.asarray(gradient + penalty)
+            dense[path] = gradient
+        return dense
+
+    def _advance(
+        self,
+        state: FlatState,
+        gradient: NDArray[Any],
+        scale: float,
+        present: Mapping[str, Any],
+        assignments: list[Assignment],
+    ) -> FlatState:
+        dtype = gradient.dtype
+        old = [state.current_weights(dtype), *state.moments]
+        new = [empty(gradient.shape, dtype) for _ in old]
+        # Each parameter's update number, or 0 if it sits this step out.
+        numbers = [
+            done + 1 if path in present else 0
+            for path, done in zip(state.variables, state.updates, strict=True)
+        ]
+        for number, span in state.runs(numbers):
+            sources, targets = [part[span] for part in old], [part[span] for part in new]
+            if number:
+                coefficients = self._coefficients(number)
+                training.update(
+                    gradient[span], sources, targets, gradient_scale=scale, **coefficients
+                )
+            else:
+                for source, target in zip(sources, targets, strict=True):
+                    target[...] = source
+        variables, versions = state.variables.values(), []
+        for variable, value, number in zip(variables, state.views(new[0]), numbers, strict=True):
+            versions.append(variable.version + bool(number))
+            if number:
+                assignments.append(variable._assignment(value.astype(variable.dtype, copy=False)))
+        return state._replace(
+            updates=list(map(max, numbers, state.updates)),
+            moments=new[1:],
+            # Half types were rounded on their way into the variables.
+            weights=new[0] if all(v.dtype == dtype for v in variables) else None,
+            versions=versions,
+        )
+
+    def _laid_out(self, parameters: dict[str, Parameter]) -> dict[np.dtype[Any], FlatState]:
+        """The state, laid out anew if the model's parameters have changed."""
+        groups = _groups(parameters)
+        states = self._states
+        if [list(g.items()) for g in groups.values()] == [
+            list(state.variables.items()) for state in states.values()
+        ]:
+            return states
+        return self._packed(groups, self._slots())
+
+    def _packed(
+        self, groups: dict[np.dtype[Any], dict[str, Variable]], slots: Mapping[str, Slot]
+    ) -> dict[np.dtype[Any], FlatState]:
+        count = len(self._moment_names)
+        return {dtype: FlatState.of(group, dtype, slots, count) for dtype, group in groups.items()}
+
+    def _slots(self) -> dict[str, Slot]:
+        """The state of each of the model's parameters that has been updated."""
+        by_variable = {
+            id(state.variables[path]): slot
+            for state in self._states.values()
+            for path, slot in state.slots().items()
+            if slot.updates
+        }
+        variables = self.model.parameters(trainable=True)
+        return {path: by_variable[id(v)] for path, v in variables.items() if id(v) in by_variable}
+
+    def _restore(self, slots: Mapping[str, Slot], learning_rate: float) -> list[Assignment]:
+        """Assignments that put back what `_slots` gave."""
+        return [
+            (self, "_learning_rate", _number(learning_rate, "learning_rate")),
+            (self, "_states", self._packed(_groups(self.model._index()[0]), slots)),
+        ]
+
+
+def _updated_in(variable: Variable) -> np.dtype[Any] | None:
+    return _UPDATED_IN.get(variable.dtype.type.__name__)
+
+
+def _groups(parameters: dict[str, Parameter]) -> dict[np.dtype[Any], dict[str, Variable]]:
+    groups: dict[np.dtype[Any], dict[str, Variable]] = {}
+    # Sorted, so that the norm's bits do not depend on the order in which parameters were made.
+    for path in sorted(parameters):
+        variable = parameters[path].variable
+        if variable.trainable and (dtype := _updated_in(variable)) is not None:
+            groups.setdefault(dtype, {})[path] = variable
+    return groups
+
+
+class SGD(Optimizer):
+    """Gradient descent: ``v = momentum * v + g`` and ``w -= learning_rate * v``, as in PyTorch.
+
+    Parameters
+    ----------
+    model : Layer
+        It need not be built yet.
+    learning_rate, momentum : float
+    clip_norm : float, optional
+        A gradient whose L2 norm, over all parameters, is greater is scaled down to this.
+
+    Examples
+    --------
+    >>> model = tc.nn.Linear("fit", 1, use_bias=False)
+    >>> _, pullback = model.vjp(np.array([[3.0, 4.0]]))
+    >>> with tc.MirroredStrategy(1):
+    ...     tc.nn.SGD(model, learning_rate=0.1).apply(pullback(np.ones((1, 1)))[1])
+    5.0
+    """
+
+    def __init__(
+        self,
+        model: Layer,
+        learning_rate: float = 1e-3,
+        momentum: float = 0.0,
+        *,
+        clip_norm: float | None = None,
+    ) -> None:
+        super().__init__(model, learning_rate, clip_norm)
+        self._momentum = _number(momentum, "momentum")
+        self._moment_names = ("velocity",) if self._momentum else ()
+
+    @property
+    def momentum(self) -> float:
+        return self._momentum
+
+    def _coefficients(self, updates: int) -> dict[str, float]:
+        return {"rate": self._learning_rate, "beta1": self._momentum}
+
+
+class Adam(Optimizer):
+    """Adam with bias correction, by the formulas of ``torch.optim.Adam``.
+
+    Parameters
+    ----------
+    model : Layer
+        It need not be built yet.
+    learning_rate, beta1, beta2, epsilon : float
+    clip_norm : float, optional
+        A gradient whose L2 norm, over all parameters, is greater is scaled down to this.
+
+    Examples
+    --------
+    >>> model = tc.nn.Linear("fit", 1).build(np.ones((1, 2)))
+    >>> with tc.MirroredStrategy(1):
+    ...     norm = tc.nn.Adam(model, learning_rate=0.1).apply({"fit/bias": np.array([7.0])})
+    >>> model.parameters()["fit/bias"].value.round(6)
+    array([-0.1])
+    """
+
+    _moment_names = ("first_moment", "second_moment")
+
+    def __init__(
+        self,
+        model: Layer,
+        learning_rate: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        *,
+        clip_norm: float | None = None,
+    ) -> None:
+        super().__init__(model, learning_rate, clip_norm)
+        self._beta1 = _number(beta1, "beta1", below=1)
+        self._beta2 = _number(beta2, "beta2", below=1)
+        self._epsilon = _number(epsilon, "epsilon")
+
+    @property
+    def beta1(self) -> float:
+        return self._beta1
+
+    @property
+    def beta2(self) -> float:
+        return self._beta2
+
+    @property
+    def epsilon(self) -> float:
+        return self._epsilon
+
+    def _coefficients(self, updates: int) -> dict[str, float]:
+        return {
+            "rate": self._learning_rate / (1 - self._beta1**updates),
+            "beta1": self._beta1,
+            "beta2": self._beta2,
+            "epsilon": self._epsilon,
+            "second_scale": 1 / math.sqrt(1 - self._beta2**updates),
+        }
