@@ -6,19 +6,43 @@ from towercore.nn._layer import Layer, Mode, Reuse
 from towercore.nn._loss import softmax_cross_entropy
 from towercore.nn._optimizers import SGD, Adam
 from towercore.nn._tuples import LSTMState, RNNTuple
+from towercore.nn.cells import (
+    RNN,
+    BasicRNNCell,
+    BidirectionalRNN,
+    BoundCell,
+    DeviceWrapper,
+    DropoutWrapper,
+    GRUCell,
+    LSTMCell,
+    ResidualWrapper,
+    RNNCell,
+    StackedCell,
+)
 
 __all__ = [
+    "RNN",
     "SGD",
     "Adam",
+    "BasicRNNCell",
+    "BidirectionalRNN",
+    "BoundCell",
     "Compose",
     "Concatenate",
+    "DeviceWrapper",
+    "DropoutWrapper",
     "Embedding",
+    "GRUCell",
+    "LSTMCell",
     "LSTMState",
     "Layer",
     "Linear",
     "Mode",
+    "RNNCell",
     "RNNTuple",
+    "ResidualWrapper",
     "Reuse",
     "Sequential",
+    "StackedCell",
     "softmax_cross_entropy",
 ]

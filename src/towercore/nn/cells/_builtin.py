@@ -1,0 +1,253 @@
+"""The cells that run in the kernels: Elman's, the LSTM and the GRU."""
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from towercore._kernels.threads import active_isa, current_node
+from towercore.nn._layer import Mode, input_dtype
+from towercore.nn._parameters import zeros
+from towercore.nn._tuples import LSTMState
+from towercore.nn.cells import _checks
+from towercore.nn.cells._bound import BoundCell
+from towercore.nn.cells._cell import RNNCell
+from towercore.nn.cells._fused import FusedCell
+from towercore.nn.cells._sweep import Shape
+from towercore.nn.cells._weights import Equations, WeightCache, Weights
+
+_ZERO_AT_FIRST = ("bias", "recurrent_bias", "peepholes")
+
+
+class _BuiltInCell(RNNCell):
+    def __init__(
+        self,
+        name: str | None,
+        units: int,
+        use_bias: bool,
+        recurrent_bias: bool,
+        dtype: DTypeLike | None,
+    ) -> None:
+        super().__init__(name)
+        label = self._label()
+        self.units = _checks.at_least(units, 1, f"{label}: units")
+        self.use_bias = _checks.flag(use_bias, f"{label}: use_bias")
+        self.recurrent_bias = _checks.flag(recurrent_bias, f"{label}: recurrent_bias")
+        self.dtype = None if dtype is None else _checks.real_dtype(dtype, label)
+        self._cache = WeightCache()
+
+    @abstractmethod
+    def _equations(self) -> Equations: ...
+
+    def _shapes(self, equations: Equations, inputs: int) -> dict[str, Shape]:
+        gates = equations.num_gates * self.units
+        shapes: dict[str, Shape] = {
+            "kernel": (inputs, gates),
+            "recurrent_kernel": (equations.outputs, gates),
+        }
+        if self.use_bias:
+            shapes["bias"] = (gates,)
+        if self.recurrent_bias:
+            shapes["recurrent_bias"] = (gates,)
+        return shapes
+
+    def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
+        if len(input_shape) != 1 or input_shape[0] < 1:
+            raise self._error(
+                f"expected each row of the input to have shape (features,), got {input_shape}"
+            )
+        dtype, given = self.dtype, input_dtype()
+        kernel = self._parameters.get("kernel")
+        if kernel is not None:
+            dtype, inputs = kernel.variable.dtype, kernel.variable.shape[0]
+            if inputs != input_shape[0]:
+                raise self._error(f"expected an input of {inputs} features, got {input_shape[0]}")
+        elif dtype is None:
+            dtype = _checks.FLOAT32 if given is None else _checks.real_dtype(given, self._label())
+        if given is not None and given != dtype:
+            raise self._error(f"expected an input of {dtype}, got {given}")
+        equations = self._equations()
+        variables = {
+            name: self._variable(name, dtype, shape, zeros if name in _ZERO_AT_FIRST else None)
+            for name, shape in self._shapes(equations, input_shape[0]).items()
+        }
+        # Versions are read before values, so a concurrent assignment can only cause a repacking.
+        key = (equations, active_isa(), [(id(v), v.version) for v in variables.values()])
+        node = current_node()
+        cached = self._cache.by_node.get(node)
+        if cached is None or cached[0] != key:
+            values = {name: variable.value for name, variable in variables.items()}
+            cached = self._cache.by_node[node] = (key, Weights(equations, values))
+        return FusedCell(self._label(), cached[1])
+
+    def _zeros(self, batch: int, dtype: np.dtype[Any] | None) -> Any:
+        return super()._zeros(batch, self.dtype if dtype is None else dtype)
+
+    def _state_shape(self) -> Any:
+        return (self.units,)
+
+
+class BasicRNNCell(_BuiltInCell):
+    """``h = activation(x @ kernel + h @ recurrent_kernel + bias)``. Output and state are both h.
+
+    Parameters
+    ----------
+    name : str or None
+    units : int
+    activation : {"tanh", "relu"}
+    use_bias, recurrent_bias : bool
+        Whether it has the parameters ``bias`` and ``recurrent_bias``. PyTorch's cells have both.
+    dtype : float32 or float64, optional
+        By default, that of the first input.
+
+    Examples
+    --------
+    >>> cell = tc.nn.BasicRNNCell("rnn", 4, activation="relu")
+    >>> cell(tc.nn.RNNTuple(np.ones((2, 3)), cell.zero_state(2))).output.shape
+    (2, 4)
+    """
+
+    def __init__(
+        self,
+        name: str | None,
+        units: int,
+        *,
+        activation: str = "tanh",
+        use_bias: bool = True,
+        recurrent_bias: bool = False,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(name, units, use_bias, recurrent_bias, dtype)
+        if not isinstance(activation, str) or activation not in ("tanh", "relu"):
+            raise self._error(f"activation must be 'tanh' or 'relu', got {activation!r}")
+        self.activation = activation
+
+    def _equations(self) -> Equations:
+        return Equations(self.activation, 1, self.units, self.units)
+
+
+class LSTMCell(_BuiltInCell):
+    """Long short-term memory, with gates in the order i f g o. Its state is an `LSTMState`.
+
+    Parameters
+    ----------
+    name : str or None
+    units : int
+        The size of the memory cell `c`.
+    peepholes : bool
+        Let the gates i, f and o see `c`, through the parameter ``peepholes`` of shape (3, units).
+    projection : int, optional
+        The size of `h`, to which the parameter ``projection`` maps the output.
+    cell_clip, projection_clip : float, optional
+        Limits on the magnitudes of `c` and of the projected `h`.
+    forget_bias : float
+        A constant added to the forget gate, beside its bias.
+    use_bias, recurrent_bias : bool
+        Whether it has the parameters ``bias`` and ``recurrent_bias``. PyTorch's cells have both.
+    dtype : float32 or float64, optional
+        By default, that of the first input.
+
+    Examples
+    --------
+    >>> cell = tc.nn.LSTMCell("lstm", 8, projection=4)
+    >>> output, state = cell(tc.nn.RNNTuple(np.ones((2, 3)), cell.zero_state(2)))
+    >>> state.h.shape, state.c.shape
+    ((2, 4), (2, 8))
+    """
+
+    def __init__(
+        self,
+        name: str | None,
+        units: int,
+        *,
+        peepholes: bool = False,
+        projection: int | None = None,
+        cell_clip: float | None = None,
+        projection_clip: float | None = None,
+        forget_bias: float = 0.0,
+        use_bias: bool = True,
+        recurrent_bias: bool = False,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(name, units, use_bias, recurrent_bias, dtype)
+        label = self._label()
+        self.peepholes = _checks.flag(peepholes, f"{label}: peepholes")
+        self.projection = (
+            None if projection is None else _checks.at_least(projection, 1, f"{label}: projection")
+        )
+        self.cell_clip = self._limit(cell_clip, "cell_clip")
+        self.projection_clip = self._limit(projection_clip, "projection_clip")
+        self.forget_bias = _checks.number(forget_bias, f"{label}: forget_bias")
+        if projection is None and projection_clip is not None:
+            raise self._error("projection_clip needs a projection")
+
+    def _limit(self, value: float | None, name: str) -> float | None:
+        if value is None or (isinstance(value, float) and value == math.inf):
+            return value
+        limit = _checks.number(value, f"{self._label()}: {name}")
+        if limit <= 0:
+            raise self._error(f"{name} must be above 0, got {value}")
+        return limit
+
+    def _equations(self) -> Equations:
+        outputs = self.projection or self.units
+        return Equations(
+            "lstm", 4, self.units, outputs, self.forget_bias, self.cell_clip, self.projection_clip
+        )
+
+    def _shapes(self, equations: Equations, inputs: int) -> dict[str, Shape]:
+        shapes = super()._shapes(equations, inputs)
+        if self.peepholes:
+            shapes["peepholes"] = (3, self.units)
+        if self.projection:
+            shapes["projection"] = (self.units, self.projection)
+        return shapes
+
+    def _state_shape(self) -> Any:
+        return LSTMState((self.projection or self.units,), (self.units,))
+
+
+class GRUCell(_BuiltInCell):
+    """A gated recurrent unit, with gates in the order r z n. Output and state are both h.
+
+    Parameters
+    ----------
+    name : str or None
+    units : int
+    reset_after : bool
+        Whether the reset gate multiplies the recurrent product, as in PyTorch and Keras, or the
+        state that goes into it, as in ONNX by default.
+    use_bias : bool
+    recurrent_bias : bool, optional
+        Whether the recurrent product has a bias of its own. By default it does with `reset_after`
+        and `use_bias`.
+    dtype : float32 or float64, optional
+        By default, that of the first input.
+
+    Examples
+    --------
+    >>> cell = tc.nn.GRUCell("gru", 4).build(tc.nn.RNNTuple(np.ones((2, 3)), None))
+    >>> list(cell.parameters())
+    ['gru/kernel', 'gru/recurrent_kernel', 'gru/bias', 'gru/recurrent_bias']
+    """
+
+    def __init__(
+        self,
+        name: str | None,
+        units: int,
+        *,
+        reset_after: bool = True,
+        use_bias: bool = True,
+        recurrent_bias: bool | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if recurrent_bias is None:
+            recurrent_bias = bool(reset_after and use_bias)
+        super().__init__(name, units, use_bias, recurrent_bias, dtype)
+        self.reset_after = _checks.flag(reset_after, f"{self._label()}: reset_after")
+
+    def _equations(self) -> Equations:
+        kind = "gru_after" if self.reset_after else "gru_before"
+        return Equations(kind, 3, self.units, self.units)

@@ -1,0 +1,148 @@
+"""The base class of recurrent cells."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from towercore.errors import InvalidArgumentError
+from towercore.nn._layer import Layer, Mode, Pullback
+from towercore.nn._tuples import RNNTuple
+from towercore.nn.cells import _checks
+from towercore.nn.cells._bound import BoundCell, SweepingCell
+from towercore.nn.cells._scoped import ScopedCell
+from towercore.nn.cells._stepwise import StepwiseCell, as_shape, zeros_of
+from towercore.nn.cells._sweep import STAY, Shape
+
+
+class RNNCell(Layer):
+    """A layer that maps ``RNNTuple(input, state)`` to ``RNNTuple(output, state)``: one step.
+
+    A subclass writes `create_cell_without_context`. It then works with every wrapper and driver.
+    A state of None stands for `zero_state`. The pullback of `vjp` takes an `RNNTuple` of gradients
+    (or ``d_output, d_state``) and returns ``(RNNTuple(dx, d_state), grads)``.
+
+    Examples
+    --------
+    >>> class BoundTotal(tc.nn.BoundCell):
+    ...     output_shape = state_shape = (2,)
+    ...
+    ...     def step(self, x, state):
+    ...         return state + x, state + x, None
+    >>> class Total(tc.nn.RNNCell):
+    ...     def create_cell_without_context(self, mode, input_shape):
+    ...         return BoundTotal()
+    >>> tc.nn.RNN("sums", Total("total"))(np.ones((3, 1, 2))).state
+    array([[3., 3.]])
+    """
+
+    # The state's shapes, as of the last time that a user's cell was bound.
+    _known_state: tuple[Any] | None = None
+
+    def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
+        """Get the parameters and return a `BoundCell`. `create_cell` runs this in the scope."""
+        raise NotImplementedError(f"{self.layer_type} must define create_cell_without_context")
+
+    def create_cell(
+        self, mode: Mode, input_shape: Sequence[int], dtype: DTypeLike | None = None
+    ) -> BoundCell:
+        """Bind the cell to its parameters as they are now, creating them if need be.
+
+        Parameters
+        ----------
+        mode : Mode
+        input_shape : tuple of int
+            The shape of one row of the input, without the batch.
+        dtype : dtype, optional
+            That of the inputs, for a cell that takes its parameters' dtype from them. By default
+            that of the enclosing call, or float32.
+        """
+        label = self._label()
+        if not isinstance(mode, Mode):
+            raise self._error(f"mode must be a tc.nn.Mode, got {mode!r}")
+        shape = as_shape(input_shape, f"{label}: a size in input_shape")
+        return self._create(
+            mode, shape, None if dtype is None else _checks.real_dtype(dtype, label)
+        )
+
+    def zero_state(self, batch_size: int, dtype: DTypeLike | None = None) -> Any:
+        """A state of zeros. `dtype` defaults to that of the parameters, or else float32."""
+        label = self._label()
+        batch = _checks.at_least(batch_size, 0, f"{label}: batch_size")
+        checked = None if dtype is None else _checks.real_dtype(dtype, label)
+        scope = self._scope()
+        scope.label = None
+        with scope:
+            return self._zeros(batch, checked)
+
+    def forward_without_context(self, input: Any, mode: Mode) -> RNNTuple:
+        return self._call(input, mode, keep=False)[0]
+
+    def vjp_without_context(self, input: Any, mode: Mode) -> tuple[RNNTuple, Pullback]:
+        result, cell, saved = self._call(input, mode, keep=True)
+
+        def pullback(d_output: Any, d_state: Any = None) -> tuple[Any, ...]:
+            if isinstance(d_output, tuple) and d_state is None:
+                d_output, d_state = _checks.parts(d_output, 2, cell._label, "an RNNTuple")
+            dx, d_state, grads = cell.step_backward(saved, d_output, d_state)
+            return RNNTuple(dx, d_state), grads
+
+        return result, pullback
+
+    def _call(self, input: Any, mode: Mode, keep: bool) -> tuple[RNNTuple, SweepingCell, Any]:
+        label = self._label()
+        x, state = _checks.parts(input, 2, label, "an RNNTuple(input, state)")
+        x = _checks.real_input(x, label, ("batch",))
+        with self._scope(x.dtype), self._home():
+            cell = self._bind(mode, x.shape[1:])
+            output, state, saved = cell._step(x, state, keep)
+        return RNNTuple(output, state), cell, saved
+
+    def _create(self, mode: Mode, shape: Shape, dtype: np.dtype[Any] | None = None) -> SweepingCell:
+        scope = self._scope(dtype)
+        scope.label = None  # a trace shows the sweeps
+        with scope:
+            return ScopedCell(self, self._bind(mode, shape))
+
+    def _bind(self, mode: Mode, shape: Shape) -> SweepingCell:
+        cell = self.create_cell_without_context(mode, shape)
+        overridden = type(self).zero_state is not RNNCell.zero_state
+        if not isinstance(cell, SweepingCell):
+            cell = StepwiseCell(self._label(), cell, shape, self.zero_state if overridden else None)
+        self._known_state = (cell.state_shape,)
+        return cell
+
+    def _home(self) -> AbstractContextManager[object]:
+        """The device that the whole cell is known to be on, so that a call enters it only once."""
+        return STAY
+
+    def _zeros(self, batch: int, dtype: np.dtype[Any] | None) -> Any:
+        if dtype is None:
+            dtypes = [variable.dtype for variable in self.parameters().values()]
+            dtype = next((d for d in dtypes if d in _checks.REALS), _checks.FLOAT32)
+        return zeros_of(self._state_shape(), batch, dtype, self._label())
+
+    def _state_shape(self) -> Any:
+        """Before the first input, copies of the cell are bound to inputs of two sizes."""
+        if self._known_state is not None:
+            return self._known_state[0]
+        message = "the shape of the state is not known before the first input: use None for it"
+        try:
+            first, second = (
+                copy.deepcopy(self)._create(Mode.INFERENCE, (size,)).state_shape for size in (1, 2)
+            )
+        except Exception as error:
+            raise self._error(message) from error
+        if first != second:
+            raise self._error(message)
+        return first
+
+
+def as_cell(cell: object, name: str) -> RNNCell:
+    """Refuse anything but an RNNCell."""
+    if not isinstance(cell, RNNCell):
+        raise InvalidArgumentError(f"{name} must be an RNNCell, got {cell!r}")
+    return cell

@@ -1,0 +1,100 @@
+"""A cell on a device."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from towercore.devices import _scope
+from towercore.devices._device import Device
+from towercore.devices._spec import OpSpecification
+from towercore.distribute._context import current_tower_context
+from towercore.nn._layer import Mode
+from towercore.nn.cells._bound import BoundCell, SweepingCell
+from towercore.nn.cells._cell import RNNCell
+from towercore.nn.cells._sweep import Shape, on_device
+from towercore.nn.cells._wrappers import Wrapper
+
+
+def _same_device(op: OpSpecification) -> str:
+    return op.device
+
+
+class DeviceWrapper(Wrapper):
+    """Keeps a cell's weights, zero state, forward pass and backward pass on one device.
+
+    Results equal the bare cell's. In a `StackedCell` or a `BidirectionalRNN`, cells on different
+    devices run at the same time.
+
+    Parameters
+    ----------
+    name : str or None
+        None leaves the paths of the cell's parameters as they are.
+    cell : RNNCell
+    device : str or Device
+        ``""`` inherits the enclosing device, such as the tower's. If several towers come to share
+        a device that is named here, there is a `RuntimeWarning`.
+    device_function : callable
+        Takes the `OpSpecification` of each variable and layer inside, and returns its device.
+
+    Examples
+    --------
+    >>> cell = tc.nn.DeviceWrapper("pinned", tc.nn.LSTMCell("lstm", 8), device="/cpu:0")
+    >>> output, state = cell(tc.nn.RNNTuple(np.ones((2, 3)), cell.zero_state(2)))
+    >>> output.shape, str(cell), next(iter(cell.parameters()))
+    ((2, 8), 'DeviceWrapper', 'pinned/lstm/kernel')
+    """
+
+    def __init__(
+        self,
+        name: str | None,
+        cell: RNNCell,
+        device: str | Device = "",
+        device_function: Callable[[OpSpecification], Any] = _same_device,
+    ) -> None:
+        super().__init__(name, cell)
+        if not isinstance(device, (str, Device)):
+            raise self._error(f"device must be a name or a Device, got {device!r}")
+        if not callable(device_function):
+            raise self._error(f"device_function must be a function, got {device_function!r}")
+        self.device, self.device_function = device, device_function
+        self._first_towers: dict[str, int] = {}  # by the name of each device that was used
+
+    def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
+        with self._placement():
+            cell = self.cell._create(mode, input_shape)
+        self._warn_if_shared(cell)
+        return cell
+
+    def _placement(self) -> AbstractContextManager[object]:
+        if self.device_function is _same_device:
+            return on_device(_scope.resolve(self.device))
+        return _scope.device(self.device, device_function=self.device_function)
+
+    def _home(self) -> AbstractContextManager[object]:
+        return on_device(_scope.resolve(self.device)) if self.device else super()._home()
+
+    def _zeros(self, batch: int, dtype: np.dtype[Any] | None) -> Any:
+        with self._placement():
+            return super()._zeros(batch, dtype)
+
+    def _warn_if_shared(self, cell: SweepingCell) -> None:
+        context = current_tower_context()
+        if context is None or context.num_towers == 1:
+            return
+        if not self.device and self.device_function is _same_device:
+            return
+        for device in cell._devices:
+            if device is None or device.name == context.device:
+                continue
+            # A device that is another tower's own is shared as soon as this one comes to it.
+            first = self._first_towers.setdefault(device.name, context.local_id)
+            if first != context.local_id or device.name in context.strategy.devices:
+                warnings.warn(
+                    f"{self._label()}: several towers share {device.name} and take turns on it; "
+                    'device="" keeps each tower on its own',
+                    RuntimeWarning,
+                    stacklevel=2,
+                )

@@ -1,0 +1,206 @@
+"""Sweeps of the built-in cells, which run in the kernels with no Python for each step."""
+
+from typing import Any
+
+import numpy as np
+
+from towercore._kernels.arrays import copy_into
+from towercore._kernels.matmul import matmul, outer_sums
+from towercore._kernels.memory import empty
+from towercore.errors import InvalidArgumentError
+from towercore.nn._tuples import LSTMState
+from towercore.nn.cells import _checks
+from towercore.nn.cells._bound import SweepingCell
+from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Sweep
+from towercore.nn.cells._weights import Weights
+
+# Without a backward pass, records go round a ring of about this many rows: enough for two threads
+# each to project a full chunk of inputs.
+_RING_ROWS = 96
+# An input whose features are not contiguous is copied this many rows at a time.
+_COPY_ROWS = 1024
+
+
+def _has_plain_rows(array: Array) -> bool:
+    return array.strides[2] == array.itemsize and array.flags.aligned
+
+
+def _masks(masks: tuple[Array | None, ...], start: int, stop: int) -> list[Array | None]:
+    return [None if mask is None else mask[start:stop] for mask in masks]
+
+
+class FusedCell(SweepingCell):
+    """A built-in cell, bound to one version of its weights."""
+
+    def __init__(self, label: str, weights: Weights) -> None:
+        equations = weights.equations
+        self._label = label
+        self._weights = weights
+        self._input_shape = (weights.inputs,)
+        self._has_c = equations.kind == "lstm"
+        self.output_shape = self.state_shape = (equations.outputs,)
+        if self._has_c:
+            self.state_shape = LSTMState(self.output_shape, (equations.units,))
+
+    def _begin(self, plan: Plan, state: Any) -> ForwardSweep:
+        if plan.dtype != self._weights.dtype:
+            raise InvalidArgumentError(
+                f"{self._label}: expected an input of {self._weights.dtype}, got {plan.dtype}"
+            )
+        return _Forward(self, plan, _State(self, plan, state, is_gradient=False))
+
+
+class _State:
+    """h and c, or their gradients, which the kernels update in place."""
+
+    def __init__(self, cell: FusedCell, plan: Plan, state: Any, is_gradient: bool) -> None:
+        self._cell, self._plan, self._is_gradient = cell, plan, is_gradient
+        weights = cell._weights
+        self.c = None
+        if cell._has_c:
+            state, c = _checks.parts(state, 2, cell._label, "an LSTMState(h, c)")
+            self.c = self._padded(c, weights.equations.units, weights.padded_units, "c")
+        self.h = self._padded(state, weights.equations.outputs, weights.padded_outputs, "h")
+
+    def _padded(self, value: Any, width: int, padded_width: int, name: str) -> Array:
+        plan, label = self._plan, self._cell._label
+        padded = empty((plan.batch, padded_width), plan.dtype)
+        if value is None or width < padded_width:
+            padded.fill(0)
+        if value is None:
+            return padded
+        if self._is_gradient:
+            value = _checks.gradient(value, (plan.batch, width), plan.dtype, label, f"d_{name}")
+        else:
+            value = _checks.shaped(value, (plan.batch, width), label, f"a state {name}")
+            # The zero state of a cell that has seen no input may be of the other float type.
+            if value.dtype.type is not plan.dtype.type and (value.dtype.kind != "f" or value.any()):
+                raise InvalidArgumentError(
+                    f"{label}: expected a state {name} of {plan.dtype}, got {value.dtype}"
+                )
+        padded[:, :width] = value
+        return padded
+
+    def trimmed(self) -> Any:
+        equations = self._cell._weights.equations
+        h, c = self.h, self.c
+        if h.shape[1] != equations.outputs:
+            h = h[:, : equations.outputs].copy()
+        if c is None:
+            return h
+        return LSTMState(h, c if c.shape[1] == equations.units else c[:, : equations.units].copy())
+
+
+class _Forward(ForwardSweep):
+    # The first chunk allocates these, on the device that uses them.
+    records: Array
+    inputs: Array
+
+    def __init__(self, cell: FusedCell, plan: Plan, state: _State) -> None:
+        self.cell, self.plan, self._state = cell, plan, state
+        self.masks = (plan.active, plan.resets, plan.state_mask(cell.output_shape))
+
+    def run(self, start: int, source: Array, target: Array) -> None:
+        plan, kernel = self.plan, self.cell._weights.cell()
+        if start == 0:
+            ring = min(plan.steps, max(2, _RING_ROWS // max(1, plan.batch)))
+            self.records = plan.sequence((kernel.record_size,), None if plan.keep else ring)
+            if plan.keep:
+                self.inputs = plan.sequence(source.shape[2:])
+        records, stop = self.records, start + len(source)
+        if plan.keep:
+            copy_into(self.inputs[start:stop], source)
+            source, records = self.inputs[start:stop], records[start:stop]
+        h, c = self._state.h, self._state.c
+        if plan.keep or _has_plain_rows(source):
+            kernel.forward(source, target, h, c, records, *_masks(self.masks, start, stop))
+            return
+        steps = max(1, _COPY_ROWS // max(1, plan.batch))
+        for at in range(0, len(source), steps):
+            x = source[at : at + steps].copy()
+            masks = _masks(self.masks, start + at, start + at + len(x))
+            kernel.forward(x, target[at : at + steps], h, c, records, *masks)
+
+    def finish(self) -> Any:
+        return self._state.trimmed()
+
+    def reverse(self, d_state: Any) -> Sweep:
+        return _Backward(self, _State(self.cell, self.plan, d_state, is_gradient=True))
+
+
+class _Backward(Sweep):
+    def __init__(self, forward: _Forward, d_state: _State) -> None:
+        self._forward, self._d_state = forward, d_state
+        self._weights = forward.cell._weights
+        self._at = self._weights.cell().layout
+        self._deltas: Array | None = None
+
+    def run(self, start: int, source: Array, target: Array) -> None:
+        forward, at, stop = self._forward, self._at, start + len(source)
+        if self._deltas is None:
+            self._deltas = forward.plan.sequence((at["delta_size"],))
+        deltas = self._deltas[start:stop]
+        kernel, recurrent, projection = self._weights.transposed()
+        active, resets, h_mask = _masks(forward.masks, start, stop)
+        self._weights.cell().backward(
+            recurrent,
+            projection,
+            source if _has_plain_rows(source) else source.copy(),
+            self._d_state.h,
+            self._d_state.c,
+            forward.records[start:stop],
+            deltas,
+            active,
+            resets,
+            h_mask,
+        )
+        if active is not None:
+            target[~active] = 0
+        matmul(deltas[..., : kernel.depth], kernel, target, None, active, True)
+
+    def finish(self) -> tuple[Any, Gradients]:
+        forward, weights, at, deltas = self._forward, self._weights, self._at, self._deltas
+        assert deltas is not None
+        self._deltas = None
+        equations, dtype, active = weights.equations, weights.dtype, forward.plan.active
+        units, gates = at["units"], at["num_gates"] * at["units"]
+
+        def recorded(first: int, count: int) -> Array:
+            return forward.records[..., first : first + count]
+
+        def sum_into(out: Array, left: Array, first: int, sums: Array | None = None) -> Array:
+            outer_sums(left, deltas[..., first : first + out.shape[1]], out, sums, active, True)
+            return out
+
+        bias = empty((gates,), dtype)
+        kernel = sum_into(empty((weights.inputs, gates), dtype), forward.inputs, 0, bias)
+        recurrent, recurrent_bias = empty((equations.outputs, gates), dtype), bias.copy()
+        h = recorded(at["h_in"], equations.outputs)
+        if equations.kind == "gru_after":
+            sum_into(recurrent[:, : 2 * units], h, 0)
+            sum_into(recurrent[:, 2 * units :], h, 3 * units, recurrent_bias[2 * units :])
+        elif equations.kind == "gru_before":
+            sum_into(recurrent[:, : 2 * units], h, 0)
+            sum_into(recurrent[:, 2 * units :], recorded(3 * units, equations.units), 2 * units)
+        else:
+            sum_into(recurrent, h, 0)
+        padded = {
+            "kernel": kernel,
+            "recurrent_kernel": recurrent,
+            "bias": bias,
+            "recurrent_bias": recurrent_bias,
+        }
+        if "peepholes" in weights.values:
+            sums = empty((3 * units,), dtype)
+            sum_into(np.empty((0, 3 * units), dtype), recorded(0, 0), gates, sums)
+            padded["peepholes"] = sums.reshape(3, units)
+        grads = {
+            name: weights.trim_gates(padded[name]) for name in padded if name in weights.values
+        }
+        if "projection" in weights.values:
+            grads["projection"] = sum_into(
+                empty((equations.units, equations.outputs), dtype),
+                recorded(at["unprojected"], equations.units),
+                at["d_projected"],
+            )
+        return self._d_state.trimmed(), grads
