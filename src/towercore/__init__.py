@@ -1,5 +1,8 @@
 """CPU parallelism for NumPy: towers, packing, partitioning and pinned recurrent cells."""
 
+import os as _os
+
+from towercore._kernels.capi import capsule as _C_API  # noqa: F401
 from towercore.devices import (
     Device,
     DeviceSpec,
@@ -14,6 +17,20 @@ from towercore.devices import (
     set_num_threads,
     simulated_devices,
     to_device,
+)
+from towercore.distribute import (
+    CrossTowerContext,
+    DistributionContext,
+    DistributionStrategy,
+    InTowerContext,
+    Mirrored,
+    MirroredStrategy,
+    PerDevice,
+    TowerLocalVariable,
+    Variable,
+    current_context,
+    current_strategy,
+    current_tower_context,
 )
 from towercore.errors import (
     ContextError,
@@ -31,25 +48,38 @@ from towercore.tracing import Trace, TraceEvent, trace
 __all__ = [
     "AggregateSmallTensorsPacker",
     "ContextError",
+    "CrossTowerContext",
     "Device",
     "DeviceError",
     "DeviceSpec",
+    "DistributionContext",
+    "DistributionStrategy",
+    "InTowerContext",
     "IndexedSlices",
     "InvalidArgumentError",
+    "Mirrored",
+    "MirroredStrategy",
     "OpSpecification",
     "PackInformation",
     "Packer",
     "PartitionedOutput",
+    "PerDevice",
+    "TowerLocalVariable",
     "TowerMismatchError",
     "TowerTimeoutError",
     "TowercoreError",
     "Trace",
     "TraceEvent",
+    "Variable",
     "all_reduce",
+    "current_context",
     "current_device",
+    "current_strategy",
+    "current_tower_context",
     "device",
     "device_report",
     "empty",
+    "get_include",
     "get_num_threads",
     "list_devices",
     "memory_node",
@@ -63,3 +93,10 @@ __all__ = [
     "unpack",
     "unpartition",
 ]
+
+__version__ = "0.1.0"
+
+
+def get_include() -> str:
+    """The folder of ``towercore.h``, for building an extension against the C API."""
+    return _os.path.join(_os.path.dirname(__file__), "include")

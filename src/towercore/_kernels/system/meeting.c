@@ -56,9 +56,10 @@ static void try_share(tc_meeting *m, int share) {
 bool tc_meeting_wait(tc_meeting *m, int member, unsigned round) {
     for (;;) {
         unsigned seen = tc_event_count(&m->news);
+        bool aborted = atomic_load(&m->aborted); /* first, so that a release before it is seen */
         if (atomic_load(&m->round) != round)
             return true;
-        if (atomic_load(&m->aborted))
+        if (aborted)
             return false;
         try_share(m, member);
         tc_event_wait(&m->news, seen, m->spin_seconds, -1);

@@ -1,0 +1,159 @@
+"""The pinned thread that runs a tower, or a stage of a pipeline."""
+
+import collections
+import contextlib
+import contextvars
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from towercore._kernels import threads
+from towercore._kernels.sync import Event
+from towercore.devices import _scope
+from towercore.devices._device import Device
+
+SPIN_SECONDS = 200e-6
+"""How long a thread spins before it sleeps: a few times the cost of being woken."""
+
+POLL_SECONDS = 0.05
+"""Python runs signal handlers only between native waits, so a caller's are this short."""
+
+_IDLE_SECONDS = 1.0  # after which a pipeline's spare worker ends
+
+
+class Worker:
+    """A daemon thread, bound to a device once, that runs jobs in order. Jobs must not raise.
+
+    `num_threads`, unless 0, sizes its kernels' team. `retire` is asked after each idle second
+    whether the thread should end.
+    """
+
+    def __init__(
+        self,
+        device: Device | None,
+        name: str,
+        num_threads: int = 0,
+        spin_seconds: float = SPIN_SECONDS,
+        retire: "Callable[[Worker], bool] | None" = None,
+    ) -> None:
+        self._jobs: collections.deque[Callable[[], object] | None] = collections.deque()
+        self._event = Event()
+        # An empty context, where free-threaded Python would hand on the creator's for good.
+        self.thread = threading.Thread(
+            target=contextvars.Context().run,
+            args=(self._serve, device, num_threads, spin_seconds, retire),
+            name=name,
+            daemon=True,
+        )
+        self.thread.start()
+
+    def submit(self, job: Callable[[], object] | None) -> None:
+        self._jobs.append(job)
+        self._event.post()
+
+    def close(self) -> None:
+        """End the thread after the jobs that it has."""
+        self.submit(None)
+
+    def _serve(
+        self,
+        device: Device | None,
+        num_threads: int,
+        spin_seconds: float,
+        retire: "Callable[[Worker], bool] | None",
+    ) -> None:
+        jobs, event = self._jobs, self._event
+        timeout = -1 if retire is None else _IDLE_SECONDS
+        with contextlib.nullcontext() if device is None else _scope.device(device):
+            if num_threads:
+                threads.Placement((), -1, False, num_threads).bind()
+            while True:
+                seen = event.count
+                if jobs:
+                    job = jobs.popleft()
+                    if job is None:
+                        return
+                    job()
+                    del job  # or it would keep its strategy alive
+                elif not event.wait(seen, spin_seconds, timeout) and retire and retire(self):
+                    return
+
+
+_spare: dict[object, list[Worker]] = {}
+os.register_at_fork(after_in_child=_spare.clear)
+
+
+def _retire(spare: list[Worker], worker: Worker) -> bool:
+    try:
+        spare.remove(worker)
+    except ValueError:  # it has just been taken
+        return False
+    return True
+
+
+def _take_worker(device: Device | None) -> tuple[Worker, list[Worker]]:
+    if device is not None and device.cpus:
+        key: object = device
+        num_threads = 0
+    else:  # a stage with no cores of its own runs where its caller may, on one thread
+        mask = frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+        key, num_threads = (device, mask), 1
+    spare = _spare.setdefault(key, [])
+    try:
+        return spare.pop(), spare
+    except IndexError:
+        retire = functools.partial(_retire, spare)
+        return Worker(device, "towercore-stage", num_threads, retire=retire), spare
+
+
+def run_stages(
+    stages: Sequence[tuple[Device | None, Callable[[], Any]]], cancel: Callable[[], object]
+) -> list[Any]:
+    """Run functions at the same time, each on its device and in a copy of the caller's context.
+
+    On a failure or Ctrl-C, `cancel` must make the others end soon. The first error is raised.
+    """
+    results: list[Any] = [None] * len(stages)
+    errors: list[BaseException] = []
+    running: set[int] = set()
+    done = Event()
+
+    def call(index: int) -> None:
+        threads.place_new_arrays()
+        results[index] = stages[index][1]()
+
+    def run(index: int, context: contextvars.Context, worker: Worker, spare: list[Worker]) -> None:
+        try:
+            context.run(call, index)
+        except BaseException as error:
+            errors.append(error)
+            cancel()
+        spare.append(worker)
+        running.discard(index)
+        done.post()
+
+    def wait(max_polls: float) -> None:
+        while max_polls > 0:
+            seen = done.count
+            if not running:
+                return
+            max_polls -= not done.wait(seen, 0, POLL_SECONDS)
+
+    try:
+        for index, (device, _) in enumerate(stages):
+            worker, spare = _take_worker(device)
+            running.add(index)
+            worker.submit(functools.partial(run, index, contextvars.copy_context(), worker, spare))
+        wait(float("inf"))
+    except BaseException:
+        cancel()
+        wait(0.5 / POLL_SECONDS)
+        raise
+    if errors:
+        try:
+            raise errors[0]
+        finally:
+            errors.clear()  # the traceback refers back to this frame
+    return results

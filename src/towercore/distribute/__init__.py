@@ -1,0 +1,29 @@
+"""Strategies, the contexts of their towers, and the values and variables that towers share."""
+
+from towercore.distribute._context import (
+    CrossTowerContext,
+    DistributionContext,
+    InTowerContext,
+    current_context,
+    current_strategy,
+    current_tower_context,
+)
+from towercore.distribute._mirrored import MirroredStrategy
+from towercore.distribute._strategy import DistributionStrategy
+from towercore.distribute._values import Mirrored, PerDevice
+from towercore.distribute._variables import TowerLocalVariable, Variable
+
+__all__ = [
+    "CrossTowerContext",
+    "DistributionContext",
+    "DistributionStrategy",
+    "InTowerContext",
+    "Mirrored",
+    "MirroredStrategy",
+    "PerDevice",
+    "TowerLocalVariable",
+    "Variable",
+    "current_context",
+    "current_strategy",
+    "current_tower_context",
+]

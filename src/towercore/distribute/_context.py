@@ -1,0 +1,274 @@
+"""Where code is running: in a tower, or across them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import Context, ContextVar, copy_context
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from towercore._kernels.arrays import as_integer
+from towercore._kernels.reduce import check_op
+from towercore.devices._device import Device
+from towercore.devices._layout import cores_of
+from towercore.distribute import _collectives
+from towercore.distribute._run import Call, Run
+from towercore.distribute._values import PerDevice, unwrap
+from towercore.errors import ContextError, InvalidArgumentError
+
+if TYPE_CHECKING:
+    from towercore.distribute._strategy import DistributionStrategy
+
+_current: ContextVar[DistributionContext | None] = ContextVar("context", default=None)
+_running: ContextVar[tuple[InTowerContext, Run, Context] | None] = ContextVar("run", default=None)
+"""In a tower: its context, its run, and the Python context of whoever started that."""
+
+default_strategy: list[DistributionStrategy] = []
+"""Filled in by the module that defines it, which is above this one."""
+
+
+def current_context() -> DistributionContext | None:
+    """The running tower's context, or that of a strategy's scope or merge function, or None."""
+    return _current.get()
+
+
+def current_tower_context() -> InTowerContext | None:
+    """The running tower's context. None elsewhere, and so inside a merge function."""
+    context = _current.get()
+    return context if isinstance(context, InTowerContext) else None
+
+
+def current_strategy() -> DistributionStrategy:
+    """The strategy in whose scope this runs. Outside any, it is a default one with one tower."""
+    context = _current.get()
+    return default_strategy[0] if context is None else context.strategy
+
+
+def refuse_in_tower(name: str) -> None:
+    running = _running.get()
+    context = current_tower_context() if running is None else running[0]
+    if context is not None:
+        raise ContextError(
+            f"{name} works across towers, but was called inside tower {context.tower_id}; "
+            "call it outside for_each_tower, or from a merge_call"
+        )
+
+
+def refuse_in_one_tower_of_several(name: str) -> None:
+    context = current_tower_context()
+    if context is not None and context.num_towers > 1:
+        raise ContextError(
+            f"{name} inside one tower of {context.num_towers} would race with the others; "
+            "use merge_call or an optimizer"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class DistributionContext:
+    """The base of the two contexts. Both are frozen values."""
+
+    strategy: DistributionStrategy
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.strategy, "_group"):
+            raise InvalidArgumentError(
+                f"strategy: expected a DistributionStrategy, got a {type(self.strategy).__name__}"
+            )
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[Self]:
+        """Make this the current context."""
+        token = _current.set(self)
+        try:
+            yield self
+        finally:
+            _current.reset(token)
+
+
+@dataclasses.dataclass(frozen=True)
+class CrossTowerContext(DistributionContext):
+    """The context of a strategy's scope and of a merge function."""
+
+
+@dataclasses.dataclass(frozen=True)
+class InTowerContext(DistributionContext):
+    """The context of one tower, with its collectives.
+
+    Every tower must make the same collective calls in the same order, and each owns its result.
+
+    Examples
+    --------
+    >>> def step():
+    ...     ctx = tc.current_tower_context()
+    ...     return int(ctx.all_reduce(ctx.tower_id + 1))
+    >>> with tc.MirroredStrategy(3) as strategy:
+    ...     strategy.for_each_tower(step).values
+    (6, 6, 6)
+    """
+
+    tower_id: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "tower_id", self._as_tower(self.tower_id, "tower_id"))
+
+    def _as_tower(self, value: Any, name: str) -> int:
+        tower = as_integer(value, name)
+        if not 0 <= tower < self.num_towers:
+            raise InvalidArgumentError(f"{name} must be in [0, {self.num_towers - 1}], got {tower}")
+        return tower
+
+    @property
+    def num_towers(self) -> int:
+        """The number of towers, in all processes."""
+        return self.strategy._group.size
+
+    @property
+    def local_id(self) -> int:
+        """The tower's position among those of this process."""
+        tower_ids = self.strategy._group.tower_ids
+        if not tower_ids[0] <= self.tower_id <= tower_ids[-1]:
+            raise ContextError(f"tower {self.tower_id} belongs to another process")
+        return self.tower_id - tower_ids[0]
+
+    @property
+    def device(self) -> str:
+        """The name of the tower's device."""
+        return self.strategy.devices[self.local_id].name
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """The cores of the tower's device, such as for the stages of a pipeline."""
+        return cores_of(self.strategy.devices[self.local_id])
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """A generator that derives from the strategy's seed and step, and from `tower_id`."""
+        return self.strategy._streams.of_tower(self.tower_id)
+
+    def _enter(self, name: str) -> tuple[Run, Context]:
+        running = _running.get()
+        if running is not None and running[0].strategy is self.strategy:
+            context, run, outer = running
+            if (
+                context.tower_id == self.tower_id
+                and run.thread_ids[self.local_id] == threading.get_ident()
+                and self.local_id in run.running
+            ):
+                return run, outer
+        raise ContextError(
+            f"{name} must be called by tower {self.tower_id} itself, during for_each_tower"
+        )
+
+    def _meet(self, name: str, payload: Any, work: Callable[..., list[Any]], *args: Any) -> Any:
+        run, _ = self._enter(name.partition("(")[0])
+        call = Call(name, None, payload)
+        return run.meet(self.local_id, call, functools.partial(work, run.group, *args))
+
+    def all_reduce(self, tree: Any, op: str = "sum", *, weight: Any = None, out: Any = None) -> Any:
+        """Reduce a tree over all towers, as `tc.reduce` does.
+
+        Parameters
+        ----------
+        tree : tree
+        op : {"sum", "mean", "min", "max", "prod"}
+        weight : number, optional
+            This tower's weight, such as its number of rows. All towers give one, or none does.
+        out : tree, optional
+            Receives the result; `out=tree` is in place. All towers give one, or none does.
+        """
+        check_op(op)
+        name = f"all_reduce({op!r}{given(weight, 'weight')}{given(out, 'out')})"
+        return self._meet(name, (tree, weight, out), _collectives.all_reduce, op)
+
+    def reduce_scatter(self, tree: Any, axis: Any, op: str = "sum", *, weight: Any = None) -> Any:
+        """Reduce over all towers, and return this tower's balanced shard along `axis`."""
+        check_op(op)
+        name = f"reduce_scatter(axis={_axis_text(axis)}, {op!r}{given(weight, 'weight')})"
+        return self._meet(name, (tree, weight), _collectives.reduce_scatter, op, axis)
+
+    def all_gather(self, tree: Any, axis: Any) -> Any:
+        """Join all towers' trees along `axis`, an integer or a tree of them."""
+        name = f"all_gather(axis={_axis_text(axis)})"
+        return self._meet(name, tree, _collectives.all_gather, axis)
+
+    def broadcast(self, tree: Any, root: int = 0) -> Any:
+        """A copy of tower `root`'s tree. The other towers' trees are not read."""
+        root = self._as_tower(root, "root")
+        payload = tree if root == self.tower_id else None
+        return self._meet(f"broadcast(root={root})", payload, _collectives.broadcast, root)
+
+    def barrier(self) -> None:
+        """Wait for all towers."""
+        self._meet("barrier()", None, lambda _, payloads: payloads)
+
+    def merge_call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Pause all towers, and run ``fn(strategy, *args)`` once, with each argument a `PerDevice`.
+
+        The first tower's `fn` runs, on the thread that called `for_each_tower`. Each tower gets
+        the result, or its own part of any `PerDevice` in it.
+        """
+        run, outer = self._enter("merge_call")
+        if not callable(fn):
+            raise InvalidArgumentError(f"fn: expected a function, got a {type(fn).__name__}")
+        label, code = _code_of(fn)
+        arguments = "".join([", ..."] * len(args) + [f", {key}=..." for key in sorted(kwargs)])
+        call = Call(f"merge_call({label}{arguments})", code, (fn, args, kwargs))
+        return run.meet(self.local_id, call, functools.partial(outer.copy().run, self._merge), True)
+
+    merge_run = merge_call
+
+    def _merge(self, payloads: list[Any]) -> list[Any]:
+        fns, args, kwargs = zip(*payloads, strict=True)
+        wrap: Callable[..., PerDevice[Any]] = self.strategy._per_device
+        _current.set(CrossTowerContext(self.strategy))
+        result = fns[0](
+            self.strategy,
+            *map(wrap, zip(*args, strict=True)),
+            **{key: wrap([each[key] for each in kwargs]) for key in kwargs[0]},
+        )
+        return unwrap(result, len(payloads))
+
+
+def tower_contexts(strategy: DistributionStrategy, run: Run) -> list[Context]:
+    """For each tower, a copy of the caller's Python context, in which it is running."""
+    outer = copy_context()
+    copies = []
+    for tower in run.group.tower_ids:
+        # Made afresh, since a strategy that kept them would be in a cycle, and its threads would
+        # outlive it until a collection. The checks would be a tenth of an empty call.
+        context = object.__new__(InTowerContext)
+        context.__dict__.update(strategy=strategy, tower_id=tower)
+        copy = outer.copy()
+        copy.run(_current.set, context)
+        copy.run(_running.set, (context, run, outer))
+        copies.append(copy)
+    return copies
+
+
+def given(value: Any, name: str) -> str:
+    return "" if value is None else f", {name}=..."
+
+
+def _axis_text(axis: Any) -> str:
+    """The same for equal trees of axes."""
+    if isinstance(axis, dict):
+        return "{" + ", ".join(sorted(f"{k!r}: {_axis_text(v)}" for k, v in axis.items())) + "}"
+    if isinstance(axis, tuple | list):
+        return f"({', '.join(map(_axis_text, axis))})"
+    return str(axis)
+
+
+def _code_of(fn: Any) -> tuple[str, object]:
+    """A function's name and its code, which its closures and bound methods share."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    code = getattr(fn, "__code__", None)
+    if code is not None:
+        return f"{code.co_name} of line {code.co_firstlineno}", code
+    return getattr(fn, "__qualname__", type(fn).__qualname__), None

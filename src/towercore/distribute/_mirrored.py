@@ -1,0 +1,185 @@
+"""Towers on pinned threads."""
+
+import functools
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from towercore._kernels.reduce import as_weight
+from towercore._kernels.sync import Event
+from towercore.devices import _blas
+from towercore.devices._device import Device
+from towercore.devices._layout import tower_devices, usable_cores
+from towercore.devices._worker import SPIN_SECONDS, Worker
+from towercore.distribute._context import refuse_in_tower, tower_contexts
+from towercore.distribute._group import Group
+from towercore.distribute._run import Run
+from towercore.distribute._strategy import DistributionStrategy
+from towercore.errors import ContextError, InvalidArgumentError, TowerTimeoutError
+from towercore.packing import Packer
+
+
+class _Crew:
+    """A strategy's threads, in one process. It does not refer to the strategy, which it outlives."""
+
+    def __init__(self, group: Group) -> None:
+        self.workers: list[Worker | None] = [None] * len(group.devices)
+        self.cores = usable_cores()
+        self.spin_seconds = SPIN_SECONDS if len(group.devices) <= self.cores else 0.0
+        self.closed = False
+        self._devices, self._tower_ids = group.devices, group.tower_ids
+        self.forget_threads()
+        _crews.add(self)
+
+    def forget_threads(self) -> None:
+        self.workers = [None] * len(self.workers)
+        self.lock, self.event = threading.RLock(), Event()
+        self.busy = False
+
+    def staffed(self) -> list[Worker]:
+        """A worker for each tower, started if need be."""
+        for local, device in enumerate(self._devices if None in self.workers else ()):
+            if self.workers[local] is None:
+                share = 0 if device.cpus else max(1, self.cores // len(self._devices))
+                name = f"towercore-tower-{self._tower_ids[local]}"
+                self.workers[local] = Worker(device, name, share, self.spin_seconds)
+        return self.workers  # type: ignore[return-value]
+
+    def dismiss(self, local_ids: Sequence[int]) -> list[Worker]:
+        dismissed = [worker for local in local_ids if (worker := self.workers[local])]
+        for local in local_ids:
+            self.workers[local] = None
+        for worker in dismissed:
+            worker.close()
+        return dismissed
+
+    def close(self) -> list[Worker]:
+        self.closed = True
+        return self.dismiss(range(len(self.workers)))
+
+
+_crews: weakref.WeakSet[_Crew] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for crew in _crews:
+        crew.forget_threads()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class ThreadedStrategy(DistributionStrategy):
+    """Runs each of this process's towers on a thread, which starts with the first call."""
+
+    def _set_up_threads(
+        self, group: Group, seed: int | None, timeout: float | None, sequential: bool
+    ) -> None:
+        self._set_up(group, seed)
+        self._timeout, self._sequential = timeout, bool(sequential)
+        self._crew = _Crew(group)
+        weakref.finalize(self, self._crew.close)
+
+    def _run_towers(self, tower: Callable[[int], Any]) -> list[Any]:
+        crew = self._crew
+        with crew.lock:
+            if crew.busy or crew.closed:
+                state = "closed" if crew.closed else "running, so a merge function cannot start it"
+                raise ContextError(f"for_each_tower: the strategy is {state}")
+            workers = crew.staffed()
+            run = Run(self._group, crew.event, crew.spin_seconds, crew.cores, self._sequential)
+            contexts = tower_contexts(self, run)
+            _blas.limit_blas()
+            try:
+                try:
+                    crew.busy = True
+                    for local, worker in enumerate(workers):
+                        worker.submit(
+                            functools.partial(
+                                run.run_tower, local, contexts[local].run, tower, local
+                            )
+                        )
+                    run.wait(self._timeout)
+                except BaseException as error:
+                    run.fail(error)
+                run.conclude()
+            finally:
+                crew.busy = False
+                _blas.release_blas()
+                if run.running:  # stuck in user code, so the next call needs other threads
+                    run.fail(TowerTimeoutError("the call was abandoned"))
+                    crew.dismiss(list(run.running.copy()))
+        return run.results
+
+    def close(self) -> None:
+        """End the towers' threads, once any call in progress has finished."""
+        refuse_in_tower("close")
+        with self._crew.lock:
+            if self._crew.busy:
+                raise ContextError("close: the strategy is running this merge function")
+            for worker in self._crew.close():
+                worker.thread.join()
+
+
+def check_options(packer: Packer | None, timeout: Any) -> float | None:
+    """Returns the timeout in seconds."""
+    if packer is not None and not isinstance(packer, Packer):
+        raise InvalidArgumentError(f"packer: expected a Packer, got a {type(packer).__name__}")
+    if timeout is None or timeout == math.inf:
+        return None
+    seconds = as_weight(timeout, "timeout")
+    if seconds <= 0:
+        raise InvalidArgumentError(f"timeout must be more than 0 seconds, got {timeout}")
+    return seconds
+
+
+class MirroredStrategy(ThreadedStrategy):
+    """Runs a tower on each of several devices of this machine, at the same time.
+
+    As a context manager, it enters its `scope` and closes on exit.
+
+    Parameters
+    ----------
+    devices : None, int, "numa" or list of str or Device
+        A tower for each usable core; that many towers, which share out the cores; a tower for
+        each NUMA node; or a tower for each device listed.
+    packer : Packer, optional
+        Packs the values of each reduction. In shared memory it is faster to do without.
+    seed : int, optional
+        Of parameters and random streams. The default is 0, so that runs repeat.
+    timeout : float, optional
+        The seconds that towers may take to reach their next collective, or to return.
+    sequential : bool
+        Run one tower at a time, in order, for a debugger.
+
+    Examples
+    --------
+    >>> with tc.MirroredStrategy(2) as strategy:
+    ...     shards = strategy.distribute(np.arange(5), axis=0)
+    ...     int(strategy.reduce(strategy.for_each_tower(np.sum, shards)))
+    10
+    """
+
+    def __init__(
+        self,
+        devices: int | str | Sequence[str | Device] | None = None,
+        *,
+        packer: Packer | None = None,
+        seed: int | None = None,
+        timeout: float | None = None,
+        sequential: bool = False,
+    ) -> None:
+        timeout = check_options(packer, timeout)
+        self._set_up_threads(Group(tower_devices(devices), packer), seed, timeout, sequential)
+
+    def _configuration(self) -> dict[str, Any]:
+        return {
+            "devices": list(self.devices),
+            "packer": self._group.packer,
+            "seed": self.seed,
+            "timeout": self._timeout,
+            "sequential": self._sequential,
+        }

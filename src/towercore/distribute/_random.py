@@ -1,0 +1,60 @@
+"""A strategy's step, and the random streams that derive from it."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from towercore.errors import InvalidArgumentError
+
+
+class Streams:
+    """The random state of one step. A new step starts afresh, with a new object."""
+
+    def __init__(self, seed: int, step: int) -> None:
+        self.seed, self.step = seed, step
+        self._counts: dict[tuple[int, str], int] = {}
+        self._counters: dict[tuple[int, str], itertools.count[int]] = {}
+        self._generators: dict[int, np.random.Generator] = {}
+
+    def _derive(self, *key: object) -> np.random.Generator:
+        text = repr((self.seed, self.step, *key)).encode()
+        return np.random.Generator(np.random.PCG64(int.from_bytes(text, "little")))
+
+    def of_tower(self, tower: int) -> np.random.Generator:
+        """The tower's own generator, which carries on from call to call."""
+        if tower not in self._generators:
+            self._generators.setdefault(tower, self._derive(tower))
+        return self._generators[tower]
+
+    def fresh(self, tower: int, stream: str) -> np.random.Generator:
+        """A new generator, such as for one call of a layer."""
+        key = (tower, stream)
+        count = next(self._counters.setdefault(key, itertools.count(self._counts.get(key, 0))))
+        self._counts[key] = max(count + 1, self._counts.get(key, 0))
+        return self._derive(tower, stream, count)
+
+    def state(self) -> dict[str, Any]:
+        """What JSON can hold, and `restored` can read."""
+        return {
+            "seed": self.seed,
+            "counts": [[*key, count] for key, count in sorted(self._counts.items())],
+            "generators": [
+                [tower, generator.bit_generator.state]
+                for tower, generator in sorted(self._generators.items())
+            ],
+        }
+
+    @classmethod
+    def restored(cls, step: int, state: Any) -> Streams:
+        try:
+            streams = cls(int(state["seed"]), step)
+            for tower, stream, count in state["counts"]:
+                streams._counts[int(tower), str(stream)] = int(count)
+            for tower, generator_state in state["generators"]:
+                streams.of_tower(int(tower)).bit_generator.state = generator_state
+        except (LookupError, OverflowError, TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"the random state is damaged: {error!r}") from None
+        return streams

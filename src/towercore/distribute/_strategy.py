@@ -1,0 +1,310 @@
+"""What all strategies offer, and the default one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from time import perf_counter
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from towercore import tracing
+from towercore._kernels.arrays import as_integer
+from towercore._kernels.sync import Event, set_attributes
+from towercore._kernels.threads import place_new_arrays
+from towercore._kernels.trees import flatten, map_leaves
+from towercore.devices import _blas, simulated_devices
+from towercore.devices._device import Device
+from towercore.distribute import _collectives, _context, _shards
+from towercore.distribute._context import CrossTowerContext, refuse_in_tower
+from towercore.distribute._group import Group
+from towercore.distribute._random import Streams
+from towercore.distribute._run import Call, Run
+from towercore.distribute._values import Mirrored, PerDevice, unwrap
+from towercore.distribute._variables import TowerLocalVariable, Variable
+from towercore.errors import InvalidArgumentError
+
+_T = TypeVar("_T")
+
+
+def _count(value: Any, name: str) -> int:
+    number = as_integer(value, name)
+    if number < 0:
+        raise InvalidArgumentError(f"{name} must be at least 0, got {number}")
+    return number
+
+
+class DistributionStrategy:
+    """The base of all strategies. By itself, it runs one tower on the calling thread.
+
+    Parameters
+    ----------
+    seed : int, optional
+        Of parameters and random streams. The default is 0, so that runs repeat.
+    """
+
+    def __init__(self, *, seed: int | None = None) -> None:
+        self._set_up(Group(tuple(simulated_devices(1)), None), seed)
+
+    def _set_up(self, group: Group, seed: int | None) -> None:
+        self._group = group
+        self._streams = Streams(0 if seed is None else _count(seed, "seed"), 0)
+        self._identity = os.urandom(16)  # survives pickling, so that a copy equals its original
+        self._entered = threading.local()
+
+    @property
+    def num_towers(self) -> int:
+        """The number of towers, in all processes."""
+        return self._group.size
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """The devices of this process's towers."""
+        return self._group.devices
+
+    @property
+    def seed(self) -> int:
+        """The seed of parameters and random streams."""
+        return self._streams.seed
+
+    @property
+    def step(self) -> int:
+        """The number of updates so far. Assigning to it restarts that step's random streams."""
+        return self._streams.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        _context.refuse_in_one_tower_of_several("assigning to step")
+        self._streams = Streams(self.seed, _count(step, "step"))
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[Self]:
+        """Make this the current strategy, and hold NumPy's BLAS to one thread."""
+        refuse_in_tower("scope")
+        _blas.limit_blas()
+        try:
+            with CrossTowerContext(self).scope():
+                yield self
+        finally:
+            _blas.release_blas()
+
+    def close(self) -> None:
+        """End the strategy's threads, if it has any."""
+
+    def __enter__(self) -> Self:
+        scope = self.scope()
+        scope.__enter__()
+        vars(self._entered).setdefault("scopes", []).append(scope)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._entered.scopes.pop().__exit__(None, None, None)
+        if not self._entered.scopes:
+            self.close()
+
+    def for_each_tower(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> PerDevice[_T]:
+        """Run `fn` on all towers at the same time, and return what each returned.
+
+        Each tower gets its own value of any `PerDevice` in the arguments, and shares the rest. If
+        a tower raises, the others are released from their collectives and the error is raised here.
+        """
+        refuse_in_tower("for_each_tower")
+        if not callable(fn):
+            raise InvalidArgumentError(f"fn: expected a function, got a {type(fn).__name__}")
+        count = len(self._group.devices)
+        columns = [unwrap(arg, count) for arg in args]
+        named = {key: unwrap(value, count) for key, value in kwargs.items()}
+
+        def tower(local: int) -> _T:
+            place_new_arrays()
+            start = perf_counter() if tracing._active else 0.0
+            try:
+                if not named:
+                    return fn(*[column[local] for column in columns])
+                own = {key: values[local] for key, values in named.items()}
+                return fn(*[column[local] for column in columns], **own)
+            finally:
+                if start:
+                    name = getattr(fn, "__name__", type(fn).__name__)
+                    tower_id = self._group.tower_ids[local]
+                    tracing._record("tower", name, start, perf_counter(), 0.0, tower_id)
+
+        return self._per_device(self._run_towers(tower))
+
+    def _run_towers(self, tower: Callable[[int], Any]) -> list[Any]:
+        run = Run(self._group, Event(), 0, 1, False)
+        run.run_tower(0, _context.tower_contexts(self, run)[0].run, tower, 0)
+        run.conclude()
+        return run.results
+
+    def _per_device(self, values: Iterable[_T]) -> PerDevice[_T]:
+        return PerDevice._of(values, self._group.devices, self._group.tower_ids)
+
+    def _own_values(self, value: Any, name: str) -> list[Any]:
+        refuse_in_tower(name)
+        values = unwrap(value, len(self.devices))
+        if values[0] is value and self.num_towers > 1:
+            raise InvalidArgumentError(f"{name} expects a PerDevice, got a {type(value).__name__}")
+        return values
+
+    def distribute(self, tree: Any, axis: Any, *, per_rank: bool = False) -> PerDevice[Any]:
+        """Cut a batch into balanced shards, each in its tower's memory.
+
+        Parameters
+        ----------
+        tree : tree
+            Its leaves must have one length along their axes.
+        axis : int or tree of int
+        per_rank : bool
+            Whether each process brings its own batch, and not the one that all have.
+        """
+        refuse_in_tower("distribute")
+        group = self._group
+        count, first = (len(group.devices), 0) if per_rank else (group.size, group.tower_ids[0])
+        return self._per_device(_shards.split(tree, axis, count, first, group.placements))
+
+    def distribute_batches(
+        self, iterable: Iterable[Any], axis: Any, *, per_rank: bool = False
+    ) -> Iterator[PerDevice[Any]]:
+        """`distribute` each batch as it is needed, the last short one included."""
+        refuse_in_tower("distribute_batches")
+        try:
+            batches = iter(iterable)
+        except TypeError:
+            raise InvalidArgumentError(
+                f"expected an iterable of batches, got a {type(iterable).__name__}"
+            ) from None
+        return (self.distribute(batch, axis, per_rank=per_rank) for batch in batches)
+
+    def gather(self, value: Any, axis: Any) -> Any:
+        """Join the towers' trees along `axis`: the inverse of `distribute`."""
+        return _shards.join(self._group.all_values(self._own_values(value, "gather")), axis)
+
+    def reduce(self, value: Any, op: str = "sum", *, weights: Any = None) -> Any:
+        """Reduce the towers' trees to one, as `tc.reduce` does.
+
+        `weights` is a `PerDevice`, or has a number for each tower of this process.
+        """
+        trees = self._own_values(value, "reduce")
+        weights = weights.values if isinstance(weights, PerDevice) else weights
+        return self._group.reduce(trees, op, weights, [None])[0]
+
+    def broadcast(self, tree: Any) -> Mirrored[Any]:
+        """Give each tower a copy of the tree, which under MPI is the first process's."""
+        refuse_in_tower("broadcast")
+        group = self._group
+        trees = [tree if tower == 0 else None for tower in group.tower_ids]
+        return Mirrored._of(_collectives.broadcast(group, 0, trees), group.devices, group.tower_ids)
+
+    def fetch(self, value: Any) -> Any:
+        """One copy of each variable, and of each value that is the same on all towers."""
+        refuse_in_tower("fetch")
+        return map_leaves(_one_copy, value)
+
+    def update(self, variable: Variable, fn: Callable[..., Any], /, *args: Any) -> None:
+        """Change a variable on all towers, by calling ``fn(variable, *args)`` once.
+
+        `fn` assigns to the variable, or returns its new value. The arguments are fetched first.
+        """
+        refuse_in_tower("update")
+        if not isinstance(variable, Variable):
+            raise InvalidArgumentError(f"expected a Variable, got a {type(variable).__name__}")
+        version = variable.version
+        result = fn(variable, *map(self.fetch, args))
+        if result is not None and variable.version == version:
+            variable.assign(result)
+
+    def _generator(self, stream: str) -> np.random.Generator:
+        context = _context.current_tower_context()
+        tower = self._group.tower_ids[0] if context is None else context.tower_id
+        return self._streams.fresh(tower, stream)
+
+    def _random_state(self) -> dict[str, Any]:
+        own = self._streams.state()
+        for key in ("counts", "generators") if self._group.spans_processes else ():
+            lists = [[row for row in own[key] if row[0] == t] for t in self._group.tower_ids]
+            own[key] = [row for rows in self._group.all_values(lists) for row in rows]
+        return own
+
+    def _restore(self, step: int, random_state: Any) -> list[tuple[object, str, object]]:
+        return [(self, "_streams", Streams.restored(_count(step, "step"), random_state))]
+
+    def _write_once(self, function: Callable[[], object]) -> None:
+        self._group.once(function)
+
+    def _apply_update(
+        self,
+        owner: object,
+        grads: dict[str, Any],
+        weight: Any,
+        reduced: bool,
+        update: _collectives.Update,
+    ) -> Any:
+        """Run `update` once, on the mean of the towers' gradients, and commit it with the step."""
+
+        def take_step(mean: dict[str, Any], commit: Callable[[list[Any]], None]) -> Any:
+            result, assignments = update(mean)
+            commit([*assignments, (self, "_streams", Streams(self.seed, self.step + 1))])
+            return result
+
+        context = _context.current_tower_context()
+        if context is None:
+            _collectives.check_lone_weight(weight)
+            return take_step(grads, set_attributes)
+        run, _ = context._enter("apply")
+
+        def work(payloads: list[Any]) -> list[Any]:
+            mean = payloads[0][0] if reduced else _collectives.mean_gradients(run.group, payloads)
+            return [take_step(mean, run.commit)] * len(payloads)
+
+        options = _context.given(weight, "weight") + (", reduced=True" if reduced else "")
+        call = Call(f"{type(owner).__name__}.apply(grads{options})", id(owner), (grads, weight))
+        return run.meet(context.local_id, call, work)
+
+    def _configuration(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {"seed": self.seed}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (type(self), self._configuration(), self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DistributionStrategy) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(devices={[device.name for device in self.devices]})"
+
+
+def _unpickle(
+    kind: type[DistributionStrategy], configuration: dict[str, Any], identity: bytes
+) -> DistributionStrategy:
+    strategy = kind(**configuration)
+    strategy._identity = identity
+    return strategy
+
+
+def _one_copy(value: Any) -> Any:
+    if isinstance(value, Variable | TowerLocalVariable):
+        return value.value
+    if not isinstance(value, PerDevice):
+        return value
+    leaves, structure = flatten(value.values[0], True)
+    others = () if isinstance(value, Mirrored) else value.values[1:]
+    for tower, tree in zip(value.tower_ids[1:], others, strict=False):
+        for index, leaf in enumerate(structure.flatten(tree, f"tower {tower}")):
+            ours, theirs = np.asarray(leaves[index]), np.asarray(leaf)
+            if not np.array_equal(ours, theirs, equal_nan=ours.dtype.kind in "fc"):
+                raise InvalidArgumentError(
+                    f"expected a mirrored value, but {structure.name(f'tower {tower}', index)} "
+                    "differs from the first tower's; use reduce, gather or .values"
+                )
+    return value.values[0]
+
+
+_context.default_strategy.append(DistributionStrategy())
