@@ -76,13 +76,13 @@ cdef class Allocator:
             if shape[d] < 0 or overflows(nbytes, shape[d], &nbytes):
                 raise InvalidArgumentError(
                     f"no array can have the shape {tuple([shape[d] for d in range(ndim)])}")
-        if nbytes < POOL_BYTES and (self.place.node < 0 or nbytes == 0):
+        if nbytes >= POOL_BYTES or dtype.itemsize == 0:  # NumPy would make an "S0" an "S1"
+            block = self.block(max(nbytes, 1))
+            return view_of(block, block.data, dtype, ndim, shape, strides, True)
+        if self.place.node < 0 or nbytes == 0:
             Py_INCREF(dtype)
             return <cnp.ndarray>PyArray_NewFromDescr(<PyTypeObject *>cnp.ndarray, dtype, ndim,
                                                      shape, strides, NULL, 0, NULL)
-        if nbytes >= POOL_BYTES:
-            block = self.block(nbytes)
-            return view_of(block, block.data, dtype, ndim, shape, strides, True)
         if self.shared is None or self.used + nbytes > self.shared.pages.bytes:
             doubled = 0 if self.shared is None else min(2 * self.shared.pages.bytes, POOL_BYTES)
             self.shared = self.block(max(<size_t>nbytes, <size_t>doubled))

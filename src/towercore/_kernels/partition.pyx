@@ -2,6 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.pyport cimport PY_SSIZE_T_MAX
 
 from towercore cimport TC_MAX_DIMS, tc_status, tc_team
 from towercore._kernels.arrays cimport (
@@ -224,6 +225,8 @@ cdef int joined_shape(Grid grid, list parts, cnp.npy_intp *shape, label) except 
             if leader.ndim == first.ndim:
                 expected[axis] = leader.shape[axis]
             if p % step == 0 and p // step < <Py_ssize_t>grid.num_splits[k]:
+                if expected[axis] > PY_SSIZE_T_MAX - shape[axis]:
+                    raise InvalidArgumentError("the parts are too large for one array")
                 shape[axis] += expected[axis]
             step *= grid.num_splits[k]
         try:

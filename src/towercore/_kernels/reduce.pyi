@@ -11,7 +11,21 @@ def as_weight(weight: object, name: str) -> float: ...
 
 @final
 class Reduction:
-    def __init__(self, op: object, weights: object, num_inputs: int, *, label: str = "input", first: int = 0, mismatch: type[Exception] = ..., partial: bool = False) -> None: ...
-    def run(self, trees: list[Any], placements: list[Placement | None], outs: list[Any] | None = None) -> list[Any]: ...
+    def __init__(
+        self,
+        op: object,
+        weights: object,
+        num_inputs: int,
+        *,
+        label: str = "input",
+        first: int = 0,
+        mismatch: type[Exception] = ...,
+        partial: bool = False,
+    ) -> None: ...
+    def run(
+        self, trees: list[Any], placements: list[Placement | None], outs: list[Any] | None = None
+    ) -> list[Any]: ...
 
-def finish(op: str, partials: list[NDArray[Any] | None], divisor: float, out: NDArray[Any]) -> None: ...
+def finish(
+    op: str, partials: list[NDArray[Any] | None], divisor: float, out: NDArray[Any]
+) -> None: ...

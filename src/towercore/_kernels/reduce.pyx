@@ -128,7 +128,7 @@ cdef class Reduction:
         if self.r.op > TC_MEAN:
             raise InvalidArgumentError(f"only a sum or a mean takes weights, not {OPS[self.r.op]!r}")
         try:
-            listed = list(weights)
+            listed = None if isinstance(weights, (dict, set, bytes)) else list(weights)
         except TypeError:
             listed = None
         if listed is None or len(listed) != <Py_ssize_t>self.r.num_inputs:

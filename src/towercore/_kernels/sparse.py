@@ -35,7 +35,7 @@ class IndexedSlices(SparseLeaf):
         rows = as_array(indices, "indices")
         self.indices = rows if rows.size else rows.astype(np.int64)
         self.values = as_array(values, "values")
-        if np.ndim(dense_shape) != 1:
+        if not isinstance(dense_shape, Sequence) and np.ndim(dense_shape) != 1:
             raise InvalidArgumentError(f"dense_shape must be a tuple, got {dense_shape!r}")
         self.dense_shape = tuple(as_integer(n, "dense_shape") for n in dense_shape)
         self._check()

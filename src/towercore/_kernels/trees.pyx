@@ -158,6 +158,8 @@ cdef class Structure:
             return 0
         if kind == NAMED == self.kind and tree._fields != self.detail._fields:
             raise _Mismatch(f"the fields {self.detail._fields}", tree._fields)
+        if kind == SPARSE and tree.dense_shape != self.detail[1]:
+            raise _Mismatch(f"dense_shape {self.detail[1]}", tree.dense_shape)
         if kind != MAPPING:
             nodes = children_of(tree, kind)
         elif tuple(tree) == self.keys:

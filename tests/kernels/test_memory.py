@@ -1,0 +1,112 @@
+import gc
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+from support.layouts import refused
+
+import towercore as tc
+from towercore._kernels import memory
+
+BYTE = np.dtype("u1")
+
+
+@pytest.fixture
+def empty_pool():
+    gc.collect()
+    before = memory.limit_pool(0)
+    memory.limit_pool(64 << 20)
+    assert memory.pooled_bytes() == 0
+    yield
+    memory.limit_pool(before)
+
+
+def test_memory_returns_to_the_pool_with_its_last_view(empty_pool):
+    view = memory.empty((1 << 20,), BYTE)[:1]
+    address = view.ctypes.data
+    assert memory.pooled_bytes() == 0
+    del view
+    assert memory.pooled_bytes() >= 1 << 20
+    assert memory.empty((1 << 20,), BYTE).ctypes.data == address
+
+
+def test_the_pool_is_bounded(empty_pool):
+    arrays = [memory.empty((10 << 20,), BYTE) for _ in range(20)]
+    del arrays
+    assert 0 < memory.pooled_bytes() <= 64 << 20
+
+
+def test_a_result_is_never_overwritten_by_a_later_call():
+    results = [tc.reduce([np.full(1 << 16, n)])[-1:] for n in range(20)]
+    assert np.concatenate(results).tolist() == list(range(20))
+
+
+def test_impossible_sizes():
+    with refused("no array can have the shape"):
+        memory.empty((2**40, 2**40), BYTE)
+    with pytest.raises(MemoryError):
+        memory.empty((2**61,), BYTE)
+
+
+def test_with_out_no_layout_is_copied_first(empty_pool):
+    x = np.ones((1024, 1024), ">f4").T[::-1]
+    y, halves = np.ones((1024, 1024), "f4"), [np.ones((1024, 1024), "f4")[:, ::2] for _ in "ab"]
+    buffers, info = tc.pack([x, x])
+    tracemalloc.start()
+    try:
+        tc.pack([x, x], out=buffers)
+        tc.unpack(buffers, info, out=[x, y])
+        tc.partition(x, 2, 1, out=halves)
+        tc.unpartition(halves, 1, out=x)
+        tc.all_reduce([x, y], "mean", weights=[1, 2], out=[x, y])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 64 << 10
+    assert memory.pooled_bytes() == 0
+
+
+def test_failing_and_succeeding_calls_leak_nothing():
+    dtype = np.dtype("f8", metadata={"watched": True})
+    x, y, wrong = np.ones(4, dtype), np.ones(4, dtype), np.ones(3)
+    sparse = tc.IndexedSlices([0, 1, 2, 3], x, (4,))
+    packer, tree = tc.AggregateSmallTensorsPacker(), {"a": x, "b": (y, None, sparse)}
+    buffers, info = tc.pack([x, y])
+
+    def work():
+        tc.unpack(*tc.pack(tree))
+        tc.unpack(buffers, info, out=[x, y])
+        packer.unpack(*packer.pack([[x, y, sparse]]))
+        tc.unpartition(tc.partition(x, 3, uneven="pad"), shape=4, out=y)
+        tc.partition(x, 2, copy=False)
+        tc.PartitionedOutput.create(x, 2, -1)
+        tc.all_reduce([tree, tree], "mean", weights=[1, 2])
+        for call in (
+            lambda: tc.pack([x, "text"]),
+            lambda: tc.unpack(buffers, info, out=[x, x]),
+            lambda: packer.pack([[x, y], [x, wrong]]),
+            lambda: tc.partition(x, 2, out=[y[:2], wrong]),
+            lambda: tc.unpartition([x[2:], x[:2]], out=x),
+            lambda: tc.reduce([[x, y], [x, wrong]]),
+            lambda: tc.reduce([tree, {"a": x, "b": y}]),
+        ):
+            with pytest.raises(tc.InvalidArgumentError):
+                call()
+
+    def measure():
+        for _ in range(200):
+            work()
+        gc.collect()
+        # The cache of attribute look-ups holds on to a few thousand names.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+        watched = (dtype, x, y, wrong, sparse, tree, info, buffers[0])
+        return [sys.getrefcount(item) for item in watched], tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        (counts, held), (counts_later, held_later) = measure(), measure()
+    finally:
+        tracemalloc.stop()
+    assert counts_later == counts
+    assert held_later - held < 200 * 16
