@@ -19,6 +19,7 @@ from towercore.nn.cells import (
     RNNCell,
     StackedCell,
 )
+from towercore.nn.interchange import from_keras, from_onnx, from_torch, to_torch
 
 __all__ = [
     "RNN",
@@ -44,5 +45,9 @@ __all__ = [
     "Reuse",
     "Sequential",
     "StackedCell",
+    "from_keras",
+    "from_onnx",
+    "from_torch",
     "softmax_cross_entropy",
+    "to_torch",
 ]

@@ -1,0 +1,126 @@
+"""The inputs and attributes of ONNX's RNN, GRU and LSTM operators."""
+
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from towercore.errors import InvalidArgumentError
+from towercore.nn._layer import Layer
+from towercore.nn.interchange._assembly import GATES, Imported, assemble, choice, ordered, weight
+
+_ORDER = {"RNN": "h", "GRU": "zrn", "LSTM": "iofg"}
+_ACTIVATIONS = {
+    "RNN": [["tanh", "relu"]],
+    "GRU": [["sigmoid"], ["tanh"]],
+    "LSTM": [["sigmoid"], ["tanh"], ["tanh"]],
+}
+_UNSUPPORTED = {
+    "clip": "it bounds the input of every activation, and cell_clip bounds only the memory cell",
+    "activation_alpha": "the cells' activations take no parameters",
+    "activation_beta": "the cells' activations take no parameters",
+}
+
+
+def _text(value: Any) -> Any:
+    """ONNX holds strings as bytes, and its runtimes ignore their case."""
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return value.lower() if isinstance(value, str) else value
+
+
+def _activations(kind: str, given: Any, directions: int) -> list[str]:
+    allowed = _ACTIVATIONS[kind] * directions
+    if given is None:
+        return [names[0] for names in allowed]
+    if kind == "RNN" and directions == 1 and isinstance(given, list | tuple) and len(given) == 2:
+        given = given[:1]  # The operator's own default has two, whatever the direction.
+    if not isinstance(given, list | tuple) or len(given) != len(allowed):
+        raise InvalidArgumentError(
+            f"from_onnx: activations: expected a list of {len(allowed)}, got {given!r}"
+        )
+    return [
+        choice(_text(given[i]), f"from_onnx: activations[{i}]", names)
+        for i, names in enumerate(allowed)
+    ]
+
+
+def from_onnx(
+    op_type: str,
+    W: Any,
+    R: Any,
+    B: Any = None,
+    P: Any = None,
+    *,
+    name: str | None = "rnn",
+    dtype: DTypeLike | None = None,
+    **attributes: Any,
+) -> Layer:
+    """A built driver that computes what an ONNX recurrent node does.
+
+    Its output has the directions joined on the last axis. The node's ``sequence_lens`` is the
+    call's `lengths`.
+
+    Parameters
+    ----------
+    op_type : {"RNN", "GRU", "LSTM"}
+    W : array of shape (directions, gates * hidden, inputs)
+    R : array of shape (directions, gates * hidden, hidden)
+    B : array of shape (directions, 2 * gates * hidden), optional
+    P : array of shape (directions, 3 * hidden), optional
+        An LSTM's peepholes.
+    name : str or None
+    dtype : float32 or float64, optional
+        By default that of the weights, with half types widened to float32.
+    **attributes
+        The node's. `clip`, ``input_forget=1`` and other activations than the default ones (or Relu
+        in an RNN) are refused.
+
+    Examples
+    --------
+    >>> W, R = np.ones((2, 12, 5), np.float32), np.ones((2, 12, 4), np.float32)
+    >>> gru = tc.nn.from_onnx("GRU", W, R, direction="bidirectional", linear_before_reset=1)
+    >>> gru(np.ones((7, 3, 5), np.float32)).output.shape
+    (7, 3, 8)
+    """
+
+    def take(key: str, *allowed: Any) -> Any:
+        return choice(_text(attributes.pop(key, allowed[0])), f"from_onnx: {key}", allowed)
+
+    kind = choice(op_type, "from_onnx: op_type", GATES)
+    direction = take("direction", "forward", "reverse", "bidirectional")
+    directions = 2 if direction == "bidirectional" else 1
+    batch_first = take("layout", 0, 1) == 1
+    activations = _activations(kind, attributes.pop("activations", None), directions)
+    reset_after = kind == "GRU" and take("linear_before_reset", 0, 1) == 1
+    if kind == "LSTM":
+        take("input_forget", 0)
+    elif P is not None:
+        raise InvalidArgumentError(f"from_onnx: only an LSTM has peepholes P, and this is {kind}")
+
+    R = weight(R, "from_onnx: R", (directions, "gates * hidden", "hidden"))
+    units = take("hidden_size", R.shape[2])
+    width = len(GATES[kind]) * units
+    R = weight(R, "from_onnx: R", (directions, width, units))
+    W = weight(W, "from_onnx: W", (directions, width, "inputs"))
+    B = None if B is None else weight(B, "from_onnx: B", (directions, 2 * width))
+    P = None if P is None else weight(P, "from_onnx: P", (directions, 3 * units))
+    for key, value in attributes.items():
+        if key not in _UNSUPPORTED:
+            raise InvalidArgumentError(f"from_onnx: {kind} has no attribute {key!r}")
+        if not (value is None or (isinstance(value, list | tuple) and not value)):
+            raise InvalidArgumentError(f"from_onnx: {key} is not supported: {_UNSUPPORTED[key]}")
+
+    cells = []
+    for d in range(directions):
+        values = {"kernel": W[d].T, "recurrent_kernel": R[d].T}
+        if B is not None:
+            values |= {"bias": B[d, :width], "recurrent_bias": B[d, width:]}
+        values = {key: ordered(value, kind, _ORDER[kind]) for key, value in values.items()}
+        if P is not None:
+            values["peepholes"] = P[d].reshape(3, units)[[0, 2, 1]]  # From i o f to i f o.
+        options: dict[str, dict[str, Any]] = {
+            "RNN": {"activation": activations[d]},
+            "GRU": {"reset_after": reset_after},
+            "LSTM": {},
+        }
+        cells.append(Imported(kind, options[kind], values))
+    return assemble(name, [cells], dtype, batch_first, reverse=direction == "reverse")
