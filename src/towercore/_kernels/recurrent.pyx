@@ -86,6 +86,10 @@ cdef class Cell:
     def layout(self):
         return self.at
 
+    @property
+    def record_size(self):
+        return self.at.record_size
+
     cdef tc_unroll describe(self, cnp.ndarray y, cnp.ndarray h, cnp.ndarray c, cnp.ndarray records,
                             cnp.ndarray active, cnp.ndarray resets, cnp.ndarray h_mask) except *:
         cdef tc_unroll u

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from towercore._kernels.threads import active_isa, current_node
+from towercore.distribute._variables import Variable
 from towercore.nn._layer import Mode, input_dtype
 from towercore.nn._parameters import zeros
 from towercore.nn._tuples import LSTMState
@@ -54,12 +55,30 @@ class _BuiltInCell(RNNCell):
         return shapes
 
     def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
+        given, equations, node = input_dtype(), self._equations(), current_node()
+        cached = self._cache.by_node.get(node)
+        if cached is not None and cached[0] == self._key(equations, input_shape, given):
+            return FusedCell(self._label(), cached[1])
+        variables = self._variables(equations, input_shape, given)
+        # Versions are read before values, so a concurrent assignment can only cause a repacking.
+        key = self._key(equations, input_shape, given)
+        weights = Weights(equations, {name: variable.value for name, variable in variables.items()})
+        self._cache.by_node[node] = (key, weights)
+        return FusedCell(self._label(), weights)
+
+    def _key(self, *call: object) -> object:
+        """Everything that packed weights, and the checks that came before them, depend on."""
+        found = self._parameters.values()
+        return call, active_isa(), [(each, each.variable.version) for each in found]
+
+    def _variables(
+        self, equations: Equations, input_shape: Shape, given: np.dtype[Any] | None
+    ) -> dict[str, Variable]:
         if len(input_shape) != 1 or input_shape[0] < 1:
             raise self._error(
                 f"expected each row of the input to have shape (features,), got {input_shape}"
             )
-        dtype, given = self.dtype, input_dtype()
-        kernel = self._parameters.get("kernel")
+        dtype, kernel = self.dtype, self._parameters.get("kernel")
         if kernel is not None:
             dtype, inputs = kernel.variable.dtype, kernel.variable.shape[0]
             if inputs != input_shape[0]:
@@ -68,19 +87,10 @@ class _BuiltInCell(RNNCell):
             dtype = _checks.FLOAT32 if given is None else _checks.real_dtype(given, self._label())
         if given is not None and given != dtype:
             raise self._error(f"expected an input of {dtype}, got {given}")
-        equations = self._equations()
-        variables = {
+        return {
             name: self._variable(name, dtype, shape, zeros if name in _ZERO_AT_FIRST else None)
             for name, shape in self._shapes(equations, input_shape[0]).items()
         }
-        # Versions are read before values, so a concurrent assignment can only cause a repacking.
-        key = (equations, active_isa(), [(id(v), v.version) for v in variables.values()])
-        node = current_node()
-        cached = self._cache.by_node.get(node)
-        if cached is None or cached[0] != key:
-            values = {name: variable.value for name, variable in variables.items()}
-            cached = self._cache.by_node[node] = (key, Weights(equations, values))
-        return FusedCell(self._label(), cached[1])
 
     def _zeros(self, batch: int, dtype: np.dtype[Any] | None) -> Any:
         return super()._zeros(batch, self.dtype if dtype is None else dtype)

@@ -39,7 +39,7 @@ class RNNCell(Layer):
     array([[3., 3.]])
     """
 
-    # The state's shapes, as of the last time that a user's cell was bound.
+    # The state's shapes, as of the last time that the cell was bound.
     _known_state: tuple[Any] | None = None
 
     def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
@@ -109,8 +109,8 @@ class RNNCell(Layer):
 
     def _bind(self, mode: Mode, shape: Shape) -> SweepingCell:
         cell = self.create_cell_without_context(mode, shape)
-        overridden = type(self).zero_state is not RNNCell.zero_state
         if not isinstance(cell, SweepingCell):
+            overridden = type(self).zero_state is not RNNCell.zero_state
             cell = StepwiseCell(self._label(), cell, shape, self.zero_state if overridden else None)
         self._known_state = (cell.state_shape,)
         return cell

@@ -60,7 +60,8 @@ class DeviceWrapper(Wrapper):
         if not callable(device_function):
             raise self._error(f"device_function must be a function, got {device_function!r}")
         self.device, self.device_function = device, device_function
-        self._first_towers: dict[str, int] = {}  # by the name of each device that was used
+        # The first tower to use each device, by the number of towers and the device's name.
+        self._first_towers: dict[tuple[int, str], int] = {}
 
     def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
         with self._placement():
@@ -90,8 +91,10 @@ class DeviceWrapper(Wrapper):
             if device is None or device.name == context.device:
                 continue
             # A device that is another tower's own is shared as soon as this one comes to it.
-            first = self._first_towers.setdefault(device.name, context.local_id)
-            if first != context.local_id or device.name in context.strategy.devices:
+            first = self._first_towers.setdefault(
+                (context.num_towers, device.name), context.local_id
+            )
+            if first != context.local_id or device in context.strategy.devices:
                 warnings.warn(
                     f"{self._label()}: several towers share {device.name} and take turns on it; "
                     'device="" keeps each tower on its own',
