@@ -54,6 +54,12 @@ cdef extern from "system/allocator.h":
     char placed_handler
     object PyDataMem_SetHandler(object handler)
 
+cdef extern from *:
+    """
+    static _Thread_local int tc_pins;
+    """
+    int pins "tc_pins"  # how many placements with CPUs this thread is inside
+
 
 cdef object placed_allocator = PyCapsule_New(<void *>&placed_handler, "mem_handler", NULL)
 
@@ -81,6 +87,7 @@ cdef class Placement:
 
     def bind(self):
         """Bind the calling thread, until `restore` is called on the result."""
+        global pins
         cdef Binding binding = Binding.__new__(Binding)
         cdef tc_cpu_mask mask
         cdef tc_memory_policy policy
@@ -99,6 +106,7 @@ cdef class Placement:
             tc_mask_of(&mask, self.team.cpus, self.team.num_cpus)
             self.cpu_error = move_to(&mask, &binding.mask)
             team = self.team
+            pins += 1
         elif self.team.num_threads:
             team.num_threads = self.team.num_threads
         tc_set_current_team(team)
@@ -127,7 +135,10 @@ cdef class Binding:
     cdef bint has_mask, has_policy
 
     def restore(self):
+        global pins
         cdef tc_cpu_mask current
+        if self.placement.team.num_cpus:
+            pins -= 1
         tc_set_current_team(self.team)
         tc_current_place()[0] = self.place
         if self.has_policy:
@@ -143,7 +154,7 @@ def unpinned_mask():
     """This thread's affinity mask, as bytes to compare; None if a placement has replaced it."""
     cdef tc_cpu_mask mask
     cdef Py_ssize_t size = sizeof(mask)
-    if tc_current_team().num_cpus or tc_get_affinity(&mask) != 0:
+    if pins or tc_get_affinity(&mask) != 0:
         return None
     while size > 8 and (<const unsigned long *>&mask)[size // sizeof(long) - 1] == 0:
         size -= sizeof(long)
@@ -209,6 +220,6 @@ def thresholds():
 
 
 def set_thresholds(size_t bytes_per_thread, size_t products_per_thread, size_t stream_bytes):
-    tc_tuning.bytes_per_thread = max(1, bytes_per_thread)
-    tc_tuning.products_per_thread = max(1, products_per_thread)
+    tc_tuning.bytes_per_thread = bytes_per_thread or 1
+    tc_tuning.products_per_thread = products_per_thread or 1
     tc_tuning.stream_bytes = stream_bytes

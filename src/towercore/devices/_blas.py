@@ -18,9 +18,24 @@ def _loaded_libraries() -> list[Any]:
     if len(sys.modules) != _modules_at_scan:
         from threadpoolctl import ThreadpoolController
 
-        _libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+        # An OpenBLAS built on OpenMP has no limit but the calling thread's, which is shared with
+        # the kernels and would not reach the towers.
+        _libraries = [
+            library
+            for library in ThreadpoolController().select(user_api="blas").lib_controllers
+            if library.internal_api != "openblas" or library.threading_layer != "openmp"
+        ]
         _modules_at_scan = len(sys.modules)
     return _libraries
+
+
+def _set_threads(library: Any, threads: int) -> None:
+    # Recent threadpoolctl heeds only the thread that set a limit first, but the last user to
+    # leave need not be the first that came.
+    hand_over = getattr(library, "clear_controlling_thread", lambda force: None)
+    hand_over(force=True)
+    library.set_num_threads(threads)
+    hand_over(force=False)
 
 
 def limit_blas() -> None:
@@ -31,7 +46,7 @@ def limit_blas() -> None:
             for library in _loaded_libraries():
                 if (threads := library.get_num_threads() or 1) > 1:
                     _saved.append((library, threads))
-                    library.set_num_threads(1)
+                    _set_threads(library, 1)
         _users += 1
 
 
@@ -40,8 +55,7 @@ def release_blas() -> None:
     with _lock:
         _users = max(0, _users - 1)
         while _saved and not _users:
-            library, threads = _saved.pop()
-            library.set_num_threads(threads)
+            _set_threads(*_saved.pop())
 
 
 def _unlock_in_child() -> None:

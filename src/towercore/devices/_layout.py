@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from itertools import count as count_up
 from typing import TypeVar
 
+import numpy as np
+
 from towercore._kernels.arrays import as_integer
 from towercore._kernels.threads import default_threads
 from towercore.devices._device import Device, list_devices, made, simulated_devices
@@ -95,7 +97,7 @@ def _choose(devices: object, nodes: list[list[_Core]]) -> list[Device]:
         raise InvalidArgumentError(
             f'devices must be None, a count, "numa" or a list of devices, got {devices!r}'
         )
-    if isinstance(devices, Iterable):
+    if np.iterable(devices):
         return _listed(devices)
     count = min(num_cores, usable_cores()) if devices is None else as_integer(devices, "devices")
     if count < 1:

@@ -43,7 +43,7 @@ def empty(
     >>> tc.empty((2, 3), np.float32, device="/cpu:0").shape
     (2, 3)
     """
-    sizes = shape if isinstance(shape, Iterable) else [shape]
+    sizes: Iterable[object] = shape if np.iterable(shape) else [shape]
     dims = [arrays.as_integer(size, "shape") for size in sizes]
     try:
         element = np.empty(0, dtype)  # settles the size of "U", and unfolds "(2,)f4"
