@@ -219,7 +219,9 @@ class InTowerContext(DistributionContext):
         label, code = _code_of(fn)
         arguments = "".join([", ..."] * len(args) + [f", {key}=..." for key in sorted(kwargs)])
         call = Call(f"merge_call({label}{arguments})", code, (fn, args, kwargs))
-        return run.meet(self.local_id, call, functools.partial(outer.copy().run, self._merge), True)
+        return run.meet(
+            self.local_id, call, lambda given: outer.copy().run(self._merge, given), True
+        )
 
     merge_run = merge_call
 

@@ -23,7 +23,7 @@ from towercore.packing import Packer
 
 
 class _Crew:
-    """A strategy's threads, in one process. It does not refer to the strategy, which it outlives."""
+    """A strategy's threads. It must not refer to the strategy, whose collection closes it."""
 
     def __init__(self, group: Group) -> None:
         self.workers: list[Worker | None] = [None] * len(group.devices)

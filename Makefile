@@ -1,0 +1,70 @@
+# Every target sets up what it needs, in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+SETUP_ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+SOURCES := pyproject.toml meson.build meson.options \
+	$(shell find src -type f -not -path '*/__pycache__/*')
+C_FILES := $(shell find src tests bench examples -name '*.[ch]')
+CYTHON_FILES := $(shell find src examples -name '*.pyx' -o -name '*.pxd')
+
+.PHONY: demo test test-slow test-peers bench lint format dist check-all clean
+.PRECIOUS: $(VENV)/.with-%
+
+demo: $(VENV)/.with-demo
+	$(BIN)/python examples/char_lstm.py $(ARGS)
+
+test: $(VENV)/.with-test
+	$(BIN)/python -m pytest -m 'not (slow or peer or huge)' $(ARGS)
+
+test-slow: $(VENV)/.with-test
+	$(BIN)/python -m pytest -m 'slow and not peer' $(ARGS)
+
+test-peers: $(VENV)/.with-test $(VENV)/.with-peers
+	$(BIN)/python -m pytest -m peer $(ARGS)
+
+bench: $(VENV)/.with-bench
+	$(BIN)/python -m pytest bench -q --benchmark-columns=median,iqr
+	$(BIN)/python -m bench $(ARGS)
+
+lint: $(VENV)/.with-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/cython-lint $(CYTHON_FILES)
+	$(BIN)/clang-format --dry-run -Werror $(C_FILES)
+	PYTHONPATH=src $(BIN)/lint-imports --no-cache
+
+format: $(VENV)/.with-lint
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(C_FILES)
+
+# The sdist holds what is committed, and the wheel is built from the sdist.
+dist: $(VENV)/.tools
+	$(BIN)/pip install -q build auditwheel
+	rm -rf dist build/unrepaired
+	$(BIN)/python -m build --outdir build/unrepaired -Csetup-args=-Dopenmp=enabled
+	$(BIN)/auditwheel repair --wheel-dir dist build/unrepaired/*.whl
+	mv build/unrepaired/*.tar.gz dist/
+
+check-all: $(VENV)/.with-test dist
+	.ci/portability
+	.ci/openmpi $(BIN)/python
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/.tools:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q 'meson-python>=0.16' ninja 'Cython>=3.1' 'numpy>=2.0' \
+		'patchelf; sys_platform == "linux"'
+	touch $@
+
+$(VENV)/.with-%: $(VENV)/.tools $(SOURCES)
+	@echo "Building towercore, with the $* extra"
+	@$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=$(VENV)/build \
+		$(addprefix -Csetup-args=,$(SETUP_ARGS)) '.[$*]'
+	@touch $@
