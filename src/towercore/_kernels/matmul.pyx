@@ -79,8 +79,8 @@ cdef class Panels:
 
     cdef const void *checked(self, Py_ssize_t itemsize, Py_ssize_t depth,
                              Py_ssize_t cols) except NULL:
-        if (cnp.PyArray_ITEMSIZE(self.values) != itemsize or self.depth != depth or self.cols != cols
-                or self.panel_cols != tc_panel_cols(itemsize)):
+        if (cnp.PyArray_ITEMSIZE(self.values) != itemsize or self.depth != depth
+                or self.cols != cols or self.panel_cols != tc_panel_cols(itemsize)):
             raise ValueError("the matrix was packed for another shape, dtype or instruction set")
         return self.values.data
 
@@ -116,7 +116,8 @@ def outer_sums(cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray out n
     cdef size_t a_cols = out.shape[0], b_cols = out.shape[1]
     cdef tc_sequence left = sequence_of(a, rows.steps, rows.batch, a_cols, rows.itemsize)
     cdef tc_sequence right = sequence_of(b, rows.steps, rows.batch, b_cols, rows.itemsize)
-    cdef tc_sequence result = sequence_of(out.reshape(1, a_cols, b_cols), 1, a_cols, b_cols, rows.itemsize)
+    cdef tc_sequence result = sequence_of(out.reshape(1, a_cols, b_cols), 1, a_cols, b_cols,
+                                          rows.itemsize)
     cdef void *sums = flat_data(b_sums, b_cols, rows.itemsize)
     cdef tc_team team = tc_current_team()
     cdef tc_status status
