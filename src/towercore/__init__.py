@@ -2,6 +2,7 @@
 
 import os as _os
 
+from towercore import checkpoint, nn
 from towercore._kernels.capi import capsule as _C_API  # noqa: F401
 from towercore.devices import (
     Device,
@@ -72,6 +73,7 @@ __all__ = [
     "TraceEvent",
     "Variable",
     "all_reduce",
+    "checkpoint",
     "current_context",
     "current_device",
     "current_strategy",
@@ -83,6 +85,7 @@ __all__ = [
     "get_num_threads",
     "list_devices",
     "memory_node",
+    "nn",
     "pack",
     "partition",
     "reduce",

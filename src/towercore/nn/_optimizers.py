@@ -22,8 +22,10 @@ from towercore.nn._parameters import Parameter
 Assignment = tuple[object, str, object]
 
 # The dtype that a parameter is updated in, by the name of its own. Other dtypes are not trained.
-_UPDATED_IN = {name: np.dtype(np.float32) for name in ("float16", "bfloat16", "float32")}
-_UPDATED_IN["float64"] = np.dtype(np.float64)
+_UPDATED_IN: dict[str, np.dtype[Any]] = {
+    **dict.fromkeys(("float16", "bfloat16", "float32"), np.dtype(np.float32)),
+    "float64": np.dtype(np.float64),
+}
 
 
 def _number(value: Any, label: str, *, positive: bool = False, below: float = math.inf) -> float:
@@ -157,7 +159,7 @@ class Optimizer:
                 raise InvalidArgumentError(
                     f"grads: expected paths of the model's parameters, {known}, got {path!r}"
                 )
-        dense = {}
+        dense: dict[str, Any] = {}
         for path, parameter in parameters.items():
             variable, gradient = parameter.variable, grads.get(path)
             if not variable.trainable or (gradient is None and parameter.regularizer is None):

@@ -5,7 +5,6 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towercore._kernels.arrays import as_array, as_integer
-from towercore.devices._scope import device, place_op
 from towercore.distribute._context import current_strategy
 from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
@@ -113,13 +111,11 @@ def create_parameter(
             raise InvalidArgumentError(f"{path}: {label} must be a function, got {function!r}")
     names = frozenset([collections] if isinstance(collections, str) else collections)
     seed = np.random.SeedSequence(current_strategy().seed, spawn_key=tuple(path.encode()))
-    place = place_op(path, "Variable")
-    with nullcontext() if place is None else device(place):
-        made = (initializer or glorot)(shape, dtype, np.random.default_rng(seed))
-        value = as_array(made, f"{path}: the initializer's result")
-        if value.shape != shape:
-            raise InvalidArgumentError(
-                f"{path}: expected shape {shape} from the initializer, got {value.shape}"
-            )
-        variable = Variable(value.astype(dtype, copy=False), name=path, trainable=trainable)
+    made = (initializer or glorot)(shape, dtype, np.random.default_rng(seed))
+    value = as_array(made, f"{path}: the initializer's result")
+    if value.shape != shape:
+        raise InvalidArgumentError(
+            f"{path}: expected shape {shape} from the initializer, got {value.shape}"
+        )
+    variable = Variable(value.astype(dtype, copy=False), name=path, trainable=trainable)
     return Parameter(variable, regularizer, names)

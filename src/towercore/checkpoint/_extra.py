@@ -1,0 +1,83 @@
+"""The user's own tree, as JSON that refers to tensors. Reading it imports and calls nothing."""
+
+import sys
+from collections import OrderedDict, namedtuple
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from towercore._kernels.arrays import as_array
+from towercore._kernels.sparse import IndexedSlices
+from towercore.checkpoint._file import storable
+from towercore.errors import InvalidArgumentError
+
+
+def encode(node: Any, tensors: dict[str, NDArray[Any]], label: str = "extra") -> Any:
+    """Adds the arrays of `node`, a tree of finite depth, to `tensors`, named by their paths."""
+    if node is None or (isinstance(node, int | float | str) and not isinstance(node, np.generic)):
+        return node
+    if isinstance(node, Mapping):
+        items = [
+            [_encode_key(key, label), encode(value, tensors, f"{label}[{key!r}]")]
+            for key, value in node.items()
+        ]
+        return {"kind": "ordered" if isinstance(node, OrderedDict) else "dict", "items": items}
+    if isinstance(node, IndexedSlices):
+        parts = [node.indices, node.values, node.dense_shape]
+        return {**encode(parts, tensors, label), "kind": "sparse"}
+    if isinstance(node, list | tuple):
+        items = [encode(value, tensors, f"{label}[{i}]") for i, value in enumerate(node)]
+        if isinstance(node, tuple) and hasattr(node, "_fields"):
+            origin = [type(node).__module__, type(node).__name__, node._fields]
+            return {"kind": "named", "type": origin, "items": items}
+        return {"kind": "list" if isinstance(node, list) else "tuple", "items": items}
+    tensors[label] = storable(as_array(node, label), label)
+    return {"kind": "scalar" if isinstance(node, np.generic) else "array", "tensor": label}
+
+
+def _encode_key(key: Any, label: str) -> Any:
+    if isinstance(key, tuple):
+        return {"kind": "tuple", "items": [_encode_key(part, label) for part in key]}
+    plain = key.item() if isinstance(key, np.generic) else key
+    if plain is None or isinstance(plain, int | float | str):
+        return plain
+    raise InvalidArgumentError(
+        f"{label}: expected keys that are strings, numbers or tuples of them, got {key!r}"
+    )
+
+
+def decode(node: Any, tensors: Mapping[str, NDArray[Any]]) -> Any:
+    if isinstance(node, list):
+        return [decode(item, tensors) for item in node]
+    if not isinstance(node, dict):
+        return node
+    kind = node["kind"]
+    if kind in ("array", "scalar"):
+        array = tensors[node["tensor"]]
+        return array if kind == "array" else array[()]
+    items = decode(node["items"], tensors)
+    if kind == "sparse":
+        return IndexedSlices(*items)
+    if kind == "named":
+        module, name, fields = node["type"]
+        if len(items) != len(fields):
+            raise ValueError(f"{name} has {len(fields)} fields and {len(items)} items")
+        return tuple.__new__(_named_tuple(module, name, tuple(fields)), items)
+    containers: dict[str, Any] = {
+        "list": list,
+        "tuple": tuple,
+        "dict": dict,
+        "ordered": OrderedDict,
+    }
+    return containers[kind](items)
+
+
+def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
+    """The original class if its module is already imported, or else one with the same fields."""
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    is_tuple = isinstance(found, type) and issubclass(found, tuple)
+    if is_tuple and getattr(found, "_fields", None) == fields:
+        return found
+    return namedtuple(name, fields, rename=True)

@@ -1,0 +1,184 @@
+"""What a checkpoint holds, and how it is put back."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from towercore._kernels.arrays import as_integer
+from towercore._kernels.sparse import working_dtype
+from towercore._kernels.sync import set_attributes
+from towercore._kernels.trees import flatten
+from towercore.checkpoint import _extra, _file
+from towercore.distribute._context import current_strategy, current_tower_context
+from towercore.distribute._variables import Variable
+from towercore.errors import ContextError, InvalidArgumentError
+from towercore.nn._flat_state import Slot
+from towercore.nn._layer import Layer
+from towercore.nn._optimizers import Assignment, Optimizer
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: Layer,
+    optimizer: Optimizer | None = None,
+    extra: Any = None,
+) -> None:
+    """Write the model, the optimizer, and the current strategy's step and random streams.
+
+    The file is replaced atomically and durably: if the process is killed or the disk is full, the
+    previous one stays whole. Under MPI every rank calls this, and one writes.
+
+    Parameters
+    ----------
+    path : str or path
+    model : Layer
+    optimizer : SGD, Adam or None
+    extra : tree, optional
+        Arrays, numbers and strings of your own, such as carried state, which `load` returns.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> model = tc.nn.Linear("fit", 2).build(np.ones((1, 3)))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     tc.checkpoint.save(f"{folder}/run.safetensors", model, extra={"epoch": 3})
+    ...     tc.checkpoint.load(f"{folder}/run.safetensors", model)
+    {'epoch': 3}
+    """
+    name, variables = _checked("save", path, model, optimizer)
+    strategy = current_strategy()
+    arrays = {f"model/{key}": variable.value for key, variable in variables.items()}
+    contents: dict[str, Any] = {
+        "step": strategy.step,
+        "random": strategy._random_state(),
+        "optimizer": None,
+    }
+    if optimizer is not None:
+        slots = optimizer._slots()
+        contents["optimizer"] = {
+            "moments": optimizer._moment_names,
+            "learning_rate": optimizer.learning_rate,
+            "updates": {key: slot.updates for key, slot in slots.items()},
+        }
+        for key, slot in slots.items():
+            for moment, array in zip(optimizer._moment_names, slot.moments, strict=True):
+                arrays[f"optimizer/{moment}/{key}"] = array
+    tensors = {key: _file.storable(array, key) for key, array in arrays.items()}
+    flatten(extra)  # refuses a tree that contains itself
+    contents["extra"] = _extra.encode(extra, tensors)
+    strategy._write_once(lambda: _file.write(name, tensors, contents))
+
+
+def load(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None = None) -> Any:
+    """Restore what `save` wrote, on any number of towers, and return its `extra`.
+
+    Loading runs no code from the file, and checks everything before it changes anything.
+
+    Parameters
+    ----------
+    path : str or path
+    model : Layer
+        Built, with the same paths, shapes and dtypes as the one that was saved.
+    optimizer : SGD, Adam or None
+        Gets its moments and its learning rate back. With None they are left in the file.
+
+    Raises
+    ------
+    InvalidArgumentError
+        Naming the tensor that is missing, misshapen or damaged.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> model = tc.nn.Linear("fit", 2).build(np.ones((1, 3)))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     tc.checkpoint.save(f"{folder}/run.safetensors", model, tc.nn.Adam(model, 0.5))
+    ...     tc.checkpoint.load(f"{folder}/run.safetensors", model, optimizer := tc.nn.Adam(model))
+    >>> optimizer.learning_rate
+    0.5
+    """
+    name, variables = _checked("load", path, model, optimizer)
+    with _file.reading(name):
+        tensors, contents = _file.read(name)
+        assignments = _restore_model(variables, tensors)
+        if optimizer is not None:
+            assignments += _restore_optimizer(optimizer, contents["optimizer"], tensors)
+        assignments += current_strategy()._restore(contents["step"], contents["random"])
+        extra = _extra.decode(contents["extra"], tensors)
+    set_attributes(assignments)
+    return extra
+
+
+def _checked(
+    verb: str, path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None
+) -> tuple[str, dict[str, Variable]]:
+    if current_tower_context() is not None:
+        raise ContextError(f"checkpoint.{verb} must be called outside for_each_tower")
+    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
+        raise InvalidArgumentError(f"path must be a file's name, got {path!r}")
+    if not isinstance(model, Layer):
+        raise InvalidArgumentError(f"model must be a Layer, got {type(model).__name__}")
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise InvalidArgumentError(
+            f"optimizer must be an SGD, an Adam or None, got {type(optimizer).__name__}"
+        )
+    variables = model.parameters()
+    if not variables:
+        raise InvalidArgumentError(
+            f"cannot {verb} an unbuilt model, which has no parameters: "
+            "call model.build(example) first"
+        )
+    _file.require_safetensors()
+    return os.fsdecode(path), variables
+
+
+def _fitting(
+    tensors: Mapping[str, NDArray[Any]], name: str, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> NDArray[Any]:
+    if name not in tensors:
+        raise InvalidArgumentError(f"the tensor {name!r} is missing")
+    array = tensors[name]
+    if array.shape != shape or not np.can_cast(array.dtype, dtype, "equiv"):
+        raise InvalidArgumentError(
+            f"the tensor {name!r}: expected shape {shape} and dtype {dtype}, "
+            f"got {array.shape} and {array.dtype}"
+        )
+    return array.astype(dtype, copy=False)
+
+
+def _restore_model(
+    variables: dict[str, Variable], tensors: Mapping[str, NDArray[Any]]
+) -> list[Assignment]:
+    values = [_fitting(tensors, f"model/{key}", v.shape, v.dtype) for key, v in variables.items()]
+    for name in tensors:
+        if name.startswith("model/") and name.removeprefix("model/") not in variables:
+            raise InvalidArgumentError(
+                f"the model has no parameter for the tensor {name!r}: is all of it built?"
+            )
+    return [v._assignment(value) for v, value in zip(variables.values(), values, strict=True)]
+
+
+def _restore_optimizer(
+    optimizer: Optimizer, saved: dict[str, Any] | None, tensors: Mapping[str, NDArray[Any]]
+) -> list[Assignment]:
+    if saved is None:
+        raise InvalidArgumentError("saved without an optimizer, so load it with optimizer=None")
+    names = list(optimizer._moment_names)
+    if saved["moments"] != names:
+        raise InvalidArgumentError(
+            f"saved with another kind of optimizer: this {type(optimizer).__name__} keeps {names}, "
+            f"and the file has {saved['moments']}"
+        )
+    variables, slots = optimizer.model.parameters(trainable=True), {}
+    for key, updates in saved["updates"].items():
+        if key not in variables:
+            raise InvalidArgumentError(f"the optimizer's model has no trainable parameter {key!r}")
+        if as_integer(updates, f"the update count of {key!r}") < 1:
+            raise InvalidArgumentError(f"the update count of {key!r} is {updates}")
+        shape, dtype = variables[key].shape, working_dtype(variables[key].dtype)
+        moments = [_fitting(tensors, f"optimizer/{name}/{key}", shape, dtype) for name in names]
+        slots[key] = Slot(updates, moments)
+    return optimizer._restore(slots, saved["learning_rate"])

@@ -1,0 +1,144 @@
+import codecs
+import collections
+import importlib.util
+import itertools
+import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "char_lstm.py"
+SMALL = ["--units", "16", "--batch", "7"]
+TEXT = "The café's quick brown fox\njumps over the lazy dog.\n" * 40
+
+spec = importlib.util.spec_from_file_location("char_lstm", SCRIPT)
+demo = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(demo)
+demo.tqdm.monitor_interval = 0  # or its thread outlives these tests
+
+
+def held_out_loss(output):
+    (loss,) = re.findall(r"held-out loss: (\S+)", output)
+    return float(loss)
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_bytes(TEXT.encode())
+    return path
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        demo.main(list(map(str, arguments)))
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_one_two_and_three_towers_agree(run, text):
+    losses = [held_out_loss(run(text, *SMALL, "--steps=20", f"--towers={n}")) for n in (1, 2, 3)]
+    assert losses == pytest.approx([losses[0]] * 3, abs=1e-4)
+    assert losses[0] < held_out_loss(run(text, *SMALL, "--steps=0")) - 0.2
+
+
+def test_the_same_seed_gives_the_same_bits_resumed_or_not(run, text):
+    def weights(name, steps, seed=3):
+        path = text.with_name(name)
+        output = run(
+            text, *SMALL, "--towers=2", "--steps", steps, "--seed", seed, "--checkpoint", path
+        )
+        return safetensors.numpy.load_file(path), output.partition("held-out")[2]
+
+    expected = weights("first", 6)
+    np.testing.assert_equal(weights("again", 6), expected)
+    weights("resumed", 2)
+    np.testing.assert_equal(weights("resumed", 6), expected)
+    assert weights("other", 6, seed=4)[1] != expected[1]
+
+
+def test_a_checkpoint_of_another_text_is_refused(run, text):
+    arguments = text, *SMALL, "--steps=1", "--checkpoint", text.with_name("run")
+    run(*arguments)
+    assert "resumed at step 1" in run(*arguments)
+    text.write_bytes(TEXT.replace("q", "Q").encode())
+    with pytest.raises(SystemExit, match="other characters"):
+        run(*arguments)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+    ],
+    ids=["bom", "crlf", "utf-16", "utf-16-be"],
+)
+def test_twins_of_a_plain_file(text, data):
+    text.write_bytes(data)
+    assert demo.read_text(text) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (None, "No such file"),
+        (b"", "too short"),
+        (TEXT.encode("latin-1"), "not text in UTF-8"),
+        (("plain " * 400).encode("utf-16-le"), "not text in UTF-8"),
+    ],
+    ids=["missing", "empty", "latin-1", "no-bom"],
+)
+def test_a_bad_file_gets_one_line(run, tmp_path, data, message):
+    path = tmp_path / "bad.txt"
+    if data is not None:
+        path.write_bytes(data)
+    with pytest.raises(SystemExit, match=message) as caught:
+        run(path)
+    assert "bad.txt" in caught.value.code
+    assert "\n" not in caught.value.code
+
+
+def test_the_shortest_text_and_more_towers_than_rows(run, text):
+    text.write_bytes(TEXT[: demo.MIN_CHARACTERS].encode())
+    assert held_out_loss(run(text, "--units=4", "--batch=1", "--towers=3", "--steps=2")) < 4
+
+
+def test_two_mpi_ranks_are_one_job(run, text):
+    mpiexec = Path(sys.executable).with_name("mpiexec")
+    if not mpiexec.exists():
+        pytest.skip("needs the mpich wheel's mpiexec")
+    arguments = [text, *SMALL, "--steps=5"]
+    command = [mpiexec, "-n", "2", sys.executable, SCRIPT, *arguments, "--towers=1"]
+    command += ["--checkpoint", text.with_name("run")]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=90)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count(" 0/5 ") == 1
+    assert held_out_loss(result.stdout) == held_out_loss(run(*arguments, "--towers=2"))
+    assert held_out_loss(result.stdout) == held_out_loss(
+        run(*arguments, *command[-2:], "--towers=2")
+    )
+
+
+def bigram_entropy(text):
+    """Of a character given the one before, in nats."""
+    pairs, firsts = collections.Counter(itertools.pairwise(text)), collections.Counter(text[:-1])
+    return -sum(n * math.log(n / firsts[a]) for (a, _), n in pairs.items()) / (len(text) - 1)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("path", [None, *filter(None, [os.environ.get("TOWERCORE_TEST_TEXT")])])
+def test_held_out_loss_falls_below_the_bigram_entropy(run, path):
+    output = run(*([path] if path else []), "--steps=250")
+    assert held_out_loss(output) < bigram_entropy(demo.read_text(path and Path(path)))
