@@ -53,13 +53,13 @@ cdef extern from "towercore.h" nogil:
         int ndim
         int swap_bytes
 
-    ctypedef void (*tc_task)(void *job, int share, int num_shares) noexcept
+    ctypedef void (*tc_task)(void *job, int share, int num_shares) noexcept nogil
 
     ctypedef struct tc_team:
         int num_threads
         int num_cpus
         const int *cpus
-        void (*run)(void *pool, tc_task task, void *job, int num_shares) noexcept
+        void (*run)(void *pool, tc_task task, void *job, int num_shares) noexcept nogil
         void *pool
 
     ctypedef struct tc_reduction:
@@ -74,20 +74,20 @@ cdef extern from "towercore.h" nogil:
 
     ctypedef tc_status (*_pack_function "tc_pack_function")(
         const tc_team *, size_t, const tc_array *, const size_t *, size_t, const tc_array *
-    ) noexcept
+    ) noexcept nogil
     ctypedef tc_status (*_partition_function "tc_partition_function")(
         const tc_team *, const tc_array *, int, const int *, const size_t *, const tc_array *
-    ) noexcept
+    ) noexcept nogil
 
     ctypedef struct tc_api:
         unsigned version
-        const char *(*status_message)(tc_status) noexcept
-        tc_team (*current_team)() noexcept
+        const char *(*status_message)(tc_status) noexcept nogil
+        tc_team (*current_team)() noexcept nogil
         _pack_function pack
         _pack_function unpack
         _partition_function partition
         _partition_function unpartition
-        tc_status (*reduce)(const tc_team *, const tc_reduction *) noexcept
+        tc_status (*reduce)(const tc_team *, const tc_reduction *) noexcept nogil
 
 
 cdef inline const tc_api *import_towercore() except NULL:
