@@ -32,6 +32,12 @@ def test_the_table_shows_the_straggler(uneven):
     ]
 
 
+def test_a_tower_that_starts_late_is_the_straggler():
+    assert tracing._stragglers(busy=[0.6, 0.4], waited=[3.0, 0.0]) == [False, True]
+    assert tracing._stragglers(busy=[1.0, 1.1, 1.0], waited=[0.1, 0.0, 0.1]) == [False] * 3
+    assert tracing._stragglers(busy=[1.0], waited=[0.0]) == [False]
+
+
 def test_save_writes_chrome_trace_json(uneven, tmp_path):
     uneven.save(tmp_path / "trace.json")
     records = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

@@ -151,16 +151,26 @@ class Trace:
             json.dump({"traceEvents": records, "displayTimeUnit": "ms"}, file)
 
 
+def _stragglers(busy: list[float], waited: list[float]) -> list[bool]:
+    """Which towers worked longer than the rest, or kept them waiting, as by starting late."""
+    count = len(busy)
+    # A fifth of the longest tower's time is beyond the usual noise.
+    margin = max(b + w for b, w in zip(busy, waited, strict=True)) / 5
+    return [
+        max(count * b - sum(busy), sum(waited) - count * w) > margin * (count - 1)
+        for b, w in zip(busy, waited, strict=True)
+    ]
+
+
 def _rows(kind: str, name: str, group: dict[tuple[int, str], list[TraceEvent]]) -> list[list[str]]:
-    busy = {key: sum(e.duration - e.waited for e in events) for key, events in group.items()}
+    keys = sorted(group)
+    busy = [sum(event.duration - event.waited for event in group[key]) for key in keys]
+    waited = [sum(event.waited for event in group[key]) for key in keys]
     rows = []
-    for (tower, device), events in sorted(group.items()):
-        own, others = busy[tower, device], sum(busy.values()) - busy[tower, device]
-        # A quarter more work than the others' mean is beyond the usual noise.
-        straggles = kind == "tower" and len(group) > 1 and own > 1.25 * others / (len(group) - 1)
-        place = ["-" if tower < 0 else str(tower), device or "-"]
-        times = [f"{seconds * 1e3:.3f}" for seconds in (own, sum(e.waited for e in events))]
-        rows.append([kind, name, *place, str(len(events)), *times, "straggler" * straggles])
+    for key, b, w, late in zip(keys, busy, waited, _stragglers(busy, waited), strict=True):
+        place = ["-" if key[0] < 0 else str(key[0]), key[1] or "-"]
+        numbers = [str(len(group[key])), f"{b * 1e3:.3f}", f"{w * 1e3:.3f}"]
+        rows.append([kind, name, *place, *numbers, "straggler" if late and kind == "tower" else ""])
     return rows
 
 

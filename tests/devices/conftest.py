@@ -1,9 +1,9 @@
 import os
 
 import pytest
+from support.machines import write_sysfs
 
 import towercore as tc
-from support.machines import write_sysfs
 from towercore.devices import _device, _machine
 from towercore.devices._topology import read_topology
 

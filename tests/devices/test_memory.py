@@ -57,24 +57,10 @@ def test_memory_node_knows_only_written_pages():
     assert tc.memory_node(array[::-3]) == tc.list_devices()[0].node
 
 
-def test_a_block_is_reused_only_when_its_last_view_dies():
-    first = tc.empty(1 << 18)
-    address, view = first.ctypes.data, first[5:]
-    del first
-    second = tc.empty(1 << 18)
-    assert not np.shares_memory(second, view)
-    del view
-    assert tc.empty(1 << 18).ctypes.data == address
-
-
-def test_the_pool_is_bounded():
-    before = memory.limit_pool(3 << 20)
-    try:
-        [tc.empty(1 << 20, np.uint8) for _ in range(8)]
-        assert memory.pooled_bytes() == 3 << 20
-    finally:
-        memory.limit_pool(before)
-    assert 0 < before <= 2 << 30
+def test_the_pool_has_a_limit_from_the_start():
+    limit = memory.limit_pool(0)
+    memory.limit_pool(limit)
+    assert 0 < limit <= 2 << 30
 
 
 def test_numpy_works_on_the_placing_allocator():

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.machines import memory_policy, page_nodes, run_python
 
 import towercore as tc
-from support.machines import memory_policy, page_nodes, run_python
 from towercore.devices._topology import parse_list
 
 NODES = [device for device in tc.list_devices() if ":NUMA:" in device.name]

@@ -4,9 +4,9 @@ import os
 
 import numpy as np
 import pytest
+from support.machines import memory_policy, page_nodes
 
 import towercore as tc
-from support.machines import memory_policy, page_nodes
 
 NODES = [device for device in tc.list_devices() if ":NUMA:" in device.name and device.cpus]
 HOMES = [{device.node} for device in NODES]

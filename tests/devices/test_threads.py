@@ -2,17 +2,18 @@
 
 import os
 import shutil
+import sys
 
 import pytest
+from support.machines import run_python
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import towercore as tc
-from support.machines import linux, run_python
 from towercore._kernels import threads
 from towercore.devices._layout import usable_cores
 
 pytestmark = [
-    linux,
+    pytest.mark.skipif(sys.platform != "linux", reason="asks Linux about threads"),
     pytest.mark.skipif(usable_cores() < 2, reason="needs two cores"),
     pytest.mark.skipif(not threads.openmp_version(), reason="needs OpenMP"),
 ]

@@ -3,9 +3,9 @@ import os
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.machines import write_files, write_sysfs
 
 import towercore as tc
-from support.machines import write_files, write_sysfs
 from towercore.devices._cgroups import cpu_quota
 from towercore.devices._topology import format_list, memory_bytes, parse_list, read_topology
 

@@ -9,10 +9,6 @@ import sys
 import textwrap
 from pathlib import Path
 
-import pytest
-
-linux = pytest.mark.skipif(sys.platform != "linux", reason="asks Linux about placement")
-
 _SYSTEM_CALLS = {
     "x86_64": {
         "mbind": 237,
