@@ -46,7 +46,8 @@ format: $(VENV)/.with-lint
 dist: $(VENV)/.tools
 	$(BIN)/pip install -q build auditwheel
 	rm -rf dist build/unrepaired
-	$(BIN)/python -m build --outdir build/unrepaired -Csetup-args=-Dopenmp=enabled
+	$(BIN)/python -m build --outdir build/unrepaired \
+		$(addprefix -Csetup-args=,-Dopenmp=enabled $(SETUP_ARGS))
 	$(BIN)/auditwheel repair --wheel-dir dist build/unrepaired/*.whl
 	mv build/unrepaired/*.tar.gz dist/
 

@@ -17,6 +17,11 @@ foreach folder : ['checkpoint', 'devices', 'distribute', 'include', 'nn']
     folder,
     install_dir: py.get_install_dir() / 'towercore',
     install_tag: 'python-runtime',
-    exclude_directories: ['__pycache__', 'mpi/__pycache__', 'cells/__pycache__'],
+    exclude_directories: [
+      '__pycache__',
+      'cells/__pycache__',
+      'interchange/__pycache__',
+      'mpi/__pycache__',
+    ],
   )
 endforeach
