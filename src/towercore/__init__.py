@@ -2,7 +2,7 @@
 
 import os as _os
 
-from towercore import checkpoint, nn
+from towercore import checkpoint, mpi, nn
 from towercore._kernels.capi import capsule as _C_API  # noqa: F401
 from towercore.devices import (
     Device,
@@ -85,6 +85,7 @@ __all__ = [
     "get_num_threads",
     "list_devices",
     "memory_node",
+    "mpi",
     "nn",
     "pack",
     "partition",

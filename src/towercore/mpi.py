@@ -1,0 +1,9 @@
+"""The same program on several processes or machines, under ``mpiexec``.
+
+It needs the ``mpi`` extra and an MPI library. MPI starts with the first call, not on import.
+"""
+
+from towercore.distribute.mpi._functions import all_gather, all_reduce, broadcast
+from towercore.distribute.mpi._strategy import MPIStrategy
+
+__all__ = ["MPIStrategy", "all_gather", "all_reduce", "broadcast"]

@@ -42,7 +42,7 @@ def mean_gradients(group: Group, payloads: list[Any]) -> dict[str, Any]:
     if group.size == 1:
         check_lone_weight(weights[0])
         return dict(grads[0])
-    paths = dict.fromkeys(path for tree in grads for path in tree)
+    paths = group.all_paths(list(dict.fromkeys(path for tree in grads for path in tree)))
     trees = [{path: tree.get(path) for path in paths} for tree in grads]
     mean: dict[str, Any] = group.reduce(trees, "mean", _weights(weights), [None])[0]
     return mean

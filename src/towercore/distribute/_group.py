@@ -74,6 +74,10 @@ class Group:
         """The values of all towers, in every process, in order of tower."""
         return values
 
+    def all_paths(self, paths: list[str]) -> list[str]:
+        """The paths for which any process has a gradient."""
+        return paths
+
     def agree(self, call: str, describe: Callable[[], list[str]]) -> None:
         """Check that all processes make this call. `describe` gives a line for each tower."""
 

@@ -50,11 +50,11 @@ def split(
     ]
 
 
-def join(trees: list[Any], axis: Any) -> Any:
+def join(trees: list[Any], axis: Any, label: str = "tower") -> Any:
     """The inverse of `split`, for the trees of all towers."""
     leaves, structure = flatten(trees[0])
     rows = [leaves] + [
-        structure.flatten(tree, f"tower {tower}", _TowerValuesError)
+        structure.flatten(tree, f"{label} {tower}", _TowerValuesError)
         for tower, tree in enumerate(trees[1:], 1)
     ]
     joined: list[Any] = []
@@ -64,7 +64,7 @@ def join(trees: list[Any], axis: Any) -> Any:
             joined.append(None)
             continue
         path = structure.name("", index).replace("{", "{{").replace("}", "}}")
-        joined.append(unpartition(parts, along, None, None, None, None, "tower {}" + path))
+        joined.append(unpartition(parts, along, None, None, None, None, label + " {}" + path))
     return structure.rebuild(joined)
 
 

@@ -1,6 +1,8 @@
 """State that outlives a call: mirrored on every tower, or local to each."""
 
+import itertools
 import threading
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,10 @@ from towercore.distribute._context import (
     refuse_in_one_tower_of_several,
 )
 from towercore.errors import InvalidArgumentError
+
+serials = itertools.count()
+alive: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
+"""By serial number, so that a strategy over several processes can make new ones start equal."""
 
 
 def _frozen(array: NDArray[Any]) -> NDArray[Any]:
@@ -78,6 +84,7 @@ class Variable:
         self._home = _scope.place_op(name or "", "Variable") or _scope.current()
         self._state = _State(_frozen(_native_copy(value)), 0, {})
         self._lock = threading.Lock()
+        alive[next(serials)] = self
         if current_node() >= 0:
             self._state.copies[current_node()] = self._state.array
 
@@ -138,6 +145,7 @@ class Variable:
         array, version, self.name, self.trainable = state
         self._state = _State(_frozen(copy(array)), version, {})
         self._home, self._lock = None, threading.Lock()
+        alive[next(serials)] = self
 
     def __repr__(self) -> str:
         return f"Variable(name={self.name!r}, shape={self.shape}, dtype={self.dtype})"

@@ -1,0 +1,1 @@
+"""Towers and collectives over MPI, which moves the bytes while towercore's kernel adds them."""

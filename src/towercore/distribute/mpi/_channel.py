@@ -1,0 +1,311 @@
+"""A private copy of a communicator, on which ranks agree before they exchange anything.
+
+Every exchange starts with the same all-gather of one small record. So whatever one rank does next,
+even failing or exiting, matches whatever the others do next, and none is left waiting.
+"""
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import struct
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from towercore._kernels.memory import empty
+from towercore._kernels.threads import Placement, team_threads
+from towercore.devices._layout import usable_cores
+from towercore.devices._machine import topology
+from towercore.distribute._context import refuse_in_tower
+from towercore.distribute.mpi._library import abort, completes, is_running, library
+from towercore.distribute.mpi._messages import Bytes, Failure, encode
+from towercore.errors import (
+    ContextError,
+    InvalidArgumentError,
+    TowerMismatchError,
+    TowerTimeoutError,
+)
+
+MAX_MESSAGE_BYTES = 1 << 26  # far below the 2**31 that MPI's counts can hold
+
+_BYTE = np.dtype(np.uint8)
+_RECORD = struct.Struct("<qqqd")
+_READY, _FAILED, _EXITED = range(3)
+_HURRIED_SECONDS = 0.5  # how long a rank that was interrupted waits to tell the others
+_SUPERVISED_EXIT_SECONDS = 5.0
+
+
+class Record(NamedTuple):
+    """What a rank brings to an agreement. The caller gives meaning to the last two."""
+
+    state: int
+    call: int
+    digest: int
+    amount: float
+
+
+def digest_of(text: str) -> int:
+    """A hash that, unlike Python's, is the same in every process."""
+    data = text.encode(errors="backslashreplace")
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
+
+
+_call_digest = functools.lru_cache(256)(digest_of)
+
+
+class Channel:
+    """Use it only inside `turn`. All methods are collective."""
+
+    def __init__(self, parent: Any) -> None:
+        self.rank: int = parent.Get_rank()
+        self.size: int = parent.Get_size()
+        self.comm: Any = None
+        self.scratch: Bytes = np.empty(0, _BYTE)
+        self.broken: str | None = None
+        self.abandoned: list[Any] = []  # requests, whose buffers MPI may still use
+        self.pid = os.getpid()
+        self._parent = parent
+        self._lock = threading.RLock()
+        self._timeout: float | None = None
+        self._call = "the first call"
+        self._max_threads = 1
+        self._num_runs = 0
+        self._ending: BaseException | None = None
+
+    @contextlib.contextmanager
+    def turn(self, timeout: float | None) -> Iterator[None]:
+        """Take the channel, with kernels held to this rank's share of the host's cores."""
+        refuse_in_tower("an MPI collective")
+        mpi = library()
+        if os.getpid() != self.pid or mpi.Is_finalized():
+            raise ContextError("MPI cannot be used in a forked process, or after MPI.Finalize")
+        if mpi.Query_thread() < mpi.THREAD_SERIALIZED and not mpi.Is_thread_main():
+            raise ContextError(
+                "MPI was started with a thread level that allows only its own thread"
+            )
+        with self._lock:
+            outer, binding = self._timeout, None
+            self._timeout = outer if timeout is None else timeout
+            try:
+                if self.comm is None:
+                    self._open()
+                if team_threads() > self._max_threads:
+                    binding = Placement((), -1, False, self._max_threads).bind()
+                yield
+            finally:
+                self._timeout = outer
+                if binding is not None:
+                    binding.restore()
+
+    def _open(self) -> None:
+        self.comm, request = self._parent.Idup()
+        self.wait([request])
+        self._max_threads = max(1, usable_cores() // len(self.neighbours()))
+
+    def neighbours(self) -> list[int]:
+        """The ranks that have this rank's host and affinity mask, itself included."""
+        place = digest_of(repr((library().Get_processor_name(), sorted(topology().cpus))))
+        records = self.agree("the sharing out of cores", place)
+        return [rank for rank, record in enumerate(records) if record.digest == place]
+
+    @contextlib.contextmanager
+    def run(self) -> Iterator[None]:
+        """A `for_each_tower`. Once some rank has left it, the rest of it sends nothing."""
+        self._num_runs += 1
+        try:
+            yield
+        finally:
+            self._num_runs -= 1
+            if not self._num_runs:
+                self._ending = None
+
+    @contextlib.contextmanager
+    def transfer(self) -> Iterator[None]:
+        """Messages that the other ranks count on, so that stopping midway breaks the channel."""
+        try:
+            yield
+        except BaseException as error:
+            self.broken = self.broken or f"{self._call} was cut short by {type(error).__name__}"
+            raise
+
+    def wait(self, requests: list[Any]) -> None:
+        try:
+            if not completes(requests, self._timeout):
+                raise TowerTimeoutError(
+                    f"the timeout of {self._timeout:g} s expired while rank {self.rank} waited "
+                    f"for the other ranks in {self._call}"
+                )
+        except BaseException as error:
+            self.abandoned += requests
+            self.broken = f"{self._call} was cut short by {type(error).__name__}"
+            raise
+
+    def post(self, *record: float) -> tuple[Any, bytearray]:
+        table, byte = bytearray(_RECORD.size * self.size), library().BYTE
+        return self.comm.Iallgather([_RECORD.pack(*record), byte], [table, byte]), table
+
+    def _swap(self, state: int, call: str, digest: int, amount: float) -> list[Record]:
+        if self._ending is not None:
+            raise self._ending
+        if self.broken:
+            raise ContextError(f"the ranks are out of step for good, because {self.broken}")
+        self._call = call
+        with self.transfer():
+            request, table = self.post(state, _call_digest(call), digest, amount)
+            self.wait([request])
+        records = list(map(Record._make, _RECORD.iter_unpack(table)))
+        for rank, record in enumerate(records):
+            if record.state == _EXITED:
+                self.broken = f"rank {rank} exited"
+                if state == _READY:
+                    raise TowerMismatchError(f"{self.broken} while rank {self.rank} was in {call}")
+        return records
+
+    def agree(
+        self,
+        call: str,
+        digest: int = 0,
+        amount: float = 0,
+        describe: Callable[[], list[str]] | None = None,
+    ) -> list[Record]:
+        """Every rank's record. Raises on all if one has failed, or makes another call."""
+        records = self._swap(_READY, call, digest, amount)
+        expected = (_READY, records[0].call)
+        if any(record[:2] != expected for record in records):
+            self._disagree(records, describe() if describe else [f"called {call}"])
+        return records
+
+    def _disagree(self, records: list[Record], lines: list[str]) -> NoReturn:
+        reports = self._reports(lines)
+        failed = [rank for rank, report in enumerate(reports) if isinstance(report, Failure)]
+        if failed:
+            error = reports[failed[0]].exception(failed[0])
+        else:
+            listed = [f"rank {rank}: {line}" for rank, own in enumerate(reports) for line in own]
+            error = TowerMismatchError("\n  ".join(["the ranks made different calls:", *listed]))
+        self._note_ending(records, error)
+        raise error
+
+    def _note_ending(self, records: list[Record], error: BaseException) -> None:
+        if self._num_runs and any(record.call != records[0].call for record in records):
+            self._ending = error
+
+    def _reports(self, report: object) -> list[Any]:
+        with self.transfer():
+            header, bodies = encode(report)
+            records = self._swap(_READY, self._call, 0, header.size)
+        return self._circulate(records, report, header, bodies)
+
+    def fail(self, error: BaseException, call: str = "the report of a failure") -> None:
+        """Have the other ranks raise `error` from their next agreement, unless they have left."""
+        if self.broken or self._ending is not None:
+            return
+        outer = self._timeout
+        if isinstance(error, KeyboardInterrupt | TowerTimeoutError):
+            self._timeout = _HURRIED_SECONDS
+        try:
+            with contextlib.suppress(TowerTimeoutError):
+                records = self._swap(_FAILED, call, 0, 0)
+                if not self.broken:
+                    self._reports(Failure.of(error))
+                    self._note_ending(records, error)
+        finally:
+            self._timeout = outer
+
+    @contextlib.contextmanager
+    def preparing(self, call: str) -> Iterator[None]:
+        """Local work before ``agree(call)``. If it fails, so does that agreement, on all ranks."""
+        try:
+            yield
+        except BaseException as error:
+            self.fail(error, call)
+            raise
+
+    def gather(self, call: str, value: Any) -> list[Any]:
+        """Every rank's value. This rank's is the same object."""
+        with self.preparing(call):
+            header, bodies = encode(value if self.size > 1 else None)
+        return self._circulate(self.agree(call, 0, header.size), value, header, bodies)
+
+    def _circulate(
+        self, records: list[Record], value: Any, header: Bytes, bodies: list[Bytes]
+    ) -> list[Any]:
+        with self.transfer():
+            headers = [np.empty(int(record.amount), _BYTE) for record in records]
+            headers[self.rank] = header
+            self._broadcast_each([[each] for each in headers])
+            contents = [pickle.loads(each.data) for each in headers]
+            received = [
+                bodies if rank == self.rank else [empty((size,), _BYTE) for size in sizes]
+                for rank, (_, sizes) in enumerate(contents)
+            ]
+            self._broadcast_each(received)
+        return [
+            value if rank == self.rank else pickle.loads(pickled, buffers=received[rank])
+            for rank, (pickled, _) in enumerate(contents)
+        ]
+
+    def _broadcast_each(self, buffers_by_root: list[list[Bytes]]) -> None:
+        byte = library().BYTE
+        for root, buffers in enumerate(buffers_by_root):
+            for buffer in buffers:
+                for at in range(0, buffer.size, MAX_MESSAGE_BYTES):
+                    self.wait([self.comm.Ibcast([buffer[at : at + MAX_MESSAGE_BYTES], byte], root)])
+
+
+_channels: list[Channel] = []
+_creation = threading.Lock()
+
+
+def _close(comm: Any, key: int, channel: Channel) -> None:
+    """MPI calls this when the user frees the communicator."""
+    if not channel.broken:
+        _channels.remove(channel)
+        channel.broken = "the communicator was freed"
+        if channel.comm is not None:
+            channel.comm.Free()
+
+
+def _say_farewell() -> None:
+    """Match the agreement of any rank that still counts on this one."""
+    channels = [channel for channel in _channels if channel.pid == os.getpid()]
+    if not channels or not is_running():
+        return
+    for channel in channels:
+        if channel.broken:
+            print(f"towercore: ending the job, because {channel.broken}", file=sys.stderr)
+            abort()
+            return
+    requests = [channel.post(_EXITED, 0, 0, 0)[0] for channel in channels if channel.comm]
+    # `python -m mpi4py` may be about to abort the job, which a wait here would hold up.
+    completes(requests, _SUPERVISED_EXIT_SECONDS if "mpi4py.run" in sys.modules else None)
+
+
+@functools.cache
+def _attribute_key() -> Any:
+    atexit.register(_say_farewell)
+    return library().Comm.Create_keyval(delete_fn=_close)
+
+
+def channel_of(comm: Any) -> Channel:
+    """The one channel of a communicator, which by default is ``COMM_WORLD``."""
+    mpi = library()
+    comm = mpi.COMM_WORLD if comm is None else comm
+    if not isinstance(comm, mpi.Intracomm) or not comm:
+        got = "COMM_NULL" if isinstance(comm, mpi.Comm) and not comm else type(comm).__name__
+        raise InvalidArgumentError(f"comm: expected an mpi4py intracommunicator, got {got}")
+    if not is_running():
+        raise ContextError("MPI has not been initialized, or has been finalized")
+    with _creation:
+        channel: Channel | None = comm.Get_attr(_attribute_key())
+        if channel is None:
+            channel = Channel(comm)
+            comm.Set_attr(_attribute_key(), channel)
+            _channels.append(channel)
+    return channel

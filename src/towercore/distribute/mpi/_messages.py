@@ -1,0 +1,90 @@
+"""Python values and exceptions as bytes."""
+
+import collections
+import functools
+import io
+import pickle
+import sys
+import traceback
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from towercore._kernels.arrays import as_array
+from towercore.errors import InvalidArgumentError, TowercoreError
+
+Bytes = NDArray[np.uint8]
+
+_MIN_SEPARATE_BYTES = 1 << 16  # a smaller array is cheaper to copy than to send by itself
+
+
+@functools.cache
+def _tuple_class(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)
+
+
+def _named_tuple(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
+    return _tuple_class(name, fields)._make(items)
+
+
+class _Pickler(pickle.Pickler):
+    """Also takes the parts of a tree that pickle refuses."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray or isinstance(value, np.generic | np.ndarray):
+            return NotImplemented
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            if getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is not kind:
+                return _named_tuple, (kind.__name__, kind._fields, tuple(value))
+        elif kind is memoryview or hasattr(kind, "__dlpack__") or hasattr(kind, "__array__"):
+            return np.asarray, (as_array(value, "tree"),)
+        return NotImplemented
+
+
+def encode(value: Any) -> tuple[Bytes, list[Bytes]]:
+    """A header, and the value's large arrays, which are not copied."""
+    bodies: list[Bytes] = []
+
+    def is_in_header(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _MIN_SEPARATE_BYTES:
+            return True
+        bodies.append(np.frombuffer(buffer.raw(), np.uint8))
+        return False
+
+    stream = io.BytesIO()
+    try:
+        _Pickler(stream, 5, buffer_callback=is_in_header).dump(value)
+    except (AttributeError, TypeError, pickle.PicklingError) as error:
+        raise InvalidArgumentError(f"the value cannot be sent to other ranks: {error}") from error
+    header = pickle.dumps((stream.getvalue(), [body.size for body in bodies]))
+    return np.frombuffer(header, np.uint8), bodies
+
+
+class Failure(NamedTuple):
+    """An exception, in a form that every rank can read."""
+
+    pickled: bytes
+    summary: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        try:
+            pickled = pickle.dumps(error)
+        except Exception:
+            pickled = b""
+        trace = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+        return cls(pickled, f"{type(error).__name__}: {error}", trace)
+
+    def exception(self, rank: int) -> BaseException:
+        """Of the original type if possible, but no `SystemExit`, which would say nothing."""
+        try:
+            error = pickle.loads(self.pickled)
+        except Exception:
+            error = None
+        if not isinstance(error, Exception | KeyboardInterrupt):
+            error = TowercoreError(f"rank {rank} failed with {self.summary}")
+        error.add_note(f"Raised on rank {rank}, at:\n{self.trace}")
+        return error  # type: ignore[no-any-return]

@@ -1,0 +1,59 @@
+"""Gives new variables the values that they have on rank 0."""
+
+import gc
+import zlib
+
+import numpy as np
+
+from towercore._kernels.arrays import copy
+from towercore._kernels.sync import set_attributes
+from towercore.distribute import _variables
+from towercore.distribute._variables import Variable
+from towercore.distribute.mpi._channel import Channel, digest_of
+
+_Kind = tuple[str | None, tuple[int, ...], str]
+
+
+def _by_kind(serials: range) -> dict[_Kind, list[Variable]]:
+    """The variables that are still alive, in the order in which they were made."""
+    kinds: dict[_Kind, list[Variable]] = {}
+    for variable in map(_variables.alive.get, serials):
+        if variable is not None:
+            kinds.setdefault((variable.name, variable.shape, str(variable.dtype)), []).append(
+                variable
+            )
+    return kinds
+
+
+def _checksums(kinds: dict[_Kind, list[Variable]]) -> dict[_Kind, list[int]]:
+    return {
+        kind: [zlib.crc32(each._state.array.reshape(-1).view(np.uint8).data) for each in variables]
+        for kind, variables in kinds.items()
+    }
+
+
+def mirror_variables(channel: Channel, call: str, since: int) -> int:
+    """Equalize the variables from serial number `since` on, and return the next `since`.
+
+    Variables match by name, shape, dtype and order. A kind of which the ranks have different
+    numbers cannot be matched, and stays each rank's own.
+    """
+    serials = range(since, next(_variables.serials))
+    sums = _checksums(_by_kind(serials)) if channel.size > 1 else {}
+    digest = digest_of(repr(sorted(map(repr, sums.items())))) if sums else 0
+    if all(record.digest == digest for record in channel.agree(call, digest)):
+        return serials.stop + 1
+
+    gc.collect()  # or a discarded model would still count on some ranks
+    kinds = _by_kind(serials)
+    by_rank = channel.gather(call, _checksums(kinds))
+    unequal = [
+        kinds[kind][index]
+        for kind, first in by_rank[0].items()
+        if all(len(sums.get(kind, ())) == len(first) for sums in by_rank)
+        for index in range(len(first))
+        if any(sums[kind][index] != first[index] for sums in by_rank)
+    ]
+    arrays = channel.gather(call, [v._state.array for v in unequal if channel.rank == 0])[0]
+    set_attributes([v._assignment(copy(array)) for v, array in zip(unequal, arrays, strict=True)])
+    return serials.stop + 1

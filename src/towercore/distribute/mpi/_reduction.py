@@ -1,0 +1,275 @@
+"""Reduces trees over all towers of all ranks: within each rank, and then across them."""
+
+import math
+from collections.abc import Iterator
+from operator import is_
+from typing import Any
+
+import numpy as np
+
+from towercore._kernels.arrays import copy
+from towercore._kernels.memory import empty
+from towercore._kernels.reduce import Reduction, as_weight, finish
+from towercore._kernels.sparse import IndexedSlices
+from towercore._kernels.threads import Placement
+from towercore._kernels.trees import flatten
+from towercore.distribute.mpi._channel import Channel, digest_of
+from towercore.distribute.mpi._exchange import Pair, exchange
+from towercore.distribute.mpi._signature import (
+    all_arrays,
+    dtype_of,
+    read_leaves,
+    reconcile,
+    shape_of,
+    signature_of,
+)
+from towercore.errors import InvalidArgumentError, _TowerValuesError
+from towercore.packing import AggregateSmallTensorsPacker, Packer
+
+# Past 64 KiB, a leaf's own messages cost less than copying it into a bucket and out again.
+_DEFAULT_PACKER = AggregateSmallTensorsPacker(max_bytes=1 << 16, max_groups=1 << 16)
+
+_MAX_PLAIN_WEIGHT = 2.0**24  # whole weights up to this add up exactly, in any order
+_MAX_EXPONENT = 40  # past which the kernel rescales the weights of a mean
+
+
+class RankReduction:
+    """One reduction. `counts` has the number of towers of each rank."""
+
+    def __init__(
+        self, channel: Channel, counts: list[int], packer: Packer | None, op: str, label: str
+    ) -> None:
+        self._channel, self._counts, self._op, self._label = channel, counts, op, label
+        self._packer = _DEFAULT_PACKER if packer is None else packer
+        self._first = sum(counts[: channel.rank])
+
+    def run(
+        self,
+        trees: list[Any],
+        weights: Any,
+        placements: list[Placement | None],
+        outs: list[Any] | None,
+    ) -> list[Any]:
+        """A tree for each of `placements`: `outs`, or else new ones there."""
+        channel = self._channel
+        call = f"all_reduce({self._op!r}{'' if weights is None else ', weight=...'})"
+        with channel.preparing(call):
+            self._read(trees, weights, outs)
+            digest = self._fill_buckets(self._weights)
+        records = channel.agree(call, digest, self._plain_weight())
+        amounts = [record.amount for record in records]
+        divisor, takes_part = sum(amounts), [amount != 0 for amount in amounts]
+
+        weights, refill = self._weights, False
+        if any(record.digest != digest for record in records):
+            self._signature, refill = reconcile(channel, call, self._own, self._op), True
+        if math.isnan(divisor):
+            weights, divisor, takes_part = self._weigh(call)
+            refill |= weights is not self._weights
+        if self._op == "mean" and (divisor == 0 or not math.isfinite(divisor)):
+            raise InvalidArgumentError(
+                f"the weights of a mean must not be all 0 or sum to {divisor:g}"
+            )
+        if refill:
+            with channel.preparing(call):
+                digest = self._fill_buckets(weights)
+            if any(record.digest != digest for record in channel.agree(call, digest)):
+                raise _TowerValuesError("the ranks' packers made different buckets")
+
+        sparse = self._reduce_sparse(call)
+        with channel.transfer():
+            exchange(
+                channel, self._pairs, self._op, divisor if self._op == "mean" else 1, takes_part
+            )
+        return self._deliver(sparse, placements, outs)
+
+    def _local(self, weights: Any, partial: bool) -> Reduction:
+        return Reduction(
+            self._op,
+            weights,
+            self._counts[self._channel.rank],
+            label=self._label,
+            first=self._first,
+            mismatch=_TowerValuesError,
+            partial=partial,
+        )
+
+    def _read(self, trees: list[Any], weights: Any, outs: list[Any] | None) -> None:
+        if isinstance(weights, Iterator):
+            weights = list(weights)
+        self._local(weights, True)  # checks the op and the weights
+        self._weights = None if weights is None else [as_weight(w, "weight") for w in weights]
+        leaves, self._structure = flatten(trees[0])
+        names = [f"{self._label} {self._first + local}" for local in range(len(trees))]
+        self._columns = [leaves] + [
+            self._structure.flatten(tree, name, _TowerValuesError)
+            for tree, name in zip(trees[1:], names[1:], strict=True)
+        ]
+        dense = all_arrays(leaves)
+        for local, column in enumerate(self._columns):
+            if not (dense and (column is leaves or all_arrays(column))):
+                self._columns[local] = read_leaves(column, self._structure, names[local])
+        self._signature = self._own = signature_of(trees[0], self._structure, self._columns, dense)
+        self._writes_input = False
+        for local, out in enumerate(outs or ()):
+            in_place = out is trees[local] and not (self._op == "mean" and self._own.has_integers)
+            targets = (
+                leaves
+                if in_place and not local
+                else self._structure.flatten(out, "out", lenient=True)
+            )
+            self._check_out(targets, in_place)
+            self._writes_input = len(trees) == 1 and (in_place or all(map(is_, targets, leaves)))
+
+    def _check_out(self, targets: list[Any], in_place: bool) -> None:
+        """Refuse now, on all ranks, what this rank could not write after the exchange."""
+        own, structure = self._own, self._structure
+        if not all_arrays(targets):
+            targets = [None if isinstance(leaf, IndexedSlices) else leaf for leaf in targets]
+        # Reducing one input into itself changes nothing, but checks that it can be written.
+        tree = structure.rebuild(list(targets))
+        Reduction("prod", None, 1, label=self._label, first=self._first).run([tree], [None], [tree])
+        if in_place:
+            return
+        widened = self._op == "mean" and own.has_integers
+        if all_arrays(targets) and not widened:
+            shapes, dtypes = list(map(shape_of, targets)), list(map(dtype_of, targets))
+            if shapes == own.shapes and dtypes == own.dtypes:
+                return
+        for index, target in enumerate(read_leaves(targets, structure, "out")):
+            shape, dtype = own.shapes[index], own.dtypes[index]
+            if shape is None or index in own.sparse:
+                continue  # the other ranks' leaves decide what the result is
+            dtype = np.dtype(np.float64) if widened and dtype.kind in "biu" else dtype
+            if target is None or (target.shape, target.dtype.name) != (shape, dtype.name):
+                got = "no array" if target is None else f"{target.shape} and {target.dtype}"
+                raise InvalidArgumentError(
+                    f"{structure.name('out', index)}: expected shape {shape} and dtype {dtype}, "
+                    f"got {got}"
+                )
+
+    def _plain_weight(self) -> float:
+        """This rank's total weight, or NaN if the ranks have to see each tower's."""
+        if self._weights is None:
+            return len(self._columns)
+        plain = all(0 <= w <= _MAX_PLAIN_WEIGHT and w.is_integer() for w in self._weights)
+        return sum(self._weights) if plain else math.nan
+
+    def _weigh(self, call: str) -> tuple[Any, float, list[bool]]:
+        """This rank's weights, the divisor, and the ranks that count, as one process has them."""
+        by_rank = self._channel.gather(call, self._weights)
+        weights, divisor = self._weights, 0.0
+        for weight in (weight for own in by_rank for weight in own):
+            divisor += weight  # `sum` would compensate for rounding, and the kernel does not
+        exponent = math.frexp(divisor)[1] - 1
+        if self._op == "mean" and abs(exponent) > _MAX_EXPONENT:
+            weights = [math.ldexp(weight, -exponent) for weight in by_rank[self._channel.rank]]
+            divisor = math.ldexp(divisor, -exponent)
+        return weights, divisor, [any(own) for own in by_rank]
+
+    def _dense_columns(self) -> list[list[Any]]:
+        """Without sparse leaves, and with zeros for those that only other ranks have."""
+        signature = self._signature
+        if signature is self._own and not signature.sparse:
+            return self._columns
+        columns = [list(column) for column in self._columns]
+        for index, shape in enumerate(signature.shapes):
+            if shape is not None and self._own.shapes[index] is None:
+                dtype = signature.dtypes[index]
+                zero = np.zeros((), dtype)  # adding -0.0 changes no bit of any number
+                for column in columns:
+                    column[index] = np.broadcast_to(zero if dtype.kind == "b" else -zero, shape)
+        for column in columns:
+            for index in signature.sparse:
+                column[index] = None
+        return columns
+
+    def _fill_buckets(self, weights: Any) -> int:
+        """Returns a digest of what will be sent."""
+        signature, columns = self._signature, self._dense_columns()
+        self._is_staged = (
+            weights is not None
+            or max(self._counts) > 1
+            or (self._op == "mean" and signature.has_integers)
+        )
+        values = columns[0]
+        if self._is_staged:
+            trees = [self._structure.rebuild(list(column)) for column in columns]
+            values = flatten(self._local(weights, True).run(trees, [None])[0])[0]
+        else:
+            self._check_dtypes()
+            if not self._own.is_native:
+                values = [
+                    value if value is None else value.astype(dtype, copy=False)
+                    for value, dtype in zip(values, signature.dtypes, strict=True)
+                ]
+        # Another packer may keep its buckets, or pay no heed to `out`.
+        built_in = type(self._packer) is AggregateSmallTensorsPacker
+        self._is_direct = self._writes_input and built_in and values is self._columns[0]
+        reusable = self._is_direct or (self._is_staged and built_in)
+        packed, self._info = self._packer.pack([values])
+        self._buckets: list[Any] = []
+        self._pairs: list[Pair] = []
+        for bucket in packed[0]:
+            target = None
+            if bucket is not None:
+                source = target = np.asarray(bucket)
+                if not source.flags.c_contiguous:
+                    source = target = copy(source)
+                elif not reusable:
+                    target = empty(source.shape, source.dtype)
+                self._pairs.append((source, target))
+            self._buckets.append(target)
+        if self._packer is _DEFAULT_PACKER:
+            return signature.digest
+        sent = [(source.size, source.dtype.str) for source, _ in self._pairs]
+        return digest_of(repr((signature.digest, sent)))
+
+    def _check_dtypes(self) -> None:
+        """What the local stage would refuse, for leaves that are sent as they are."""
+        own = self._own
+        if self._op not in own.checked_ops:
+            probes = [None if dtype is None else np.empty(0, dtype) for dtype in own.dtypes]
+            self._local(None, True).run([self._structure.rebuild(probes)], [None])
+            own.checked_ops.add(self._op)
+
+    def _reduce_sparse(self, call: str) -> dict[int, Any]:
+        """Every rank gets all towers' rows, and reduces them as one process would."""
+        indices = self._signature.sparse
+        if not indices:
+            return {}
+        own = [{index: column[index] for index in indices} for column in self._columns]
+        by_rank = self._channel.gather(call, (own, self._weights))
+        trees = [
+            self._structure.rebuild(list(map(leaves.get, range(self._structure.num_leaves))))
+            for towers, _ in by_rank
+            for leaves in towers
+        ]
+        weights = self._weights and [weight for _, each in by_rank for weight in each]
+        reduction = Reduction(
+            self._op, weights, len(trees), label=self._label, mismatch=_TowerValuesError
+        )
+        total = flatten(reduction.run(trees, [None])[0])[0]
+        return {index: total[index] for index in indices}
+
+    def _deliver(
+        self, sparse: dict[int, Any], placements: list[Placement | None], outs: list[Any] | None
+    ) -> list[Any]:
+        if self._is_direct and outs is not None:
+            self._packer.unpack([self._buckets], self._info, [self._columns[0]])
+            return outs
+        leaves = list(self._packer.unpack([self._buckets], self._info)[0])
+        for index in self._signature.halves if self._is_staged else ():
+            if (wide := leaves[index]) is not None:
+                leaves[index] = empty(wide.shape, self._signature.dtypes[index])
+                finish("sum", [wide], 1, leaves[index])
+        for index, leaf in sparse.items():
+            leaves[index] = leaf
+        total = self._structure.rebuild(leaves)
+        if (
+            outs is None
+            and len(placements) == 1
+            and (placements[0] is None or placements[0].node < 0)
+        ):
+            return [total]
+        return Reduction("prod", None, 1).run([total], placements, outs)  # of one input: a copy

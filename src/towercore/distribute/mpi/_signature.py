@@ -1,0 +1,140 @@
+"""What ranks compare before a reduction: a tree's structure, shapes and dtypes."""
+
+import collections
+import itertools
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from towercore._kernels.arrays import as_array
+from towercore._kernels.sparse import IndexedSlices
+from towercore._kernels.trees import Structure
+from towercore.distribute.mpi._channel import Channel, digest_of
+from towercore.errors import InvalidArgumentError, _TowerValuesError
+
+shape_of, dtype_of = attrgetter("shape"), attrgetter("dtype")
+
+
+class Signature:
+    """A leaf that is None has None for its shape and dtype."""
+
+    def __init__(
+        self, structure: Structure, shapes: list[Any], dtypes: list[Any], sparse: list[int]
+    ) -> None:
+        self.structure, self.shapes, self.sparse = structure, shapes, sparse
+        self.given_dtypes = dtypes
+        self.checked_ops: set[str] = set()
+        # Byte order is layout, in which ranks may differ.
+        self.dtypes = [d if d is None or d.isnative else d.newbyteorder("=") for d in dtypes]
+        present = {dtype for dtype in dtypes if dtype is not None}
+        names = {dtype: dtype.name for dtype in present}
+        self.is_native = all(dtype.isnative for dtype in present)
+        self.has_integers = any(dtype.kind in "biu" for dtype in present)
+        halves = {dtype for dtype in present if names[dtype] in ("float16", "bfloat16")}
+        self.halves = [i for i, dtype in enumerate(dtypes) if dtype in halves]
+        text = repr((structure.outline(), shapes, list(map(names.get, dtypes)), sparse))
+        self.digest = digest_of(text)
+
+
+# A loop reduces the same few trees again and again, and hashing one costs more than reducing it.
+_recent: collections.deque[Signature] = collections.deque(maxlen=8)
+
+
+def all_arrays(leaves: list[Any]) -> bool:
+    return set(map(type, leaves)) <= {np.ndarray}
+
+
+def read_leaves(leaves: list[Any], structure: Structure, label: str) -> list[Any]:
+    """Each as None, an IndexedSlices or a NumPy array."""
+    return [
+        leaf
+        if leaf is None or isinstance(leaf, IndexedSlices) or type(leaf) is np.ndarray
+        else as_array(leaf, structure.name(label, index))
+        for index, leaf in enumerate(leaves)
+    ]
+
+
+def signature_of(
+    tree: Any, structure: Structure, columns: list[list[Any]], dense: bool
+) -> Signature:
+    """Of the towers' leaves together. `dense` says that the first tower's are all arrays."""
+    sparse: list[int] = []
+    if dense:
+        shapes, dtypes = list(map(shape_of, columns[0])), list(map(dtype_of, columns[0]))
+    else:
+        shapes, dtypes = [None] * structure.num_leaves, [None] * structure.num_leaves
+        for index, leaves in enumerate(zip(*columns, strict=True)):
+            for leaf in leaves:
+                if isinstance(leaf, IndexedSlices):
+                    shapes[index], dtypes[index] = leaf.dense_shape, leaf.values.dtype
+                    sparse.append(index)
+                    break
+                if leaf is not None:
+                    shapes[index], dtypes[index] = leaf.shape, leaf.dtype
+    for known in tuple(_recent):
+        # The shapes tell None from a dtype, which NumPy would take for float64.
+        if known.shapes == shapes and known.given_dtypes == dtypes and known.sparse == sparse:
+            try:
+                known.structure.flatten(tree, "tree")
+            except InvalidArgumentError:
+                continue
+            return known
+    signature = Signature(structure, shapes, dtypes, sparse)
+    _recent.appendleft(signature)
+    return signature
+
+
+class _Listing(NamedTuple):
+    outline: object
+    summary: str
+    paths: list[str]
+    shapes: list[Any]
+    dtypes: list[Any]
+    sparse: list[int]
+
+
+def _compare_structures(first: _Listing, other: _Listing, rank: int) -> None:
+    if other.outline == first.outline:
+        return
+    for has, lacks, one, another in ((0, rank, first, other), (rank, 0, other, first)):
+        for path in itertools.filterfalse(set(another.paths).__contains__, one.paths):
+            raise _TowerValuesError(
+                f"rank {has} has a leaf at tree{path}, and rank {lacks} has none there"
+            )
+    raise _TowerValuesError(
+        f"the trees have different containers: {first.summary} on rank 0, "
+        f"and {other.summary} on rank {rank}"
+    )
+
+
+def reconcile(channel: Channel, call: str, own: Signature, op: str) -> Signature:
+    """The signature of all ranks together. If they do not fit, all raise the same error."""
+    structure = own.structure
+    paths = [structure.path(index) for index in range(structure.num_leaves)]
+    listing = _Listing(
+        structure.outline(), str(structure), paths, own.shapes, own.dtypes, own.sparse
+    )
+    listings: list[_Listing] = channel.gather(call, listing)
+    for rank, other in enumerate(listings):
+        _compare_structures(listings[0], other, rank)
+    shapes, dtypes = [], []
+    for index, path in enumerate(paths):
+        found = [(each.shapes[index], each.dtypes[index]) for each in listings]
+        first = next((rank for rank, (shape, _) in enumerate(found) if shape is not None), 0)
+        shape, dtype = found[first]
+        for rank, (its_shape, its_dtype) in enumerate(found if shape is not None else ()):
+            if its_shape is None and op not in ("sum", "mean"):
+                raise _TowerValuesError(
+                    f"tree{path} on rank {rank}: None counts as zeros only in a sum or a mean, "
+                    f"not in {op!r}"
+                )
+            if its_shape is not None and (its_shape != shape or its_dtype != dtype):
+                raise _TowerValuesError(
+                    f"tree{path} on rank {rank}: expected shape {shape} and dtype {dtype}, "
+                    f"as on rank {first}, got {its_shape} and {its_dtype}"
+                )
+        shapes.append(shape)
+        dtypes.append(dtype)
+    sparse = sorted({index for each in listings for index in each.sparse})
+    return Signature(structure, shapes, dtypes, sparse)

@@ -1,0 +1,167 @@
+"""Towers on pinned threads, in each of several ranks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from towercore._kernels.arrays import as_array, as_integer
+from towercore._kernels.trees import flatten
+from towercore.devices._device import Device, simulated_devices
+from towercore.devices._layout import _cores_by_node, _share_out, tower_devices, usable_cores
+from towercore.distribute._context import refuse_in_tower
+from towercore.distribute._mirrored import ThreadedStrategy, check_options
+from towercore.distribute._shards import _axes
+from towercore.distribute._strategy import _count
+from towercore.distribute._values import PerDevice
+from towercore.distribute.mpi._channel import channel_of
+from towercore.distribute.mpi._group import RankGroup
+from towercore.distribute.mpi._mirroring import mirror_variables
+from towercore.errors import ContextError
+from towercore.packing import Packer
+
+
+def rank_devices(devices: Any, position: int, num_ranks: int) -> tuple[Device, ...]:
+    """The towers of one of `num_ranks` ranks that may all use this process's cores."""
+    nodes = _cores_by_node(None)
+    cores = [core for node in nodes for core in node]
+    if devices is None:
+        devices = max(1, usable_cores() // num_ranks)
+    if num_ranks <= len(cores):
+        own = _share_out(nodes, num_ranks)[position]
+    else:
+        own = [cores[position % len(cores)]]
+        if not isinstance(devices, Iterable | Device) and as_integer(devices, "devices") == 1:
+            devices = simulated_devices(1)  # pinned, some cores would have more ranks than others
+    return tower_devices(devices, [cpu for core in own for cpu in core])
+
+
+def _without_rows(batch: Any, axis: Any) -> Any:
+    leaves, structure = flatten(batch)
+    return structure.rebuild(
+        [
+            None if leaf is None else as_array(leaf, "tree").take([], along)
+            for leaf, along in zip(leaves, _axes(axis, structure), strict=True)
+        ]
+    )
+
+
+class MPIStrategy(ThreadedStrategy):
+    """Runs towers in every rank of an MPI job, with the API of `MirroredStrategy`.
+
+    Tower ids are global, and a `PerDevice` holds this rank's towers. All ranks must make the
+    strategy, and then the same calls on it in the same order.
+
+    Parameters
+    ----------
+    comm : mpi4py.MPI.Intracomm, optional
+        The default is ``COMM_WORLD``.
+    devices : None, int, "numa" or list of str or Device
+        This rank's towers, as for `MirroredStrategy`. Ranks that have the same host and affinity
+        mask first share out its cores.
+    packer : Packer, optional
+        Makes the buckets that are sent. The default aggregates leaves of up to 64 KiB.
+    seed : int, optional
+        Of parameters and random streams. All ranks take rank 0's, and the default is 0.
+    timeout : float, optional
+        The seconds that towers may take to reach their next collective, and that a rank waits
+        for the others.
+    sequential : bool
+        Run this rank's towers one at a time, in order, for a debugger.
+
+    Examples
+    --------
+    >>> with tc.mpi.MPIStrategy(devices=2) as strategy:  # doctest: +SKIP
+    ...     shards = strategy.distribute(np.arange(5), axis=0)
+    ...     int(strategy.reduce(strategy.for_each_tower(np.sum, shards)))
+    10
+    """
+
+    def __init__(
+        self,
+        comm: Any = None,
+        devices: int | str | Sequence[str | Device] | None = None,
+        *,
+        packer: Packer | None = None,
+        seed: int | None = None,
+        timeout: float | None = None,
+        sequential: bool = False,
+    ) -> None:
+        call, timeout = "MPIStrategy()", check_options(None, timeout)
+        self._comm, self._channel = comm, channel_of(comm)
+        channel = self._channel
+        with channel.turn(timeout):
+            neighbours = channel.neighbours()
+            with channel.preparing(call):
+                check_options(packer, None)
+                seed = 0 if seed is None else _count(seed, "seed")
+                own = rank_devices(devices, neighbours.index(channel.rank), len(neighbours))
+            counts, seeds = zip(*channel.gather(call, (len(own), seed)), strict=True)
+            self._next_variable = mirror_variables(channel, call, 0)
+        group = RankGroup(channel, list(counts), own, packer, timeout)
+        self._set_up_threads(group, seeds[0], timeout, sequential)
+        if sum(counts[rank] for rank in neighbours) > self._crew.cores:
+            self._crew.spin_seconds = 0.0
+        self._crew.cores = max(1, self._crew.cores // len(neighbours))
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the communicator."""
+        return self._channel.rank
+
+    @property
+    def num_ranks(self) -> int:
+        """The size of the communicator."""
+        return self._channel.size
+
+    def _run_towers(self, tower: Callable[[int], Any]) -> list[Any]:
+        channel = self._channel
+        with channel.turn(self._timeout), channel.run():
+            if self._crew.closed:
+                raise ContextError("for_each_tower: the strategy is closed")
+            if not self._crew.busy:  # which the base class refuses
+                self._next_variable = mirror_variables(
+                    channel, "for_each_tower", self._next_variable
+                )
+            return super()._run_towers(tower)
+
+    def distribute_batches(
+        self, iterable: Iterable[Any], axis: Any, *, per_rank: bool = False
+    ) -> Iterator[PerDevice[Any]]:
+        """`distribute` each batch as it is needed, the last short one included.
+
+        With `per_rank`, a rank that has run out gets shards of no rows until all have.
+        """
+        refuse_in_tower("distribute_batches")
+        shards = super().distribute_batches(iterable, axis, per_rank=per_rank)
+        return self._until_all_run_out(shards, axis) if per_rank else shards
+
+    def _until_all_run_out(
+        self, batches: Iterator[PerDevice[Any]], axis: Any
+    ) -> Iterator[PerDevice[Any]]:
+        channel, call = self._channel, "distribute_batches(per_rank=True)"
+        while True:
+            with channel.turn(self._timeout):
+                with channel.preparing(call):
+                    shards = next(batches, None)
+                have = [record.amount for record in channel.agree(call, 0, shards is not None)]
+                if not any(have):
+                    return
+                if not all(have):
+                    lender, model = have.index(1), None
+                    if shards is not None and channel.rank == lender:
+                        model = _without_rows(shards.values[0], axis)
+                    model = channel.gather(call, model)[lender]
+            yield self.distribute(model, axis, per_rank=True) if shards is None else shards
+
+    def _configuration(self) -> dict[str, Any]:
+        return {
+            "comm": self._comm,
+            "devices": list(self.devices),
+            "packer": self._group.packer,
+            "seed": self.seed,
+            "timeout": self._timeout,
+            "sequential": self._sequential,
+        }
+
+    def __repr__(self) -> str:
+        names = [device.name for device in self.devices]
+        return f"{type(self).__name__}(rank {self.rank} of {self.num_ranks}, devices={names})"
