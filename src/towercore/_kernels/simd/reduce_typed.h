@@ -38,7 +38,7 @@ static void NAME(min)(void *dst, const void *a, const void *b, size_t n) {
     TC_INDEPENDENT
     for (size_t i = 0; i < n; i++) {
         TYPE p = x[i], q = y[i];
-        z[i] = (p < q) | NAME(is_nan)(p) ? p : q;
+        z[i] = ((p < q) | NAME(is_nan)(p)) ? p : q;
     }
 }
 
@@ -48,7 +48,7 @@ static void NAME(max)(void *dst, const void *a, const void *b, size_t n) {
     TC_INDEPENDENT
     for (size_t i = 0; i < n; i++) {
         TYPE p = x[i], q = y[i];
-        z[i] = (p > q) | NAME(is_nan)(p) ? p : q;
+        z[i] = ((p > q) | NAME(is_nan)(p)) ? p : q;
     }
 }
 
