@@ -8,6 +8,7 @@ import codecs
 import os
 import sys
 import time
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -33,7 +34,7 @@ def read_text(path):
         text = None
     if text is None or "\0" in text:
         raise ValueError(f"{path} is not text in UTF-8, or in UTF-16 with a BOM; save it as UTF-8")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
     if len(text) < MIN_CHARACTERS:
         raise ValueError(f"{path} is too short: {len(text)} characters, need {MIN_CHARACTERS}")
     return text

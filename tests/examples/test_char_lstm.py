@@ -78,11 +78,12 @@ def test_a_checkpoint_of_another_text_is_refused(run, text):
     "data",
     [
         TEXT.encode("utf-8-sig"),
+        TEXT.replace("é", "e\u0301").encode(),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
     ],
-    ids=["bom", "crlf", "utf-16", "utf-16-be"],
+    ids=["bom", "decomposed", "crlf", "utf-16", "utf-16-be"],
 )
 def test_twins_of_a_plain_file(text, data):
     text.write_bytes(data)
