@@ -18,11 +18,14 @@
 #define TC_FOR_ISA(name) TC_PASTE(name, TC_ISA)
 
 #define TC_INLINE static inline __attribute__((always_inline))
-#define TC_UNROLL _Pragma("GCC unroll 16")
-/* The loop's iterations are independent, though its pointers may be equal. */
+/* TC_INDEPENDENT says that a loop's iterations are independent, though its pointers may be equal.
+ * Both are hints, and Clang would warn wherever it does not follow one. */
 #ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define TC_UNROLL _Pragma("clang loop unroll(full)")
 #define TC_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #else
+#define TC_UNROLL _Pragma("GCC unroll 16")
 #define TC_INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
