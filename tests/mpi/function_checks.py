@@ -1,0 +1,282 @@
+"""Checks of tc.mpi's functions. Every rank runs each, and computes all ranks' inputs itself."""
+
+import array
+import collections
+import doctest
+import itertools
+import time
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import towercore as tc
+from towercore._kernels.trees import map_leaves
+from towercore.distribute.mpi import _channel, _exchange, _reduction
+
+WORLD = MPI.COMM_WORLD
+RANK, SIZE = WORLD.rank, WORLD.size
+LAST = SIZE - 1
+CHECKS = []
+
+
+def check(function):
+    CHECKS.append(function)
+    return function
+
+
+def check_on_several(function):
+    return check(function) if SIZE > 1 else function
+
+
+def assert_same_bits(got, want):
+    assert type(got) is type(want)
+    if isinstance(want, dict):
+        assert got.keys() == want.keys()
+        assert_same_bits([got[key] for key in want], list(want.values()))
+    elif isinstance(want, tc.IndexedSlices):
+        assert_same_bits([got.indices, got.values], [want.indices, want.values])
+    elif isinstance(want, list | tuple):
+        for pair in zip(got, want, strict=True):
+            assert_same_bits(*pair)
+    elif want is not None:
+        assert (got.shape, got.dtype.name) == (want.shape, want.dtype.name)
+        assert got.astype(want.dtype).tobytes() == want.tobytes(), (got, want)
+
+
+def laid_out(values, way):
+    if way == 1:
+        return values.copy(order="F")
+    if way == 2 and values.ndim:
+        return np.repeat(values[::-1], 2, axis=0)[::-2]
+    if way == 3 and values.dtype.kind in "fic":
+        return values.astype(values.dtype.newbyteorder())
+    return values
+
+
+def mixed_tree(seed, dtypes="f4 f8 f2 i1 u8 bfloat16", way=0):
+    rng = np.random.default_rng(seed)
+    tree = {"none": None}
+    for name in dtypes.split():
+        dtype = ml_dtypes.bfloat16 if name == "bfloat16" else name
+        shapes = [(), (0, 3), (1,), (7, 5), (173, 101)]
+        values = [np.array(rng.uniform(0.1, 3, shape)).astype(dtype) for shape in shapes]
+        tree[name] = [laid_out(each, way) for each in values]
+    return tree if seed % 2 else dict(reversed(tree.items()))
+
+
+def like_reduce(make, op="sum", weights=None, in_place=True, **options):
+    """`make(rank)` gives each rank's tree."""
+    want = tc.reduce([make(rank) for rank in range(SIZE)], op, weights=weights)
+    options["weight"] = None if weights is None else weights[RANK]
+    own = make(RANK)
+    first = tc.mpi.all_reduce(own, op, **options)
+    assert_same_bits(own, make(RANK))
+    out = own if in_place else map_leaves(np.zeros_like, want)
+    assert tc.mpi.all_reduce(own, op, out=out, **options) is out
+    assert_same_bits(out, want)
+    assert_same_bits(first, want)
+
+
+@check
+def every_op_dtype_and_layout():
+    for op, shift in itertools.product(["sum", "min", "max", "prod"], [0, 2]):
+        like_reduce(lambda rank, shift=shift: mixed_tree(rank, way=(rank + shift) % 4), op)
+    like_reduce(lambda rank: mixed_tree(rank, "f2 f4 c16", rank % 4), "mean")
+    like_reduce(lambda rank: mixed_tree(rank, "i4 ? f2"), "mean", in_place=False)
+    like_reduce(lambda rank: np.arange(9) == rank, "max")
+
+
+@check
+def chunks_of_any_length():
+    small = {"CHUNK_BYTES": 96, "MIN_SLICE_BYTES": 8, "WHOLE_BYTES": 0}
+    sizes = [1, 2, 3, 11, 12, 13, 23, 24, 25, 97]
+    with mock.patch.multiple(_exchange, **small):
+        like_reduce(
+            lambda rank: [np.random.default_rng(rank).standard_normal(n) for n in sizes],
+            packer=tc.AggregateSmallTensorsPacker(16, 2),
+        )
+    like_reduce(lambda rank: np.random.default_rng(rank).standard_normal(700_001, np.float32))
+    with mock.patch.object(_channel, "MAX_MESSAGE_BYTES", 30_001):
+        got = tc.mpi.all_gather(np.arange(20_000) + 20_000 * RANK, 0)
+    assert_same_bits(got, np.arange(20_000 * SIZE))
+
+
+@check
+def out_is_filled_even_if_it_overlaps_the_input():
+    memory = np.arange(400_001.0)
+    tc.mpi.all_reduce(memory[:-1], out=memory[1:])
+    assert_same_bits(memory[1:], SIZE * np.arange(400_000.0))
+    foreign = array.array("d", [RANK, 1])
+    tc.mpi.all_reduce([foreign], out=[foreign])
+    assert list(foreign) == [sum(range(SIZE)), SIZE]
+
+
+@check
+def in_place_sends_large_leaves_from_where_they_are_and_small_ones_together():
+    tree = [np.ones(50_000), *np.ones((100, 8))]
+    with mock.patch.object(_reduction, "exchange", wraps=_reduction.exchange) as exchange:
+        tc.mpi.all_reduce(tree, out=tree)
+    (bucket, _), (source, target) = exchange.call_args.args[1]
+    assert bucket.size == 800
+    assert source is target is tree[0]
+
+
+@check
+def arrival_order_changes_nothing():
+    time.sleep(0.005 * (LAST - RANK))
+    like_reduce(lambda rank: mixed_tree(rank, "f4"))
+
+
+@check
+def weights():
+    for scale in (1, 0.37, 1e-60, 1e60):
+        each = [scale * (rank + 1) for rank in range(SIZE)]
+        like_reduce(lambda rank: mixed_tree(rank, "f2 f4 f8 bfloat16"), "mean", each)
+    like_reduce(lambda rank: mixed_tree(rank, "i8 f4"), "sum", [r - 2 for r in range(SIZE)])
+    only_last = [0] * LAST + [3]
+    like_reduce(lambda rank: np.full(3, -0.0 if rank == LAST else np.nan), "mean", only_last)
+    like_reduce(lambda rank: np.full(3, np.nan), "sum", [0] * SIZE)
+    assert tc.mpi.all_reduce(np.float16(60000), "mean", weight=8) == 60000
+    with pytest.raises(tc.InvalidArgumentError, match="must not be all 0"):
+        tc.mpi.all_reduce(1.0, "mean", weight=0)
+
+
+@check
+def none_and_sparse_leaves():
+    def make(rank):
+        rows = tc.IndexedSlices(
+            [rank, 1, 1][: rank + 1], np.full((min(rank + 1, 3), 2), 0.1), (6, 2)
+        )
+        return {
+            "sometimes": np.array([-0.0, 1.5], np.float16) if rank == LAST else None,
+            "sparse": rows if rank != 1 else None,
+            "mixed": rows if rank else np.ones((6, 2)),
+            "dense": np.arange(3.0) * rank,
+        }
+
+    for op, each in [("sum", None), ("mean", [rank + 1 for rank in range(SIZE)])]:
+        want = tc.reduce([make(rank) for rank in range(SIZE)], op, weights=each)
+        assert_same_bits(tc.mpi.all_reduce(make(RANK), op, weight=each and each[RANK]), want)
+
+
+class Reversing(tc.Packer):
+    calls = 0
+
+    def pack(self, grouped, out=None):
+        self.calls += 1
+        return [values[::-1] for values in grouped], None
+
+    def unpack(self, packed, info, out=None):
+        return [values[::-1] for values in packed]
+
+
+@check
+def a_users_packer():
+    packer = Reversing()
+    like_reduce(lambda rank: mixed_tree(rank, "f2 i4"), packer=packer)
+    like_reduce(lambda rank: mixed_tree(rank, "f2 f8"), "mean", [2] * SIZE, packer=packer)
+    assert packer.calls == 4
+
+
+@check
+def broadcast_and_all_gather():
+    pair = collections.namedtuple("Pair", "a b")
+
+    def make(rank):
+        dates = np.arange(rank).astype("M8[s]")
+        return pair(np.full((rank, 9000), rank + 0.5).T, {"dates": dates, "none": None})
+
+    got = tc.mpi.broadcast(make(RANK) if RANK == LAST else None, LAST)
+    assert_same_bits([got.a, got.b], list(make(LAST)))
+    got.a[...] = 0
+    own = mixed_tree(RANK, way=2)
+    assert tc.mpi.broadcast(own, out=own) is own
+    assert_same_bits(own, mixed_tree(0))
+
+    got = tc.mpi.all_gather(make(RANK), pair(1, {"dates": 0, "none": 0}))
+    trees = [make(rank) for rank in range(SIZE)]
+    assert_same_bits(got.a, np.concatenate([tree.a for tree in trees], 1))
+    assert_same_bits(got.b["dates"], np.concatenate([tree.b["dates"] for tree in trees]))
+    assert list(tc.mpi.all_gather(memoryview(bytes([RANK])), 0)) == list(range(SIZE))
+
+
+@check
+def any_communicator():
+    for _ in range(3):
+        half = WORLD.Split(RANK % 2)
+        assert tc.mpi.all_reduce(RANK, comm=half) == sum(range(RANK % 2, SIZE, 2))
+        half.Free()
+    assert tc.mpi.all_reduce(RANK, comm=MPI.COMM_SELF) == RANK
+    for comm in (half, "world"):
+        with pytest.raises(tc.InvalidArgumentError, match="intracommunicator"):
+            tc.mpi.all_reduce(1, comm=comm)
+
+
+@check
+def the_users_messages_are_left_alone():
+    request = WORLD.irecv()
+    tc.mpi.all_reduce(np.ones(50_000))
+    WORLD.send("mine", (RANK + 1) % SIZE)
+    assert request.wait() == "mine"
+
+
+@check
+def a_refusal_on_one_rank_is_raised_on_all_with_nothing_written():
+    frozen = np.broadcast_to(1.0, 3)
+    own = [np.ones(50_000), np.ones(3)]
+    for options, message in [
+        ({"op": "median"}, "op must be"),
+        ({"weight": np.nan}, "finite"),
+        ({"packer": "fast"}, "expected a Packer"),
+        ({"out": [own[0], frozen]}, r"out at \[1\].*read-only"),
+        ({"out": [own[0], np.ones(4)]}, r"out at \[1\]: expected shape \(3,\)"),
+        ({"out": [own[0], own[0][:3]]}, "overlaps"),
+        ({"tree": [own[0], np.array([None] * 3)]}, "object"),
+        ({"tree": [own[0], np.ones(3, bool)], "out": None}, "bools"),
+    ]:
+        with pytest.raises(tc.InvalidArgumentError, match=message) as caught:
+            tc.mpi.all_reduce(**{"tree": own, "out": own, **(options if RANK == LAST else {})})
+        assert RANK == LAST or f"rank {LAST}" in caught.value.__notes__[-1]
+        assert all((leaf == 1).all() for leaf in own)
+    with pytest.raises(tc.InvalidArgumentError, match="root must be"):
+        tc.mpi.broadcast(1, SIZE if RANK == LAST else 0)
+
+
+@check_on_several
+def different_trees_name_the_leaf_and_the_ranks():
+    x = np.ones(2)
+    for odd, message in [
+        ({"a": x, "b": np.ones(3)}, rf"\['b'\] on rank {LAST}: .*\(2,\).* rank 0, got \(3,\)"),
+        ({"a": x, "b": x.astype("i8")}, r"\['b'\].*float64.*int64"),
+        ({"a": x, "c": x}, rf"rank 0 has a leaf at tree\['b'\], and rank {LAST} has none"),
+        ({"a": x, "b": None}, "None counts as zeros only"),
+    ]:
+        with pytest.raises(tc.TowerMismatchError, match=message):
+            tc.mpi.all_reduce(odd if RANK == LAST else {"a": x, "b": x}, "max")
+    with pytest.raises(tc.TowerMismatchError, match=r"a tuple of 1 on rank 0, and a list"):
+        tc.mpi.all_reduce([x] if RANK else (x,))
+    with pytest.raises(tc.TowerMismatchError, match="different buckets"):
+        tc.mpi.all_reduce([x, x], packer=tc.AggregateSmallTensorsPacker(max_groups=RANK + 1))
+    with pytest.raises(tc.InvalidArgumentError, match="rank 1"):
+        tc.mpi.all_gather(np.ones((1, RANK + 1)), 0)
+
+
+@check_on_several
+def different_calls():
+    call = tc.mpi.broadcast if RANK else tc.mpi.all_reduce
+    with pytest.raises(tc.TowerMismatchError, match=r"(?s)rank 0: .*all_reduce.*rank 1: .*broadc"):
+        call(1.0)
+    with pytest.raises(tc.TowerMismatchError, match="weight"):
+        tc.mpi.all_reduce(1.0, weight=RANK or None)
+
+
+@check
+def docstring_examples():
+    """The other doctests skip these, so as not to start MPI in pytest's process."""
+    for name in tc.mpi.__all__ if SIZE == 1 else ():
+        text = getattr(tc.mpi, name).__doc__.replace("# doctest: +SKIP", "")
+        test = doctest.DocTestParser().get_doctest(text, {"tc": tc, "np": np}, name, None, 0)
+        assert tuple(doctest.DocTestRunner().run(test)) == (0, 1)

@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import pytest
+from support.ranks import launch
+
+PROGRAM = str(Path(__file__).with_name("run_checks.py"))
+
+
+@pytest.mark.parametrize(
+    ("num_ranks", "parts"),
+    [
+        (2, "strategy"),
+        (3, "functions"),
+        pytest.param(1, "functions strategy", marks=pytest.mark.slow),
+        pytest.param(2, "functions", marks=pytest.mark.slow),
+        pytest.param(3, "strategy", marks=pytest.mark.slow),
+        pytest.param(4, "functions strategy", marks=pytest.mark.slow),
+        pytest.param(5, "functions strategy", marks=pytest.mark.slow),
+    ],
+)
+def test_every_check_passes_on_every_rank(num_ranks, parts, tmp_path):
+    status, output = launch(num_ranks, PROGRAM, *parts.split(), cwd=tmp_path)
+    assert status == 0, output
+    assert all(f"rank {rank} passed" in output for rank in range(num_ranks)), output
+
+
+@pytest.mark.huge
+def test_more_elements_than_an_mpi_count_can_hold():
+    program = """
+import numpy as np
+import towercore as tc
+
+values = np.ones(2**31 + 5, np.int8)
+tc.mpi.all_reduce(values, out=values)
+assert values.min() == values.max() == 2
+"""
+    status, output = launch(2, "-c", program)
+    assert status == 0, output

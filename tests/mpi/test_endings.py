@@ -1,0 +1,116 @@
+"""Jobs that go wrong end with a message and a status, and leave no process behind."""
+
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from support.ranks import launch
+
+START = """
+import os, signal, sys, threading, time
+import numpy as np
+import towercore as tc
+from mpi4py import MPI
+
+strategy = tc.mpi.MPIStrategy(devices=2)
+rank = strategy.rank
+open(f"{os.getpid()}.pid", "w").close()
+MPI.COMM_WORLD.Barrier()
+
+def step(action):
+    if rank == 1:
+        action()
+    tc.current_tower_context().barrier()
+"""
+
+ENDINGS = {
+    "a tower raises": ("strategy.for_each_tower(step, lambda: 1 / 0)", "ZeroDivisionError"),
+    "a rank raises beside a live thread": (
+        """
+threading.Thread(target=time.sleep, args=(999,)).start()
+1 / (rank - 1)
+MPI.COMM_WORLD.Barrier()
+""",
+        "ZeroDivisionError",
+    ),
+    "a rank is killed": (
+        "strategy.for_each_tower(step, lambda: os.kill(os.getpid(), signal.SIGKILL))",
+        "(?i)killed|signal 9",
+    ),
+    "a rank exits": ("sys.exit() if rank else tc.mpi.all_reduce(1)", "rank 1 exited"),
+    "the trees differ": ("tc.mpi.all_reduce({'w': np.ones(rank + 1)})", r"\['w'\] on rank 1"),
+    "a tower is stuck": (
+        """
+strategy = tc.mpi.MPIStrategy(devices=1, timeout=1)
+strategy.for_each_tower(step, lambda: time.sleep(999))
+""",
+        "the timeout of 1 s expired",
+    ),
+    "a timeout is caught": (
+        """
+time.sleep(999 * rank)
+try:
+    tc.mpi.all_reduce(1, timeout=0.1)
+except tc.TowerTimeoutError:
+    try:
+        tc.mpi.all_reduce(1)
+    except tc.ContextError as error:
+        print(error, flush=True)
+""",
+        "out of step for good.*all_reduce",
+    ),
+    "a wait is interrupted": (
+        """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+time.sleep(999 * rank)
+threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+tc.mpi.all_reduce(1)
+""",
+        "KeyboardInterrupt",
+    ),
+}
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_the_job_ends(name, tmp_path):
+    program, message = ENDINGS[name]
+    status, output = launch(2, "-c", START + program, cwd=tmp_path)
+    assert status != 0, output
+    assert re.search(message, output), output
+    pids = [path.stem for path in tmp_path.glob("*.pid")]
+    assert len(pids) == 2
+    deadline = time.monotonic() + 20
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline, "a rank was left behind"
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize("ending", ["time.sleep(0.3 * rank)", "MPI.Finalize()"])
+def test_a_good_job_ends_quietly(ending, tmp_path):
+    status, output = launch(2, "-c", START + ending, cwd=tmp_path)
+    assert status == 0, output
+    assert "towercore" not in output
+
+
+def test_import_does_not_start_mpi_and_the_error_says_what_to_install():
+    program = """
+import sys
+import towercore as tc
+assert "mpi4py" not in sys.modules
+sys.modules["mpi4py"] = None
+tc.mpi.all_reduce(1)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=60
+    )
+    assert re.search(r"TowercoreError: .*towercore\[mpi\].*pip install mpich", done.stderr)
