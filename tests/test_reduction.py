@@ -223,7 +223,7 @@ class TestAliasing:
     def test_tied_weights_are_refused_in_place(self):
         trees = [{"a": x, "b": x, "0": None} for x in (np.ones(2), np.ones(2))]
         assert tc.reduce(trees)["b"].tolist() == [2, 2]
-        with refused("the out of input 0 at ['a'] overlaps the out of input 0 at ['b']"):
+        with pytest.raises(tc.InvalidArgumentError, match=r"'a'] overlaps the out of .*'b']"):
             tc.all_reduce(trees, out=trees)
         assert trees[0]["a"].tolist() == [1, 1]
 

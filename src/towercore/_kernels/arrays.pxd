@@ -30,8 +30,8 @@ cdef bint same_dtype(cnp.dtype a, cnp.dtype b) except -1
 cdef int check_fit(cnp.ndarray array, cnp.dtype dtype, int ndim,
                    const cnp.npy_intp *shape) except -1
 cdef bint same_view(const tc_array *a, const tc_array *b) noexcept
-cdef tuple find_overlap(Table written, Table read, const char *harmless, Py_ssize_t written_per_group,
-                        Py_ssize_t read_per_group)
+cdef tuple find_overlap(Table written, Table read, const char *harmless,
+                        Py_ssize_t written_per_group, Py_ssize_t read_per_group)
 cdef int copy_table(Table targets, Table sources, Py_ssize_t first_target,
                     Py_ssize_t first_source) except -1
 cpdef Py_ssize_t as_integer(value, str name) except? -1

@@ -29,7 +29,8 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef cnp.ndarray read(value):
     """Any array as a NumPy array. The caller adds its name to the error."""
-    if cnp.PyArray_CheckExact(value) and not PyDataType_REFCHK(cnp.PyArray_DESCR(<cnp.ndarray>value)):
+    if (cnp.PyArray_CheckExact(value)
+            and not PyDataType_REFCHK(cnp.PyArray_DESCR(<cnp.ndarray>value))):
         return <cnp.ndarray>value
     return to_array(value)
 
@@ -90,7 +91,8 @@ cdef int check_fit(cnp.ndarray array, cnp.dtype dtype, int ndim,
     if not fits:
         expected = tuple([shape[d] for d in range(ndim)])
         raise InvalidArgumentError(f"expected shape {expected}, got {(<object>array).shape}")
-    if cnp.PyArray_DESCR(array) != <cnp.PyArray_Descr *>dtype and not same_dtype(array.descr, dtype):
+    if (cnp.PyArray_DESCR(array) != <cnp.PyArray_Descr *>dtype
+            and not same_dtype(array.descr, dtype)):
         raise InvalidArgumentError(f"expected dtype {dtype}, got {array.descr}")
     return 0
 
@@ -200,7 +202,8 @@ cdef tuple find_overlap(Table written, Table read, const char *harmless,
     try:
         for i in range(total):
             item = written.items + i if i < written.count else read.items + (i - written.count)
-            if item.ndim >= 0 and not (harmless and harmless[i]) and tc_span_of(item, spans + count):
+            if (item.ndim >= 0 and not (harmless and harmless[i])
+                    and tc_span_of(item, spans + count)):
                 spans[count].id = <uint32_t>i
                 spans[count].written = i < written.count
                 count += 1

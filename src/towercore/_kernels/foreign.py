@@ -72,4 +72,6 @@ def _torch_bfloat16(tensor: Any) -> NDArray[Any]:
         import ml_dtypes
     except ImportError:
         raise InvalidArgumentError("bfloat16 needs the ml_dtypes package") from None
-    return np.asarray(tensor.view(sys.modules["torch"].int16)).view(ml_dtypes.bfloat16)
+    bits = np.asarray(tensor.view(sys.modules["torch"].int16))
+    array: NDArray[Any] = bits.view(ml_dtypes.bfloat16)
+    return array

@@ -84,8 +84,8 @@ cdef class Allocator:
             return <cnp.ndarray>PyArray_NewFromDescr(<PyTypeObject *>cnp.ndarray, dtype, ndim,
                                                      shape, strides, NULL, 0, NULL)
         if self.shared is None or self.used + nbytes > self.shared.pages.bytes:
-            doubled = 0 if self.shared is None else min(2 * self.shared.pages.bytes, POOL_BYTES)
-            self.shared = self.block(max(<size_t>nbytes, <size_t>doubled))
+            doubled = 0 if self.shared is None else 2 * self.shared.pages.bytes
+            self.shared = self.block(max(<size_t>nbytes, min(<size_t>doubled, <size_t>POOL_BYTES)))
             self.used = 0
         cdef char *data = self.shared.data + self.used
         self.used += (nbytes + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES

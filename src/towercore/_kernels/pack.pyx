@@ -119,7 +119,8 @@ cdef class Transfer:
         cdef Py_ssize_t index = 0, first = self.buffer_table.count
         cdef Entry *entry
         cdef cnp.ndarray array
-        for array in read_buffers(plan, self.buffers[device], self.buffer_label, device, self.packing):
+        for array in read_buffers(plan, self.buffers[device], self.buffer_label, device,
+                                  self.packing):
             self.buffer_table.add(array)
         try:
             for index in range(plan.num_values):
@@ -195,7 +196,7 @@ cdef class Transfer:
         cdef const tc_array *buffer
         for i in range(buffers.count):
             buffer_marks[i] = False
-        for i in range(len(self.values)):
+        for _ in range(len(self.values)):
             for index in range(self.plan.num_values):
                 if self.plan.entries[index].buffer >= 0:
                     value, buffer = values.items + at, buffers.items + self.buffer_of[at]
@@ -214,7 +215,8 @@ cdef class Transfer:
         else:
             found = find_overlap(values, buffers, self.harmless, 0, 0)
         if found is not None:
-            raise InvalidArgumentError(f"{self.name_at(found[0])} overlaps {self.name_at(found[1])}")
+            raise InvalidArgumentError(
+                f"{self.name_at(found[0])} overlaps {self.name_at(found[1])}")
         return 0
 
     cdef int run(self, bint into_out) except -1:
@@ -399,7 +401,8 @@ def unpack_grouped(packed, info, out):
         fill_plan(plan, devices, "packed")
     else:
         plan = as_plan(info, False)
-        devices = as_lists(packed, "packed", -1, len(plan.buffer_sizes) + len(passing_indices(plan)))
+        devices = as_lists(packed, "packed", -1,
+                           len(plan.buffer_sizes) + len(passing_indices(plan)))
     if out is None:
         return [views(plan, devices[device], "packed", device) for device in range(len(devices))]
     for at, index in enumerate(passing_indices(plan), len(plan.buffer_sizes)):

@@ -44,7 +44,8 @@ cdef class PackInformation:
         cdef Entry *entry = self.entries + self.num_values
         cdef void *grown
         cdef int d
-        entry[0] = Entry(-1, 0, 1, self.shapes_used, ndim, (entry - 1).dtype if self.num_values else 0)
+        entry[0] = Entry(-1, 0, 1, self.shapes_used, ndim,
+                         (entry - 1).dtype if self.num_values else 0)
         self.num_values += 1
         if ndim < 0:
             return 0

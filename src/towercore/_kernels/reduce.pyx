@@ -126,7 +126,8 @@ cdef class Reduction:
     cdef int read_weights(self, weights) except -1:
         cdef double total = 0, weight
         if self.r.op > TC_MEAN:
-            raise InvalidArgumentError(f"only a sum or a mean takes weights, not {OPS[self.r.op]!r}")
+            raise InvalidArgumentError(
+                f"only a sum or a mean takes weights, not {OPS[self.r.op]!r}")
         try:
             listed = None if isinstance(weights, (dict, set, bytes)) else list(weights)
         except TypeError:

@@ -286,7 +286,8 @@ cdef Structure walk(node, list leaves, Walk *state, int depth):
         return leaf
     for d in range(depth):
         if state.ancestors[d] == <PyObject *>node:
-            raise InvalidArgumentError(f"the tree contains itself: {describe(node)} is its own part")
+            raise InvalidArgumentError(
+                f"the tree contains itself: {describe(node)} is its own part")
     if depth == MAX_DEPTH:
         raise InvalidArgumentError(f"the tree is nested more than {MAX_DEPTH} deep")
     state.ancestors[depth] = <PyObject *>node

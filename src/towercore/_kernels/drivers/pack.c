@@ -29,12 +29,13 @@ static tc_status plan(size_t num_values, const tc_array *values, const size_t *b
             continue;
         if (__builtin_add_overflow(bytes, count * value->itemsize, &bytes))
             return TC_TOO_LARGE;
-        transfers[n++] = packing ? (tc_transfer){slot, value->data, value->shape, NULL,
-                                                 value->strides, step, size, value->itemsize, bytes,
-                                                 value->ndim, swap}
-                                 : (tc_transfer){value->data, slot, value->shape, value->strides,
-                                                 NULL, size, step, value->itemsize, bytes,
-                                                 value->ndim, swap};
+        transfers[n++] =
+            packing ? (tc_transfer){slot,           value->data, value->shape, NULL,
+                                    value->strides, step,        size,         value->itemsize,
+                                    bytes,          value->ndim, swap}
+                    : (tc_transfer){value->data, slot,        value->shape, value->strides,
+                                    NULL,        size,        step,         value->itemsize,
+                                    bytes,       value->ndim, swap};
     }
     for (size_t b = 0; b < num_buffers; b++)
         if (used[b] != (size_t)buffers[b].shape[0])

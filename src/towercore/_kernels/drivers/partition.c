@@ -203,8 +203,12 @@ static tc_status run(const tc_team *team, const tc_array *whole, int num_axes, c
     if (!whole || !parts || num_axes < 0 || num_axes > TC_MAX_DIMS ||
         (num_axes && (!axes || !num_splits)))
         return TC_INVALID_ARGUMENT;
-    grid g = {.whole = whole, .parts = parts, .axes = axes, .num_splits = num_splits,
-              .num_axes = num_axes, .splitting = splitting};
+    grid g = {.whole = whole,
+              .parts = parts,
+              .axes = axes,
+              .num_splits = num_splits,
+              .num_axes = num_axes,
+              .splitting = splitting};
     tc_status status;
     if ((status = tc_count(whole, &g.bytes)) || (status = check_axes(&g)) ||
         (status = check_parts(&g)))

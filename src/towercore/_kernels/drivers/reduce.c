@@ -30,9 +30,18 @@ static tc_status describe(const job *j, size_t index, tc_leaf *leaf) {
     const tc_reduce_loops *loops = tc_active->reduce;
     const tc_combine by_op[] = {loops[work].add, loops[work].add, loops[work].min, loops[work].max,
                                 loops[work].multiply};
-    *leaf = (tc_leaf){r->inputs + index * r->num_inputs, r->outputs + index * r->num_outputs,
-                      r->num_inputs, r->num_outputs, 0, j->weights, j->divisor, loops + input,
-                      loops + work, loops + output, by_op[r->op], false};
+    *leaf = (tc_leaf){r->inputs + index * r->num_inputs,
+                      r->outputs + index * r->num_outputs,
+                      r->num_inputs,
+                      r->num_outputs,
+                      0,
+                      j->weights,
+                      j->divisor,
+                      loops + input,
+                      loops + work,
+                      loops + output,
+                      by_op[r->op],
+                      false};
     bool converts = output == work || (is_half(output) && work == TC_FLOAT32);
     return leaf->combine && converts ? TC_OK : TC_UNSUPPORTED;
 }

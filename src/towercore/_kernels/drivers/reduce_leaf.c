@@ -41,11 +41,11 @@ static bool locate(const walk *w, const tc_array *a, size_t alignment, char *buf
     ptrdiff_t row = stride(w, a, w->dims[w->ndim - 2].axis);
     ptrdiff_t col = w->cols == 1 ? size : stride(w, a, w->dims[w->ndim - 1].axis);
     if (col == size) /* each row is one run */
-        *b = (tc_block){buffer, corner, 0, row_bytes, 0, row, 1, w->rows, (size_t)row_bytes,
+        *b = (tc_block){buffer,        corner, 0, row_bytes, 0, row, 1, w->rows, (size_t)row_bytes,
                         a->swap_bytes, false};
     else
-        *b = (tc_block){buffer, corner, row_bytes, size, row, col, w->rows, w->cols, a->itemsize,
-                        a->swap_bytes, false};
+        *b = (tc_block){buffer,  corner,  row_bytes,   size,          row,  col,
+                        w->rows, w->cols, a->itemsize, a->swap_bytes, false};
     return col == size && (w->rows == 1 || row == row_bytes) && !a->swap_bytes &&
            !((uintptr_t)corner & (alignment - 1));
 }
@@ -159,7 +159,8 @@ static bool continues(const walk *w, dim outer, dim inner) {
     return true;
 }
 
-/* Orders the dimensions as the first output's memory, and merges those that every operand allows. */
+/* Orders the dimensions as the first output's memory, and merges those that every operand allows.
+ */
 static void order_dims(walk *w) {
     const tc_array *out = w->leaf->outputs;
     dim sorted[TC_MAX_DIMS];
@@ -169,7 +170,8 @@ static void order_dims(walk *w) {
         if (out->shape[axis] == 1)
             continue;
         int at = count++;
-        for (; at && tc_abs(stride(w, out, sorted[at - 1].axis)) < tc_abs(stride(w, out, axis)); at--)
+        for (; at && tc_abs(stride(w, out, sorted[at - 1].axis)) < tc_abs(stride(w, out, axis));
+             at--)
             sorted[at] = sorted[at - 1];
         sorted[at] = (dim){(size_t)out->shape[axis], 0, axis};
     }
@@ -210,9 +212,11 @@ static void walk_strided(walk *w, size_t span, size_t begin, size_t end, size_t 
     size_t values = TILE_BYTES / w->leaf->work->itemsize;
     bool transposed = find_transpose(w);
     dim *rows = &w->dims[w->ndim - 2], *cols = rows + 1;
-    size_t tile_cols = TC_MIN(cols->extent, transposed ? values / TC_MIN(rows->extent, 32) : values);
+    size_t tile_cols =
+        TC_MIN(cols->extent, transposed ? values / TC_MIN(rows->extent, 32) : values);
     size_t tile_rows = TC_MIN(rows->extent, values / tile_cols);
-    size_t across = tc_ceil_div(cols->extent, tile_cols), down = tc_ceil_div(rows->extent, tile_rows);
+    size_t across = tc_ceil_div(cols->extent, tile_cols),
+           down = tc_ceil_div(rows->extent, tile_rows);
     size_t num_tiles = w->leaf->count / cols->extent / rows->extent * across * down;
     size_t last = tc_slice_at(end, total, num_tiles);
     for (size_t tile = tc_slice_at(begin, total, num_tiles); tile < last; tile++) {
@@ -231,9 +235,11 @@ static void walk_flat(walk *w, size_t span, size_t begin, size_t end, size_t tot
     const tc_leaf *leaf = w->leaf;
     const int shift = __builtin_ctzl(leaf->output->itemsize);
     /* Tiles are whole cache lines of the first output, and the same for any number of threads. */
-    size_t step = (leaf->stream ? TILE_BYTES : FLAT_TILE_BYTES) >> __builtin_ctzl(leaf->work->itemsize);
+    size_t step =
+        (leaf->stream ? TILE_BYTES : FLAT_TILE_BYTES) >> __builtin_ctzl(leaf->work->itemsize);
     size_t first = 0, last = leaf->count;
-    size_t lead = leaf->count <= step ? 0 : ((uintptr_t)leaf->outputs->data % TC_LINE_BYTES) >> shift;
+    size_t lead =
+        leaf->count <= step ? 0 : ((uintptr_t)leaf->outputs->data % TC_LINE_BYTES) >> shift;
     if (end - begin < total) {
         size_t num_tiles = tc_ceil_div(leaf->count + lead, step);
         first = tc_slice_at(begin, total, num_tiles) * step;

@@ -83,8 +83,13 @@ static void zero_block(const tc_block *b) {
 
 static void transfer_strided(const tc_transfer *t, size_t begin, size_t end, size_t bytes,
                              bool stream) {
-    tc_block block = {.dst = t->dst, .src = t->src ? t->src : t->dst, .rows = 1, .cols = 1,
-                      .size = t->itemsize, .swap_bytes = t->swap_bytes, .stream = stream};
+    tc_block block = {.dst = t->dst,
+                      .src = t->src ? t->src : t->dst,
+                      .rows = 1,
+                      .cols = 1,
+                      .size = t->itemsize,
+                      .swap_bytes = t->swap_bytes,
+                      .stream = stream};
     dim dims[TC_MAX_DIMS];
     int ndim = simplify(t, &block, dims);
     if (end - begin < bytes && !cut(&block, dims, ndim, begin, end, bytes))

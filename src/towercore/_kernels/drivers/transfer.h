@@ -8,7 +8,8 @@ typedef struct tc_transfer {
     char *dst;
     const char *src; /* NULL writes zeros */
     const ptrdiff_t *shape;
-    const ptrdiff_t *dst_strides, *src_strides; /* NULL for C order, with this step between values */
+    const ptrdiff_t *dst_strides,
+        *src_strides; /* NULL for C order, with this step between values */
     ptrdiff_t dst_step, src_step;
     size_t itemsize;
     size_t end; /* the bytes of this transfer and of all before it */

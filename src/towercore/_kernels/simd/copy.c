@@ -234,7 +234,8 @@ static void transpose(const tc_block *b) {
                 ptrdiff_t done = j < square_cols ? square_rows : 0;
                 prefetch(from, 16 * b->src_col, (size_t)(rows * size));
                 if (done && (j & (side - 1)) == 0)
-                    s->transpose(tile + j * size, tile_row, from, b->src_col, (size_t)(done / side));
+                    s->transpose(tile + j * size, tile_row, from, b->src_col,
+                                 (size_t)(done / side));
                 if (done < rows)
                     move(tile + done * tile_row + j * size, tile_row, from + done * b->src_row,
                          b->src_row, (size_t)(rows - done), b->size);
@@ -275,7 +276,8 @@ static void copy_row(const tc_block *b, char *dst, const char *src) {
     if (b->swap_bytes || b->size >= TC_NARROW_BYTES) {
         for (ptrdiff_t j = 0; j < (ptrdiff_t)b->cols; j++) {
             if (b->swap_bytes)
-                swap_run(dst + j * b->dst_col, src + j * b->src_col, b->size, (size_t)b->swap_bytes);
+                swap_run(dst + j * b->dst_col, src + j * b->src_col, b->size,
+                         (size_t)b->swap_bytes);
             else
                 copy_run(dst + j * b->dst_col, src + j * b->src_col, b->size, b->stream);
         }
