@@ -3,10 +3,11 @@ import threading
 
 import numpy as np
 import pytest
-from support.cells import CELLS, Leaky, assert_close, assert_same, both_ways
+from support.cells import CELLS, BoundLeaky, Leaky, assert_close, assert_same, both_ways
 
 import towercore as tc
 from towercore import nn
+from towercore.nn.cells import _fused, _stages
 
 pytestmark = pytest.mark.timeout(60)
 X = np.random.default_rng(0).standard_normal((40, 3, 4))
@@ -191,3 +192,55 @@ def test_a_trace_shows_each_cell_on_its_device():
     with tc.trace() as trace:
         both_ways(nn.RNN("rnn", nn.StackedCell(None, cells)), X)
     assert any("rnn/b (backward)" in line and "SIM:1" in line for line in str(trace).splitlines())
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("other", ["user", "pipeline", "fused"])
+def test_a_failing_direction_stops_the_other(other, phase, monkeypatch):
+    """The other direction is held in its first piece of work until the failure is known."""
+    started, cancelled, pieces = threading.Event(), threading.Event(), []
+
+    def fail(now):
+        if now == phase:
+            assert started.wait(20)
+            raise ZeroDivisionError("in a direction")
+
+    def hold(now):
+        if now == phase:
+            pieces.append(now)
+            started.set()
+            assert cancelled.wait(20)
+
+    def noting(stages, cancel, run=_stages.run_stages):
+        return run(stages, lambda: (cancel(), cancelled.set()))
+
+    monkeypatch.setattr(_stages, "run_stages", noting)
+    cell = Leaky("b", 4, hold)
+    if other == "pipeline":
+        cell = nn.StackedCell(None, [cell, nn.DeviceWrapper(None, Leaky("c", 4), "SIM:2")])
+    elif other == "fused":
+        cell, sweep = nn.GRUCell("b", 4), getattr(_fused, f"_{phase.title()}")
+        monkeypatch.setattr(_stages, "_ROWS_BETWEEN_CHECKS", 12)
+        monkeypatch.setattr(sweep, "_run", lambda *a, run=sweep._run: (hold(phase), run(*a)))
+    rnn = nn.BidirectionalRNN("rnn", *on_own_devices(Leaky("a", 4, fail), cell))
+    with pytest.raises(ZeroDivisionError, match="in a direction"):
+        both_ways(rnn, X)
+    assert len(pieces) == 1
+
+
+@pytest.mark.parametrize("steps", [0, 800])
+@pytest.mark.parametrize("kind", ["lstm_full", "gru_after"])
+def test_long_directions_on_two_devices_change_no_bit(kind, steps):
+    x = np.tile(X, (20, 1, 1))[:steps]
+
+    def run(wrap):
+        rnn = nn.BidirectionalRNN("rnn", *wrap(CELLS[kind]("a", 4), CELLS[kind]("b", 4)))
+        return both_ways(rnn, x, lengths=[steps, steps // 2, 0], resets=x[..., 0] > 1), rnn(x)
+
+    assert_same(run(on_own_devices), run(lambda *cells: cells))
+
+
+def test_step_backward_must_return_a_dict(monkeypatch):
+    monkeypatch.setattr(BoundLeaky, "step_backward", lambda _, saved, d, state: (d, state, None))
+    with pytest.raises(tc.InvalidArgumentError, match="rnn/a: expected a dict of gradients"):
+        both_ways(nn.RNN("rnn", Leaky("a", 4)), X)

@@ -8,13 +8,13 @@ import numpy as np
 
 from towercore._kernels.arrays import as_array
 from towercore._kernels.memory import empty
-from towercore.devices._worker import run_stages
 from towercore.nn._gradients import add_gradients
 from towercore.nn._layer import Layer, Mode, Pullback
 from towercore.nn._tuples import RNNTuple
 from towercore.nn.cells import _checks
 from towercore.nn.cells._bound import SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
+from towercore.nn.cells._stages import run_together
 from towercore.nn.cells._sweep import Array, Plan, Shape, Sweep, on_device
 
 
@@ -249,5 +249,5 @@ def _run_both(
     first, second = (set(cell._devices) - {None} for cell in cells)
     if first and second and first != second:
         stages = [(cell._device, run) for cell, run in zip(cells, directions, strict=True)]
-        return run_stages(stages, lambda: None)  # neither ever waits for the other
+        return run_together(stages)
     return [run() for run in directions]

@@ -1,5 +1,6 @@
 """Sweeps of the built-in cells, which run in the kernels with no Python for each step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from towercore.errors import InvalidArgumentError
 from towercore.nn._tuples import LSTMState
 from towercore.nn.cells import _checks
 from towercore.nn.cells._bound import SweepingCell
+from towercore.nn.cells._stages import steps_between_checks, stop_if_cancelled
 from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Sweep
 from towercore.nn.cells._weights import Weights
 
@@ -27,6 +29,19 @@ def _has_plain_rows(array: Array) -> bool:
 
 def _masks(masks: tuple[Array | None, ...], start: int, stop: int) -> list[Array | None]:
     return [None if mask is None else mask[start:stop] for mask in masks]
+
+
+def _in_pieces(
+    run: Callable[[int, Array, Array], None], start: int, source: Array, target: Array, order: int
+) -> None:
+    """A kernel cannot be stopped, so in a stage it gets a long chunk piece by piece."""
+    steps = steps_between_checks(source.shape[1])
+    if steps is None or not len(source):
+        run(start, source, target)
+        return
+    for at in range(0, len(source), steps)[::order]:
+        stop_if_cancelled()
+        run(start + at, source[at : at + steps], target[at : at + steps])
 
 
 class FusedCell(SweepingCell):
@@ -101,6 +116,9 @@ class _Forward(ForwardSweep):
         self.masks = (plan.active, plan.resets, plan.state_mask(cell.output_shape))
 
     def run(self, start: int, source: Array, target: Array) -> None:
+        _in_pieces(self._run, start, source, target, 1)
+
+    def _run(self, start: int, source: Array, target: Array) -> None:
         plan, kernel = self.plan, self.cell._weights.cell()
         if start == 0:
             ring = min(plan.steps, max(2, _RING_ROWS // max(1, plan.batch)))
@@ -136,6 +154,9 @@ class _Backward(Sweep):
         self._deltas: Array | None = None
 
     def run(self, start: int, source: Array, target: Array) -> None:
+        _in_pieces(self._run, start, source, target, -1)
+
+    def _run(self, start: int, source: Array, target: Array) -> None:
         forward, at, stop = self._forward, self._at, start + len(source)
         if self._deltas is None:
             self._deltas = forward.plan.sequence((at["delta_size"],))

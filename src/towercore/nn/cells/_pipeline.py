@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from towercore.devices._device import Device
-from towercore.devices._worker import run_stages
+from towercore.nn.cells._stages import run_together
 from towercore.nn.cells._sweep import Array, Plan, Shape, Sweep, on_device
 
 # Inference passes this many rows from cell to cell, which pays for reloading each one's weights.
@@ -116,9 +116,9 @@ class Chain:
                 elif not after.put(self._advance(indices, start + at, chunk, None)):
                     return
 
-        def cancel() -> None:
+        def wake() -> None:
             for channel in channels:
                 channel.close()
 
         ends = zip(groups, [None, *channels], [*channels, None], strict=True)
-        run_stages([(links[g[0]].device, partial(stage, g, a, b)) for g, a, b in ends], cancel)
+        run_together([(links[g[0]].device, partial(stage, g, a, b)) for g, a, b in ends], wake)

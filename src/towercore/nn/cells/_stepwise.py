@@ -11,6 +11,7 @@ from towercore.nn._gradients import add_gradients
 from towercore.nn._tuples import LSTMState
 from towercore.nn.cells import _checks
 from towercore.nn.cells._bound import BoundCell, SweepingCell
+from towercore.nn.cells._stages import stop_if_cancelled
 from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Shape, Sweep
 
 Rows = slice | Array
@@ -154,6 +155,7 @@ class _Forward(ForwardSweep):
     def run(self, start: int, source: Array, target: Array) -> None:
         cell, plan = self.cell, self.plan
         for step, x in enumerate(source, start):
+            stop_if_cancelled()
             rows, count = self.rows(step)
             if rows is not _ALL:
                 target[step - start] = 0
@@ -186,6 +188,7 @@ class _Backward(Sweep):
         forward = self._forward
         cell, dtype = forward.cell, forward.plan.dtype
         for step in reversed(range(start, start + len(source))):
+            stop_if_cancelled()
             rows, count = forward.rows(step)
             if rows is not _ALL:
                 target[step - start] = 0
@@ -195,6 +198,11 @@ class _Backward(Sweep):
             d_output = source[step - start, rows].copy()
             result = cell._cell.step_backward(forward.saved[step], d_output, d_state)
             dx, d_state, grads = _three(result, cell, "step_backward")
+            if not isinstance(grads, Mapping):
+                raise InvalidArgumentError(
+                    f"{cell._label}: expected a dict of gradients from step_backward, "
+                    f"empty if there are no parameters, got a {type(grads).__name__}"
+                )
             shape = (count, *cell._input_shape)
             target[step - start, rows] = _checks.gradient(dx, shape, dtype, cell._label, "dx")
             leaves = cell._flatten(d_state, count, dtype, "d_state")
