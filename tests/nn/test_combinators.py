@@ -120,3 +120,40 @@ def test_a_loss_on_the_state_alone():
 def test_refusals(call, message):
     with pytest.raises(tc.InvalidArgumentError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda layer: layer,
+        lambda layer: nn.Linear("before", 3) >> layer,
+        lambda layer: nn.Sequential("inner", [layer]),
+        lambda layer: (layer + nn.Linear("beside", 4)).map(sum, lambda _, d: [d, d]),
+    ],
+)
+def test_lengths_reach_an_rnn_inside_a_combinator(hide):
+    back = nn.RNN("back", nn.GRUCell("gru", 4), reverse=True)
+    hidden = hide(back.map(lambda result: result.output, lambda _, d: d))
+    model = nn.Sequential("model", [hidden, nn.RNN("top", nn.GRUCell("gru", 2))])
+    x = np.random.default_rng(0).standard_normal((6, 1, 3))
+    alone = model(x[:2]).output
+    np.testing.assert_allclose(model(x, lengths=[2]).output[:2], alone)
+    resets = np.arange(6)[:, None] == 2
+    result, pullback = model.vjp(x, resets=resets)
+    np.testing.assert_allclose(result.output[:2], alone)
+    dx, _ = pullback(np.concatenate([alone, np.zeros((4, 1, 2))]))
+    assert dx[:2].all()
+    assert not dx[2:].any()
+
+
+def test_a_keyword_that_no_layer_takes_is_refused():
+    model = nn.Linear("a", 2) >> nn.Linear("b", 2)
+    with pytest.raises(tc.InvalidArgumentError, match="lengths needs an RNN"):
+        model(np.ones((1, 1, 2)), lengths=[1])
+    with pytest.raises(tc.InvalidArgumentError, match="got initial_state=; a Sequential"):
+        model(np.ones((1, 1, 2)), initial_state=np.ones(2))
+
+
+def test_a_cell_without_a_driver_is_explained():
+    with pytest.raises(tc.InvalidArgumentError, match=r"model/gru: .* put it in a tc\.nn\.RNN"):
+        nn.Sequential("model", [nn.GRUCell("gru", 2)])(X)

@@ -33,8 +33,22 @@ def _pull(layer: Layer, pullback: Pullback, d_output: Any) -> tuple[Any, ...]:
     return pullback(d_output)
 
 
+def _for_each(owner: Layer, layers: Iterable[Layer], options: dict[str, Any]) -> list[Any]:
+    """The keywords of each layer: `lengths` and `resets` go to every one that holds an RNN."""
+    for keyword, value in options.items():
+        if keyword not in ("lengths", "resets"):
+            raise owner._error(
+                f"expected lengths or resets, got {keyword}=; a Sequential carries states"
+            )
+        if value is not None and not owner._takes_lengths():
+            raise owner._error(f"{keyword} needs an RNN among the layers")
+    return [options if options and layer._takes_lengths() else {} for layer in layers]
+
+
 class Compose(Layer):
     """``first >> second``: gives the whole output of one layer to the next.
+
+    `lengths` and `resets` go to the RNNs among them.
 
     Examples
     --------
@@ -47,12 +61,17 @@ class Compose(Layer):
         super().__init__(name)
         self.first, self.second = _members(self, (first, second))
 
-    def forward_without_context(self, input: Any, mode: Mode) -> Any:
-        return self.second.forward(self.first.forward(input, mode), mode)
+    def _takes_lengths(self) -> bool:
+        return self.first._takes_lengths() or self.second._takes_lengths()
 
-    def vjp_without_context(self, input: Any, mode: Mode) -> tuple[Any, Pullback]:
-        middle, first_pullback = self.first.vjp(input, mode)
-        output, second_pullback = self.second.vjp(middle, mode)
+    def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
+        first, second = _for_each(self, (self.first, self.second), options)
+        return self.second.forward(self.first.forward(input, mode, **first), mode, **second)
+
+    def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
+        first, second = _for_each(self, (self.first, self.second), options)
+        middle, first_pullback = self.first.vjp(input, mode, **first)
+        output, second_pullback = self.second.vjp(middle, mode, **second)
 
         def pullback(d_output: Any) -> tuple[Any, ...]:
             d_middle, more = _pull(self.second, second_pullback, d_output)
@@ -65,7 +84,8 @@ class Compose(Layer):
 class Concatenate(Layer):
     """``a + b + c``: runs layers on the same input, and returns the list of their outputs.
 
-    Its pullback takes a list of gradients, with None for an output that was not used.
+    Its pullback takes a list of gradients, with None for an output that was not used. `lengths` and
+    `resets` go to the RNNs among the layers.
 
     Examples
     --------
@@ -78,11 +98,17 @@ class Concatenate(Layer):
         super().__init__(name)
         self.layers = _members(self, layers)
 
-    def forward_without_context(self, input: Any, mode: Mode) -> Any:
-        return [layer.forward(input, mode) for layer in self.layers]
+    def _takes_lengths(self) -> bool:
+        return any(layer._takes_lengths() for layer in self.layers)
 
-    def vjp_without_context(self, input: Any, mode: Mode) -> tuple[Any, Pullback]:
-        outputs, pullbacks = zip(*[layer.vjp(input, mode) for layer in self.layers], strict=True)
+    def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
+        calls = zip(self.layers, _for_each(self, self.layers, options), strict=True)
+        return [layer.forward(input, mode, **given) for layer, given in calls]
+
+    def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
+        calls = zip(self.layers, _for_each(self, self.layers, options), strict=True)
+        results = [layer.vjp(input, mode, **given) for layer, given in calls]
+        outputs, pullbacks = zip(*results, strict=True)
 
         def pullback(d_output: Any) -> tuple[Any, ...]:
             if not isinstance(d_output, list | tuple) or len(d_output) != len(pullbacks):
@@ -116,6 +142,9 @@ class Map(Layer):
             raise layer._error(f"map takes functions, got fn={fn!r} and vjp={vjp!r}")
         self.layer, self._fn, self._fn_vjp = layer, fn, vjp
 
+    def _takes_lengths(self) -> bool:
+        return self.layer._takes_lengths()
+
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
         return self._fn(self.layer.forward(input, mode, **options))
 
@@ -145,6 +174,7 @@ class Sequential(Layer):
     With no RNN it returns the last layer's output. Otherwise it acts as an RNN: it takes
     `lengths`, `initial_state` and `resets`, returns ``RNNTuple(output, state)``, and its pullback
     takes `d_state` and `wrt_state`. The state of several RNNs is a tuple with an item for each.
+    An RNN inside `map`, ``>>`` or ``+`` gets `lengths` and `resets`, but its state is not carried.
 
     Examples
     --------
@@ -160,6 +190,9 @@ class Sequential(Layer):
         self.layers = _members(self, layers)
         self._num_rnns = sum(layer._recurrent for layer in self.layers)
         self._recurrent = self._num_rnns > 0
+
+    def _takes_lengths(self) -> bool:
+        return any(layer._takes_lengths() for layer in self.layers)
 
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
         return self._run(input, options, lambda layer, x, given: layer.forward(x, mode, **given))
@@ -198,19 +231,20 @@ class Sequential(Layer):
     def _run(
         self, x: Any, options: dict[str, Any], call: Callable[[Layer, Any, dict[str, Any]], Any]
     ) -> Any:
-        for keyword, value in options.items():
+        for keyword in options:
             if keyword not in ("lengths", "initial_state", "resets"):
                 raise self._error(f"expected lengths, initial_state or resets, got {keyword}=")
-            if value is not None and not self._recurrent:
-                raise self._error(f"{keyword} needs an RNN among the layers")
-        initial = self._split(options.get("initial_state"), "initial_state")
+        state = options.pop("initial_state", None)
+        if state is not None and not self._recurrent:
+            raise self._error("initial_state needs an RNN among the layers")
+        initial = self._split(state, "initial_state")
         states: list[Any] = []
-        for layer in self.layers:
+        for layer, given in zip(self.layers, _for_each(self, self.layers, options), strict=True):
             if layer._recurrent:
-                x, state = call(layer, x, {**options, "initial_state": initial[len(states)]})
+                x, state = call(layer, x, {**given, "initial_state": initial[len(states)]})
                 states.append(state)
             else:
-                x = call(layer, x, {})
+                x = call(layer, x, given)
         return RNNTuple(x, _join(states)) if states else x
 
     def _split(self, state: Any, label: str) -> list[Any]:

@@ -249,6 +249,10 @@ class Layer:
         others: Any = other if isinstance(other, list | tuple) else [other]
         return self.concatenate(*others)
 
+    def _takes_lengths(self) -> bool:
+        """Whether it takes `lengths` and `resets`, for itself or for an RNN inside it."""
+        return self._recurrent
+
     def _scope(self, dtype: np.dtype[Any] | None = None) -> Scope:
         """The layer's name scope, device and trace. Entering it again only sets the dtype."""
         return scope_of(self, dtype)

@@ -94,6 +94,11 @@ class RNNCell(Layer):
 
     def _call(self, input: Any, mode: Mode, keep: bool) -> tuple[RNNTuple, SweepingCell, Any]:
         label = self._label()
+        if isinstance(input, np.ndarray):
+            raise self._error(
+                "expected an RNNTuple(input, state), got an array; "
+                "to run a cell over a sequence, put it in a tc.nn.RNN"
+            )
         x, state = _checks.parts(input, 2, label, "an RNNTuple(input, state)")
         x = _checks.real_input(x, label, ("batch",))
         with self._scope(x.dtype), self._home():
