@@ -279,3 +279,11 @@ def test_a_save_cut_short_leaves_the_previous_file(saved, handler):
     else:
         assert "File too large" in result.stderr
         assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_pipe_is_not_replaced_by_a_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    model = tc.nn.Linear("fit", 2).build(np.ones((1, 3)))
+    with pytest.raises(tc.InvalidArgumentError, match="expected a regular file"):
+        tc.checkpoint.save(tmp_path / "pipe", model)
+    assert [entry.is_fifo() for entry in tmp_path.iterdir()] == [True]

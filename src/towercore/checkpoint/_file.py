@@ -95,6 +95,8 @@ def write(path: str, tensors: Mapping[str, NDArray[Any]], contents: dict[str, An
 
 def _replace(path: str, data: bytes) -> None:
     """At every moment, a power cut included, `path` is the whole old file or the whole new one."""
+    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+        raise InvalidArgumentError(f"{path}: expected a regular file, got a device, pipe or socket")
     folder, name = os.path.split(path)
     temporary = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.tmp")
     try:
