@@ -217,3 +217,18 @@ def test_an_inherited_strategy_works_after_a_fork():
                 assert os.waitpid(child, 0)[1] == 0
             print(work().values[0])
     """) == ["2", "2"]
+
+
+def test_an_optimizer_for_each_tower_is_explained():
+    model = tc.nn.Linear("fit", 1).build(np.ones((1, 2)))
+    optimizers = tc.PerDevice([tc.nn.SGD(model), tc.nn.SGD(model)])
+    with (
+        tc.MirroredStrategy(2, timeout=20) as strategy,
+        pytest.raises(tc.TowerMismatchError, match="all towers must use one optimizer"),
+    ):
+        strategy.for_each_tower(tc.nn.SGD.apply, optimizers, {})
+
+
+def test_sequential_must_be_a_bool():
+    with pytest.raises(tc.InvalidArgumentError, match="sequential must be True or False"):
+        tc.MirroredStrategy(2, sequential="no")

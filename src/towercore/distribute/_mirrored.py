@@ -10,6 +10,7 @@ from typing import Any
 
 from towercore._kernels.reduce import as_weight
 from towercore._kernels.sync import Event
+from towercore._kernels.threads import default_threads
 from towercore.devices import _blas
 from towercore.devices._device import Device
 from towercore.devices._layout import tower_devices, usable_cores
@@ -43,7 +44,7 @@ class _Crew:
         """A worker for each tower, started if need be."""
         for local, device in enumerate(self._devices if None in self.workers else ()):
             if self.workers[local] is None:
-                share = 0 if device.cpus else max(1, self.cores // len(self._devices))
+                share = 0 if device.cpus else max(1, default_threads() // len(self._devices))
                 name = f"towercore-tower-{self._tower_ids[local]}"
                 self.workers[local] = Worker(device, name, share, self.spin_seconds)
         return self.workers  # type: ignore[return-value]
@@ -173,6 +174,8 @@ class MirroredStrategy(ThreadedStrategy):
         sequential: bool = False,
     ) -> None:
         timeout = check_options(packer, timeout)
+        if sequential not in (True, False):
+            raise InvalidArgumentError(f"sequential must be True or False, got {sequential!r}")
         self._set_up_threads(Group(tower_devices(devices), packer), seed, timeout, sequential)
 
     def _configuration(self) -> dict[str, Any]:

@@ -162,6 +162,8 @@ class Run:
         for call in self._calls:
             if call is not first and (call is None or call[:2] != first[:2]):
                 lines = "\n  ".join(self._describe())
+                if all(other is not None and other.name == first.name for other in self._calls):
+                    lines += "\nThey look alike, but all towers must use one optimizer or function."
                 self.fail(TowerMismatchError(f"the towers made different calls:\n  {lines}"))
                 raise _Released
 
