@@ -20,7 +20,8 @@ def tensors(values):
 
 
 def tree_of(values, as_dict):
-    return {f"layer{i}": value for i, value in enumerate(values)} if as_dict else values
+    # A dict is packed in the order of its keys, which the padding makes that of the list.
+    return {f"layer{i:06}": value for i, value in enumerate(values)} if as_dict else values
 
 
 def spans_of(values):
