@@ -41,6 +41,22 @@ MPI.COMM_WORLD.Barrier()
         "(?i)killed|signal 9",
     ),
     "a rank exits": ("sys.exit() if rank else tc.mpi.all_reduce(1)", "rank 1 exited"),
+    "a rank finalizes": ("MPI.Finalize() if rank else tc.mpi.all_reduce(1)", "rank 1 exited"),
+    "one rank has no out for a leaf": (
+        """
+tree = [np.ones(2), None if rank else np.ones(2)]
+try:
+    tc.mpi.all_reduce(tree, out=tree)
+except tc.InvalidArgumentError as error:
+    if rank == 0 and tree[0][0] == 1:
+        raise RuntimeError(f"nothing was written: {error}") from None
+""",
+        r"nothing was written: out at \[1\]",
+    ),
+    "variables cannot be matched": (
+        "made = [tc.Variable(rank) for _ in range(rank + 1)]; strategy.for_each_tower(int)",
+        r"the ranks have made \[1, 2\] variables",
+    ),
     "the trees differ": ("tc.mpi.all_reduce({'w': np.ones(rank + 1)})", r"\['w'\] on rank 1"),
     "a tower is stuck": (
         """

@@ -265,7 +265,7 @@ _creation = threading.Lock()
 
 def _close(comm: Any, key: int, channel: Channel) -> None:
     """MPI calls this when the user frees the communicator."""
-    if not channel.broken:
+    if not channel.broken and channel in _channels:
         _channels.remove(channel)
         channel.broken = "the communicator was freed"
         if channel.comm is not None:
@@ -275,6 +275,7 @@ def _close(comm: Any, key: int, channel: Channel) -> None:
 def _say_farewell() -> None:
     """Match the agreement of any rank that still counts on this one."""
     channels = [channel for channel in _channels if channel.pid == os.getpid()]
+    _channels[:] = [channel for channel in _channels if channel not in channels]
     if not channels or not is_running():
         return
     for channel in channels:
@@ -289,8 +290,11 @@ def _say_farewell() -> None:
 
 @functools.cache
 def _attribute_key() -> Any:
+    mpi = library()
     atexit.register(_say_farewell)
-    return library().Comm.Create_keyval(delete_fn=_close)
+    # MPI.Finalize deletes the attributes of COMM_SELF first, while it can still communicate.
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: _say_farewell()), True)
+    return mpi.Comm.Create_keyval(delete_fn=_close)
 
 
 def channel_of(comm: Any) -> Channel:

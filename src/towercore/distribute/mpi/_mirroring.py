@@ -1,6 +1,7 @@
 """Gives new variables the values that they have on rank 0."""
 
 import gc
+import warnings
 import zlib
 
 import numpy as np
@@ -56,4 +57,13 @@ def mirror_variables(channel: Channel, call: str, since: int) -> int:
     ]
     arrays = channel.gather(call, [v._state.array for v in unequal if channel.rank == 0])[0]
     set_attributes([v._assignment(copy(array)) for v, array in zip(unequal, arrays, strict=True)])
+    for kind in kinds:
+        counts = [len(sums.get(kind, ())) for sums in by_rank]
+        if len(set(counts)) > 1 and sum(map(bool, counts)) > 1:
+            warnings.warn(
+                f"the ranks have made {counts} variables of name, shape and dtype {kind}, so "
+                "these cannot be given rank 0's values; give them names that tell them apart",
+                RuntimeWarning,
+                stacklevel=1,
+            )
     return serials.stop + 1

@@ -16,6 +16,7 @@ from towercore._kernels.trees import flatten
 from towercore.distribute.mpi._channel import Channel, digest_of
 from towercore.distribute.mpi._exchange import Pair, exchange
 from towercore.distribute.mpi._signature import (
+    Signature,
     all_arrays,
     dtype_of,
     read_leaves,
@@ -72,6 +73,10 @@ class RankReduction:
             )
         if refill:
             with channel.preparing(call):
+                if self._signature is not self._own:  # other ranks have leaves that this one lacks
+                    for out in outs or ():
+                        targets = self._structure.flatten(out, "out", lenient=True)
+                        self._check_out(targets, False, self._signature)
                 digest = self._fill_buckets(weights)
             if any(record.digest != digest for record in channel.agree(call, digest)):
                 raise _TowerValuesError("the ranks' packers made different buckets")
@@ -118,12 +123,12 @@ class RankReduction:
                 if in_place and not local
                 else self._structure.flatten(out, "out", lenient=True)
             )
-            self._check_out(targets, in_place)
+            self._check_out(targets, in_place, self._own)
             self._writes_input = len(trees) == 1 and (in_place or all(map(is_, targets, leaves)))
 
-    def _check_out(self, targets: list[Any], in_place: bool) -> None:
+    def _check_out(self, targets: list[Any], in_place: bool, own: Signature) -> None:
         """Refuse now, on all ranks, what this rank could not write after the exchange."""
-        own, structure = self._own, self._structure
+        structure = self._structure
         if not all_arrays(targets):
             targets = [None if isinstance(leaf, IndexedSlices) else leaf for leaf in targets]
         # Reducing one input into itself changes nothing, but checks that it can be written.
