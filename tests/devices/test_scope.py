@@ -91,6 +91,7 @@ def test_coroutines_may_leave_scopes_in_any_order(cores):
         ("/job:w/task:1/sim:2", "/task:0", "/job:w/task:0/device:SIM:2"),
         ("/sim:2", "/device:SIM:*", "/device:SIM:2"),
         ("/sim:2", "/device:*:5", "/device:SIM:5"),
+        ("/sim:2", "/cpu:*", "/device:CPU:0"),
         ("/job:w", "/cpu:*", "/job:w/device:CPU:0"),
         ("/cpu:0", tc.DeviceSpec(device_type="sim"), "/device:SIM:0"),
     ],

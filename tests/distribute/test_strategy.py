@@ -262,3 +262,8 @@ def test_collectives_are_refused_outside_their_tower(strategy):
             call()
     with pytest.raises(tc.ContextError, match="merge function cannot start it"):
         in_towers(strategy, lambda ctx: ctx.merge_call(lambda s: s.for_each_tower(print)))
+
+
+def test_a_simulated_tower_obeys_the_thread_limit():
+    with threadpoolctl.threadpool_limits(1), tc.MirroredStrategy(["/sim:0"]) as strategy:
+        assert strategy.for_each_tower(tc.get_num_threads).values == (1,)

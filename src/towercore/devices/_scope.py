@@ -32,7 +32,10 @@ def _merge(name: str, outer_labels: str, outer_name: str) -> tuple[str, str]:
     if name and "/" not in name and ":" not in name and name.upper() not in ("CPU", "NUMA", "SIM"):
         return outer_labels, name
     inner = DeviceSpec.parse(name)
-    spec = DeviceSpec.parse(outer_labels + outer_name * outer_name.startswith("/")).merge(inner)
+    outer = DeviceSpec.parse(outer_labels + outer_name * outer_name.startswith("/"))
+    if inner.device_type not in (None, outer.device_type):  # core 1 says nothing about node 1
+        outer = replace(outer, device_index=None)
+    spec = outer.merge(inner)
     labels = str(replace(spec, device_type=None, device_index=None))
     if inner.device_type is None and inner.device_index is None:
         return labels, ""
