@@ -1,4 +1,5 @@
-/* Splits pixels into their channels, averages those, and packs the results. No Python is involved. */
+/* Splits pixels into their channels, averages those, and packs the results. No Python is involved.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -26,8 +27,12 @@ int main(void) {
     check(tc_partition(&team, &image, 1, (int[]){1}, (size_t[]){3}, parts));
 
     tc_array mean = floats(grey, 2, channel_shape);
-    check(tc_reduce(&team, &(tc_reduction){.op = TC_MEAN, .num_leaves = 1, .num_inputs = 3,
-                                           .num_outputs = 1, .inputs = parts, .outputs = &mean,
+    check(tc_reduce(&team, &(tc_reduction){.op = TC_MEAN,
+                                           .num_leaves = 1,
+                                           .num_inputs = 3,
+                                           .num_outputs = 1,
+                                           .inputs = parts,
+                                           .outputs = &mean,
                                            .input_dtypes = (tc_dtype[]){TC_FLOAT32}}));
 
     tc_array values[] = {parts[0], mean}, buffer = floats(flat, 1, flat_shape);

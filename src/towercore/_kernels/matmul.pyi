@@ -12,5 +12,19 @@ class Panels:
     @property
     def padded_cols(self) -> int: ...
 
-def matmul(a: NDArray[Any], b: Panels, out: NDArray[Any], bias: NDArray[Any] | None = None, active: NDArray[Any] | None = None, flush: bool = False) -> None: ...
-def outer_sums(a: NDArray[Any], b: NDArray[Any], out: NDArray[Any], b_sums: NDArray[Any] | None = None, active: NDArray[Any] | None = None, flush: bool = False) -> None: ...
+def matmul(
+    a: NDArray[Any],
+    b: Panels,
+    out: NDArray[Any],
+    bias: NDArray[Any] | None = None,
+    active: NDArray[Any] | None = None,
+    flush: bool = False,
+) -> None: ...
+def outer_sums(
+    a: NDArray[Any],
+    b: NDArray[Any],
+    out: NDArray[Any],
+    b_sums: NDArray[Any] | None = None,
+    active: NDArray[Any] | None = None,
+    flush: bool = False,
+) -> None: ...

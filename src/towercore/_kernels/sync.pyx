@@ -104,6 +104,6 @@ cdef class Meeting:
 
 
 def set_attributes(list assignments not None):
-    """Make every (object, name, value) assignment, with no chance of a KeyboardInterrupt between."""
+    """Make every (object, name, value) assignment. No KeyboardInterrupt can come between."""
     for target, name, value in assignments:
         setattr(target, name, value)

@@ -40,7 +40,7 @@ typedef void (*tc_task)(void *job, int share, int num_shares);
 /* The threads that a call may use. A NULL team is the calling thread alone. */
 typedef struct tc_team {
     int num_threads; /* 0: one for each CPU, within OpenMP's limit */
-    int num_cpus; /* 0: the other threads run wherever the calling thread may */
+    int num_cpus;    /* 0: the other threads run wherever the calling thread may */
     const int *cpus;
     /* NULL for OpenMP. Otherwise your own pool: it calls `task` once for each share, in any order
      * and on any threads, and returns when all are done. */

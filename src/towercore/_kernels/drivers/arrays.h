@@ -41,7 +41,8 @@ static inline int tc_swap_between(const tc_array *a, const tc_array *b) {
 
 /* The first of `count` items whose end is past `position`. The ends never fall, and lie
  * `stride` bytes apart. */
-static inline size_t tc_find_item(const size_t *ends, size_t stride, size_t count, size_t position) {
+static inline size_t tc_find_item(const size_t *ends, size_t stride, size_t count,
+                                  size_t position) {
     size_t low = 0, high = count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;

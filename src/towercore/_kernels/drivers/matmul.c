@@ -18,7 +18,8 @@ typedef struct pack_job {
 /* Where a share of `cols` starts, in whole panels. */
 static size_t panel_start(const tc_real_loops *loops, size_t cols, int share, int num_shares) {
     size_t panels = tc_ceil_div(cols, loops->panel_cols);
-    return TC_MIN(cols, tc_share_start(panels, (size_t)share, (size_t)num_shares) * loops->panel_cols);
+    return TC_MIN(cols,
+                  tc_share_start(panels, (size_t)share, (size_t)num_shares) * loops->panel_cols);
 }
 
 static void pack_share(void *argument, int share, int num_shares) {
@@ -85,9 +86,15 @@ tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, siz
     char **list = list_rows(rows, a, c, &count);
     if (!list)
         return TC_NO_MEMORY;
-    product_job job = {rows, {.a = list, .c = list + rows->steps * rows->batch, .rows = count,
-                              .depth = depth, .cols = cols, .panels = panels, .panel_depth = depth,
-                              .bias = bias}};
+    product_job job = {rows,
+                       {.a = list,
+                        .c = list + rows->steps * rows->batch,
+                        .rows = count,
+                        .depth = depth,
+                        .cols = cols,
+                        .panels = panels,
+                        .panel_depth = depth,
+                        .bias = bias}};
     int shares = tc_team_shares(team, count * depth * cols, tc_tuning.products_per_thread);
     tc_team_run(team, shares, product_share, &job);
     free(list);
@@ -130,8 +137,9 @@ tc_status tc_outer_sums(const tc_team *team, const tc_rows *rows, tc_sequence a,
     tc_pages scratch = tc_pool_take((size_t)shares * TC_OUTER_SCRATCH_BYTES, place);
     tc_status status = list && scratch.data ? TC_OK : TC_NO_MEMORY;
     if (status == TC_OK) {
-        outer_job job = {rows, {list, list + rows->steps * rows->batch, 0, 0, count, a_cols, b_cols,
-                                c, c_row_bytes, b_sums, scratch.data}};
+        outer_job job = {rows,
+                         {list, list + rows->steps * rows->batch, 0, 0, count, a_cols, b_cols, c,
+                          c_row_bytes, b_sums, scratch.data}};
         tc_team_run(team, shares, outer_share, &job);
     }
     if (scratch.data)

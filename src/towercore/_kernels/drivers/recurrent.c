@@ -28,7 +28,9 @@ tc_cell_layout tc_layout_of(const tc_cell *cell) {
     bool lstm = cell->kind == TC_LSTM_CELL, basic = cell->kind < TC_LSTM_CELL;
     tc_cell_layout at = {.units = tc_ceil_div(cell->units, block) * block,
                          .outputs = tc_ceil_div(cell->outputs, block) * block,
-                         .num_gates = basic ? 1 : lstm ? 4 : 3};
+                         .num_gates = basic  ? 1
+                                      : lstm ? 4
+                                             : 3};
     size_t projection = cell->projected ? at.units + at.outputs : 0;
     at.h_in = (basic ? 1 : 4) * at.units;
     at.c_in = at.h_in + at.outputs;
@@ -68,7 +70,7 @@ typedef struct worker {
     range rows, units, outputs;
     gate *gate;
     size_t lanes, arrivals;
-    size_t step, count;       /* the current step, and how many of the group's rows are active */
+    size_t step, count; /* the current step, and how many of the group's rows are active */
     char **records, **h, **deltas; /* of those rows */
 } worker;
 
@@ -128,13 +130,15 @@ static void run_stage(const worker *w, tc_cell_stage stage) {
     for (size_t row = w->rows.first, i = 0; i < w->count; row++) {
         if (!is_active(w->job->u, w->step, row))
             continue;
-        char *record = w->records[i] + first, *deltas = w->job->backward ? w->deltas[i] + first : NULL;
+        char *record = w->records[i] + first,
+             *deltas = w->job->backward ? w->deltas[i] + first : NULL;
         tc_cell_row r = {w->units.count, at->units, record, deltas, record + at->h_in * w->size,
-                         NULL, NULL, NULL, NULL, cell->cell_clip};
+                         NULL,           NULL,      NULL,   NULL,   cell->cell_clip};
         if (!cell->projected)
             r.h = w->h[i] + first;
         else
-            r.h = deltas ? deltas + at->d_unprojected * w->size : record + at->unprojected * w->size;
+            r.h =
+                deltas ? deltas + at->d_unprojected * w->size : record + at->unprojected * w->size;
         if (cell->kind == TC_LSTM_CELL) {
             r.c_in = record + at->c_in * w->size;
             r.c = c_at(w, row);
@@ -168,10 +172,16 @@ static void project_inputs(worker *w, size_t first_step, size_t end_step) {
     }
     for (size_t g = 0; g < w->job->at.num_gates; g++) {
         size_t col = g * w->job->at.units + w->units.first;
-        multiply(w, (tc_product){.a = x, .c = w->records, .c_offset = col, .depth = cell->inputs,
-                                 .cols = w->units.count, .panels = cell->kernel,
-                                 .panel_depth = cell->inputs,
-                                 .bias = (const char *)cell->bias + col * w->size}, col, 0);
+        multiply(w,
+                 (tc_product){.a = x,
+                              .c = w->records,
+                              .c_offset = col,
+                              .depth = cell->inputs,
+                              .cols = w->units.count,
+                              .panels = cell->kernel,
+                              .panel_depth = cell->inputs,
+                              .bias = (const char *)cell->bias + col * w->size},
+                 col, 0);
     }
 }
 
@@ -209,11 +219,17 @@ static void take_state(const worker *w) {
 static void recur(const worker *w, size_t from, size_t gate, const char *bias) {
     const tc_cell *cell = w->job->cell;
     size_t units = w->job->at.units, first = w->units.first;
-    multiply(w, (tc_product){.a = w->records, .a_offset = from, .c = w->records,
-                             .c_offset = (bias ? 3 : gate) * units + first, .depth = cell->outputs,
-                             .cols = w->units.count, .panels = cell->recurrent,
-                             .panel_depth = cell->outputs,
-                             .bias = bias ? bias + first * w->size : NULL, .accumulate = !bias},
+    multiply(w,
+             (tc_product){.a = w->records,
+                          .a_offset = from,
+                          .c = w->records,
+                          .c_offset = (bias ? 3 : gate) * units + first,
+                          .depth = cell->outputs,
+                          .cols = w->units.count,
+                          .panels = cell->recurrent,
+                          .panel_depth = cell->outputs,
+                          .bias = bias ? bias + first * w->size : NULL,
+                          .accumulate = !bias},
              gate * units + first, 0);
 }
 
@@ -222,10 +238,16 @@ static void project_output(worker *w) {
     const tc_cell_layout *at = &w->job->at;
     size_t first = w->outputs.first;
     meet(w);
-    multiply(w, (tc_product){.a = w->records, .a_offset = at->unprojected, .c = w->records,
-                             .c_offset = at->unclipped + first, .depth = cell->units,
-                             .cols = w->outputs.count, .panels = cell->projection,
-                             .panel_depth = cell->units}, first, 0);
+    multiply(w,
+             (tc_product){.a = w->records,
+                          .a_offset = at->unprojected,
+                          .c = w->records,
+                          .c_offset = at->unclipped + first,
+                          .depth = cell->units,
+                          .cols = w->outputs.count,
+                          .panels = cell->projection,
+                          .panel_depth = cell->units},
+             first, 0);
     for (size_t i = 0; i < w->count; i++)
         w->loops->clip(w->h[i] + first * w->size, w->records[i] + (at->unclipped + first) * w->size,
                        cell->projection_clip, w->outputs.count);
@@ -268,10 +290,16 @@ static void step_forward(worker *w) {
 static void recur_backward(const worker *w, size_t from, size_t gate, char **c, size_t c_offset,
                            bool accumulate) {
     const tc_cell_layout *at = &w->job->at;
-    multiply(w, (tc_product){.a = w->deltas, .a_offset = from * at->units, .c = c,
-                             .c_offset = c_offset + w->outputs.first, .depth = w->job->cell->units,
-                             .cols = w->outputs.count, .panels = w->job->cell->recurrent,
-                             .panel_depth = at->num_gates * at->units, .accumulate = accumulate},
+    multiply(w,
+             (tc_product){.a = w->deltas,
+                          .a_offset = from * at->units,
+                          .c = c,
+                          .c_offset = c_offset + w->outputs.first,
+                          .depth = w->job->cell->units,
+                          .cols = w->outputs.count,
+                          .panels = w->job->cell->recurrent,
+                          .panel_depth = at->num_gates * at->units,
+                          .accumulate = accumulate},
              w->outputs.first, gate * at->units);
 }
 
@@ -285,10 +313,16 @@ static void project_backward(worker *w) {
                                 w->records[i] + (at->unclipped + first) * w->size,
                                 cell->projection_clip, w->outputs.count);
     meet(w);
-    multiply(w, (tc_product){.a = w->deltas, .a_offset = at->d_projected, .c = w->deltas,
-                             .c_offset = at->d_unprojected + w->units.first, .depth = cell->outputs,
-                             .cols = w->units.count, .panels = cell->projection,
-                             .panel_depth = cell->outputs}, w->units.first, 0);
+    multiply(w,
+             (tc_product){.a = w->deltas,
+                          .a_offset = at->d_projected,
+                          .c = w->deltas,
+                          .c_offset = at->d_unprojected + w->units.first,
+                          .depth = cell->outputs,
+                          .cols = w->units.count,
+                          .panels = cell->projection,
+                          .panel_depth = cell->outputs},
+             w->units.first, 0);
 }
 
 static void step_backward(worker *w) {
@@ -331,7 +365,9 @@ static size_t weights_per_step(const job *j) {
 static size_t count_groups(const job *j, size_t threads) {
     size_t batch = j->u->batch, weights = weights_per_step(j);
     bool worth_waiting = j->may_wait && weights * batch >= tc_tuning.products_per_thread / 8;
-    size_t min_rows = !worth_waiting ? 1 : weights * j->cell->itemsize > CACHED_WEIGHT_BYTES ? 24 : 3;
+    size_t min_rows = !worth_waiting                                      ? 1
+                      : weights * j->cell->itemsize > CACHED_WEIGHT_BYTES ? 24
+                                                                          : 3;
     size_t groups = TC_MAX(1, TC_MIN(threads, batch / min_rows));
     while (worth_waiting && threads % groups)
         groups--;
@@ -340,7 +376,8 @@ static size_t count_groups(const job *j, size_t threads) {
 
 static range share_of(size_t total, size_t block, size_t share, size_t num_shares) {
     size_t first = tc_share_start(total / block, share, num_shares);
-    return (range){first * block, (tc_share_start(total / block, share + 1, num_shares) - first) * block};
+    return (range){first * block,
+                   (tc_share_start(total / block, share + 1, num_shares) - first) * block};
 }
 
 static void run_share(void *argument, int share, int num_shares) {
@@ -354,12 +391,17 @@ static void run_share(void *argument, int share, int num_shares) {
     if (group >= groups)
         return;
     char **lists = j->lists + (size_t)share * 3 * j->list_size;
-    worker w = {.job = j, .loops = tc_real(size), .size = size,
+    worker w = {.job = j,
+                .loops = tc_real(size),
+                .size = size,
                 .rows = share_of(u->batch, 1, group, groups),
                 .units = share_of(j->at.units, block, lane, lanes),
                 .outputs = share_of(j->at.outputs, block, lane, lanes),
-                .gate = j->gates + group, .lanes = lanes,
-                .records = lists, .h = lists + j->list_size, .deltas = lists + 2 * j->list_size};
+                .gate = j->gates + group,
+                .lanes = lanes,
+                .records = lists,
+                .h = lists + j->list_size,
+                .deltas = lists + 2 * j->list_size};
     size_t chunk = TC_MIN(u->num_slots, tc_ceil_div(CHUNK_ROWS, w.rows.count));
     unsigned long mode = tc_flush_denormals();
     for (size_t i = 0; i < u->steps; i++) {
@@ -374,9 +416,11 @@ static void run_share(void *argument, int share, int num_shares) {
 static tc_status run(const tc_team *team, const tc_cell *cell, const tc_unroll *u, bool backward) {
     if (!u->steps || !u->batch)
         return TC_OK;
-    job j = {cell, u, tc_layout_of(cell), backward, team && !team->run, CHUNK_ROWS + u->batch, NULL, NULL};
+    job j = {cell, u,   tc_layout_of(cell), backward, team && !team->run, CHUNK_ROWS + u->batch,
+             NULL, NULL};
     size_t work = j.at.num_gates * j.at.units * (cell->outputs + (backward ? 0 : cell->inputs));
-    int shares = tc_team_shares(team, work * TC_MAX(u->batch, 3) * u->steps, tc_tuning.products_per_thread);
+    int shares =
+        tc_team_shares(team, work * TC_MAX(u->batch, 3) * u->steps, tc_tuning.products_per_thread);
     j.lists = malloc((size_t)shares * 3 * j.list_size * sizeof *j.lists);
     j.gates = aligned_alloc(sizeof(gate), (size_t)shares * sizeof(gate));
     tc_status status = j.lists && j.gates ? TC_OK : TC_NO_MEMORY;

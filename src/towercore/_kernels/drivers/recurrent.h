@@ -17,7 +17,8 @@ typedef enum tc_cell_kind {
 
 typedef struct tc_cell {
     tc_cell_kind kind;
-    size_t itemsize, inputs, units, outputs; /* unpadded; `outputs` differs only with a projection */
+    size_t itemsize, inputs, units,
+        outputs; /* unpadded; `outputs` differs only with a projection */
     bool projected;
     /* Packed matrices: (inputs, gates * units), (outputs, gates * units) and (units, outputs), with
      * padded columns. The backward pass takes the transposes of the last two, of which the first is

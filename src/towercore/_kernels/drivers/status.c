@@ -5,7 +5,8 @@ const char *tc_status_message(tc_status status) {
     case TC_OK:
         return "success";
     case TC_INVALID_ARGUMENT:
-        return "an argument is null, negative, out of range or not finite, or a mean's divisor is 0";
+        return "an argument is null, negative, out of range or not finite, or a mean's divisor is "
+               "0";
     case TC_SHAPE_MISMATCH:
         return "the shapes or item sizes of the arrays do not fit each other";
     case TC_UNSUPPORTED:

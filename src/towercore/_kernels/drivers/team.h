@@ -23,7 +23,8 @@ int tc_team_shares(const tc_team *team, size_t work, size_t work_per_thread);
  * `run`, all n are running at once. */
 void tc_team_run(const tc_team *team, int num_shares, tc_task task, void *job);
 
-/* Gives this thread's idle OpenMP threads its own binding again, since other libraries share them. */
+/* Gives this thread's idle OpenMP threads its own binding again, since other libraries share them.
+ */
 void tc_team_settle(void);
 
 /* The calling thread's team. It is only stored here; drivers use the team that they are handed. */

@@ -22,8 +22,8 @@ static void entropy_range(const void *job, size_t begin, size_t end) {
         if (j->labels[row] < 0)
             memset(gradient, 0, row_bytes);
         else
-            j->losses[row] = j->loops->cross_entropy(gradient, j->logits + row * row_bytes, j->classes,
-                                                     (size_t)j->labels[row], j->scale);
+            j->losses[row] = j->loops->cross_entropy(gradient, j->logits + row * row_bytes,
+                                                     j->classes, (size_t)j->labels[row], j->scale);
     }
 }
 

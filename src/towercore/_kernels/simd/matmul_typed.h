@@ -28,8 +28,9 @@ static void pack(void *panels, const char *b, ptrdiff_t row, ptrdiff_t col, size
                           .cols = p < whole ? PANEL_COLS : rest,
                           .size = sizeof(real)};
         if (col == sizeof(real)) /* each row of the panel is one run */
-            block = (tc_block){block.dst, block.src, 0, block.dst_row, 0, row, 1, depth,
-                               block.cols * sizeof(real), 0, false};
+            block = (tc_block){
+                block.dst, block.src, 0, block.dst_row, 0, row, 1, depth, block.cols * sizeof(real),
+                0,         false};
         TC_FOR_ISA(tc_copy).block(&block);
     }
 }
@@ -55,8 +56,8 @@ TC_INLINE void run_tile(const tile *t, const int rows, const int panels, const s
             __builtin_prefetch(start, 1);
         TC_UNROLL
         for (int j = 0; j < 2 * panels; j++)
-            sums[i][j] = t->mode == FROM_BIAS || t->mode == FROM_C ? load(start + j * LANES)
-                                                                   : splat(0);
+            sums[i][j] =
+                t->mode == FROM_BIAS || t->mode == FROM_C ? load(start + j * LANES) : splat(0);
     }
     const real *b = t->b;
     const size_t panel_size = t->panel_size, depth = t->depth;
@@ -121,7 +122,8 @@ static void edge_tile(tile_loop loop, tile t, size_t rows, size_t cols) {
 
 static void product_block(const tc_product *p, size_t first_row, size_t rows, size_t k,
                           size_t depth) {
-    tile t = {.a_offset = p->a_offset + k, .depth = depth, .panel_size = p->panel_depth * PANEL_COLS};
+    tile t = {
+        .a_offset = p->a_offset + k, .depth = depth, .panel_size = p->panel_depth * PANEL_COLS};
     t.mode = k || p->accumulate ? FROM_C : p->bias ? FROM_BIAS : FROM_ZERO;
     /* Tiles of even height: 16 rows are 6 + 5 + 5, since a short tile cannot fill the FMA units. */
     size_t num_tiles = tc_ceil_div(rows, TILE_ROWS), height = rows / num_tiles;
@@ -246,7 +248,8 @@ static void outer_sum(const tc_outer_sum *s) {
         do {
             tile t = {.depth = TC_MIN(OUTER_DEPTH, s->count - r), .b = b};
             t.mode = r ? ADD_TO_C : FROM_ZERO;
-            pack_strips(b, OUTER_PANEL_SIZE, PANEL_COLS, s->b + r, t.depth, s->b_offset + col, cols);
+            pack_strips(b, OUTER_PANEL_SIZE, PANEL_COLS, s->b + r, t.depth, s->b_offset + col,
+                        cols);
             if (s->b_sums)
                 add_column_sums((real *)s->b_sums + col, b, t.depth, cols);
             for (size_t row = 0; row < s->rows; row += OUTER_ROWS) {

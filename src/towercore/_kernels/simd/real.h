@@ -67,10 +67,20 @@ TC_INLINE vec clamp(vec x, real limit) {
 
 /* For |x| <= EXP_LIMIT, returns `rest` and sets `power`, with exp(x) = power * (1 + rest). */
 TC_INLINE vec exp_parts(vec x, vec *power) {
-    static const double inverse_factorial[] = {
-        1,          1,           1. / 2,       1. / 6,        1. / 24,        1. / 120,
-        1. / 720,   1. / 5040,   1. / 40320,   1. / 362880,   1. / 3628800,   1. / 39916800,
-        1. / 479001600, 1. / 6227020800};
+    static const double inverse_factorial[] = {1,
+                                               1,
+                                               1. / 2,
+                                               1. / 6,
+                                               1. / 24,
+                                               1. / 120,
+                                               1. / 720,
+                                               1. / 5040,
+                                               1. / 40320,
+                                               1. / 362880,
+                                               1. / 3628800,
+                                               1. / 39916800,
+                                               1. / 479001600,
+                                               1. / 6227020800};
     /* ln 2 in two pieces. The first has few bits, so that its product with n is exact. */
     const double ln2_high = 355. / 512, ln2_low = -2.1219444005469058e-4;
     /* Adding this leaves round(x / ln 2) in the low bits of the fraction. */

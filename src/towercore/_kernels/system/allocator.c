@@ -37,7 +37,8 @@ void *tc_placed_malloc(void *unused, size_t bytes) {
 
 void *tc_placed_calloc(void *unused, size_t count, size_t size) {
     size_t bytes;
-    void *data = __builtin_mul_overflow(count, size, &bytes) ? NULL : tc_placed_malloc(unused, bytes);
+    void *data =
+        __builtin_mul_overflow(count, size, &bytes) ? NULL : tc_placed_malloc(unused, bytes);
     return data && !header_of(data)->pages.fresh ? memset(data, 0, bytes) : data;
 }
 

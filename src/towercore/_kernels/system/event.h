@@ -17,7 +17,8 @@ void tc_event_destroy(tc_event *event);
 unsigned tc_event_count(tc_event *event);
 void tc_event_post(tc_event *event);
 
-/* Waits until the count is no longer `seen`. False after `timeout` seconds; negative is for ever. */
+/* Waits until the count is no longer `seen`. False after `timeout` seconds; negative is for ever.
+ */
 bool tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double timeout);
 
 static inline void tc_pause(void) {

@@ -41,7 +41,8 @@ int tc_thread_headroom(int wanted) {
         pthread_join(probes[i].thread, NULL);
 #ifdef __linux__
         /* A joined thread counts against the limits until the kernel has reaped it. */
-        for (int tries = 0; tries < 1000 && !syscall(SYS_tgkill, getpid(), probes[i].id, 0); tries++)
+        for (int tries = 0; tries < 1000 && !syscall(SYS_tgkill, getpid(), probes[i].id, 0);
+             tries++)
             sched_yield();
 #endif
     }

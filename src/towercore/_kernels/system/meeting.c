@@ -12,7 +12,8 @@ struct tc_meeting {
     atomic_bool aborted;
     tc_event news;     /* a release, an abort or a job */
     tc_event progress; /* counts finished shares */
-    /* The job is written before its shares are offered, and read only by one who has claimed one. */
+    /* The job is written before its shares are offered, and read only by one who has claimed one.
+     */
     tc_task task;
     void *job;
     int num_shares;

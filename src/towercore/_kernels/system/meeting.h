@@ -1,5 +1,6 @@
 /* The barrier at which towers meet. The last to arrive leads: it works while the others wait, and
- * then releases them. Meanwhile the waiting threads are its team, so a collective needs no other. */
+ * then releases them. Meanwhile the waiting threads are its team, so a collective needs no other.
+ */
 #ifndef TC_MEETING_H
 #define TC_MEETING_H
 
