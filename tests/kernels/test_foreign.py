@@ -9,8 +9,13 @@ import towercore as tc
 
 class DLPack:
     def __init__(self, values, device=1):
-        self.__dlpack__ = values.__dlpack__
-        self.__dlpack_device__ = lambda: (device, 0)
+        self.values, self.device = values, device
+
+    def __dlpack__(self, **options):
+        return self.values.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.device, 0
 
 
 class HasArray:
