@@ -46,7 +46,7 @@ def bits(array):
     if array.dtype.names is None and not array.dtype.isnative:
         unit = {"c": array.itemsize // 2, "U": 4}.get(array.dtype.kind, array.itemsize)
         return np.frombuffer(raw(array).tobytes(), np.uint8).reshape(-1, unit)[:, ::-1].tobytes()
-    return raw(array).tobytes()
+    return raw(array).ravel().tobytes()  # NumPy 2.0 cannot walk over 32 dimensions
 
 
 def assert_same_bits(actual, expected):
