@@ -232,3 +232,25 @@ def test_an_optimizer_for_each_tower_is_explained():
 def test_sequential_must_be_a_bool():
     with pytest.raises(tc.InvalidArgumentError, match="sequential must be True or False"):
         tc.MirroredStrategy(2, sequential="no")
+
+
+def test_a_collection_while_a_mismatch_is_described_does_not_deadlock():
+    assert run_script("""
+        import gc
+
+        def tower():
+            for _ in range(20):
+                garbage = [threading.local()]
+                garbage.append(garbage)
+            if tc.current_tower_context().tower_id:
+                tc.current_tower_context().barrier()
+
+        with tc.MirroredStrategy(6) as strategy:
+            for threshold in range(1, 200):
+                gc.set_threshold(threshold)
+                try:
+                    strategy.for_each_tower(tower)
+                except tc.TowerMismatchError:
+                    pass
+        print(gc.isenabled())
+    """) == ["True"]

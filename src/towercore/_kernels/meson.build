@@ -88,6 +88,7 @@ foreach name : [
   'memory',
   'pack',
   'partition',
+  'plain',
   'plans',
   'recurrent',
   'reduce',

@@ -12,6 +12,9 @@ from towercore._kernels.arrays cimport (
 )
 from towercore._kernels.library cimport tc_current_team, tc_pack, tc_unpack
 from towercore._kernels.memory cimport Allocator, Block, allocator_for, view_of
+from towercore._kernels.plain cimport (
+    item_at, new_words, plain_data, remember_cleared, tc_copy_runs, tc_run, was_cleared
+)
 from towercore._kernels.plans cimport Entry, PackInformation, new_plan
 from towercore._kernels.trees cimport Structure, walk_tree
 
@@ -58,10 +61,10 @@ cdef list as_lists(nested, str label, Py_ssize_t num_devices, Py_ssize_t length)
 
 cdef int fill_plan(PackInformation plan, list devices, str label) except -1:
     """A value is packed only if it is dense on every device."""
-    cdef Py_ssize_t index, device = 0, num_devices = len(devices)
+    cdef Py_ssize_t index = 0, device = 0, num_devices = len(devices)
     cdef cnp.ndarray first, array
     cdef bint dense
-    for index in range(len(<list>devices[0]) if devices else 0):
+    while devices and index < len(<list>devices[0]):
         first, dense = None, True
         try:
             for device in range(num_devices):
@@ -80,6 +83,7 @@ cdef int fill_plan(PackInformation plan, list devices, str label) except -1:
             plan.add(first.descr, first.ndim, first.shape)
         else:
             plan.add(None, -1, NULL)
+        index = plan.add_like_last(devices[0]) if num_devices == 1 else index + 1
     return plan.assign_buffers()
 
 
@@ -304,7 +308,7 @@ cdef list views(PackInformation plan, list packed, str label, Py_ssize_t device)
         if entry.buffer >= 0:
             buffer = <cnp.ndarray>buffers[entry.buffer]
             step = buffer.strides[0]
-            for d in reversed(range(entry.ndim)):
+            for d in reversed(range(0 if cnp.PyArray_IS_C_CONTIGUOUS(buffer) else entry.ndim)):
                 strides[d] = step
                 step *= max(shape[d], 1)
             values[index] = view_of(
@@ -354,13 +358,66 @@ cdef list tree_buffers(buffers, PackInformation plan, str label):
     return listed
 
 
+cdef bytes plain_runs(PackInformation plan, list values, list buffers, bint packing):
+    """A `tc_run` for each of a tree's leaves, or None unless they and the buffers are plain."""
+    cdef int readable = cnp.NPY_ARRAY_C_CONTIGUOUS, written = readable | cnp.NPY_ARRAY_WRITEABLE
+    cdef bytes table = new_words(plan.num_values * sizeof(tc_run))
+    cdef tc_run *runs = <tc_run *><char *>table
+    cdef const Entry *entries = plan.entries
+    cdef const cnp.npy_intp *shapes = plan.shapes
+    cdef Py_ssize_t index, current = -1
+    cdef size_t itemsize = 0, end = 0
+    cdef cnp.npy_intp size
+    cdef void *dtype = NULL
+    cdef char *start = NULL
+    cdef char *value
+    cdef char *slot
+    for index in range(plan.num_values):
+        if entries[index].buffer < 0:
+            return None
+        if entries[index].buffer != current:
+            current = entries[index].buffer
+            dtype, size = item_at(plan.buffer_dtypes, current), plan.buffer_sizes[current]
+            itemsize = (<cnp.dtype>dtype).itemsize
+            start = plain_data(item_at(buffers, current), dtype, 1, &size,
+                               written if packing else readable)
+        value = plain_data(item_at(values, index), dtype, entries[index].ndim,
+                           shapes + entries[index].shape_at, readable if packing else written)
+        if start == NULL or value == NULL:
+            return None
+        slot = start + entries[index].offset * itemsize
+        end += entries[index].count * itemsize
+        runs[index].dst = slot if packing else value
+        runs[index].src = value if packing else slot
+        runs[index].end = end
+    return table
+
+
+cdef int move_tree(PackInformation plan, list leaves, list buffers, bint packing,
+                   bint into_out) except -1:
+    cdef bytes table = plain_runs(plan, leaves, buffers, packing)
+    if table is None or (into_out and not was_cleared(table)):
+        labels = ("tree", "out") if packing else ("out", "buffers")
+        Transfer(plan, [leaves], [buffers], packing, *labels).run(into_out)
+        return remember_cleared(table)
+    cdef tc_team team = tc_current_team()
+    cdef const tc_run *runs = <const tc_run *><char *>table
+    cdef size_t count = plan.num_values
+    if not count or runs[count - 1].end < GIL_BYTES:
+        tc_copy_runs(&team, count, runs)
+    else:
+        with nogil:
+            tc_copy_runs(&team, count, runs)
+    return 0
+
+
 def pack_tree(tree, out):
     cdef list leaves = []
     cdef Structure structure = walk_tree(tree, leaves, True)
     cdef PackInformation plan = new_plan(len(leaves), structure, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX)
     fill_plan(plan, [leaves], "tree")
     buffers = new_buffers(plan) if out is None else tree_buffers(out, plan, "out")
-    Transfer(plan, [leaves], [buffers], True, "tree", "out").run(out is not None)
+    move_tree(plan, leaves, buffers, True, out is not None)
     return (out if isinstance(out, (list, tuple)) else buffers), plan
 
 
@@ -370,7 +427,7 @@ def unpack_tree(buffers, info, out):
     if out is None:
         return plan.structure.rebuild(views(plan, listed, "buffers", 0))
     leaves = plan.structure.flatten(out, "out", InvalidArgumentError, True)
-    Transfer(plan, [leaves], [listed], False, "out", "buffers").run(True)
+    move_tree(plan, leaves, listed, False, True)
     return out
 
 

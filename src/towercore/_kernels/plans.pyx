@@ -1,9 +1,11 @@
 """The plan of a pack: which value goes where."""
 
 cimport cython
+from cpython.object cimport PyObject
 from cpython.mem cimport PyMem_Free, PyMem_Malloc, PyMem_Realloc
 
 from towercore cimport TC_MAX_DIMS
+from towercore._kernels.plain cimport item_at
 
 import zlib
 
@@ -67,6 +69,37 @@ cdef class PackInformation:
                 raise InvalidArgumentError("a value's shape is negative or too large")
         self.shapes_used += ndim
         return 0
+
+    cdef Py_ssize_t add_like_last(self, list values) noexcept:
+        """Append the next values while they are NumPy arrays of the last dtype. Returns the total."""
+        cdef Py_ssize_t count, index = self.num_values, used = self.shapes_used
+        cdef Py_ssize_t capacity = self.shapes_capacity, stop = len(values)
+        cdef Entry *entries = self.entries
+        cdef cnp.npy_intp *shapes = self.shapes
+        cdef const cnp.npy_intp *shape
+        cdef PyObject *value
+        if not index or not self.dtypes:
+            return index
+        cdef int d, ndim, number = entries[index - 1].dtype
+        cdef void *dtype = item_at(self.dtypes, number)
+        while index < stop:
+            value = item_at(values, index)
+            if (not cnp.PyArray_CheckExact(<object>value)
+                    or <void *>cnp.PyArray_DESCR(<cnp.ndarray>value) != dtype):
+                break
+            ndim, shape = cnp.PyArray_NDIM(<cnp.ndarray>value), cnp.PyArray_DIMS(<cnp.ndarray>value)
+            if used + ndim > capacity:
+                break
+            count = 1
+            for d in range(ndim):
+                shapes[used + d] = shape[d]
+                count *= shape[d]
+            entries[index].buffer, entries[index].offset, entries[index].count = -1, 0, count
+            entries[index].shape_at, entries[index].ndim, entries[index].dtype = used, ndim, number
+            used += ndim
+            index += 1
+        self.num_values, self.shapes_used = index, used
+        return index
 
     cdef int assign_buffers(self) except -1:
         """A tree gets a buffer for each dtype. A packer's lone small value gets none."""

@@ -3,6 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.object cimport PyObject
 from libc.math cimport fabs, floor, isfinite
 from libc.stdlib cimport labs
 
@@ -17,6 +18,10 @@ from towercore._kernels.arrays cimport (
 )
 from towercore._kernels.library cimport tc_current_team, tc_reduce
 from towercore._kernels.memory cimport Allocator, allocator_for
+from towercore._kernels.plain cimport (
+    TC_MAX_PLAIN_OPERANDS, item_at, new_words, plain_data, remember_cleared, tc_reduce_plain,
+    tc_word, was_cleared
+)
 from towercore._kernels.trees cimport Structure, walk_tree
 
 import numpy as np
@@ -100,9 +105,10 @@ cdef class Reduction:
     cdef double[::1] weights
     cdef tc_dtype *codes
     cdef char *harmless
-    cdef bint whole_weights, partial
+    cdef bint whole_weights, partial, has_sparse
     cdef object label, mismatch
     cdef Py_ssize_t first
+    cdef size_t plain_bytes
     # The last dtype that was checked, and what follows from it.
     cdef cnp.dtype dtype, result_dtype
     cdef tc_dtype code, result_code
@@ -212,7 +218,7 @@ cdef class Reduction:
             if fresh:
                 array = (<Allocator>self.allocators[i]).new(
                     self.result_dtype, model.ndim, model.shape, strides if reorder else NULL)
-                (<list>self.results[i])[leaf] = array
+                self.results[i][leaf] = array
             else:
                 try:
                     array = writable((<list>self.targets[i])[leaf])
@@ -252,6 +258,8 @@ cdef class Reduction:
                 raise self.refusal(kind, self.input_name(i), leaf, error) from error.__cause__
         result_dtype, result_code = self.result_dtype, self.result_code
         values, rows = densify(values)
+        if self.targets is not None and not self.has_sparse:  # they may be the columns themselves
+            self.targets, self.has_sparse = [list(leaves) for leaves in self.targets], True
         for i, value in enumerate(values):
             self.columns[i][leaf] = value
         model = self.add_inputs(leaf)
@@ -314,7 +322,7 @@ cdef class Reduction:
 
     def run(self, list trees not None, list placements not None, list outs=None):
         """Returns a tree for each of `placements`: `outs`, or else new ones there."""
-        cdef Py_ssize_t i, leaf, count, n = self.r.num_inputs, m = len(placements)
+        cdef Py_ssize_t i, count, n = self.r.num_inputs, m = len(placements)
         if self.structure is not None or len(trees) != n or (outs is not None and len(outs) != m):
             raise AssertionError("a Reduction runs once, on the inputs that it was made for")
         self.columns, self.positions, self.rebinds = [[]], [], []
@@ -324,12 +332,94 @@ cdef class Reduction:
         count, self.r.num_outputs = self.structure.num_leaves, m
         if outs is not None:
             self.targets = [
-                list(self.columns[i]) if i < n and outs[i] is trees[i] else
+                self.columns[i] if i < n and outs[i] is trees[i] else
                 self.structure.flatten(outs[i], self.output_name(i), InvalidArgumentError, True)
                 for i in range(m)
             ]
-        self.results = [[None] * count for _ in range(m)]
+        self.results = [[None] * count if outs is None else {} for _ in range(m)]
         self.allocators = [allocator_for(placement) for placement in placements]
+        cdef bytes table = self.plain_table()
+        if table is not None and (outs is None or was_cleared(table)):
+            self.run_plain(table)
+        else:
+            self.run_general()
+            remember_cleared(table)
+        if outs is not None:
+            return outs
+        return [self.structure.rebuild(leaves) for leaves in self.results]
+
+    cdef bytes plain_table(self):
+        """The two counts and then `tc_reduce_plain`'s leaves, or None unless all are plain."""
+        cdef Py_ssize_t i, leaf, n = self.r.num_inputs, m = self.r.num_outputs
+        cdef Py_ssize_t count = self.structure.num_leaves
+        if n + m > TC_MAX_PLAIN_OPERANDS:
+            return None
+        cdef bytes table = new_words((2 + count * (2 + n + m)) * sizeof(tc_word))
+        cdef tc_word *at = <tc_word *><char *>table
+        cdef PyObject *lists[TC_MAX_PLAIN_OPERANDS]
+        cdef PyObject *model
+        cdef void *dtype = NULL
+        cdef const cnp.npy_intp *shape
+        cdef char *data
+        cdef size_t nbytes, end = 0, itemsize = 0, code = 0
+        cdef int d, ndim, flags = cnp.NPY_ARRAY_C_CONTIGUOUS | cnp.NPY_ARRAY_ALIGNED
+        cdef bint fresh = self.targets is None
+        cdef bint in_place = not fresh and n == m
+        for i in range(n + m):
+            lists[i] = item_at(self.columns, i) if i < n else item_at(
+                self.results if fresh else self.targets, i - n)
+            in_place &= i < n or lists[i] == lists[i - n]
+        at[0].number, at[1].number = n, m
+        at += 2
+        for leaf in range(count):
+            model = item_at(<list>lists[0], leaf)
+            if not cnp.PyArray_CheckExact(<object>model):
+                return None
+            if <void *>cnp.PyArray_DESCR(<cnp.ndarray>model) != dtype:
+                try:
+                    self.adopt_dtype((<cnp.ndarray>model).descr)
+                except InvalidArgumentError:
+                    return None
+                if self.result_dtype is not self.dtype:
+                    return None
+                dtype, itemsize, code = <void *>self.dtype, self.dtype.itemsize, self.code
+            ndim, shape = cnp.PyArray_NDIM(<cnp.ndarray>model), cnp.PyArray_DIMS(<cnp.ndarray>model)
+            nbytes = itemsize
+            for d in range(ndim):
+                nbytes *= shape[d]
+            end += nbytes
+            at[0].number, at[1].number = end, code
+            for i in range(n if fresh or in_place else n + m):
+                data = plain_data(item_at(<list>lists[i], leaf), dtype, ndim, shape,
+                                  flags | (cnp.NPY_ARRAY_WRITEABLE if in_place or i >= n else 0))
+                if data == NULL:
+                    return None
+                at[2 + i].data = data
+                if in_place:
+                    at[2 + n + i].data = data
+            for i in range(m if fresh else 0):
+                result = (<Allocator>self.allocators[i]).new(self.dtype, ndim, shape, NULL)
+                (<list>lists[n + i])[leaf] = result
+                at[2 + n + i].data = result.data
+            at += 2 + n + m
+        self.plain_bytes = end * n
+        return table
+
+    cdef int run_plain(self, bytes table) except -1:
+        cdef tc_team team = tc_current_team()
+        cdef const tc_word *leaves = <const tc_word *><char *>table + 2
+        cdef tc_status status
+        self.r.num_leaves = self.structure.num_leaves
+        if self.plain_bytes < GIL_BYTES:
+            status = tc_reduce_plain(&team, &self.r, leaves)
+        else:
+            with nogil:
+                status = tc_reduce_plain(&team, &self.r, leaves)
+        return check_status(status)
+
+    cdef int run_general(self) except -1:
+        cdef Py_ssize_t leaf, count = self.structure.num_leaves
+        cdef Py_ssize_t n = self.r.num_inputs, m = self.r.num_outputs
         self.inputs, self.outputs = new_table(count * n), new_table(count * m)
         self.codes = <tc_dtype *>PyMem_Calloc(count, 2 * sizeof(tc_dtype) + n + m)
         if self.codes == NULL:
@@ -337,15 +427,13 @@ cdef class Reduction:
         self.harmless = <char *>(self.codes + 2 * count)
         for leaf in range(count):
             self.add_leaf(leaf)
-        if outs is not None:
+        if self.targets is not None:
             self.check_overlap()
         self.r.input_dtypes, self.r.output_dtypes = self.codes, self.codes + count
         execute(&self.r, self.inputs, self.outputs)
         for target, result in self.rebinds:
             vars(target).update(vars(result))
-        if outs is not None:
-            return outs
-        return [self.structure.rebuild(leaves) for leaves in self.results]
+        return 0
 
 
 cdef int execute(tc_reduction *r, Table inputs, Table outputs) except -1:

@@ -6,6 +6,9 @@ from towercore cimport tc_task, tc_team
 from towercore._kernels.library cimport tc_current_team, tc_set_current_team
 
 
+cdef extern from *:
+    const bint HAS_GIL "(!CYTHON_COMPILING_IN_CPYTHON_FREETHREADING)"
+
 cdef extern from "system/event.h" nogil:
     ctypedef struct tc_event:
         pass
@@ -14,6 +17,8 @@ cdef extern from "system/event.h" nogil:
     unsigned tc_event_count(tc_event *event)
     void tc_event_post(tc_event *event)
     bint tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double timeout)
+    void tc_join_queue(double spin_seconds)
+    void tc_leave_queue()
 
 cdef extern from "system/meeting.h" nogil:
     ctypedef struct tc_meeting:
@@ -51,7 +56,9 @@ cdef class Event:
         cdef bint changed = True
         if tc_event_count(&self.event) == seen:
             with nogil:
+                tc_leave_queue()
                 changed = tc_event_wait(&self.event, seen, spin_seconds, timeout)
+                tc_join_queue(spin_seconds if HAS_GIL else 0)
         return changed
 
 
@@ -61,11 +68,12 @@ cdef class Meeting:
 
     cdef tc_meeting *meeting
     cdef int size
+    cdef double spin_seconds
 
     def __cinit__(self, int size, double spin_seconds):
         if size < 1:
             raise ValueError(f"a meeting needs a member, got {size}")
-        self.size = size
+        self.size, self.spin_seconds = size, spin_seconds
         self.meeting = tc_meeting_new(size, spin_seconds)
         if self.meeting == NULL:
             raise MemoryError()
@@ -82,7 +90,9 @@ cdef class Meeting:
         """False if the meeting was aborted."""
         cdef bint released
         with nogil:
+            tc_leave_queue()
             released = tc_meeting_wait(self.meeting, member % self.size, round)
+            tc_join_queue(self.spin_seconds if HAS_GIL else 0)
         return released
 
     def lead(self, function, int max_threads):

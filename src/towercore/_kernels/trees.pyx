@@ -6,8 +6,12 @@ however they were built. A rebuilt mapping has its original order.
 
 cimport cython
 cimport numpy as cnp
+from cpython.dict cimport PyDict_Keys, PyDict_Values
+from cpython.list cimport PyList_GET_ITEM, PyList_New, PyList_SET_ITEM
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_GET_ITEM
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
@@ -74,13 +78,21 @@ cdef tuple sort_key(key):
 cdef dict recent_orders = {}
 
 
+cdef bint same_keys(tuple a, tuple b) except -1:
+    cdef Py_ssize_t i
+    for i in range(min(len(a), len(b))):
+        if PyTuple_GET_ITEM(a, i) != PyTuple_GET_ITEM(b, i):
+            return a == b
+    return len(a) == len(b)
+
+
 cdef KeyOrder order_of(tuple keys):
     cdef KeyOrder order
     if not keys:
         return KeyOrder(keys)
     slot = (len(keys), keys[0], keys[len(keys) - 1])
     order = recent_orders.get(slot)
-    if order is None or order.keys != keys:
+    if order is None or not same_keys(order.keys, keys):
         order = KeyOrder(keys)
         if all([type(key) is str or type(key) is int for key in keys]):
             if len(recent_orders) >= 64:
@@ -107,12 +119,19 @@ cdef list children_of(node, int kind):
     """A list that this call owns, so that other threads cannot change it."""
     if kind == SPARSE:
         return [node.indices, node.values]
-    return list(node.values()) if kind == MAPPING else list(node)
+    if kind == MAPPING:
+        return PyDict_Values(node) if type(node) is dict else list(node.values())
+    return list(node)
+
+
+cdef tuple keys_of(mapping):
+    return tuple(PyDict_Keys(mapping) if type(mapping) is dict else mapping)
 
 
 cdef inline bint all_arrays(list nodes) noexcept:
-    for node in nodes:
-        if not cnp.PyArray_CheckExact(node):
+    cdef Py_ssize_t i
+    for i in range(len(nodes)):
+        if not cnp.PyArray_CheckExact(<object>PyList_GET_ITEM(nodes, i)):
             return False
     return True
 
@@ -120,7 +139,15 @@ cdef inline bint all_arrays(list nodes) noexcept:
 cdef list sort_values(list values, KeyOrder order):
     if len(values) != len(order.keys):
         raise InvalidArgumentError("a mapping changed size while it was being read")
-    return [values[order.by_rank[rank]] for rank in range(len(values))]
+    cdef Py_ssize_t rank, count = len(values)
+    cdef const Py_ssize_t *by_rank = order.by_rank
+    cdef list ordered = PyList_New(count)
+    cdef PyObject *value
+    for rank in range(count):
+        value = PyList_GET_ITEM(values, by_rank[rank])
+        Py_INCREF(<object>value)
+        PyList_SET_ITEM(ordered, rank, <object>value)
+    return ordered
 
 
 cdef str describe(node):
@@ -162,7 +189,7 @@ cdef class Structure:
             raise _Mismatch(f"dense_shape {self.detail[1]}", tree.dense_shape)
         if kind != MAPPING:
             nodes = children_of(tree, kind)
-        elif tuple(tree) == self.keys:
+        elif same_keys(keys_of(tree), self.keys):
             nodes = sort_values(children_of(tree, kind), self.order)
         else:
             missing = [key for key in self.keys if key not in tree]
@@ -305,7 +332,7 @@ cdef Structure walk(node, list leaves, Walk *state, int depth):
     elif kind == SPARSE:
         structure.detail = (type(node), node.dense_shape)
     elif kind == MAPPING:
-        structure.keys = tuple(node)
+        structure.keys = keys_of(node)
         structure.order = order_of(structure.keys)
         nodes = sort_values(nodes, structure.order)
         if isinstance(node, defaultdict):

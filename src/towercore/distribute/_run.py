@@ -1,11 +1,13 @@
 """One call of for_each_tower: its towers' meetings, their failures, and the caller's wait."""
 
 import contextlib
+import gc
 import os
 import sys
 import threading
 from collections.abc import Callable
 from time import monotonic, perf_counter
+from types import FrameType
 from typing import Any, NamedTuple
 
 from towercore import tracing
@@ -34,6 +36,21 @@ _RETURNED = Call("returned", None, None)
 
 class _Released(BaseException):
     """Unwinds a tower whose run has failed. `except Exception` does not stop it."""
+
+
+_inspection = threading.Lock()
+
+
+def _current_frames() -> dict[int, FrameType]:
+    """Python 3.11 deadlocks if a collection inside this call frees a `threading.local`."""
+    with _inspection:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames()
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 class Run:
@@ -182,7 +199,7 @@ class Run:
 
     def _describe(self) -> list[str]:
         """What each tower is doing, and at which line of the user's code."""
-        frames = sys._current_frames()
+        frames = _current_frames()
         lines = []
         for local, call in enumerate(self._calls):
             frame = frames.get(self.thread_ids[local] or 0) if local in self.running else None

@@ -1,7 +1,9 @@
 /* Checks a reduction, chooses each leaf's loops, and shares the leaves out by bytes. */
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "plain.h"
 #include "ranges.h"
 #include "reduce_leaf.h"
 
@@ -11,6 +13,7 @@ typedef struct job {
     double divisor;
     size_t *ends, *counts; /* [leaf]; the ends count the bytes of all outputs so far */
     bool stream;
+    const tc_word *plain; /* in place of the two above, and of the reduction's arrays */
 } job;
 
 static bool is_half(tc_dtype dtype) { return dtype == TC_FLOAT16 || dtype == TC_BFLOAT16; }
@@ -153,5 +156,63 @@ tc_status tc_reduce(const tc_team *team, const tc_reduction *r) {
         tc_run_ranges(team, bytes, reduce_range, &j);
     }
     free(weights);
+    return status;
+}
+
+/* Two small inputs need none of the tiles and buffers of the general walk. */
+#define MAX_PAIR_BYTES 4096
+
+static void reduce_plain_range(const void *argument, size_t begin, size_t end) {
+    job j = *(const job *)argument;
+    tc_reduction r = *j.r;
+    const size_t n = r.num_inputs, m = r.num_outputs, width = 2 + n + m;
+    tc_array arrays[TC_MAX_PLAIN_OPERANDS];
+    tc_dtype dtype = TC_BOOL;
+    tc_leaf leaf = {0};
+    r.inputs = arrays, r.outputs = arrays + n, r.input_dtypes = &dtype, r.output_dtypes = NULL;
+    j.r = &r;
+
+    const size_t first = tc_find_item(&j.plain->number, width * sizeof *j.plain, r.num_leaves, begin / n);
+    const tc_word *at = j.plain + first * width, *stop = j.plain + r.num_leaves * width;
+    for (size_t start = first ? (at - width)->number * n : 0, next; at < stop && start < end;
+         start = next, at += width) {
+        next = at->number * n;
+        const size_t bytes = at->number - (at == j.plain ? 0 : (at - width)->number);
+        const tc_word *data = at + 2;
+        if (!leaf.work || dtype != (tc_dtype)at[1].number) {
+            dtype = (tc_dtype)at[1].number;
+            describe(&j, 0, &leaf);
+        }
+        const ptrdiff_t count = (ptrdiff_t)(bytes >> __builtin_ctzl(leaf.input->itemsize));
+        if (n == 2 && bytes <= MAX_PAIR_BYTES && !j.weights && leaf.input == leaf.work) {
+            if (start < begin) /* the range in which it starts does all of it */
+                continue;
+            leaf.combine(data[2].data, data[0].data, data[1].data, (size_t)count);
+            if (j.divisor != 1)
+                leaf.work->divide(data[2].data, data[2].data, j.divisor, (size_t)count);
+            for (size_t i = 3; i < 2 + m; i++)
+                if (data[i].data != data[2].data)
+                    memcpy(data[i].data, data[2].data, bytes);
+        } else if (bytes) {
+            for (size_t i = 0; i < n + m; i++)
+                arrays[i] = (tc_array){data[i].data, &count, NULL, leaf.input->itemsize, 1, 0};
+            leaf.count = (size_t)count;
+            leaf.stream = j.stream && !is_in_place(&leaf);
+            tc_reduce_leaf(&leaf, TC_MAX(begin, start) - start, TC_MIN(end, next) - start, next - start);
+        }
+    }
+}
+
+tc_status tc_reduce_plain(const tc_team *team, const tc_reduction *r, const tc_word *leaves) {
+    double weights[TC_MAX_PLAIN_OPERANDS];
+    job j = {.r = r, .plain = leaves};
+    bool whole = true;
+    tc_status status = check_weights(&j, weights, &whole);
+    if (!status && r->num_leaves) {
+        size_t width = 2 + r->num_inputs + r->num_outputs;
+        size_t bytes = leaves[(r->num_leaves - 1) * width].number * r->num_inputs;
+        j.stream = bytes >= tc_tuning.stream_bytes;
+        tc_run_ranges(team, bytes, reduce_plain_range, &j);
+    }
     return status;
 }

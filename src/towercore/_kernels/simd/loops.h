@@ -84,7 +84,7 @@ typedef struct tc_outer_sum {
     void *scratch; /* TC_OUTER_SCRATCH_BYTES, aligned to a cache line */
 } tc_outer_sum;
 
-#define TC_OUTER_SCRATCH_BYTES ((size_t)640 << 10)
+#define TC_OUTER_SCRATCH_BYTES ((size_t)832 << 10)
 
 /* One batch row of one time step, from some unit on. `units` is a whole number of panels. Gates lie
  * `stride` values apart in `gates`, `deltas` and `peepholes`. cells_typed.h has the equations. */

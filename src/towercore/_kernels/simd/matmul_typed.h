@@ -9,7 +9,7 @@
 #define MAX_TILE_PANELS 4
 /* A panel of this depth takes half of L1, and this many rows of A then fit in L2. */
 #define BLOCK_DEPTH 256
-#define BLOCK_ROWS 144
+#define BLOCK_ROWS 96
 
 static void pack(void *panels, const char *b, ptrdiff_t row, ptrdiff_t col, size_t depth,
                  size_t cols) {
@@ -62,7 +62,7 @@ TC_INLINE void run_tile(const tile *t, const int rows, const int panels, const s
     const real *b = t->b;
     const size_t panel_size = t->panel_size, depth = t->depth;
     const uintptr_t upcoming = t->upcoming;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (size_t k = 0; k < depth; k++, b += PANEL_COLS) {
         if (panels == 1)
             __builtin_prefetch((const void *)(upcoming + k * (TC_LINE_BYTES / 2)), 0, 2);
@@ -176,7 +176,7 @@ static void product(const tc_product *p) {
 
 /* An outer sum packs both sides, since it sums over their rows. The depth of a block sets the order
  * of addition, so it is the same for every shape and team. */
-#define OUTER_DEPTH 128
+#define OUTER_DEPTH 256
 #define OUTER_ROWS (1056 / sizeof(real))
 #define OUTER_COLS (2048 / sizeof(real))
 /* One spare line keeps the panels from all starting in the same cache set. */
@@ -188,20 +188,30 @@ _Static_assert((OUTER_A_SIZE + OUTER_COLS / PANEL_COLS * OUTER_PANEL_SIZE) * siz
                    TC_OUTER_SCRATCH_BYTES,
                "both packed blocks fit in the scratch");
 
-/* Writes rows[:count][offset : offset + cols] as strips of `width` columns, padded with zeros. */
+/* Writes rows[:count][offset : offset + cols] as strips of `width` columns, padded with zeros.
+ * Eight rows go together, so that each line of a strip is written whole and reads overlap. */
 TC_INLINE void pack_strips(real *dst, size_t strip_size, const size_t width, char *const *rows,
                            size_t count, size_t offset, size_t cols) {
-    for (size_t r = 0; r < count; r++) {
-        const real *from = (const real *)rows[r] + offset;
-        const real *ahead = (const real *)rows[TC_MIN(r + 4, count - 1)] + offset;
+    enum { BAND = 8 };
+    const size_t whole = cols - cols % width;
+    size_t r = 0;
+    for (; r + BAND <= count; r += BAND) {
         real *to = dst + r * width;
-        size_t col = 0;
-        for (; col + width <= cols; col += width, to += strip_size) {
-            __builtin_prefetch(ahead + col);
-            memcpy(to, from + col, width * sizeof(real));
+        const real *from[BAND];
+        TC_UNROLL
+        for (size_t i = 0; i < BAND; i++)
+            from[i] = (const real *)rows[r + i] + offset;
+        for (size_t col = 0; col < whole; col += width, to += strip_size) {
+            TC_UNROLL
+            for (size_t i = 0; i < BAND; i++)
+                memcpy(to + i * width, from[i] + col, width * sizeof(real));
         }
-        for (size_t j = 0; col < cols && j < width; j++)
-            to[j] = col + j < cols ? from[col + j] : 0;
+    }
+    for (size_t i = 0; i < count; i++) {
+        const real *from = (const real *)rows[i] + offset;
+        for (size_t col = i < r ? whole : 0; col < cols; col += width)
+            for (size_t j = 0; j < width; j++)
+                dst[col / width * strip_size + i * width + j] = col + j < cols ? from[col + j] : 0;
     }
 }
 

@@ -66,3 +66,23 @@ bool tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double t
     pthread_mutex_unlock(&event->lock);
     return tc_event_count(event) != seen;
 }
+
+#define MAX_QUEUE_SECONDS 40e-6
+
+static _Thread_local char self;
+static char *_Atomic head;
+
+void tc_join_queue(double spin_seconds) {
+    double seconds = spin_seconds < MAX_QUEUE_SECONDS ? spin_seconds : MAX_QUEUE_SECONDS;
+    for (double end = now(CLOCK_MONOTONIC) + seconds; now(CLOCK_MONOTONIC) < end; sched_yield()) {
+        char *nobody = NULL;
+        if (atomic_compare_exchange_strong(&head, &nobody, &self))
+            return;
+    }
+    atomic_store(&head, &self);
+}
+
+void tc_leave_queue(void) {
+    char *expected = &self;
+    atomic_compare_exchange_strong(&head, &expected, NULL);
+}

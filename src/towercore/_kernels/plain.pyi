@@ -1,0 +1,1 @@
+# Only other extension modules use it.
