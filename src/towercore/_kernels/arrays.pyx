@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.number cimport PyNumber_Index
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport uint32_t, uint64_t
 
@@ -11,8 +12,6 @@ from towercore._kernels.library cimport (
     tc_status_message
 )
 from towercore._kernels.memory cimport allocator_for
-
-import operator
 
 import numpy as np
 
@@ -57,9 +56,9 @@ cpdef cnp.ndarray as_array(value, str name):
 
 
 cpdef Py_ssize_t as_integer(value, str name) except? -1:
-    if not isinstance(value, (bool, np.bool_)):
+    if type(value) is int or not isinstance(value, (bool, np.bool_)):
         try:
-            return operator.index(value)
+            return PyNumber_Index(value)
         except TypeError:
             pass
         except OverflowError:

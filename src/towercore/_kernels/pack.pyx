@@ -359,7 +359,7 @@ cdef list tree_buffers(buffers, PackInformation plan, str label):
 
 
 cdef bytes plain_runs(PackInformation plan, list values, list buffers, bint packing):
-    """A `tc_run` for each of a tree's leaves, or None unless they and the buffers are plain."""
+    """A `tc_run` for each value, or None unless they and the buffers are plain."""
     cdef int readable = cnp.NPY_ARRAY_C_CONTIGUOUS, written = readable | cnp.NPY_ARRAY_WRITEABLE
     cdef bytes table = new_words(plan.num_values * sizeof(tc_run))
     cdef tc_run *runs = <tc_run *><char *>table
@@ -393,12 +393,14 @@ cdef bytes plain_runs(PackInformation plan, list values, list buffers, bint pack
     return table
 
 
-cdef int move_tree(PackInformation plan, list leaves, list buffers, bint packing,
-                   bint into_out) except -1:
-    cdef bytes table = plain_runs(plan, leaves, buffers, packing)
+cdef int move(PackInformation plan, list values, list buffers, bint packing, bint into_out,
+              str value_label, str buffer_label) except -1:
+    """Takes a list of values and a list of buffers for each device."""
+    cdef bytes table = None
+    if len(values) == 1:
+        table = plain_runs(plan, values[0], buffers[0], packing)
     if table is None or (into_out and not was_cleared(table)):
-        labels = ("tree", "out") if packing else ("out", "buffers")
-        Transfer(plan, [leaves], [buffers], packing, *labels).run(into_out)
+        Transfer(plan, values, buffers, packing, value_label, buffer_label).run(into_out)
         return remember_cleared(table)
     cdef tc_team team = tc_current_team()
     cdef const tc_run *runs = <const tc_run *><char *>table
@@ -417,7 +419,7 @@ def pack_tree(tree, out):
     cdef PackInformation plan = new_plan(len(leaves), structure, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX)
     fill_plan(plan, [leaves], "tree")
     buffers = new_buffers(plan) if out is None else tree_buffers(out, plan, "out")
-    move_tree(plan, leaves, buffers, True, out is not None)
+    move(plan, [leaves], [buffers], True, out is not None, "tree", "out")
     return (out if isinstance(out, (list, tuple)) else buffers), plan
 
 
@@ -427,7 +429,7 @@ def unpack_tree(buffers, info, out):
     if out is None:
         return plan.structure.rebuild(views(plan, listed, "buffers", 0))
     leaves = plan.structure.flatten(out, "out", InvalidArgumentError, True)
-    move_tree(plan, leaves, listed, False, True)
+    move(plan, [leaves], [listed], False, True, "out", "buffers")
     return out
 
 
@@ -441,7 +443,7 @@ def pack_grouped(grouped, Py_ssize_t max_bytes, Py_ssize_t max_groups, out):
         packed = [new_buffers(plan) + [values[i] for i in passing] for values in devices]
     else:
         packed = as_lists(out, "out", len(devices), len(plan.buffer_sizes) + len(passing))
-    Transfer(plan, devices, packed, True, "grouped", "out").run(out is not None)
+    move(plan, devices, packed, True, out is not None, "grouped", "out")
     return (packed if out is None else out), (plan if plan.buffer_sizes else None)
 
 
@@ -466,7 +468,7 @@ def unpack_grouped(packed, info, out):
         for device in range(len(devices)):
             check_passing(plan, index, devices[device][at], buffer_name(plan, "packed", device, at))
     targets = as_lists(out, "out", len(devices), plan.num_values)
-    Transfer(plan, targets, devices, False, "out", "packed").run(True)
+    move(plan, targets, devices, False, True, "out", "packed")
     return out
 
 

@@ -1,1 +1,3 @@
-# Only other extension modules use it.
+from typing import Any
+
+def fingerprint(leaves: list[Any]) -> bytes | None: ...

@@ -12,7 +12,7 @@ from collections import deque
 cnp.import_array()
 
 cdef enum:
-    MAX_REMEMBERED_BYTES = 1 << 20
+    MAX_REMEMBERED_BYTES = 4 << 20
 
 cdef object cleared = deque(maxlen=8)
 
@@ -30,3 +30,30 @@ cdef int remember_cleared(bytes table) except -1:
     if table is not None and len(table) <= MAX_REMEMBERED_BYTES:
         cleared.appendleft(table)
     return 0
+
+
+def fingerprint(list leaves not None):
+    """Equal for NumPy arrays of the same shapes and dtype objects; None if any is something else.
+
+    It holds the dtypes' addresses, so it means something only while they are alive.
+    """
+    cdef Py_ssize_t index, count = len(leaves), words = 0
+    cdef int d, ndim
+    cdef PyObject *leaf
+    for index in range(count):
+        if not cnp.PyArray_CheckExact(<object>item_at(leaves, index)):
+            return None
+        words += 2 + cnp.PyArray_NDIM(<cnp.ndarray>item_at(leaves, index))
+    cdef bytes table = new_words(words * sizeof(size_t))
+    cdef size_t *at = <size_t *><char *>table
+    for index in range(count):
+        leaf = item_at(leaves, index)
+        ndim = cnp.PyArray_NDIM(<cnp.ndarray>leaf)
+        words -= 2 + ndim
+        if words < 0:  # another thread has reshaped one
+            return None
+        at[0], at[1] = <size_t>cnp.PyArray_DESCR(<cnp.ndarray>leaf), ndim
+        for d in range(ndim):
+            at[2 + d] = cnp.PyArray_DIM(<cnp.ndarray>leaf, d)
+        at += 2 + ndim
+    return table

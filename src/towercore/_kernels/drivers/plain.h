@@ -16,7 +16,8 @@ void tc_copy_runs(const tc_team *team, size_t count, const tc_run *runs);
 
 #define TC_MAX_PLAIN_OPERANDS 128
 
-/* A leaf is its end (as in tc_run), its tc_dtype, and the aligned data of its inputs and outputs. */
+/* A leaf is its end (as in tc_run), its tc_dtype, and the aligned data of its inputs and outputs.
+ */
 typedef union tc_word {
     size_t number;
     char *data;
@@ -24,6 +25,7 @@ typedef union tc_word {
 
 /* Like tc_reduce, with `leaves` in place of the reduction's arrays and dtypes. The operation must
  * suit every dtype and keep it. */
-tc_status tc_reduce_plain(const tc_team *team, const tc_reduction *reduction, const tc_word *leaves);
+tc_status tc_reduce_plain(const tc_team *team, const tc_reduction *reduction,
+                          const tc_word *leaves);
 
 #endif

@@ -172,7 +172,8 @@ static void reduce_plain_range(const void *argument, size_t begin, size_t end) {
     r.inputs = arrays, r.outputs = arrays + n, r.input_dtypes = &dtype, r.output_dtypes = NULL;
     j.r = &r;
 
-    const size_t first = tc_find_item(&j.plain->number, width * sizeof *j.plain, r.num_leaves, begin / n);
+    const size_t first =
+        tc_find_item(&j.plain->number, width * sizeof *j.plain, r.num_leaves, begin / n);
     const tc_word *at = j.plain + first * width, *stop = j.plain + r.num_leaves * width;
     for (size_t start = first ? (at - width)->number * n : 0, next; at < stop && start < end;
          start = next, at += width) {
@@ -184,6 +185,8 @@ static void reduce_plain_range(const void *argument, size_t begin, size_t end) {
             describe(&j, 0, &leaf);
         }
         const ptrdiff_t count = (ptrdiff_t)(bytes >> __builtin_ctzl(leaf.input->itemsize));
+        if (n == 1 && m == 1 && data[0].data == data[1].data && !j.weights && j.divisor == 1)
+            continue;
         if (n == 2 && bytes <= MAX_PAIR_BYTES && !j.weights && leaf.input == leaf.work) {
             if (start < begin) /* the range in which it starts does all of it */
                 continue;
@@ -198,7 +201,8 @@ static void reduce_plain_range(const void *argument, size_t begin, size_t end) {
                 arrays[i] = (tc_array){data[i].data, &count, NULL, leaf.input->itemsize, 1, 0};
             leaf.count = (size_t)count;
             leaf.stream = j.stream && !is_in_place(&leaf);
-            tc_reduce_leaf(&leaf, TC_MAX(begin, start) - start, TC_MIN(end, next) - start, next - start);
+            tc_reduce_leaf(&leaf, TC_MAX(begin, start) - start, TC_MIN(end, next) - start,
+                           next - start);
         }
     }
 }

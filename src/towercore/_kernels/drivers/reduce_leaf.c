@@ -4,7 +4,6 @@
 
 /* A tile of each input, and one for each level of the tree, stay in L1. */
 #define TILE_BYTES 4096
-#define FLAT_TILE_BYTES 1024
 #define TREE_LEVELS 17
 _Static_assert(TC_MAX_INPUTS <= 1 << (TREE_LEVELS - 1), "a buffer for each level");
 
@@ -115,8 +114,10 @@ static void reduce_tile(walk *w, size_t span) {
     const size_t n = w->rows * w->cols;
     const bool narrow = leaf->output != leaf->work;
     char *target = w->levels[0];
-    if (w->flat && !narrow && !leaf->stream)
-        target = (char *)leaf->outputs->data + w->start * leaf->outputs->itemsize;
+    char *rounded = w->staging;
+    if (w->flat && !leaf->stream)
+        *(narrow ? &rounded : &target) =
+            (char *)leaf->outputs->data + w->start * leaf->outputs->itemsize;
     const char *result = subtree(w, 0, span, 0, target);
     if (!result) {
         result = memset(target, 0, n * leaf->work->itemsize);
@@ -125,8 +126,8 @@ static void reduce_tile(walk *w, size_t span) {
         result = target;
     }
     if (narrow) {
-        leaf->output->narrow(w->staging, result, n);
-        result = w->staging;
+        leaf->output->narrow(rounded, result, n);
+        result = rounded;
     }
     for (size_t i = 0; i < leaf->num_outputs; i++)
         store(w, leaf->outputs + i, result);
@@ -235,8 +236,7 @@ static void walk_flat(walk *w, size_t span, size_t begin, size_t end, size_t tot
     const tc_leaf *leaf = w->leaf;
     const int shift = __builtin_ctzl(leaf->output->itemsize);
     /* Tiles are whole cache lines of the first output, and the same for any number of threads. */
-    size_t step =
-        (leaf->stream ? TILE_BYTES : FLAT_TILE_BYTES) >> __builtin_ctzl(leaf->work->itemsize);
+    size_t step = TILE_BYTES >> __builtin_ctzl(leaf->work->itemsize);
     size_t first = 0, last = leaf->count;
     size_t lead =
         leaf->count <= step ? 0 : ((uintptr_t)leaf->outputs->data % TC_LINE_BYTES) >> shift;

@@ -171,5 +171,6 @@ static void runs_range(const void *job, size_t begin, size_t end) {
 
 void tc_copy_runs(const tc_team *team, size_t count, const tc_run *runs) {
     size_t bytes = count ? runs[count - 1].end : 0;
-    tc_run_ranges(team, bytes, runs_range, &(run_batch){runs, count, bytes >= tc_tuning.stream_bytes});
+    tc_run_ranges(team, bytes, runs_range,
+                  &(run_batch){runs, count, bytes >= tc_tuning.stream_bytes});
 }

@@ -21,9 +21,9 @@ void tc_event_post(tc_event *event);
  */
 bool tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double timeout);
 
-/* Threads that wake together would all ask for the GIL, and the losers would sleep until it is free,
- * which takes longer than most of them hold it. So they first queue here, spinning for a short time
- * at most. A thread leaves the queue once it has dropped the GIL to wait again. */
+/* Threads that wake together would all ask for the GIL, and the losers would sleep until it is
+ * free, which takes longer than most of them hold it. So they first queue here, spinning for a
+ * short time at most. A thread leaves the queue once it has dropped the GIL to wait again. */
 void tc_join_queue(double spin_seconds);
 void tc_leave_queue(void);
 

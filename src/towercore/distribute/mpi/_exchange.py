@@ -10,7 +10,7 @@ from towercore._kernels.reduce import finish
 from towercore.distribute.mpi._channel import Channel
 from towercore.distribute.mpi._library import library
 
-CHUNK_BYTES = 1 << 20  # what arrives is added, and the sum is sent on, while both are in cache
+CHUNK_BYTES = 1 << 22  # what arrives is added, and the sum is sent on, while both are in L3
 MIN_SLICE_BYTES = 1 << 16  # with many ranks the chunk grows, so that messages stay efficient
 WHOLE_BYTES = 1 << 16  # if all ranks' buffers are this small together, each adds all of them
 

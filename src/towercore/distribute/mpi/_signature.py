@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from towercore._kernels.arrays import as_array
+from towercore._kernels.plain import fingerprint
 from towercore._kernels.sparse import IndexedSlices
 from towercore._kernels.trees import Structure
 from towercore.distribute.mpi._channel import Channel, digest_of
@@ -24,6 +25,7 @@ class Signature:
     ) -> None:
         self.structure, self.shapes, self.sparse = structure, shapes, sparse
         self.given_dtypes = dtypes
+        self.fingerprint: bytes | None = None  # of the leaves that gave `given_dtypes`
         self.checked_ops: set[str] = set()
         # Byte order is layout, in which ranks may differ.
         self.dtypes = [d if d is None or d.isnative else d.newbyteorder("=") for d in dtypes]
@@ -42,7 +44,7 @@ _recent: collections.deque[Signature] = collections.deque(maxlen=8)
 
 
 def all_arrays(leaves: list[Any]) -> bool:
-    return set(map(type, leaves)) <= {np.ndarray}
+    return fingerprint(leaves) is not None
 
 
 def read_leaves(leaves: list[Any], structure: Structure, label: str) -> list[Any]:
@@ -55,10 +57,22 @@ def read_leaves(leaves: list[Any], structure: Structure, label: str) -> list[Any
     ]
 
 
+def _has_structure(tree: Any, known: Signature) -> bool:
+    try:
+        known.structure.flatten(tree, "tree")
+    except InvalidArgumentError:
+        return False
+    return True
+
+
 def signature_of(
     tree: Any, structure: Structure, columns: list[list[Any]], dense: bool
 ) -> Signature:
     """Of the towers' leaves together. `dense` says that the first tower's are all arrays."""
+    own = fingerprint(columns[0]) if dense else None
+    for known in tuple(_recent) if own else ():
+        if known.fingerprint == own and _has_structure(tree, known):
+            return known
     sparse: list[int] = []
     if dense:
         shapes, dtypes = list(map(shape_of, columns[0])), list(map(dtype_of, columns[0]))
@@ -74,13 +88,11 @@ def signature_of(
                     shapes[index], dtypes[index] = leaf.shape, leaf.dtype
     for known in tuple(_recent):
         # The shapes tell None from a dtype, which NumPy would take for float64.
-        if known.shapes == shapes and known.given_dtypes == dtypes and known.sparse == sparse:
-            try:
-                known.structure.flatten(tree, "tree")
-            except InvalidArgumentError:
-                continue
+        same = known.shapes == shapes and known.given_dtypes == dtypes and known.sparse == sparse
+        if same and _has_structure(tree, known):
             return known
     signature = Signature(structure, shapes, dtypes, sparse)
+    signature.fingerprint = own
     _recent.appendleft(signature)
     return signature
 
