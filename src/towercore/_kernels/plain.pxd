@@ -36,7 +36,7 @@ cdef extern from *:
     }
     #define item_at(list, index) PyList_GET_ITEM(list, index)
     """
-    # The data of a NumPy array that has this very dtype object, this shape and these flags, or NULL.
+    # The data of a NumPy array with this very dtype object, this shape and these flags, or NULL.
     char *plain_data(PyObject *value, const void *dtype, int ndim, const cnp.npy_intp *shape,
                      int flags)
     PyObject *item_at(list values, Py_ssize_t index)

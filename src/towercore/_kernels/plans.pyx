@@ -71,7 +71,7 @@ cdef class PackInformation:
         return 0
 
     cdef Py_ssize_t add_like_last(self, list values) noexcept:
-        """Append the next values while they are NumPy arrays of the last dtype. Returns the total."""
+        """Append values while they are NumPy arrays of the last dtype, and return the total."""
         cdef Py_ssize_t count, index = self.num_values, used = self.shapes_used
         cdef Py_ssize_t capacity = self.shapes_capacity, stop = len(values)
         cdef Entry *entries = self.entries

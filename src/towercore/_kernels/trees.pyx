@@ -6,7 +6,7 @@ however they were built. A rebuilt mapping has its original order.
 
 cimport cython
 cimport numpy as cnp
-from cpython.dict cimport PyDict_Keys, PyDict_Values
+from cpython.dict cimport PyDict_Keys, PyDict_Next, PyDict_Values
 from cpython.list cimport PyList_GET_ITEM, PyList_New, PyList_SET_ITEM
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
@@ -90,7 +90,7 @@ cdef KeyOrder order_of(tuple keys):
     cdef KeyOrder order
     if not keys:
         return KeyOrder(keys)
-    slot = (len(keys), keys[0], keys[len(keys) - 1])
+    slot = (len(keys), keys[0])
     order = recent_orders.get(slot)
     if order is None or not same_keys(order.keys, keys):
         order = KeyOrder(keys)
@@ -150,6 +150,43 @@ cdef list sort_values(list values, KeyOrder order):
     return ordered
 
 
+cdef bint take_arrays(node, KeyOrder order, list leaves) except -1:
+    """The common case in one pass: append a list's arrays, or those of a dict that has the very
+    keys of `order`. False, with nothing appended, for anything else."""
+    cdef Py_ssize_t i, position = 0, first = len(leaves)
+    cdef PyObject *key
+    cdef PyObject *value
+    cdef bint taken = True
+    if type(node) is list and order is None:
+        leaves.extend(node)
+        for i in range(first, len(leaves)):
+            taken &= cnp.PyArray_CheckExact(<object>PyList_GET_ITEM(leaves, i))
+    elif type(node) is dict and order is not None:
+        leaves.extend([None] * len(order.keys))
+        with cython.critical_section(node):
+            taken = len(<dict>node) == len(order.keys)
+            for i in range(len(order.keys)):
+                taken = (taken and PyDict_Next(node, &position, &key, &value)
+                         and key == PyTuple_GET_ITEM(order.keys, i)
+                         and cnp.PyArray_CheckExact(<object>value))
+                if not taken:
+                    break
+                leaves[first + order.rank[i]] = <object>value
+    else:
+        return False
+    if not taken:
+        del leaves[first:]
+    return taken
+
+
+cdef KeyOrder likely_order(node):
+    """The order of the last dict that had this size and this first key."""
+    if type(node) is dict:
+        for key in node:
+            return recent_orders.get((len(node), key))
+    return None
+
+
 cdef str describe(node):
     cdef int kind = kind_of(node)
     if kind == LEAF:
@@ -166,6 +203,8 @@ cdef class Structure:
         cdef list leaves = []
         try:
             self.collect(tree, leaves, lenient)
+            if len(leaves) != self.num_leaves:
+                raise _Mismatch(f"{self.num_leaves} leaves", "a tree that changed as it was read")
         except _Mismatch as found:
             where = f"{label} at {found.path}" if found.path else label
             raise error(f"{where}: expected {found.expected}, got {found.got}") from None
@@ -187,6 +226,9 @@ cdef class Structure:
             raise _Mismatch(f"the fields {self.detail._fields}", tree._fields)
         if kind == SPARSE and tree.dense_shape != self.detail[1]:
             raise _Mismatch(f"dense_shape {self.detail[1]}", tree.dense_shape)
+        if (self.children is None and kind != SPARSE and len(tree) == self.size
+                and take_arrays(tree, self.order, leaves)):
+            return 0
         if kind != MAPPING:
             nodes = children_of(tree, kind)
         elif same_keys(keys_of(tree), self.keys):
@@ -320,13 +362,18 @@ cdef Structure walk(node, list leaves, Walk *state, int depth):
     state.ancestors[depth] = <PyObject *>node
 
     cdef Structure structure = Structure.__new__(Structure)
-    cdef list nodes = children_of(node, kind)
     cdef Py_ssize_t first = len(leaves)
+    cdef KeyOrder order = likely_order(node)
+    cdef list nodes = None if take_arrays(node, order, leaves) else children_of(node, kind)
     structure.kind = kind
-    structure.size = len(nodes)
+    structure.size = len(leaves) - first if nodes is None else len(nodes)
     state.num_nodes += structure.size
     if state.num_nodes > MAX_NODES:
         raise InvalidArgumentError(f"the tree has more than {MAX_NODES} nodes")
+    if nodes is None:
+        structure.num_leaves, structure.order = structure.size, order
+        structure.keys = None if order is None else order.keys
+        return structure
     if kind == NAMED:
         structure.detail = type(node)
     elif kind == SPARSE:
