@@ -1,7 +1,6 @@
 /* Checks a reduction, chooses each leaf's loops, and shares the leaves out by bytes. */
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "plain.h"
 #include "ranges.h"
@@ -195,7 +194,7 @@ static void reduce_plain_range(const void *argument, size_t begin, size_t end) {
                 leaf.work->divide(data[2].data, data[2].data, j.divisor, (size_t)count);
             for (size_t i = 3; i < 2 + m; i++)
                 if (data[i].data != data[2].data)
-                    memcpy(data[i].data, data[2].data, bytes);
+                    tc_active->copy->run(data[i].data, data[2].data, bytes, false);
         } else if (bytes) {
             for (size_t i = 0; i < n + m; i++)
                 arrays[i] = (tc_array){data[i].data, &count, NULL, leaf.input->itemsize, 1, 0};

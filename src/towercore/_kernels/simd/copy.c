@@ -63,9 +63,16 @@ static void stream_run(char *dst, const char *src, size_t bytes) {
         memcpy(dst + done, src + done, bytes - done);
 }
 
+static void move(char *dst, ptrdiff_t dst_step, const char *src, ptrdiff_t src_step, size_t n,
+                 size_t size);
+
 static void copy_run(char *dst, const char *src, size_t bytes, bool stream) {
     if (stream && bytes >= TC_NARROW_BYTES)
         stream_run(dst, src, bytes);
+    else if (bytes >= TC_NARROW_BYTES && ((uintptr_t)dst - (uintptr_t)src - 1) % 4096 < 63)
+        /* memcpy may use `rep movsb`, which on Zen 3 is many times slower if `dst` is just ahead of
+         * `src` within a page, as it is for large arrays allocated one after the other. */
+        move(dst, 0, src, 0, 1, bytes);
     else
         memcpy(dst, src, bytes);
 }
