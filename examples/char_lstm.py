@@ -138,7 +138,7 @@ def main(argv=None):
     add = parser.add_argument
     add("text", nargs="?", type=Path, help="a text file (default: Python's documentation)")
     add("--towers", type=at_least(1), help="towers in each process (default: one per core)")
-    add("--steps", type=at_least(0), default=800, help="stop at this step (default: %(default)s)")
+    add("--steps", type=at_least(0), default=500, help="stop at this step (default: %(default)s)")
     add("--batch", type=at_least(1), default=32, help="sequences a step (default: %(default)s)")
     add("--units", type=at_least(1), default=256, help="size of a layer (default: %(default)s)")
     add("--seed", type=at_least(0), default=0, help="for weights, batches and the sample")
