@@ -3,8 +3,10 @@ import gc
 import os
 import pickle
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 import threadpoolctl
@@ -267,3 +269,49 @@ def test_collectives_are_refused_outside_their_tower(strategy):
 def test_a_simulated_tower_obeys_the_thread_limit():
     with threadpoolctl.threadpool_limits(1), tc.MirroredStrategy(["/sim:0"]) as strategy:
         assert strategy.for_each_tower(tc.get_num_threads).values == (1,)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ctx, n: ctx.all_reduce(np.ones(n)),
+        lambda ctx, n: ctx.all_gather([np.ones(1)] * n, 0),
+        lambda ctx, n: ctx.all_gather(np.ones((1, n)), 0),
+        lambda ctx, n: ctx.all_gather(tc.IndexedSlices([0], [[1.0]], (n, 1)), 1),
+    ],
+)
+def test_values_that_do_not_fit_show_a_public_error(call):
+    with tc.MirroredStrategy(2) as strategy, pytest.raises(tc.TowerMismatchError) as caught:
+        in_towers(strategy, lambda ctx: call(ctx, ctx.tower_id + 1))
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert isinstance(error, tc.InvalidArgumentError)
+        assert ".TowerMismatchError: tower 1" in traceback.format_exception_only(error)[0]
+        assert "Raised in tower" in error.__notes__[0]
+
+
+def test_only_the_last_with_block_of_any_thread_closes():
+    def visit():
+        with strategy:
+            return strategy.for_each_tower(int).values
+
+    with tc.MirroredStrategy(2) as strategy, ThreadPoolExecutor(1) as pool:
+        assert pool.submit(visit).result(30) == visit() == (0, 0)
+    with pytest.raises(tc.ContextError, match="closed"):
+        strategy.for_each_tower(int)
+
+
+def test_fetch_matches_nans_and_reads_variables_anywhere():
+    with tc.MirroredStrategy(2) as strategy:
+        for nan in (np.array(np.nan, ml_dtypes.bfloat16), np.array("NaT", "M8[s]")):
+            assert strategy.fetch(tc.PerDevice([nan, nan.copy()])) is nan
+        variables = [tc.Variable([1.0]), tc.TowerLocalVariable([2.0])]
+        fetched = strategy.fetch(tc.PerDevice([variables, list(variables)]))
+        assert [array.tolist() for array in fetched] == [[1.0], [4.0]]
+        assert np.asarray(variables[1]).tolist() == [4.0]
+
+
+def test_arguments_of_the_wrong_kind_are_named():
+    with pytest.raises(tc.InvalidArgumentError, match="values: expected"):
+        tc.PerDevice(3)
+    with pytest.raises(tc.InvalidArgumentError, match="fn: expected"):
+        tc.current_strategy().update(tc.Variable(1.0), 2.0)

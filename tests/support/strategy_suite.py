@@ -99,6 +99,26 @@ def none_and_sparse_leaves(strategy):
 
 
 @check
+def sparse_leaves_are_cut_and_joined(strategy):
+    count = strategy.num_towers
+    sparse = tc.IndexedSlices([4, 0, 4, 2], np.arange(12.0).reshape(4, 3), (5, 3))
+    dense = sparse.to_dense()
+
+    def tower(ctx, axis):
+        part = ctx.reduce_scatter(sparse, axis)
+        expected = np.array_split(count * dense, count, axis)[ctx.tower_id]
+        np.testing.assert_array_equal(part.to_dense(), expected)
+        np.testing.assert_array_equal(ctx.all_gather(part, axis).to_dense(), count * dense)
+        mixed = ctx.all_gather(part if ctx.tower_id else expected, axis)
+        np.testing.assert_array_equal(mixed, count * dense)
+
+    for axis in (0, 1, -2):
+        in_towers(strategy, tower, axis)
+        again = strategy.gather(strategy.distribute(sparse, axis), axis)
+        np.testing.assert_array_equal(again.to_dense(), dense)
+
+
+@check
 def gather_scatter_and_broadcast(strategy):
     count = strategy.num_towers
 

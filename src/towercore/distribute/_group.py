@@ -11,7 +11,8 @@ from towercore._kernels.sparse import IndexedSlices
 from towercore._kernels.threads import Placement
 from towercore._kernels.trees import flatten
 from towercore.devices._device import Device
-from towercore.errors import InvalidArgumentError, _TowerValuesError
+from towercore.distribute._mismatch import ValuesMismatch
+from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
 
 
@@ -59,7 +60,7 @@ class Group:
 
     def _reduction(self, op: str, weights: Any) -> Reduction:
         first, count = self.tower_ids[0], len(self.devices)
-        return Reduction(op, weights, count, label="tower", first=first, mismatch=_TowerValuesError)
+        return Reduction(op, weights, count, label="tower", first=first, mismatch=ValuesMismatch)
 
     def _reduce_packed(self, packer: Packer, trees: list[Any], op: str, weights: Any) -> Any:
         leaves, structure = flatten(trees[0])

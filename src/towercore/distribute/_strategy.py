@@ -13,6 +13,7 @@ import numpy as np
 
 from towercore import tracing
 from towercore._kernels.arrays import as_integer
+from towercore._kernels.sparse import working_dtype
 from towercore._kernels.sync import Event, set_attributes
 from towercore._kernels.threads import place_new_arrays
 from towercore._kernels.trees import flatten, map_leaves
@@ -53,7 +54,7 @@ class DistributionStrategy:
         self._group = group
         self._streams = Streams(0 if seed is None else _count(seed, "seed"), 0)
         self._identity = os.urandom(16)  # survives pickling, so that a copy equals its original
-        self._entered = threading.local()
+        self._entered: dict[int, list[Any]] = {}  # the scopes of open `with` blocks, by thread
 
     @property
     def num_towers(self) -> int:
@@ -97,12 +98,15 @@ class DistributionStrategy:
     def __enter__(self) -> Self:
         scope = self.scope()
         scope.__enter__()
-        vars(self._entered).setdefault("scopes", []).append(scope)
+        self._entered.setdefault(threading.get_ident(), []).append(scope)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._entered.scopes.pop().__exit__(None, None, None)
-        if not self._entered.scopes:
+        thread = threading.get_ident()
+        self._entered[thread].pop().__exit__(None, None, None)
+        if not self._entered[thread]:
+            del self._entered[thread]
+        if not self._entered:
             self.close()
 
     def for_each_tower(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> PerDevice[_T]:
@@ -212,6 +216,8 @@ class DistributionStrategy:
         refuse_in_tower("update")
         if not isinstance(variable, Variable):
             raise InvalidArgumentError(f"expected a Variable, got a {type(variable).__name__}")
+        if not callable(fn):
+            raise InvalidArgumentError(f"fn: expected a function, got a {type(fn).__name__}")
         version = variable.version
         result = fn(variable, *map(self.fetch, args))
         if result is not None and variable.version == version:
@@ -299,12 +305,15 @@ def _one_copy(value: Any) -> Any:
     for tower, tree in zip(value.tower_ids[1:], others, strict=False):
         for index, leaf in enumerate(structure.flatten(tree, f"tower {tower}")):
             ours, theirs = np.asarray(leaves[index]), np.asarray(leaf)
-            if not np.array_equal(ours, theirs, equal_nan=ours.dtype.kind in "fc"):
+            has_nan = working_dtype(ours.dtype).kind in "fcmM" and ours.dtype == theirs.dtype
+            if not np.array_equal(ours, theirs, equal_nan=has_nan):
                 raise InvalidArgumentError(
                     f"expected a mirrored value, but {structure.name(f'tower {tower}', index)} "
                     "differs from the first tower's; use reduce, gather or .values"
                 )
-    return value.values[0]
+    first = value.values[0]
+    holds_variable = any(isinstance(leaf, Variable | TowerLocalVariable) for leaf in leaves)
+    return map_leaves(_one_copy, first) if holds_variable else first
 
 
 _context.default_strategy.append(DistributionStrategy())

@@ -38,6 +38,10 @@ class PerDevice(Generic[_T]):
         devices: Iterable[str | Device] | None = None,
         tower_ids: Iterable[int] | None = None,
     ) -> None:
+        if not isinstance(values, Iterable) or isinstance(values, PerDevice):
+            raise InvalidArgumentError(
+                f"values: expected a value for each tower, got a {type(values).__name__}"
+            )
         self._values = tuple(values)
         self._devices = () if devices is None else tuple(_as_device(d) for d in devices)
         self._tower_ids = tuple(range(len(self._values)) if tower_ids is None else tower_ids)

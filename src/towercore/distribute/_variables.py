@@ -233,6 +233,9 @@ class TowerLocalVariable:
         else:
             self._values.pop(self._local_ids()[0], None)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.value, dtype=dtype, copy=copy)
+
     def __repr__(self) -> str:
         initial = self._initial
         return f"TowerLocalVariable(shape={initial.shape}, dtype={initial.dtype}, op={self._op!r})"
