@@ -1,4 +1,6 @@
 import collections
+import contextvars
+import errno
 import json
 import os
 import signal
@@ -287,3 +289,49 @@ def test_a_pipe_is_not_replaced_by_a_file(tmp_path):
     with pytest.raises(tc.InvalidArgumentError, match="expected a regular file"):
         tc.checkpoint.save(tmp_path / "pipe", model)
     assert [entry.is_fifo() for entry in tmp_path.iterdir()] == [True]
+
+
+def test_the_manifest_is_standard_json_and_names_no_private_module(path):
+    extra = {"best": -np.inf, np.inf: np.nan, b"id": [b"\0\xff", 1 - 2j], "s": nn.LSTMState(1, 2)}
+    tc.checkpoint.save(path, linear(), extra=extra)
+    assert repr(tc.checkpoint.load(path, linear())) == repr(extra)
+    with safetensors.safe_open(path, "numpy") as file:
+        manifest = file.metadata()["manifest"]
+    json.loads(manifest, parse_constant=pytest.fail)
+    assert '["towercore.nn", "LSTMState"' in manifest
+
+
+def test_what_could_not_be_loaded_is_not_saved(path, monkeypatch):
+    monkeypatch.setattr("towercore.checkpoint._file._MAX_HEADER_BYTES", 5000)
+    for name, extra in [(path, np.zeros(2, "V0")), (path, [0.5] * 1000), (f"{path}/", None)]:
+        with pytest.raises(tc.InvalidArgumentError):
+            tc.checkpoint.save(name, linear(), extra=extra)
+    assert not path.exists()
+
+
+def test_a_file_system_that_cannot_sync_a_folder(path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    tc.checkpoint.save(path, linear(), extra=1)
+    assert tc.checkpoint.load(path, linear()) == 1
+
+
+def test_losing_the_step_outside_the_scope_gives_a_warning(path, monkeypatch):
+    outside = contextvars.Context().run
+    default = outside(tc.current_strategy)
+    monkeypatch.setattr(default, "_streams", default._streams)  # to have it put back
+    model, grads = linear(), {"fit/bias": np.ones(2)}
+    optimizer = nn.Adam(model)
+    optimizer.apply(grads)
+    with pytest.warns(UserWarning, match="save inside"):
+        outside(tc.checkpoint.save, path, model, optimizer)
+    tc.checkpoint.save(path, model, optimizer)
+    outside(tc.checkpoint.load, path, model, optimizer)
+    with tc.MirroredStrategy(1), pytest.warns(UserWarning, match="step 1 was loaded outside"):
+        optimizer.apply(grads)
+    outside(tc.checkpoint.load, path, model, optimizer)
+    outside(optimizer.apply, grads)  # with no strategy at all, nothing is lost
+    outside(tc.checkpoint.save, path, model, optimizer)

@@ -1,5 +1,6 @@
 """The user's own tree, as JSON that refers to tensors. Reading it imports and calls nothing."""
 
+import math
 import sys
 from collections import OrderedDict, namedtuple
 from collections.abc import Mapping
@@ -13,11 +14,13 @@ from towercore._kernels.sparse import IndexedSlices
 from towercore.checkpoint._file import storable
 from towercore.errors import InvalidArgumentError
 
+_Plain = int | float | complex | str | bytes | None
+
 
 def encode(node: Any, tensors: dict[str, NDArray[Any]], label: str = "extra") -> Any:
     """Adds the arrays of `node`, a tree of finite depth, to `tensors`, named by their paths."""
-    if node is None or (isinstance(node, int | float | str) and not isinstance(node, np.generic)):
-        return node
+    if isinstance(node, _Plain) and not isinstance(node, np.generic):
+        return _encode_plain(node)
     if isinstance(node, Mapping):
         items = [
             [_encode_key(key, label), encode(value, tensors, f"{label}[{key!r}]")]
@@ -30,19 +33,34 @@ def encode(node: Any, tensors: dict[str, NDArray[Any]], label: str = "extra") ->
     if isinstance(node, list | tuple):
         items = [encode(value, tensors, f"{label}[{i}]") for i, value in enumerate(node)]
         if isinstance(node, tuple) and hasattr(node, "_fields"):
-            origin = [type(node).__module__, type(node).__name__, node._fields]
+            origin = [_public(type(node).__module__), type(node).__name__, node._fields]
             return {"kind": "named", "type": origin, "items": items}
         return {"kind": "list" if isinstance(node, list) else "tuple", "items": items}
     tensors[label] = storable(as_array(node, label), label)
     return {"kind": "scalar" if isinstance(node, np.generic) else "array", "tensor": label}
 
 
+def _encode_plain(value: _Plain) -> Any:
+    if isinstance(value, bytes):
+        return {"kind": "bytes", "text": value.hex()}
+    if isinstance(value, complex):
+        return {"kind": "complex", "text": repr(complex(value))}
+    if isinstance(value, float) and not math.isfinite(value):  # which JSON has no word for
+        return {"kind": "float", "text": repr(float(value))}
+    return value
+
+
+def _public(module: str) -> str:
+    """A file outlives the private modules in which towercore defines its named tuples."""
+    return "towercore.nn" if module.startswith("towercore.nn.") else module
+
+
 def _encode_key(key: Any, label: str) -> Any:
     if isinstance(key, tuple):
         return {"kind": "tuple", "items": [_encode_key(part, label) for part in key]}
     plain = key.item() if isinstance(key, np.generic) else key
-    if plain is None or isinstance(plain, int | float | str):
-        return plain
+    if isinstance(plain, _Plain):
+        return _encode_plain(plain)
     raise InvalidArgumentError(
         f"{label}: expected keys that are strings, numbers or tuples of them, got {key!r}"
     )
@@ -57,6 +75,9 @@ def decode(node: Any, tensors: Mapping[str, NDArray[Any]]) -> Any:
     if kind in ("array", "scalar"):
         array = tensors[node["tensor"]]
         return array if kind == "array" else array[()]
+    parsers: dict[str, Any] = {"bytes": bytes.fromhex, "complex": complex, "float": float}
+    if kind in parsers:
+        return parsers[kind](node["text"])
     items = decode(node["items"], tensors)
     if kind == "sparse":
         return IndexedSlices(*items)
@@ -76,7 +97,7 @@ def decode(node: Any, tensors: Mapping[str, NDArray[Any]]) -> Any:
 
 def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
     """The original class if its module is already imported, or else one with the same fields."""
-    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    found = getattr(sys.modules.get(_public(module)), "__dict__", {}).get(name)
     is_tuple = isinstance(found, type) and issubclass(found, tuple)
     if is_tuple and getattr(found, "_fields", None) == fields:
         return found

@@ -1,6 +1,7 @@
 """The file: safetensors, with a manifest and checksums in its metadata, replaced atomically."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from towercore.errors import InvalidArgumentError
 
 FORMAT = "towercore"
 VERSION = "1"
+_MAX_HEADER_BYTES = 100_000_000  # safetensors reads no more, and not every version refuses to write
 
 
 def require_safetensors() -> Any:
@@ -67,7 +69,7 @@ def storable(array: NDArray[Any], name: str) -> NDArray[Any]:
     dtype = array.dtype
     if dtype.byteorder == ">" or (dtype.byteorder == "=" and not np.little_endian):
         dtype = dtype.newbyteorder("<")
-    if not _is_plain(dtype) and _parse_dtype(_name_dtype(dtype)) != dtype:
+    if not _is_plain(dtype) and (not dtype.itemsize or _parse_dtype(_name_dtype(dtype)) != dtype):
         raise InvalidArgumentError(f"{name}: the dtype {dtype} cannot be stored")
     return np.asarray(array, dtype, order="C")
 
@@ -81,6 +83,12 @@ def write(path: str, tensors: Mapping[str, NDArray[Any]], contents: dict[str, An
         for name, a in tensors.items()
     }
     manifest = json.dumps({**contents, "tensors": entries})
+    # The header has the manifest as a string, and a shorter list of the tensors of its own.
+    if len(json.dumps(manifest)) + 2 * len(json.dumps(entries)) + 1000 > _MAX_HEADER_BYTES:
+        raise InvalidArgumentError(
+            f"the manifest may take {_MAX_HEADER_BYTES:,} bytes: "
+            "give the long lists, strings and bytes of extra as arrays"
+        )
     data = require_safetensors().numpy.save(
         {name: a if _is_plain(a.dtype) else _bytes_of(a) for name, a in tensors.items()},
         metadata={
@@ -117,6 +125,9 @@ def _replace(path: str, data: bytes) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:  # some network file systems cannot sync a folder
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
         finally:
             os.close(descriptor)
 

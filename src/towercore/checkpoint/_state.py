@@ -1,6 +1,7 @@
 """What a checkpoint holds, and how it is put back."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from towercore._kernels.sparse import working_dtype
 from towercore._kernels.sync import set_attributes
 from towercore._kernels.trees import flatten
 from towercore.checkpoint import _extra, _file
-from towercore.distribute._context import current_strategy, current_tower_context
+from towercore.distribute._context import current_context, current_strategy, current_tower_context
 from towercore.distribute._variables import Variable
 from towercore.errors import ContextError, InvalidArgumentError
 from towercore.nn._flat_state import Slot
@@ -57,6 +58,13 @@ def save(
         "optimizer": None,
     }
     if optimizer is not None:
+        elsewhere = optimizer._strategy_identity not in (None, strategy._identity)
+        if elsewhere and current_context() is None:
+            warnings.warn(
+                "the checkpoint lacks the step, seed and random streams of the strategy that the "
+                "optimizer ran on; save inside `with strategy.scope():`",
+                stacklevel=2,
+            )
         slots = optimizer._slots()
         contents["optimizer"] = {
             "moments": optimizer._moment_names,
@@ -106,6 +114,7 @@ def load(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None
         assignments = _restore_model(variables, tensors)
         if optimizer is not None:
             assignments += _restore_optimizer(optimizer, contents["optimizer"], tensors)
+            assignments += optimizer._join_strategy(0 if current_context() else contents["step"])
         assignments += current_strategy()._restore(contents["step"], contents["random"])
         extra = _extra.decode(contents["extra"], tensors)
     set_attributes(assignments)
@@ -117,7 +126,7 @@ def _checked(
 ) -> tuple[str, dict[str, Variable]]:
     if current_tower_context() is not None:
         raise ContextError(f"checkpoint.{verb} must be called outside for_each_tower")
-    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
+    if not isinstance(path, str | bytes | os.PathLike) or not os.path.basename(path):
         raise InvalidArgumentError(f"path must be a file's name, got {path!r}")
     if not isinstance(model, Layer):
         raise InvalidArgumentError(f"model must be a Layer, got {type(model).__name__}")

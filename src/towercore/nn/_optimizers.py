@@ -1,6 +1,7 @@
 """SGD and Adam."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -63,6 +64,10 @@ class Optimizer:
     """
 
     _moment_names: tuple[str, ...] = ()
+    # The identity of the strategy whose step and random streams go with this state.
+    _strategy_identity: bytes | None = None
+    # The step of a checkpoint that was loaded outside any scope, until the next update.
+    _unscoped_step = 0
 
     def __init__(self, model: Layer, learning_rate: float, clip_norm: float | None) -> None:
         if not isinstance(model, Layer):
@@ -120,6 +125,17 @@ class Optimizer:
                 "a pullback returns (d_input, grads)"
             )
         strategy = current_strategy()
+        if (
+            self._unscoped_step
+            and strategy.step == 0
+            and strategy._identity != self._strategy_identity
+        ):
+            warnings.warn(
+                f"a checkpoint of step {self._unscoped_step} was loaded outside this strategy's "
+                "scope, so the strategy starts at step 0 and repeats its random draws; "
+                "load inside `with strategy.scope():`",
+                stacklevel=2,
+            )
         norm: float = strategy._apply_update(self, dict(grads), weight, reduced, self._update)
         return norm
 
@@ -147,7 +163,13 @@ class Optimizer:
             dtype: self._advance(state, gradients[dtype], scale, dense, assignments)
             for dtype, state in states.items()
         }
-        return norm, [*assignments, (self, "_states", new_states)]
+        return norm, [*assignments, (self, "_states", new_states), *self._join_strategy()]
+
+    def _join_strategy(self, unscoped_step: int = 0) -> list[Assignment]:
+        return [
+            (self, "_strategy_identity", current_strategy()._identity),
+            (self, "_unscoped_step", unscoped_step),
+        ]
 
     def _gradients(
         self, grads: Mapping[str, Any], parameters: dict[str, Parameter]
