@@ -110,7 +110,7 @@ def train(strategy, text, args):
     with tqdm(steps, unit="step", disable=not (leader and steps)) as bar:
         for step in bar:
             # A batch depends only on the seed and the step, so a resumed run sees the same ones.
-            rng = np.random.default_rng([args.seed, step])
+            rng = np.random.default_rng([strategy.seed, step])
             batch = windows(training, rng.integers(len(training) - WINDOW, size=args.batch))
             optimizer.learning_rate = 6e-3 / (1 + step / 400)
             loss = on_towers(train_step, model, optimizer, strategy.distribute(batch, axis=1))
@@ -121,7 +121,7 @@ def train(strategy, text, args):
         speed = len(steps) * args.batch * WINDOW / (time.perf_counter() - start)
         say(f"speed: {speed:,.0f} characters per second")
     say(f"held-out loss: {on_towers(evaluate, model, held_out):.6f} nats per character")
-    say("sample:", sample(model, alphabet, tokens[0], np.random.default_rng(args.seed)))
+    say("sample:", sample(model, alphabet, tokens[0], np.random.default_rng(strategy.seed)))
 
 
 def at_least(minimum):
@@ -152,7 +152,7 @@ def main(argv=None):
         text = read_text(args.text)
         with make_strategy(devices=args.towers, packer=packer, seed=args.seed) as strategy:
             train(strategy, text, args)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         sys.exit(f"{parser.prog}: {error}")
 
 
