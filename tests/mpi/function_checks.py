@@ -5,66 +5,17 @@ import collections
 import doctest
 import itertools
 import time
+import types
 from unittest import mock
 
-import ml_dtypes
 import numpy as np
 import pytest
+from job import LAST, RANK, SIZE, WORLD, assert_same_bits, check, check_on_several, mixed_tree
 from mpi4py import MPI
 
 import towercore as tc
 from towercore._kernels.trees import map_leaves
 from towercore.distribute.mpi import _channel, _exchange, _reduction
-
-WORLD = MPI.COMM_WORLD
-RANK, SIZE = WORLD.rank, WORLD.size
-LAST = SIZE - 1
-CHECKS = []
-
-
-def check(function):
-    CHECKS.append(function)
-    return function
-
-
-def check_on_several(function):
-    return check(function) if SIZE > 1 else function
-
-
-def assert_same_bits(got, want):
-    assert type(got) is type(want)
-    if isinstance(want, dict):
-        assert got.keys() == want.keys()
-        assert_same_bits([got[key] for key in want], list(want.values()))
-    elif isinstance(want, tc.IndexedSlices):
-        assert_same_bits([got.indices, got.values], [want.indices, want.values])
-    elif isinstance(want, list | tuple):
-        for pair in zip(got, want, strict=True):
-            assert_same_bits(*pair)
-    elif want is not None:
-        assert (got.shape, got.dtype.name) == (want.shape, want.dtype.name)
-        assert got.astype(want.dtype).tobytes() == want.tobytes(), (got, want)
-
-
-def laid_out(values, way):
-    if way == 1:
-        return values.copy(order="F")
-    if way == 2 and values.ndim:
-        return np.repeat(values[::-1], 2, axis=0)[::-2]
-    if way == 3 and values.dtype.kind in "fic":
-        return values.astype(values.dtype.newbyteorder())
-    return values
-
-
-def mixed_tree(seed, dtypes="f4 f8 f2 i1 u8 bfloat16", way=0):
-    rng = np.random.default_rng(seed)
-    tree = {"none": None}
-    for name in dtypes.split():
-        dtype = ml_dtypes.bfloat16 if name == "bfloat16" else name
-        shapes = [(), (0, 3), (1,), (7, 5), (173, 101)]
-        values = [np.array(rng.uniform(0.1, 3, shape)).astype(dtype) for shape in shapes]
-        tree[name] = [laid_out(each, way) for each in values]
-    return tree if seed % 2 else dict(reversed(tree.items()))
 
 
 def like_reduce(make, op="sum", weights=None, in_place=True, **options):
@@ -230,6 +181,7 @@ def a_refusal_on_one_rank_is_raised_on_all_with_nothing_written():
     for options, message in [
         ({"op": "median"}, "op must be"),
         ({"weight": np.nan}, "finite"),
+        ({"timeout": -1}, "timeout must be"),
         ({"packer": "fast"}, "expected a Packer"),
         ({"out": [own[0], frozen]}, r"out at \[1\].*read-only"),
         ({"out": [own[0], np.ones(4)]}, r"out at \[1\]: expected shape \(3,\)"),
@@ -243,6 +195,89 @@ def a_refusal_on_one_rank_is_raised_on_all_with_nothing_written():
         assert all((leaf == 1).all() for leaf in own)
     with pytest.raises(tc.InvalidArgumentError, match="root must be"):
         tc.mpi.broadcast(1, SIZE if RANK == LAST else 0)
+
+
+@check
+def broadcast_and_all_gather_refuse_on_all_ranks_too():
+    own = [np.full(3, RANK + 0.5), np.full(3, RANK + 0.5)]
+    for out, message in [
+        ([own[0], np.broadcast_to(1.0, 3)], r"out at \[1\].*read-only"),
+        ([own[0], np.ones(4)], r"out at \[1\]: expected shape \(3,\)"),
+        ([own[0], np.ones(3, "f4")], r"out at \[1\]: .*float64.*float32"),
+        ([own[0], None], r"out at \[1\]: .*got None"),
+        ([own[0], own[0][::-1]], "overlaps"),
+        (own[:1], "a list of 2"),
+    ]:
+        with pytest.raises(tc.InvalidArgumentError, match=message):
+            tc.mpi.broadcast(own, out=out if RANK == LAST else own)
+        assert all((leaf == RANK + 0.5).all() for leaf in own)
+    assert_same_bits(tc.mpi.broadcast(own, out=own if RANK else None), [np.full(3, 0.5)] * 2)
+    for call in (tc.mpi.broadcast, tc.mpi.all_gather):
+        with pytest.raises(tc.InvalidArgumentError, match="timeout"):
+            call(own, 0, timeout="soon" if RANK == LAST else None)
+    with pytest.raises(tc.InvalidArgumentError, match="axis"):
+        tc.mpi.all_gather(own, "0" if RANK == LAST else 0)
+
+
+@check
+def an_out_of_the_wrong_kind_is_refused_on_all_ranks():
+    rows, dense = tc.IndexedSlices([1], np.ones((1, 2)), (3, 2)), np.ones((3, 2))
+    for leaf, wrong in [(None, dense), (None, rows), (rows, dense), (rows, None)]:
+        first = np.zeros(2)
+        with pytest.raises(tc.InvalidArgumentError, match=r"out at \[1\]: expected"):
+            tc.mpi.all_reduce([np.ones(2), leaf], out=[first, wrong if RANK == LAST else leaf])
+        assert not first.any()
+    if SIZE > 1:
+        own = dense if RANK else rows
+        with pytest.raises(tc.InvalidArgumentError, match=r"expected shape \(3, 2\)"):
+            tc.mpi.all_reduce(own, out=own)
+        out = np.zeros((3, 2))
+        assert (tc.mpi.all_reduce(dense if RANK else None, out=out) == LAST).all()
+
+
+@check
+def equal_keys_match_whatever_their_type():
+    keys = [np.str_("w"), np.int64(3), (np.str_("x"), 1.0)] if RANK else ["w", 3, ("x", 1)]
+    tree = {key: np.full(1, index) for index, key in enumerate(keys)}
+    got = tc.mpi.all_reduce(tree, np.str_("sum") if RANK else "sum")
+    assert_same_bits(got, {key: SIZE * leaf for key, leaf in tree.items()})
+    got = tc.mpi.all_gather(tree, dict.fromkeys(keys, 0))
+    assert_same_bits(got, {key: leaf.repeat(SIZE) for key, leaf in tree.items()})
+
+
+@check
+def containers_that_pickle_refuses():
+    class Items(list):
+        pass
+
+    pair = collections.namedtuple("Pair", "a b")
+
+    def make(leaf):
+        lazy = collections.defaultdict(lambda: None, x=Items([leaf]))
+        return pair(types.MappingProxyType({"w": leaf}), lazy)
+
+    want = map_leaves(np.copy, make(np.arange(SIZE)))
+    assert_same_bits(tc.mpi.all_gather(make(np.array([RANK])), 0), want)
+    assert_same_bits(list(tc.mpi.broadcast(make(np.arange(SIZE) + RANK))), list(want))
+
+
+@check
+def zeros_have_the_sign_that_reduce_gives():
+    for dtype, op in [("f2", "sum"), ("c8", "sum"), ("f8", "mean")]:
+        for others, last in [(1, 0), (-1, 0), (-1, 9), (0, 1)] if SIZE > 1 else ():
+            trees = [None] * LAST + [-np.zeros(2, dtype)]
+            each = [others] * LAST + [last]
+            got = tc.mpi.all_reduce(trees[RANK], op, weight=each[RANK])
+            assert_same_bits(got, tc.reduce(trees, op, weights=each))
+
+
+@check
+def a_trace_has_each_call():
+    with tc.trace() as trace:
+        tc.mpi.all_gather(tc.mpi.broadcast(tc.mpi.all_reduce(np.ones(2))), 0)
+    names = ["mpi.all_reduce", "mpi.broadcast", "mpi.all_gather"]
+    assert [event[:2] for event in trace.events] == [("collective", name) for name in names]
+    assert all(0 < event.waited < event.duration for event in trace.events)
 
 
 @check_on_several

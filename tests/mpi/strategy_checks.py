@@ -8,21 +8,10 @@ import threading
 
 import numpy as np
 import pytest
-from function_checks import LAST, RANK, SIZE, WORLD, assert_same_bits, mixed_tree
+from job import LAST, RANK, SIZE, WORLD, assert_same_bits, check, check_on_several, mixed_tree
 from support.strategy_suite import in_towers
 
 import towercore as tc
-
-CHECKS = []
-
-
-def check(function):
-    CHECKS.append(function)
-    return function
-
-
-def check_on_several(function):
-    return check(function) if SIZE > 1 else function
 
 
 def assert_works(strategy):
@@ -42,6 +31,17 @@ def the_layout_does_not_change_the_bits():
             with tc.mpi.MPIStrategy(devices=count) as strategy:
                 for got in in_towers(strategy, tower).values:
                     assert_same_bits(got, tc.reduce(trees, "mean", weights=weights))
+
+
+@check
+def towers_that_add_nothing_leave_the_sign_of_zero():
+    trees = [np.ones(1), None] * LAST + [np.ones(1), np.array([-0.0])]
+    weights = [0, 1] * SIZE
+    with tc.mpi.MPIStrategy(devices=2) as strategy:
+        got = in_towers(
+            strategy, lambda ctx: ctx.all_reduce(trees[ctx.tower_id], weight=ctx.local_id)
+        )
+    assert_same_bits(got.values[0], tc.reduce(trees, weights=weights))
 
 
 @check
@@ -201,8 +201,13 @@ def a_rank_that_returns_early_is_named():
 
 @check
 def construction():
-    with pytest.raises(tc.InvalidArgumentError, match="at least 1"):
-        tc.mpi.MPIStrategy(devices=0 if RANK == LAST else 1)
+    for bad, message in [
+        ({"devices": 0}, "at least 1"),
+        ({"timeout": 0}, "timeout must be"),
+        ({"sequential": "no"}, "True or False"),
+    ]:
+        with pytest.raises(tc.InvalidArgumentError, match=message):
+            tc.mpi.MPIStrategy(**(bad if RANK == LAST else {}))
     with tc.mpi.MPIStrategy(devices=1, seed=3) as strategy:
         twin = pickle.loads(pickle.dumps(strategy))
         assert (twin, twin.seed) == (strategy, 3)

@@ -97,18 +97,39 @@ def is_running(pid):
         return False
 
 
+def assert_both_ranks_end(folder):
+    pids = [path.stem for path in folder.glob("*.pid")]
+    assert len(pids) == 2
+    deadline = time.monotonic() + 20
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline, "a rank was left behind"
+        time.sleep(0.02)
+
+
 @pytest.mark.parametrize("name", ENDINGS)
 def test_the_job_ends(name, tmp_path):
     program, message = ENDINGS[name]
     status, output = launch(2, "-c", START + program, cwd=tmp_path)
     assert status != 0, output
     assert re.search(message, output), output
-    pids = [path.stem for path in tmp_path.glob("*.pid")]
-    assert len(pids) == 2
-    deadline = time.monotonic() + 20
-    while any(map(is_running, pids)):
-        assert time.monotonic() < deadline, "a rank was left behind"
-        time.sleep(0.02)
+    assert_both_ranks_end(tmp_path)
+
+
+@pytest.mark.parametrize("start", ["", "from mpi4py import MPI"])
+def test_an_exception_before_the_first_call_ends_the_job(start, tmp_path):
+    program = f"""
+import glob, os, time
+from towercore.mpi import all_reduce
+{start}
+open(f"{{os.getpid()}}.pid", "w").close()
+while len(pids := sorted(glob.glob("*.pid"))) < 2:
+    time.sleep(0.01)
+all_reduce(1 / pids.index(f"{{os.getpid()}}.pid"))
+"""
+    status, output = launch(2, "-c", program, cwd=tmp_path)
+    assert status != 0, output
+    assert "ZeroDivisionError" in output
+    assert_both_ranks_end(tmp_path)
 
 
 @pytest.mark.parametrize("ending", ["time.sleep(0.3 * rank)", "MPI.Finalize()"])
@@ -121,7 +142,11 @@ def test_a_good_job_ends_quietly(ending, tmp_path):
 def test_import_does_not_start_mpi_and_the_error_says_what_to_install():
     program = """
 import sys
+hook = sys.excepthook
 import towercore as tc
+assert sys.excepthook is hook
+assert set(tc.mpi.__all__) == {name for name in dir(tc.mpi) if not name.startswith("_")}
+tc.mpi.MPIStrategy
 assert "mpi4py" not in sys.modules
 sys.modules["mpi4py"] = None
 tc.mpi.all_reduce(1)

@@ -14,6 +14,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -70,6 +71,7 @@ class Channel:
         self.broken: str | None = None
         self.abandoned: list[Any] = []  # requests, whose buffers MPI may still use
         self.pid = os.getpid()
+        self.waited_seconds = 0.0  # in all agreements, which is where a rank waits for a late one
         self._parent = parent
         self._lock = threading.RLock()
         self._timeout: float | None = None
@@ -158,7 +160,9 @@ class Channel:
         self._call = call
         with self.transfer():
             request, table = self.post(state, _call_digest(call), digest, amount)
+            start = perf_counter()
             self.wait([request])
+            self.waited_seconds += perf_counter() - start
         records = list(map(Record._make, _RECORD.iter_unpack(table)))
         for rank, record in enumerate(records):
             if record.state == _EXITED:

@@ -1,16 +1,59 @@
 """Collectives on trees, for programs that use no strategy."""
 
+import contextlib
+from collections.abc import Iterator
+from time import perf_counter
 from typing import Any
 
+from towercore import tracing
 from towercore._kernels.arrays import as_integer
 from towercore._kernels.pack import pack_tree, unpack_tree
+from towercore._kernels.trees import flatten
 from towercore.distribute import _shards
 from towercore.distribute._context import _axis_text
 from towercore.distribute._mirrored import check_options
-from towercore.distribute.mpi._channel import channel_of
+from towercore.distribute.mpi._channel import Channel, channel_of
+from towercore.distribute.mpi._keys import with_plain_keys
 from towercore.distribute.mpi._reduction import RankReduction
+from towercore.distribute.mpi._signature import check_target
 from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
+
+
+def checked_timeout(channel: Channel, call: str, timeout: Any) -> float | None:
+    """In seconds. If one rank's is refused, all ranks raise."""
+    try:
+        return check_options(None, timeout)
+    except InvalidArgumentError as error:
+        with channel.turn(None):
+            channel.fail(error, call)
+        raise
+
+
+@contextlib.contextmanager
+def _traced(channel: Channel, name: str) -> Iterator[None]:
+    start, before = perf_counter(), channel.waited_seconds
+    try:
+        yield
+    finally:
+        waited = channel.waited_seconds - before
+        tracing._record("collective", f"mpi.{name}", start, perf_counter(), waited)
+
+
+_UNTRACED = contextlib.nullcontext()
+
+
+def _span(channel: Channel, name: str) -> contextlib.AbstractContextManager[None]:
+    return _traced(channel, name) if tracing._active else _UNTRACED
+
+
+def _check_out(tree: Any, out: Any) -> None:
+    """Refuse an `out` that could not receive `tree`, and leave its values as they are."""
+    leaves, structure = flatten(tree, True)
+    targets = structure.flatten(out, "out", lenient=True)
+    for index, (leaf, target) in enumerate(zip(leaves, targets, strict=True)):
+        check_target(leaf, target, structure.name("out", index))
+    unpack_tree(*pack_tree(out, None), out)  # finds what is read-only, or overlaps
 
 
 def all_reduce(
@@ -47,7 +90,8 @@ def all_reduce(
     {'w': array([1., 1.])}
     """
     channel = channel_of(comm)
-    with channel.turn(check_options(None, timeout)):
+    timeout = checked_timeout(channel, "all_reduce", timeout)
+    with channel.turn(timeout), _span(channel, "all_reduce"):
         if packer is not None:
             with channel.preparing("all_reduce"):
                 check_options(packer, None)
@@ -78,7 +122,8 @@ def broadcast(
     [array([0, 1])]
     """
     channel = channel_of(comm)
-    with channel.turn(check_options(None, timeout)):
+    timeout = checked_timeout(channel, "broadcast", timeout)
+    with channel.turn(timeout), _span(channel, "broadcast"):
         with channel.preparing("broadcast"):
             root = as_integer(root, "root")
             if not 0 <= root < channel.size:
@@ -86,7 +131,13 @@ def broadcast(
         call = f"broadcast(root={root})"
         with channel.preparing(call):
             packed = pack_tree(tree, None) if channel.rank == root else None
-        buffers, info = channel.gather(call, packed)[root]
+        messages, have_out = zip(*channel.gather(call, (packed, out is not None)), strict=True)
+        buffers, info = messages[root]
+        if any(have_out):
+            with channel.preparing(call):
+                if out is not None:
+                    _check_out(unpack_tree(buffers, info, None), out)
+            channel.agree(call)
         return unpack_tree(buffers, info, out)
 
 
@@ -108,6 +159,11 @@ def all_gather(tree: Any, axis: Any, *, comm: Any = None, timeout: float | None 
     array([0, 1])
     """
     channel = channel_of(comm)
-    with channel.turn(check_options(None, timeout)):
-        trees = channel.gather(f"all_gather(axis={_axis_text(axis)})", tree)
-        return _shards.join(trees, axis, "rank")
+    timeout = checked_timeout(channel, "all_gather", timeout)
+    with channel.turn(timeout), _span(channel, "all_gather"):
+        with channel.preparing("all_gather"):
+            structure = flatten(tree)[1]
+            _shards._axes(axis, structure)
+            call = f"all_gather(axis={_axis_text(with_plain_keys(axis))})"
+        joined = _shards.join(channel.gather(call, tree), axis, "rank")
+        return structure.rebuild(flatten(joined)[0])  # in this rank's own containers

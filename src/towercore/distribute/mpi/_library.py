@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import signal
 import sys
 import time
 from typing import Any
@@ -26,17 +27,28 @@ def library() -> Any:
             "tc.mpi needs mpi4py and an MPI library: pip install 'towercore[mpi]', and either "
             f"load your system's MPI or pip install mpich ({error})"
         ) from error
-    previous, pid = sys.excepthook, os.getpid()
+    end_job_on_uncaught_exception()
+    return mpi
 
-    def end_job(*exc_info: Any) -> None:
+
+class _Hook:
+    """A `sys.excepthook` that lets the previous one report, and then ends the job."""
+
+    def __init__(self) -> None:
+        self._previous, self._pid = sys.excepthook, os.getpid()
+
+    def __call__(self, *exc_info: Any) -> None:
         try:
-            previous(*exc_info)
+            self._previous(*exc_info)
         finally:
-            if os.getpid() == pid and not hasattr(sys, "ps1"):
+            if os.getpid() == self._pid and not hasattr(sys, "ps1"):
                 abort()
 
-    sys.excepthook = end_job
-    return mpi
+
+def end_job_on_uncaught_exception() -> None:
+    """This does not start MPI."""
+    if not isinstance(sys.excepthook, _Hook):
+        sys.excepthook = _Hook()
 
 
 def is_running() -> bool:
@@ -44,14 +56,24 @@ def is_running() -> bool:
     return bool(mpi.Is_initialized() and not mpi.Is_finalized())
 
 
+def _let_output_through() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    time.sleep(_REPORT_SECONDS)
+
+
 def abort() -> None:
     """End all ranks, if there are others. An ordinary exit would wait for them for ever."""
-    if is_running() and library().COMM_WORLD.Get_size() > 1:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(AttributeError, OSError, ValueError):
-                stream.flush()
-        time.sleep(_REPORT_SECONDS)
-        library().COMM_WORLD.Abort(1)
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not mpi.Is_initialized():
+        # MPICH's launcher overlooks the status of a rank that never started MPI, but not a signal.
+        if os.environ.get("PMI_SIZE", "1") != "1":
+            _let_output_through()
+            signal.raise_signal(signal.SIGKILL)
+    elif not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1:
+        _let_output_through()
+        mpi.COMM_WORLD.Abort(1)
 
 
 def completes(requests: list[Any], timeout: float | None) -> bool:

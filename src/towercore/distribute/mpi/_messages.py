@@ -6,6 +6,7 @@ import io
 import pickle
 import sys
 import traceback
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,14 @@ def _named_tuple(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> 
     return _tuple_class(name, fields)._make(items)
 
 
+def _can_pickle(value: object) -> bool:
+    try:
+        pickle.dumps(value)
+    except (AttributeError, TypeError, pickle.PicklingError):
+        return False
+    return True
+
+
 class _Pickler(pickle.Pickler):
     """Also takes the parts of a tree that pickle refuses."""
 
@@ -38,6 +47,15 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
             if getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is not kind:
                 return _named_tuple, (kind.__name__, kind._fields, tuple(value))
+        elif isinstance(value, collections.defaultdict):
+            factory = value.default_factory if _can_pickle(value.default_factory) else None
+            return collections.defaultdict, (factory, dict(value))
+        elif isinstance(value, Mapping) and kind is not dict:  # as trees rebuild them
+            ordered = isinstance(value, collections.OrderedDict)
+            return collections.OrderedDict if ordered else dict, (list(value.items()),)
+        elif isinstance(value, list | tuple) and kind not in (list, tuple):
+            base = list if isinstance(value, list) else tuple
+            return base, (base(value),)
         elif kind is memoryview or hasattr(kind, "__dlpack__") or hasattr(kind, "__array__"):
             return np.asarray, (as_array(value, "tree"),)
         return NotImplemented

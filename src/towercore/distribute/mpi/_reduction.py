@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import compress
 from operator import is_
 from typing import Any
 
@@ -15,9 +16,11 @@ from towercore._kernels.threads import Placement
 from towercore._kernels.trees import flatten
 from towercore.distribute.mpi._channel import Channel, digest_of
 from towercore.distribute.mpi._exchange import Pair, exchange
+from towercore.distribute.mpi._keys import plain_key
 from towercore.distribute.mpi._signature import (
     Signature,
     all_arrays,
+    check_target,
     dtype_of,
     read_leaves,
     reconcile,
@@ -43,6 +46,7 @@ class RankReduction:
         self._channel, self._counts, self._op, self._label = channel, counts, op, label
         self._packer = _DEFAULT_PACKER if packer is None else packer
         self._first = sum(counts[: channel.rank])
+        self._zeros: dict[int, float] = {}  # what this rank sends for each of its gaps
 
     def run(
         self,
@@ -53,10 +57,15 @@ class RankReduction:
     ) -> list[Any]:
         """A tree for each of `placements`: `outs`, or else new ones there."""
         channel = self._channel
-        call = f"all_reduce({self._op!r}{'' if weights is None else ', weight=...'})"
+        call = f"all_reduce({plain_key(self._op)!r}{'' if weights is None else ', weight=...'})"
         with channel.preparing(call):
             self._read(trees, weights, outs)
             digest = self._fill_buckets(self._weights)
+            gaps = self._gaps()
+            if gaps and any(self._weights or ()):
+                digest ^= digest_of(repr(gaps))
+            if self._awaited:  # only comparing the trees tells if `out` is right to have these
+                digest ^= digest_of(f"out {self._awaited}")
         records = channel.agree(call, digest, self._plain_weight())
         amounts = [record.amount for record in records]
         divisor, takes_part = sum(amounts), [amount != 0 for amount in amounts]
@@ -71,6 +80,12 @@ class RankReduction:
             raise InvalidArgumentError(
                 f"the weights of a mean must not be all 0 or sum to {divisor:g}"
             )
+        negated = self._op == "mean" and divisor < 0
+        if weights is not None and (self._signature is not self._own or negated):
+            # Adding -0.0 changes no bit, but a reduction of nothing at all must come out as 0.0.
+            empty_sums = set(gaps).intersection(*channel.gather(call, gaps))
+            self._zeros = {i: 0.0 if i in empty_sums and not negated else -0.0 for i in gaps}
+            refill = True
         if refill:
             with channel.preparing(call):
                 if self._signature is not self._own:  # other ranks have leaves that this one lacks
@@ -82,6 +97,11 @@ class RankReduction:
                 raise _TowerValuesError("the ranks' packers made different buckets")
 
         sparse = self._reduce_sparse(call)
+        if sparse:
+            with channel.preparing(call):
+                for out in outs or ():
+                    self._check_sparse_out(out, sparse)
+            channel.agree(call)
         with channel.transfer():
             exchange(
                 channel, self._pairs, self._op, divisor if self._op == "mean" else 1, takes_part
@@ -116,6 +136,7 @@ class RankReduction:
                 self._columns[local] = read_leaves(column, self._structure, names[local])
         self._signature = self._own = signature_of(trees[0], self._structure, self._columns, dense)
         self._writes_input = False
+        self._awaited: list[int] = []  # leaves that are None here, but not in `out`
         for local, out in enumerate(outs or ()):
             in_place = out is trees[local] and not (self._op == "mean" and self._own.has_integers)
             targets = (
@@ -128,7 +149,7 @@ class RankReduction:
 
     def _check_out(self, targets: list[Any], in_place: bool, own: Signature) -> None:
         """Refuse now, on all ranks, what this rank could not write after the exchange."""
-        structure = self._structure
+        structure, given = self._structure, targets
         if not all_arrays(targets):
             targets = [None if isinstance(leaf, IndexedSlices) else leaf for leaf in targets]
         # Reducing one input into itself changes nothing, but checks that it can be written.
@@ -143,6 +164,13 @@ class RankReduction:
                 return
         for index, target in enumerate(read_leaves(targets, structure, "out")):
             shape, dtype = own.shapes[index], own.dtypes[index]
+            if shape is None and given[index] is not None:
+                if own is not self._own:
+                    raise InvalidArgumentError(
+                        f"{structure.name('out', index)}: expected None, as on all ranks, "
+                        f"got a {type(given[index]).__name__}"
+                    )
+                self._awaited.append(index)
             if shape is None or index in own.sparse:
                 continue  # the other ranks' leaves decide what the result is
             dtype = np.dtype(np.float64) if widened and dtype.kind in "biu" else dtype
@@ -152,6 +180,16 @@ class RankReduction:
                     f"{structure.name('out', index)}: expected shape {shape} and dtype {dtype}, "
                     f"got {got}"
                 )
+
+    def _gaps(self) -> list[int]:
+        """With weights, the leaves that are None on each of this rank's towers that counts."""
+        if self._weights is None:
+            return []
+        counted = list(compress(self._columns, self._weights))
+        if any(map(all_arrays, counted)):
+            return []
+        indices = range(self._structure.num_leaves)
+        return [index for index in indices if all(column[index] is None for column in counted)]
 
     def _plain_weight(self) -> float:
         """This rank's total weight, or NaN if the ranks have to see each tower's."""
@@ -201,6 +239,9 @@ class RankReduction:
         if self._is_staged:
             trees = [self._structure.rebuild(list(column)) for column in columns]
             values = flatten(self._local(weights, True).run(trees, [None])[0])[0]
+            for index, zero in self._zeros.items():
+                if (value := values[index]) is not None:
+                    value[...] = complex(zero, zero) if value.dtype.kind == "c" else zero
         else:
             self._check_dtypes()
             if not self._own.is_native:
@@ -256,6 +297,12 @@ class RankReduction:
         )
         total = flatten(reduction.run(trees, [None])[0])[0]
         return {index: total[index] for index in indices}
+
+    def _check_sparse_out(self, out: Any, results: dict[int, Any]) -> None:
+        """A result is dense if any tower's leaf is, which no rank knows beforehand."""
+        targets = self._structure.flatten(out, "out", lenient=True)
+        for index, result in results.items():
+            check_target(result, targets[index], self._structure.name("out", index))
 
     def _deliver(
         self, sparse: dict[int, Any], placements: list[Placement | None], outs: list[Any] | None

@@ -10,8 +10,9 @@ import numpy as np
 from towercore._kernels.arrays import as_array
 from towercore._kernels.plain import fingerprint
 from towercore._kernels.sparse import IndexedSlices
-from towercore._kernels.trees import Structure
+from towercore._kernels.trees import Structure, flatten
 from towercore.distribute.mpi._channel import Channel, digest_of
+from towercore.distribute.mpi._keys import with_plain_keys
 from towercore.errors import InvalidArgumentError, _TowerValuesError
 
 shape_of, dtype_of = attrgetter("shape"), attrgetter("dtype")
@@ -24,6 +25,7 @@ class Signature:
         self, structure: Structure, shapes: list[Any], dtypes: list[Any], sparse: list[int]
     ) -> None:
         self.structure, self.shapes, self.sparse = structure, shapes, sparse
+        self.plain = flatten(with_plain_keys(structure.rebuild([None] * len(shapes))))[1]
         self.given_dtypes = dtypes
         self.fingerprint: bytes | None = None  # of the leaves that gave `given_dtypes`
         self.checked_ops: set[str] = set()
@@ -35,7 +37,7 @@ class Signature:
         self.has_integers = any(dtype.kind in "biu" for dtype in present)
         halves = {dtype for dtype in present if names[dtype] in ("float16", "bfloat16")}
         self.halves = [i for i, dtype in enumerate(dtypes) if dtype in halves]
-        text = repr((structure.outline(), shapes, list(map(names.get, dtypes)), sparse))
+        text = repr((self.plain.outline(), shapes, list(map(names.get, dtypes)), sparse))
         self.digest = digest_of(text)
 
 
@@ -55,6 +57,20 @@ def read_leaves(leaves: list[Any], structure: Structure, label: str) -> list[Any
         else as_array(leaf, structure.name(label, index))
         for index, leaf in enumerate(leaves)
     ]
+
+
+def check_target(result: Any, target: Any, name: str) -> None:
+    """Refuse a leaf of `out` whose kind, shape or dtype is not the result's."""
+    want, got = _describe(result, name), _describe(target, name)
+    if want != got:
+        raise InvalidArgumentError(f"{name}: expected {want}, got {got}")
+
+
+def _describe(leaf: Any, name: str) -> str:
+    if leaf is None or isinstance(leaf, IndexedSlices):
+        return "None" if leaf is None else "IndexedSlices"
+    array = as_array(leaf, name)
+    return f"shape {array.shape} and dtype {array.dtype.newbyteorder('=')}"
 
 
 def _has_structure(tree: Any, known: Signature) -> bool:
@@ -122,7 +138,7 @@ def _compare_structures(first: _Listing, other: _Listing, rank: int) -> None:
 
 def reconcile(channel: Channel, call: str, own: Signature, op: str) -> Signature:
     """The signature of all ranks together. If they do not fit, all raise the same error."""
-    structure = own.structure
+    structure = own.plain
     paths = [structure.path(index) for index in range(structure.num_leaves)]
     listing = _Listing(
         structure.outline(), str(structure), paths, own.shapes, own.dtypes, own.sparse
@@ -149,4 +165,4 @@ def reconcile(channel: Channel, call: str, own: Signature, op: str) -> Signature
         shapes.append(shape)
         dtypes.append(dtype)
     sparse = sorted({index for each in listings for index in each.sparse})
-    return Signature(structure, shapes, dtypes, sparse)
+    return Signature(own.structure, shapes, dtypes, sparse)

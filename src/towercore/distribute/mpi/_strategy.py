@@ -13,9 +13,10 @@ from towercore.distribute._shards import _axes
 from towercore.distribute._strategy import _count
 from towercore.distribute._values import PerDevice
 from towercore.distribute.mpi._channel import channel_of
+from towercore.distribute.mpi._functions import checked_timeout
 from towercore.distribute.mpi._group import RankGroup
 from towercore.distribute.mpi._mirroring import mirror_variables
-from towercore.errors import ContextError
+from towercore.errors import ContextError, InvalidArgumentError
 from towercore.packing import Packer
 
 
@@ -85,13 +86,17 @@ class MPIStrategy(ThreadedStrategy):
         timeout: float | None = None,
         sequential: bool = False,
     ) -> None:
-        call, timeout = "MPIStrategy()", check_options(None, timeout)
         self._comm, self._channel = comm, channel_of(comm)
-        channel = self._channel
+        call, channel = "MPIStrategy()", self._channel
+        timeout = checked_timeout(channel, call, timeout)
         with channel.turn(timeout):
             neighbours = channel.neighbours()
             with channel.preparing(call):
                 check_options(packer, None)
+                if sequential not in (True, False):
+                    raise InvalidArgumentError(
+                        f"sequential must be True or False, got {sequential!r}"
+                    )
                 seed = 0 if seed is None else _count(seed, "seed")
                 own = rank_devices(devices, neighbours.index(channel.rank), len(neighbours))
             counts, seeds = zip(*channel.gather(call, (len(own), seed)), strict=True)
