@@ -26,15 +26,51 @@ def settings():
 before = settings()
 import towercore
 assert settings() == before
+lazy = {"towercore.checkpoint", "towercore.mpi", "towercore.nn"}
+assert not lazy & set(sys.modules)
+assert set(towercore.__all__) <= set(dir(towercore))
+
+from towercore import *
+assert lazy <= set(sys.modules)
+assert settings() == before
 heavy = {"mpi4py", "safetensors", "threadpoolctl", "numpy.random", "torch"} & set(sys.modules)
 assert not heavy, heavy
 """
 
+FIRST_USE_IN_TOWERS = """
+import sys
+import towercore as tc
+
+sys.setswitchinterval(1e-5)
+uses = [lambda: tc.checkpoint.save, lambda: tc.nn.Adam, lambda: tc.mpi.MPIStrategy] * 2
+
+def use():
+    ctx = tc.current_tower_context()
+    ctx.barrier()
+    return uses[ctx.tower_id]()
+
+with tc.MirroredStrategy(len(uses)) as strategy:
+    assert list(strategy.for_each_tower(use).values) == [use() for use in uses]
+"""
+
+
+def run(script):
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_importing_starts_nothing_and_changes_nothing():
-    result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
+    run(SCRIPT)
+
+
+def test_towers_may_all_be_the_first_to_use_a_subpackage():
+    run(FIRST_USE_IN_TOWERS)
+
+
+def test_a_misspelt_name_is_an_attribute_error():
+    with pytest.raises(AttributeError, match="'towercore' has no attribute 'checkpoints'"):
+        tc.checkpoints  # noqa: B018
 
 
 def test_the_version_is_the_packages():

@@ -1,8 +1,9 @@
 """CPU parallelism for NumPy: towers, packing, partitioning and pinned recurrent cells."""
 
+import importlib as _importlib
 import os as _os
+import typing as _typing
 
-from towercore import checkpoint, mpi, nn
 from towercore._kernels.capi import capsule as _C_API  # noqa: F401
 from towercore.devices import (
     Device,
@@ -104,3 +105,20 @@ __version__ = "0.1.0"
 def get_include() -> str:
     """The folder of ``towercore.h``, for building an extension against the C API."""
     return _os.path.join(_os.path.dirname(__file__), "include")
+
+
+if _typing.TYPE_CHECKING:
+    from towercore import checkpoint, mpi, nn
+else:
+    # These would double what towercore adds to NumPy's import, so they load on first use. Type
+    # checkers must not see `__getattr__`, or they would accept any misspelt name.
+    def __getattr__(name):
+        if name not in ("checkpoint", "mpi", "nn"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "checkpoint":
+            # Two threads that entered `nn` by different modules could deadlock on import locks.
+            _importlib.import_module("towercore.nn")
+        return _importlib.import_module(f"towercore.{name}")
+
+    def __dir__():
+        return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
