@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench import collectives, kernels, memory, recurrent, towers, training
+from bench import collectives, importing, kernels, memory, recurrent, towers, training
 from bench.contest import Row
 from bench.workloads import LAYOUTS, SHAPES
 
@@ -71,6 +71,7 @@ def main():
         0.8,  # No growth, give or take the huge pages that the output's ends lie in.
     )
 
+    yield Row("import towercore", importing.against_numpy, 1 / 1.5)
     yield Row("enter and leave a device scope", towers.scope_cost, 1 / 3)
     yield Row("matrix-heavy function, 2 towers", partial(towers.two_against_one, 768, 4), 1.8)
     for size in (16, 32, 64, 128, 256):
