@@ -4,10 +4,12 @@ After adding to the API, run this file with Python to rewrite the page. A progra
 release must keep working, so an existing line may only gain optional arguments.
 """
 
+import ast
 import dataclasses
 import enum
 import functools
 import inspect
+import textwrap
 from pathlib import Path
 
 import towercore as tc
@@ -50,12 +52,25 @@ def is_public(cls):
     return any(vars(module).get(cls.__name__) is cls for module in MODULES.values())
 
 
+def attributes(cls):
+    """The declared attributes, and the constructor's arguments that it keeps under their names."""
+    names = set(inspect.get_annotations(cls))
+    init = vars(cls).get("__init__")
+    if inspect.isfunction(init) and not dataclasses.is_dataclass(cls):
+        code = ast.parse(textwrap.dedent(inspect.getsource(init)))
+        targets = [node for node in ast.walk(code) if isinstance(node, ast.Attribute)]
+        stored = {ast.unparse(node) for node in targets if isinstance(node.ctx, ast.Store)}
+        names |= {name for name in inspect.signature(init).parameters if f"self.{name}" in stored}
+    return names
+
+
 def members(cls):
     if issubclass(cls, enum.Enum):
         return list(cls.__members__)
     own = [base for base in cls.__mro__ if base.__module__.startswith("towercore")]
-    inherited = {name for base in own[1:] if is_public(base) for name in dir(base)}
-    found = {name: "" for base in own for name in inspect.get_annotations(base)}
+    public = [base for base in own[1:] if is_public(base)]
+    inherited = {name for base in public for name in (*dir(base), *attributes(base))}
+    found = {name: "" for base in own for name in attributes(base)}
     for base in reversed(own):
         for name, value in vars(base).items():
             value = getattr(value, "__func__", value)
@@ -76,6 +91,7 @@ def entry(name, thing):
     constructed |= inspect.isfunction(thing.__init__) and not issubclass(thing, enum.Enum)
     line = f"- class `{name}{signature(thing) if constructed else ''}`"
     bases = [base.__name__ for base in thing.__mro__[1:] if is_public(base)][:1]
+    bases += [base.__name__ for base in (ValueError, TimeoutError) if issubclass(thing, base)]
     lines = [line + "".join(f", a `{base}`" for base in bases), summary(thing)]
     lines += [", ".join(f"`{member}`" for member in members(thing))] if members(thing) else []
     return "  \n  ".join(lines)

@@ -1,0 +1,144 @@
+"""Pins version 1 of the C API's binary layout, which compiled extensions rely on.
+
+The declarations here are those of the release, and must never follow a change to towercore.h.
+"""
+
+import ctypes
+from ctypes import CFUNCTYPE, POINTER, Structure, byref, c_double, c_int, c_size_t, c_void_p
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import towercore as tc
+
+OK, SHAPE_MISMATCH = 0, 2
+OPS = [np.sum, np.mean, np.min, np.max, np.prod]
+DTYPES = [
+    *(np.bool_, np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64),
+    *(np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.longdouble),
+    *(np.complex64, np.complex128, np.clongdouble),
+]
+
+
+class Array(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("shape", POINTER(ctypes.c_ssize_t)),
+        ("strides", POINTER(ctypes.c_ssize_t)),
+        ("itemsize", c_size_t),
+        ("ndim", c_int),
+        ("swap_bytes", c_int),
+    )
+
+
+class Team(Structure):
+    _fields_ = (
+        ("num_threads", c_int),
+        ("num_cpus", c_int),
+        ("cpus", POINTER(c_int)),
+        ("run", c_void_p),
+        ("pool", c_void_p),
+    )
+
+
+class Reduction(Structure):
+    _fields_ = (
+        ("op", c_int),
+        ("num_leaves", c_size_t),
+        ("num_inputs", c_size_t),
+        ("num_outputs", c_size_t),
+        ("inputs", POINTER(Array)),
+        ("outputs", POINTER(Array)),
+        ("input_dtypes", POINTER(c_int)),
+        ("output_dtypes", POINTER(c_int)),
+        ("weights", POINTER(c_double)),
+        ("divisor", c_double),
+    )
+
+
+Pack = CFUNCTYPE(c_int, c_void_p, c_size_t, c_void_p, c_void_p, c_size_t, c_void_p)
+Partition = CFUNCTYPE(c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_void_p)
+
+
+class Table(Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint),
+        ("status_message", CFUNCTYPE(ctypes.c_char_p, c_int)),
+        ("current_team", CFUNCTYPE(Team)),
+        ("pack", Pack),
+        ("unpack", Pack),
+        ("partition", Partition),
+        ("unpartition", Partition),
+        ("reduce", CFUNCTYPE(c_int, c_void_p, c_void_p)),
+    )
+
+
+@pytest.fixture
+def api():
+    signature = ctypes.PYFUNCTYPE(POINTER(Table), ctypes.c_char_p, c_int)
+    table = signature(("PyCapsule_Import", ctypes.pythonapi))(b"towercore._C_API", 0).contents
+    assert table.version >= 1
+    return table
+
+
+def describe(*arrays):
+    return (Array * len(arrays))(
+        *(
+            Array(a.ctypes.data, a.ctypes.shape, a.ctypes.strides, a.itemsize, a.ndim)
+            for a in arrays
+        )
+    )
+
+
+def reduce(api, op, dtype, inputs, out, **options):
+    dtypes = (c_int * 1)(DTYPES.index(dtype))
+    work = Reduction(OPS.index(op), 1, len(inputs), 1, describe(*inputs), describe(out), dtypes)
+    for name, value in options.items():
+        setattr(work, name, value)
+    assert api.reduce(byref(api.current_team()), byref(work)) == OK
+    return out.tolist()
+
+
+def test_the_current_team(api):
+    with tc.device("/cpu:0") as core:
+        team = api.current_team()
+        assert (team.num_threads, tuple(team.cpus[: team.num_cpus])) == (1, core.cpus)
+
+
+def test_pack_and_unpack(api):
+    a, b, flat = np.array([1, 2]), np.array([3]), np.zeros(3, int)
+    assert api.pack(None, 2, describe(a, b), None, 1, describe(flat)) == OK
+    flat *= 10
+    assert api.unpack(None, 2, describe(a, b), None, 1, describe(flat)) == OK
+    assert (a.tolist(), b.tolist()) == ([10, 20], [30])
+    assert api.pack(None, 1, describe(a), None, 1, describe(flat)) == SHAPE_MISMATCH
+    assert b"shapes" in api.status_message(SHAPE_MISMATCH)
+
+
+def test_partition_and_unpartition(api):
+    whole, parts = np.array([[1, 2], [3, 4]]), np.zeros((2, 2, 1), int)
+    arguments = None, describe(whole), 1, (c_int * 1)(1), (c_size_t * 1)(2), describe(*parts)
+    assert api.partition(*arguments) == OK
+    assert parts.ravel().tolist() == [1, 3, 2, 4]
+    parts *= 10
+    assert api.unpartition(*arguments) == OK
+    assert whole.tolist() == [[10, 20], [30, 40]]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_numbers_of_the_ops(api, op):
+    inputs = np.array([[2.0], [3.0]])
+    assert reduce(api, op, np.float64, inputs, np.zeros(1)) == [op(inputs)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_numbers_of_the_dtypes(api, dtype):
+    inputs = np.array([[-2], [3]]).astype(dtype)
+    op = np.prod if inputs.dtype.kind == "c" else np.max  # a maximum tells signed from unsigned
+    assert reduce(api, op, dtype, inputs, np.zeros(1, dtype)) == [op(inputs)]
+
+
+def test_weights_and_divisor(api):
+    options = {"weights": (c_double * 2)(1, 2), "divisor": 4}
+    assert reduce(api, np.mean, np.float64, np.array([[2.0], [3.0]]), np.zeros(1), **options) == [2]
