@@ -122,6 +122,7 @@ def test_cross_entropy_of_nothing_is_zero(rows):
         (lambda: nn.Linear("a", 2)(None), "a: input"),
         (lambda: nn.Linear("a", 2).build([1.0])([1.0, 2.0]), r"a/kernel has shape \(1, 2\)"),
         (lambda: nn.Linear("a", 2).vjp([1.0])[1]([1.0]), r"a: d_output: .*shape \(2,\)"),
+        (lambda: nn.Linear("a", 2, 8), "a: use_bias must be True or False"),
         (lambda: nn.Embedding("e", 3, 2, int), "e: dtype must be"),
         (lambda: nn.Embedding("e", 3, 2)([0, 3]), r"e: expected token ids in \[0, 3\), got 3"),
         (lambda: nn.Embedding("e", 3, 2)(-1), "got -1"),

@@ -1,6 +1,6 @@
 """Layers made of other layers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from towercore._kernels.arrays import copy
 from towercore._kernels.trees import map_leaves
 from towercore.nn._gradients import add_gradients, add_trees
+from towercore.nn._keywords import SHARED
 from towercore.nn._layer import Layer, Mode, Pullback, combinators
 from towercore.nn._tuples import RNNTuple
 
@@ -33,16 +34,22 @@ def _pull(layer: Layer, pullback: Pullback, d_output: Any) -> tuple[Any, ...]:
     return pullback(d_output)
 
 
-def _for_each(owner: Layer, layers: Iterable[Layer], options: dict[str, Any]) -> list[Any]:
-    """The keywords of each layer: `lengths` and `resets` go to every one that holds an RNN."""
+def _for_each(owner: Layer, layers: Sequence[Layer], options: dict[str, Any]) -> list[Any]:
+    """The keywords of each layer: `lengths` and `resets` go to every one that needs them."""
+    given: list[dict[str, Any]] = [{} for _ in layers]
     for keyword, value in options.items():
-        if keyword not in ("lengths", "resets"):
+        if keyword not in SHARED:
             raise owner._error(
                 f"expected lengths or resets, got {keyword}=; a Sequential carries states"
             )
-        if value is not None and not owner._takes_lengths():
+        if value is None:
+            continue
+        for layer, keywords in zip(layers, given, strict=True):
+            if layer._needs(keyword):
+                keywords[keyword] = value
+        if not any(keyword in keywords for keywords in given):
             raise owner._error(f"{keyword} needs an RNN among the layers")
-    return [options if options and layer._takes_lengths() else {} for layer in layers]
+    return given
 
 
 class Compose(Layer):
@@ -60,9 +67,6 @@ class Compose(Layer):
     def __init__(self, name: str | None, first: Layer, second: Layer) -> None:
         super().__init__(name)
         self.first, self.second = _members(self, (first, second))
-
-    def _takes_lengths(self) -> bool:
-        return self.first._takes_lengths() or self.second._takes_lengths()
 
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
         first, second = _for_each(self, (self.first, self.second), options)
@@ -97,9 +101,6 @@ class Concatenate(Layer):
     def __init__(self, name: str | None, layers: Iterable[Layer]) -> None:
         super().__init__(name)
         self.layers = _members(self, layers)
-
-    def _takes_lengths(self) -> bool:
-        return any(layer._takes_lengths() for layer in self.layers)
 
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
         calls = zip(self.layers, _for_each(self, self.layers, options), strict=True)
@@ -142,9 +143,6 @@ class Map(Layer):
             raise layer._error(f"map takes functions, got fn={fn!r} and vjp={vjp!r}")
         self.layer, self._fn, self._fn_vjp = layer, fn, vjp
 
-    def _takes_lengths(self) -> bool:
-        return self.layer._takes_lengths()
-
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
         return self._fn(self.layer.forward(input, mode, **options))
 
@@ -174,7 +172,8 @@ class Sequential(Layer):
     With no RNN it returns the last layer's output. Otherwise it acts as an RNN: it takes
     `lengths`, `initial_state` and `resets`, returns ``RNNTuple(output, state)``, and its pullback
     takes `d_state` and `wrt_state`. The state of several RNNs is a tuple with an item for each.
-    An RNN inside `map`, ``>>`` or ``+`` gets `lengths` and `resets`, but its state is not carried.
+    An RNN inside `map`, ``>>``, ``+`` or a layer of your own gets `lengths` and `resets`, but its
+    state is not carried. Such a layer must take those keywords and pass them on.
 
     Examples
     --------
@@ -190,9 +189,6 @@ class Sequential(Layer):
         self.layers = _members(self, layers)
         self._num_rnns = sum(layer._recurrent for layer in self.layers)
         self._recurrent = self._num_rnns > 0
-
-    def _takes_lengths(self) -> bool:
-        return any(layer._takes_lengths() for layer in self.layers)
 
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
         return self._run(input, options, lambda layer, x, given: layer.forward(x, mode, **given))

@@ -155,6 +155,8 @@ class Linear(Layer):
     def __init__(self, name: str | None, units: int, use_bias: bool = True) -> None:
         super().__init__(name)
         self.units = _size(self, units, "units")
+        if not isinstance(use_bias, (bool, np.bool_)):
+            raise self._error(f"use_bias must be True or False, got {use_bias!r}")
         self.use_bias = bool(use_bias)
         self._packed_by_node: dict[int, _Packed] = {}
 

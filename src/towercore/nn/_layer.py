@@ -14,6 +14,7 @@ from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
 from towercore.nn._frames import Scope, current_frame, join, scope_of
 from towercore.nn._gradients import add_gradients
+from towercore.nn._keywords import SHARED, keywords_of, misfit
 from towercore.nn._parameters import (
     Initializer,
     Parameter,
@@ -57,7 +58,8 @@ class Layer:
 
     A subclass writes `forward_without_context` and, to be trained, `vjp_without_context`. Layers
     among its attributes, or in lists, tuples and dicts there, are its sublayers. A layer keeps
-    nothing from a call, so all towers share one.
+    nothing from a call, so all towers share one. If those methods take `lengths` or `resets`, the
+    combinators pass them on; a layer that holds an RNN and does not take them refuses them.
 
     Parameters
     ----------
@@ -125,7 +127,11 @@ class Layer:
         if type(mode) is not Mode:
             raise self._error(f"mode must be a tc.nn.Mode, got {mode!r}")
         with scope_of(self, None):
-            output = self.forward_without_context(input, mode, **options)
+            try:
+                output = self.forward_without_context(input, mode, **options)
+            except TypeError:
+                self._check_keywords("forward_without_context", options)
+                raise
         if self._checked is not creation.token:
             self._check_paths()
         return output
@@ -146,13 +152,22 @@ class Layer:
         outermost = current_frame.get()[0] is None
         scope = scope_of(self, None)
         with scope:
-            output, local_pullback = self.vjp_without_context(input, mode, **options)
+            try:
+                output, local_pullback = self.vjp_without_context(input, mode, **options)
+            except TypeError:
+                self._check_keywords("vjp_without_context", options)
+                raise
         if self._checked is not creation.token:
             self._check_paths()
 
         def pullback(*args: Any, **keywords: Any) -> tuple[Any, ...]:
             with scope.backward():
-                d_input, grads, *rest = local_pullback(*args, **keywords)
+                try:
+                    d_input, grads, *rest = local_pullback(*args, **keywords)
+                except TypeError:
+                    if reason := misfit(local_pullback, args, keywords):
+                        raise self._error(f"the pullback: {reason}") from None
+                    raise
             grads = self._prefix(grads)
             return d_input, self._merge_shared(grads) if outermost else grads, *rest
 
@@ -249,9 +264,26 @@ class Layer:
         others: Any = other if isinstance(other, list | tuple) else [other]
         return self.concatenate(*others)
 
-    def _takes_lengths(self) -> bool:
-        """Whether it takes `lengths` and `resets`, for itself or for an RNN inside it."""
-        return self._recurrent
+    def _needs(self, keyword: str) -> bool:
+        """Whether it must be given `lengths` or `resets`, for itself or for a layer inside it."""
+        return self._recurrent or any(
+            layer._recurrent or keyword in keywords_of(type(layer).forward_without_context)
+            for _, layer in self._walk()
+        )
+
+    def _check_keywords(self, method: str, options: Mapping[str, Any]) -> None:
+        """After a TypeError from `method`, raise a clearer error if the keywords caused it."""
+        reason = misfit(getattr(self, method), (None, None), options)
+        if reason is None:
+            return
+        for keyword in SHARED:
+            unnamed = keyword in options and keyword not in keywords_of(getattr(type(self), method))
+            if unnamed and self._needs(keyword):
+                reason = (
+                    f"{self.layer_type}.{method} must take {keyword}=None, "
+                    "and pass it to the layers inside that need it"
+                )
+        raise self._error(reason) from None
 
     def _scope(self, dtype: np.dtype[Any] | None = None) -> Scope:
         """The layer's name scope, device and trace. Entering it again only sets the dtype."""
