@@ -202,3 +202,10 @@ def test_the_dtype_comes_from_the_first_input():
 def test_bad_options_are_refused(cls, options, message):
     with pytest.raises(tc.InvalidArgumentError, match=f"cell: {message}"):
         cls("cell", **{"units": 4, **options})
+
+
+@pytest.mark.parametrize("option", ["reset_after", "use_bias"])
+def test_a_grus_default_bias_does_not_hide_a_bad_option(option):
+    with pytest.raises(tc.InvalidArgumentError, match=f"gru: {option} must be True or False"):
+        nn.GRUCell("gru", 2, **{option: np.ones(2)})
+    assert nn.GRUCell("gru", 2, **{option: np.True_}).recurrent_bias

@@ -244,3 +244,9 @@ def test_step_backward_must_return_a_dict(monkeypatch):
     monkeypatch.setattr(BoundLeaky, "step_backward", lambda _, saved, d, state: (d, state, None))
     with pytest.raises(tc.InvalidArgumentError, match="rnn/a: expected a dict of gradients"):
         both_ways(nn.RNN("rnn", Leaky("a", 4)), X)
+
+
+@pytest.mark.parametrize("name", ["/cpu:one", "cpu:0:1", "/cpu:0/cpu:1", "/cpu:-1", "cpu 0"])
+def test_a_malformed_device_is_refused_at_construction(name):
+    with pytest.raises(tc.DeviceError, match="pinned: malformed device name"):
+        nn.DeviceWrapper("pinned", nn.GRUCell("gru", 2), name)

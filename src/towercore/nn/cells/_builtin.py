@@ -16,8 +16,9 @@ from towercore.nn.cells import _checks
 from towercore.nn.cells._bound import BoundCell
 from towercore.nn.cells._cell import RNNCell
 from towercore.nn.cells._fused import FusedCell
-from towercore.nn.cells._sweep import Shape
-from towercore.nn.cells._weights import Equations, WeightCache, Weights
+from towercore.nn.cells._quick import Step, quick_step
+from towercore.nn.cells._sweep import Array, Shape
+from towercore.nn.cells._weights import Equations, Stamp, WeightCache, Weights
 
 _ZERO_AT_FIRST = ("bias", "recurrent_bias", "peepholes")
 
@@ -40,7 +41,8 @@ class _BuiltInCell(RNNCell):
         self._cache = WeightCache()
 
     @abstractmethod
-    def _equations(self) -> Equations: ...
+    def _options(self) -> tuple[Any, ...]:
+        """The fields of `Equations`, as a plain tuple, which is cheap enough for every step."""
 
     def _shapes(self, equations: Equations, inputs: int) -> dict[str, Shape]:
         gates = equations.num_gates * self.units
@@ -55,21 +57,40 @@ class _BuiltInCell(RNNCell):
         return shapes
 
     def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
-        given, equations, node = input_dtype(), self._equations(), current_node()
-        cached = self._cache.by_node.get(node)
-        if cached is not None and cached[0] == self._key(equations, input_shape, given):
-            return FusedCell(self._label(), cached[1])
-        variables = self._variables(equations, input_shape, given)
-        # Versions are read before values, so a concurrent assignment can only cause a repacking.
-        key = self._key(equations, input_shape, given)
-        weights = Weights(equations, {name: variable.value for name, variable in variables.items()})
-        self._cache.by_node[node] = (key, weights)
+        given, weights = input_dtype(), self._current_weights()
+        if (
+            weights is None
+            or input_shape != (weights.inputs,)
+            or (given is not None and given != weights.dtype)
+        ):
+            equations = Equations(*self._options())
+            variables = self._variables(equations, input_shape, given)
+            # Versions are read before values, so a concurrent assignment only causes a repacking.
+            versions = [(variable, variable.version) for variable in variables.values()]
+            stamp = Stamp(active_isa(), self._parameters, versions)
+            weights = Weights(equations, {name: each.value for name, each in variables.items()})
+            self._cache.by_node[current_node()] = (stamp, weights)
         return FusedCell(self._label(), weights)
 
-    def _key(self, *call: object) -> object:
-        """Everything that packed weights, and the checks that came before them, depend on."""
-        found = self._parameters.values()
-        return call, active_isa(), [(each, each.variable.version) for each in found]
+    def _current_weights(self) -> Weights | None:
+        """The packed weights on this memory node, unless anything has changed since."""
+        cached = self._cache.by_node.get(current_node())
+        if cached is None:
+            return None
+        (isa, parameters, versions), weights = cached
+        if parameters is not self._parameters or isa != active_isa():
+            return None
+        for variable, version in versions:
+            if variable.version != version:
+                return None
+        return weights if weights.equations == self._options() else None
+
+    def _has_quick_step(self, mode: Mode) -> bool:
+        return True
+
+    def _quick_step(self, x: Array, state: Any) -> Step | None:
+        weights = self._current_weights()
+        return None if weights is None else quick_step(weights, x, state)
 
     def _variables(
         self, equations: Equations, input_shape: Shape, given: np.dtype[Any] | None
@@ -134,8 +155,8 @@ class BasicRNNCell(_BuiltInCell):
             raise self._error(f"activation must be 'tanh' or 'relu', got {activation!r}")
         self.activation = activation
 
-    def _equations(self) -> Equations:
-        return Equations(self.activation, 1, self.units, self.units)
+    def _options(self) -> tuple[Any, ...]:
+        return self.activation, 1, self.units, self.units, 0.0, None, None
 
 
 class LSTMCell(_BuiltInCell):
@@ -194,17 +215,23 @@ class LSTMCell(_BuiltInCell):
             raise self._error("projection_clip needs a projection")
 
     def _limit(self, value: float | None, name: str) -> float | None:
-        if value is None or (isinstance(value, float) and value == math.inf):
-            return value
+        if value is None or (isinstance(value, (float, np.floating)) and value == math.inf):
+            return None
         limit = _checks.number(value, f"{self._label()}: {name}")
         if limit <= 0:
             raise self._error(f"{name} must be above 0, got {value}")
         return limit
 
-    def _equations(self) -> Equations:
+    def _options(self) -> tuple[Any, ...]:
         outputs = self.projection or self.units
-        return Equations(
-            "lstm", 4, self.units, outputs, self.forget_bias, self.cell_clip, self.projection_clip
+        return (
+            "lstm",
+            4,
+            self.units,
+            outputs,
+            self.forget_bias,
+            self.cell_clip,
+            self.projection_clip,
         )
 
     def _shapes(self, equations: Equations, inputs: int) -> dict[str, Shape]:
@@ -253,11 +280,12 @@ class GRUCell(_BuiltInCell):
         recurrent_bias: bool | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        if recurrent_bias is None:
-            recurrent_bias = bool(reset_after and use_bias)
+        if recurrent_bias is None:  # Values that are not bools are refused below.
+            flags = (reset_after, use_bias)
+            recurrent_bias = all(isinstance(each, (bool, np.bool_)) and each for each in flags)
         super().__init__(name, units, use_bias, recurrent_bias, dtype)
         self.reset_after = _checks.flag(reset_after, f"{self._label()}: reset_after")
 
-    def _equations(self) -> Equations:
+    def _options(self) -> tuple[Any, ...]:
         kind = "gru_after" if self.reset_after else "gru_before"
-        return Equations(kind, 3, self.units, self.units)
+        return kind, 3, self.units, self.units, 0.0, None, None

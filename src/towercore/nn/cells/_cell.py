@@ -9,13 +9,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from towercore.errors import InvalidArgumentError
+from towercore.nn._frames import is_watched
 from towercore.nn._layer import Layer, Mode, Pullback
+from towercore.nn._parameters import creation
 from towercore.nn._tuples import RNNTuple
 from towercore.nn.cells import _checks
 from towercore.nn.cells._bound import BoundCell, SweepingCell
+from towercore.nn.cells._quick import Step, new_tuple
 from towercore.nn.cells._scoped import ScopedCell
 from towercore.nn.cells._stepwise import StepwiseCell, as_shape, zeros_of
-from towercore.nn.cells._sweep import STAY, Shape
+from towercore.nn.cells._sweep import STAY, Array, Shape
 
 
 class RNNCell(Layer):
@@ -41,6 +44,14 @@ class RNNCell(Layer):
 
     # The state's shapes, as of the last time that the cell was bound.
     _known_state: tuple[Any] | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A quick step goes round these methods, so a subclass that changes one does not inherit it.
+        author = next(base for base in cls.__mro__ if "_has_quick_step" in vars(base))
+        for name in ("create_cell_without_context", "forward_without_context"):
+            if getattr(cls, name) is not getattr(author, name):
+                cls._has_quick_step = RNNCell._has_quick_step  # type: ignore[method-assign]
 
     def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
         """Get the parameters and return a `BoundCell`. `create_cell` runs this in the scope."""
@@ -77,6 +88,26 @@ class RNNCell(Layer):
         scope.label = None
         with scope:
             return self._zeros(batch, checked)
+
+    def forward(self, input: Any, mode: Mode = Mode.INFERENCE, **options: Any) -> Any:
+        """One step: ``RNNTuple(output, state)`` from ``RNNTuple(input, state)``."""
+        if isinstance(input, tuple) and len(input) == 2 and type(mode) is Mode and not options:
+            x, state = input
+            if type(x) is np.ndarray and self._has_quick_step(mode) and not is_watched():
+                step = self._quick_step(x, state)
+                if step is not None:
+                    if self._checked is not creation.token:
+                        self._check_paths()
+                    return new_tuple(RNNTuple, step)
+        return super().forward(input, mode, **options)
+
+    def _has_quick_step(self, mode: Mode) -> bool:
+        """Whether a step of this cell, and of all inside it, needs no scope and no binding."""
+        return False
+
+    def _quick_step(self, x: Array, state: Any) -> Step | None:
+        """The general way's result, bit for bit; or None, with no effect, to leave it to that."""
+        return None
 
     def forward_without_context(self, input: Any, mode: Mode) -> RNNTuple:
         return self._call(input, mode, keep=False)[0]

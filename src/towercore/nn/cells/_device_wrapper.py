@@ -1,5 +1,6 @@
 """A cell on a device."""
 
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,12 +10,14 @@ import numpy as np
 
 from towercore.devices import _scope
 from towercore.devices._device import Device
-from towercore.devices._spec import OpSpecification
+from towercore.devices._spec import DeviceSpec, OpSpecification
 from towercore.distribute._context import current_tower_context
+from towercore.errors import DeviceError
 from towercore.nn._layer import Mode
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell
-from towercore.nn.cells._sweep import Shape, on_device
+from towercore.nn.cells._quick import Step
+from towercore.nn.cells._sweep import Array, Shape, on_device
 from towercore.nn.cells._wrappers import Wrapper
 
 
@@ -35,7 +38,8 @@ class DeviceWrapper(Wrapper):
     cell : RNNCell
     device : str or Device
         ``""`` inherits the enclosing device, such as the tower's. If several towers come to share
-        a device that is named here, there is a `RuntimeWarning`.
+        a device that is named here, there is a `RuntimeWarning`. A malformed name raises
+        `DeviceError` at once, and the name of a device that does not exist on first use.
     device_function : callable
         Takes the `OpSpecification` of each variable and layer inside, and returns its device.
 
@@ -57,6 +61,12 @@ class DeviceWrapper(Wrapper):
         super().__init__(name, cell)
         if not isinstance(device, (str, Device)):
             raise self._error(f"device must be a name or a Device, got {device!r}")
+        # Only the form is checked, since the device may be made later. A word is a user's device.
+        if isinstance(device, str) and not re.fullmatch(r"[\w.-]*", device):
+            try:
+                DeviceSpec.parse(device)
+            except DeviceError as error:
+                raise DeviceError(f"{self._label()}: {error}") from None
         if not callable(device_function):
             raise self._error(f"device_function must be a function, got {device_function!r}")
         self.device, self.device_function = device, device_function
@@ -68,6 +78,19 @@ class DeviceWrapper(Wrapper):
             cell = self.cell._create(mode, input_shape)
         self._warn_if_shared(cell)
         return cell
+
+    def _has_quick_step(self, mode: Mode) -> bool:
+        if self.device_function is not _same_device:
+            return False
+        context = current_tower_context() if self.device else None
+        # Among several towers, the general way warns of a shared device.
+        return (context is None or context.num_towers == 1) and self.cell._has_quick_step(mode)
+
+    def _quick_step(self, x: Array, state: Any) -> Step | None:
+        if not self.device:
+            return self.cell._quick_step(x, state)
+        with _scope.device(self.device):
+            return self.cell._quick_step(x, state)
 
     def _placement(self) -> AbstractContextManager[object]:
         if self.device_function is _same_device:

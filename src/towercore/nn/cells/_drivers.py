@@ -8,6 +8,7 @@ import numpy as np
 
 from towercore._kernels.arrays import as_array
 from towercore._kernels.memory import empty
+from towercore.nn._frames import is_watched
 from towercore.nn._gradients import add_gradients
 from towercore.nn._layer import Layer, Mode, Pullback
 from towercore.nn._tuples import RNNTuple
@@ -48,6 +49,10 @@ class _Driver(Layer):
         initial_state: Any = None,
         resets: Any = None,
     ) -> RNNTuple:
+        if lengths is None and resets is None and type(input) is np.ndarray:
+            result = self._single_step(input, mode, initial_state)
+            if result is not None:
+                return result
         x, plan = self._plan(input, lengths, resets, keep=False)
         return self._unroll(x, mode, plan, initial_state)[0]
 
@@ -77,6 +82,10 @@ class _Driver(Layer):
     def _unroll(self, x: Array, mode: Mode, plan: Plan, state: Any) -> tuple[RNNTuple, Pullback]:
         """Run on time-major `x`. The pullback takes a checked, time-major gradient and d_state."""
         raise NotImplementedError
+
+    def _single_step(self, x: Array, mode: Mode, state: Any) -> RNNTuple | None:
+        """The result for a sequence of one step, if the cell has a quick way to it."""
+        return None
 
     def _by_time(self, array: Array) -> Array:
         return array.swapaxes(0, 1) if self.batch_first else array
@@ -157,6 +166,16 @@ class RNN(_Driver):
         super().__init__(name, batch_first)
         self.cell = as_cell(cell, f"{self._label()}: cell")
         self.reverse = _checks.flag(reverse, f"{self._label()}: reverse")
+
+    def _single_step(self, x: Array, mode: Mode, state: Any) -> RNNTuple | None:
+        if x.ndim != 3 or x.shape[self.batch_first] != 1:
+            return None
+        if not self.cell._has_quick_step(mode) or is_watched():
+            return None
+        step = self.cell._quick_step(x[:, 0] if self.batch_first else x[0], state)
+        if step is None:
+            return None
+        return RNNTuple(step[0][:, None] if self.batch_first else step[0][None], step[1])
 
     def _unroll(self, x: Array, mode: Mode, plan: Plan, state: Any) -> tuple[RNNTuple, Pullback]:
         order = slice(None, None, -1 if self.reverse else 1)

@@ -11,6 +11,7 @@ from towercore.nn.cells import _checks
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.cells._pipeline import Chain, Link
+from towercore.nn.cells._quick import Step
 from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Shape, Sweep
 
 
@@ -43,6 +44,23 @@ class StackedCell(RNNCell):
             cells.append(cell._create(mode, input_shape))
             input_shape = cells[-1].output_shape
         return _BoundStack(self._label(), cells)
+
+    def _has_quick_step(self, mode: Mode) -> bool:
+        return all(cell._has_quick_step(mode) for cell in self.cells)
+
+    def _quick_step(self, x: Array, state: Any) -> Step | None:
+        if state is None:
+            state = (None,) * len(self.cells)
+        elif not isinstance(state, (tuple, list)) or len(state) != len(self.cells):
+            return None
+        states = []
+        for index, cell in enumerate(self.cells):
+            step = cell._quick_step(x, state[index])
+            if step is None:
+                return None
+            x = step[0]
+            states.append(step[1])
+        return x, tuple(states)
 
     def _zeros(self, batch: int, dtype: np.dtype[Any] | None) -> Any:
         return tuple([cell.zero_state(batch, dtype) for cell in self.cells])

@@ -7,6 +7,7 @@ import numpy as np
 
 from towercore._kernels import recurrent
 from towercore._kernels.matmul import Panels
+from towercore.distribute._variables import Variable
 from towercore.nn.cells._sweep import Array
 
 
@@ -17,9 +18,9 @@ class Equations(NamedTuple):
     num_gates: int
     units: int
     outputs: int
-    forget_bias: float = 0.0
-    cell_clip: float | None = None
-    projection_clip: float | None = None
+    forget_bias: float
+    cell_clip: float | None
+    projection_clip: float | None
 
 
 def _padded(matrix: Array, rows: int, cols: int) -> Array:
@@ -113,11 +114,19 @@ class Weights:
         return self._transposed
 
 
+class Stamp(NamedTuple):
+    """What a cell's `Weights` were made from, apart from its equations."""
+
+    isa: object
+    parameters: object  # the layer's dict, which is replaced when it gains one
+    versions: list[tuple[Variable, int]]
+
+
 class WeightCache:
     """The latest `Weights` on each memory node. Copies and pickles of it are empty."""
 
     def __init__(self) -> None:
-        self.by_node: dict[int, tuple[object, Weights]] = {}
+        self.by_node: dict[int, tuple[Stamp, Weights]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeightCache, ()

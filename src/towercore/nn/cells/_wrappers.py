@@ -12,6 +12,7 @@ from towercore.nn._layer import Mode
 from towercore.nn.cells import _checks
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
+from towercore.nn.cells._quick import Step
 from towercore.nn.cells._sweep import Array, ForwardSweep, Plan, Shape, Sweep
 
 
@@ -53,6 +54,16 @@ class ResidualWrapper(Wrapper):
                 f"expected an input of the output's shape {cell.output_shape}, got {input_shape}"
             )
         return _BoundResidual(self._label(), cell)
+
+    def _has_quick_step(self, mode: Mode) -> bool:
+        return self.cell._has_quick_step(mode)
+
+    def _quick_step(self, x: Array, state: Any) -> Step | None:
+        step = self.cell._quick_step(x, state)
+        if step is None or step[0].shape != x.shape:
+            return None
+        np.add(step[0], x, step[0])
+        return step
 
 
 class _BoundResidual(_BoundWrapper):
@@ -126,6 +137,12 @@ class DropoutWrapper(Wrapper):
         if mode is not Mode.TRAINING or not any(rates):
             return cell
         return _BoundDropout(self._label(), cell, rates)
+
+    def _has_quick_step(self, mode: Mode) -> bool:
+        return mode is not Mode.TRAINING and self.cell._has_quick_step(mode)
+
+    def _quick_step(self, x: Array, state: Any) -> Step | None:
+        return self.cell._quick_step(x, state)
 
 
 def _draw(rng: "np.random.Generator", dtype: np.dtype[Any], rate: float, shape: Shape) -> Array:
