@@ -35,9 +35,10 @@ def test_gates_and_directions(layer_type, kind, directions):
     assert_allclose(rnn(X).output, expected, atol=1e-10)
 
 
-def test_name_dtype_and_trainable_have_their_effect():
+@pytest.mark.parametrize("dtype", ["float32", np.float32, np.dtype("f4")])
+def test_name_dtype_and_trainable_have_their_effect(dtype):
     weights = keras_weights("LSTM", random_state_dict("LSTM"))
-    rnn = tc.nn.from_keras("LSTM", weights, name="frozen", dtype="float32", trainable=False)
+    rnn = tc.nn.from_keras("LSTM", weights, name="frozen", dtype=dtype, trainable=False)
     assert rnn(X.astype(np.float32)).output.dtype == np.float32
     assert rnn.parameters()["frozen/l0/kernel"].dtype == np.float32
     assert not rnn.parameters(trainable=True)

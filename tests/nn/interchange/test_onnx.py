@@ -44,6 +44,7 @@ def test_a_gru_resets_before_the_product_by_default():
         ("LSTM", {"op_type": "Conv"}, "op_type: expected 'RNN' or 'GRU' or 'LSTM'"),
         ("LSTM", {"op_type": "GRU"}, r"R: expected shape \(1, 21, 7\)"),
         ("LSTM", {"clip": 3.0}, "clip is not supported"),
+        ("LSTM", {"sequence_lens": [3]}, "to each call, as lengths"),
         ("LSTM", {"input_forget": 1}, "input_forget: expected 0"),
         ("LSTM", {"activation_alpha": [0.2]}, "activation_alpha is not supported"),
         ("LSTM", {"activations": ["HardSigmoid", "Tanh", "Tanh"]}, r"activations\[0\]"),

@@ -117,6 +117,16 @@ def gru(name, units=5):
     return nn.GRUCell(name, units)
 
 
+def test_an_infinite_limit_is_no_clipping():
+    rnn = nn.RNN("r", nn.LSTMCell("c", 4, cell_clip=np.float32("inf"))).build(X)
+    assert_array_equal(nn.from_torch(nn.to_torch(rnn))(X).output, rnn(X).output)
+
+
+class Doubled(nn.RNN):
+    def forward_without_context(self, input, mode):
+        return super().forward_without_context(2 * input, mode)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -131,6 +141,13 @@ def gru(name, units=5):
         (
             lambda: stack(nn.BasicRNNCell("a", 5), nn.BasicRNNCell("b", 5, activation="relu")),
             "one type, size",
+        ),
+        (lambda: Doubled("r", gru("c")), "got Doubled"),
+        (
+            lambda: nn.Sequential(
+                "m", [nn.RNN("a", gru("c")), nn.RNN("b", gru("c"), batch_first=True)]
+            ),
+            "b: .* one batch_first",
         ),
         (lambda: nn.RNN("r", gru("c"), reverse=True), "no reverse"),
         (lambda: nn.BidirectionalRNN("r", stack(gru("a"), gru("b")), gru("c")), "after each layer"),

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from towercore.errors import InvalidArgumentError
 from towercore.nn._layer import Layer
 from towercore.nn.interchange._assembly import GATES, Imported, assemble, choice, ordered, weight
@@ -65,6 +67,8 @@ class _Config:
             policy = policy["config"].get("name", policy)
         if policy is None:
             return None
+        if isinstance(policy, np.dtype | type):
+            policy = np.dtype(policy).name
         return str(choice(policy, f"{self.label}: dtype", ["float32", "float64"]))
 
     def inner_layer(self, key: str) -> tuple[str, Mapping[str, Any]]:

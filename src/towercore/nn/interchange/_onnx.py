@@ -18,6 +18,9 @@ _UNSUPPORTED = {
     "clip": "it bounds the input of every activation, and cell_clip bounds only the memory cell",
     "activation_alpha": "the cells' activations take no parameters",
     "activation_beta": "the cells' activations take no parameters",
+    "sequence_lens": "pass it to each call, as lengths",
+    "initial_h": "pass it to each call, in initial_state",
+    "initial_c": "pass it to each call, in initial_state",
 }
 
 

@@ -159,22 +159,36 @@ def _bare_cells(cell: Any) -> list[Any]:
     return [cell]
 
 
-def _layers(driver: Any) -> list[list[Any]]:
+def _drivers(model: Any) -> list[Any]:
+    if not isinstance(model, Layer):
+        raise InvalidArgumentError(f"to_torch: expected a layer, got {type(model).__name__}")
+    if isinstance(model, Sequential) and _computes_as(model, Sequential):
+        return [driver for inner in model.layers for driver in _drivers(inner)]
+    if not (_computes_as(model, RNN) or _computes_as(model, BidirectionalRNN)):
+        raise _refusal(model, f"expected an RNN or a BidirectionalRNN, got {model.layer_type}")
+    return [model]
+
+
+def _computes_as(layer: Layer, base: type[Layer]) -> bool:
+    inherited = type(layer).forward_without_context is base.forward_without_context
+    return inherited and isinstance(layer, base)
+
+
+def _layers(model: Any) -> list[list[Any]]:
     """The cells, by depth and direction."""
-    if not isinstance(driver, Layer):
-        raise InvalidArgumentError(f"to_torch: expected a layer, got {type(driver).__name__}")
-    if isinstance(driver, Sequential):
-        return [layer for inner in driver.layers for layer in _layers(inner)]
-    if isinstance(driver, BidirectionalRNN):
-        pair = _bare_cells(driver.forward_cell) + _bare_cells(driver.backward_cell)
-        if len(pair) != 2:
-            raise _refusal(driver, "PyTorch joins the directions after each layer of a stack")
-        return [pair]
-    if not isinstance(driver, RNN):
-        raise _refusal(driver, f"expected an RNN or a BidirectionalRNN, got {driver.layer_type}")
-    if driver.reverse:
-        raise _refusal(driver, "PyTorch has no reverse")
-    return [[cell] for cell in _bare_cells(driver.cell)]
+    drivers, layers = _drivers(model), []
+    for driver in drivers:
+        if driver.batch_first != drivers[0].batch_first:
+            raise _refusal(driver, "PyTorch needs one batch_first in all layers")
+        if isinstance(driver, BidirectionalRNN):
+            layers.append(_bare_cells(driver.forward_cell) + _bare_cells(driver.backward_cell))
+            if len(layers[-1]) != 2:
+                raise _refusal(driver, "PyTorch joins the directions after each layer of a stack")
+        elif driver.reverse:
+            raise _refusal(driver, "PyTorch has no reverse")
+        else:
+            layers += [[cell] for cell in _bare_cells(driver.cell)]
+    return layers
 
 
 def _exported(cell: Any, biased: bool) -> dict[str, Array]:
