@@ -3,19 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from towercore._kernels.reduce import Reduction
+from towercore._kernels.reduce import all_reduce_trees, reduce_trees
 from towercore._kernels.sparse import IndexedSlices
-from towercore.errors import InvalidArgumentError
 
 __all__ = ["IndexedSlices", "all_reduce", "reduce"]
-
-
-def _as_list(trees: object, name: str) -> list[Any]:
-    if not isinstance(trees, (list, tuple, Sequence)):
-        raise InvalidArgumentError(
-            f"{name}: expected a list with one tree for each input, got a {type(trees).__name__}"
-        )
-    return list(trees)
 
 
 def reduce(trees: Sequence[Any], op: str = "sum", *, weights: Any = None, out: Any = None) -> Any:
@@ -45,9 +36,7 @@ def reduce(trees: Sequence[Any], op: str = "sum", *, weights: Any = None, out: A
     >>> tc.reduce([{"g": np.zeros(2)}, {"g": np.ones(2)}], "mean", weights=[1, 3])
     {'g': array([0.75, 0.75])}
     """
-    inputs = _as_list(trees, "trees")
-    outs = None if out is None else [out]
-    return Reduction(op, weights, len(inputs)).run(inputs, [None], outs)[0]
+    return reduce_trees(trees, op, weights, out)
 
 
 def all_reduce(
@@ -63,14 +52,4 @@ def all_reduce(
     >>> tc.all_reduce(arrays, out=arrays)
     [array([11, 22]), array([11, 22])]
     """
-    inputs = _as_list(trees, "trees")
-    reduction = Reduction(op, weights, len(inputs))
-    if out is None:
-        return reduction.run(inputs, [None] * len(inputs))
-    outs = _as_list(out, "out")
-    if len(outs) != len(inputs):
-        raise InvalidArgumentError(
-            f"out: expected {len(inputs)} trees, one for each input, got {len(outs)}"
-        )
-    reduction.run(inputs, [None] * len(inputs), outs)
-    return out if isinstance(out, list) else outs
+    return all_reduce_trees(trees, op, weights, out)

@@ -13,7 +13,8 @@ from towercore._kernels.arrays cimport (
 from towercore._kernels.library cimport tc_current_team, tc_pack, tc_unpack
 from towercore._kernels.memory cimport Allocator, Block, allocator_for, view_of
 from towercore._kernels.plain cimport (
-    item_at, new_words, plain_data, remember_cleared, tc_copy_runs, tc_run, was_cleared
+    item_at, new_words, plain_data, remember_cleared, tc_copy_runs, tc_run, tc_runs_apart,
+    was_cleared
 )
 from towercore._kernels.plans cimport Entry, PackInformation, new_plan
 from towercore._kernels.trees cimport Structure, walk_tree
@@ -22,6 +23,9 @@ from towercore._kernels.sparse import IndexedSlices
 from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
+
+cdef enum:
+    LINE_BYTES = 64
 
 
 cdef inline bint is_dense(value) except -1:
@@ -271,25 +275,29 @@ cdef list read_buffers(PackInformation plan, list buffers, str label, Py_ssize_t
     return arrays
 
 
+cdef size_t buffer_lines(PackInformation plan, Py_ssize_t index) except? 0:
+    cdef size_t size = plan.buffer_sizes[index]
+    return (size * (<cnp.dtype>plan.buffer_dtypes[index]).itemsize + LINE_BYTES - 1) // LINE_BYTES
+
+
 cdef list new_buffers(PackInformation plan):
     """Views of one marked block, by which `unpack` can tell an aggregate."""
     cdef Allocator allocator = allocator_for(None)
     cdef cnp.npy_intp size
     cdef Py_ssize_t index
-    cdef list starts = [0]
+    cdef size_t start = 0, total = 0
     for index in range(len(plan.buffer_sizes)):
-        nbytes = plan.buffer_sizes[index] * plan.buffer_dtypes[index].itemsize
-        starts.append(starts[index] + (nbytes + 63) // 64 * 64)
-    total = starts[len(starts) - 1]
-    if total > PY_SSIZE_T_MAX:
-        raise InvalidArgumentError(f"the values are too large to pack: {total} bytes")
-    cdef Block block = allocator.block(total)
+        total += buffer_lines(plan, index)
+        if total > <size_t>PY_SSIZE_T_MAX // LINE_BYTES:
+            raise InvalidArgumentError("the values are too large to pack")
+    cdef Block block = allocator.block(total * LINE_BYTES)
     block.holds_aggregates = plan.structure is None
     cdef list buffers = []
     for index in range(len(plan.buffer_sizes)):
         size = plan.buffer_sizes[index]
-        buffers.append(view_of(block, block.data + <Py_ssize_t>starts[index],
+        buffers.append(view_of(block, block.data + start * LINE_BYTES,
                                <cnp.dtype>plan.buffer_dtypes[index], 1, &size, NULL, True))
+        start += buffer_lines(plan, index)
     return buffers
 
 
@@ -318,18 +326,20 @@ cdef list views(PackInformation plan, list packed, str label, Py_ssize_t device)
                 cnp.PyArray_ISWRITEABLE(buffer))
         elif plan.structure is None:
             values[index] = packed[at]
-            check_passing(plan, index, packed[at], buffer_name(plan, label, device, at))
+            check_passing(plan, index, packed, label, device, at)
             at += 1
     return values
 
 
-cdef int check_passing(PackInformation plan, Py_ssize_t index, value, str name) except -1:
+cdef int check_passing(PackInformation plan, Py_ssize_t index, list packed, str label,
+                       Py_ssize_t device, Py_ssize_t at) except -1:
     cdef Entry *entry = plan.entries + index
     if entry.ndim >= 0:
         try:
-            check_fit(read(value), <cnp.dtype>plan.dtypes[entry.dtype], entry.ndim,
+            check_fit(read(packed[at]), <cnp.dtype>plan.dtypes[entry.dtype], entry.ndim,
                       plan.shapes + entry.shape_at)
         except InvalidArgumentError as error:
+            name = buffer_name(plan, label, device, at)
             raise InvalidArgumentError(
                 f"{name} does not fit the PackInformation: {error}") from error.__cause__
     return 0
@@ -358,53 +368,63 @@ cdef list tree_buffers(buffers, PackInformation plan, str label):
     return listed
 
 
-cdef bytes plain_runs(PackInformation plan, list values, list buffers, bint packing):
-    """A `tc_run` for each value, or None unless they and the buffers are plain."""
+cdef bint fill_runs(tc_run *runs, size_t end, PackInformation plan, list values, list buffers,
+                    bint packing, bint into_out) except -1:
+    """A run for each of a device's values. False unless they and the buffers are plain."""
     cdef int readable = cnp.NPY_ARRAY_C_CONTIGUOUS, written = readable | cnp.NPY_ARRAY_WRITEABLE
-    cdef bytes table = new_words(plan.num_values * sizeof(tc_run))
-    cdef tc_run *runs = <tc_run *><char *>table
-    cdef const Entry *entries = plan.entries
+    cdef const Entry *entry
     cdef const cnp.npy_intp *shapes = plan.shapes
     cdef Py_ssize_t index, current = -1
-    cdef size_t itemsize = 0, end = 0
+    cdef size_t itemsize = 0
     cdef cnp.npy_intp size
     cdef void *dtype = NULL
     cdef char *start = NULL
-    cdef char *value
-    cdef char *slot
+    cdef char *value = NULL
+    cdef char *slot = NULL
     for index in range(plan.num_values):
-        if entries[index].buffer < 0:
-            return None
-        if entries[index].buffer != current:
-            current = entries[index].buffer
+        entry = plan.entries + index
+        if entry.buffer < 0:
+            if into_out and (entry.ndim >= 0 or plan.structure is None
+                             or item_at(values, index) != <void *>None):
+                return False
+            runs[index] = tc_run(NULL, NULL, end)
+            continue
+        if entry.buffer != current:
+            current = entry.buffer
             dtype, size = item_at(plan.buffer_dtypes, current), plan.buffer_sizes[current]
             itemsize = (<cnp.dtype>dtype).itemsize
             start = plain_data(item_at(buffers, current), dtype, 1, &size,
                                written if packing else readable)
-        value = plain_data(item_at(values, index), dtype, entries[index].ndim,
-                           shapes + entries[index].shape_at, readable if packing else written)
+        value = plain_data(item_at(values, index), dtype, entry.ndim, shapes + entry.shape_at,
+                           readable if packing else written)
         if start == NULL or value == NULL:
-            return None
-        slot = start + entries[index].offset * itemsize
-        end += entries[index].count * itemsize
+            return False
+        slot = start + entry.offset * itemsize
+        end += entry.count * itemsize
         runs[index].dst = slot if packing else value
         runs[index].src = value if packing else slot
         runs[index].end = end
-    return table
+    return True
 
 
 cdef int move(PackInformation plan, list values, list buffers, bint packing, bint into_out,
               str value_label, str buffer_label) except -1:
     """Takes a list of values and a list of buffers for each device."""
-    cdef bytes table = None
-    if len(values) == 1:
-        table = plain_runs(plan, values[0], buffers[0], packing)
-    if table is None or (into_out and not was_cleared(table)):
-        Transfer(plan, values, buffers, packing, value_label, buffer_label).run(into_out)
-        return remember_cleared(table)
+    cdef size_t count = 0
+    cdef bytes table = new_words(len(values) * plan.num_values * sizeof(tc_run))
+    cdef tc_run *runs = <tc_run *><char *>table
+    cdef Py_ssize_t device
+    for device in range(len(values)):
+        if not fill_runs(runs + count, runs[count - 1].end if count else 0, plan, values[device],
+                         buffers[device], packing, into_out):
+            return Transfer(plan, values, buffers, packing, value_label, buffer_label).run(into_out)
+        count += plan.num_values
+    if into_out and not was_cleared(table):
+        if not tc_runs_apart(count, runs):
+            Transfer(plan, values, buffers, packing, value_label, buffer_label).run(into_out)
+            return remember_cleared(table)
+        remember_cleared(table)
     cdef tc_team team = tc_current_team()
-    cdef const tc_run *runs = <const tc_run *><char *>table
-    cdef size_t count = plan.num_values
     if not count or runs[count - 1].end < GIL_BYTES:
         tc_copy_runs(&team, count, runs)
     else:
@@ -466,7 +486,7 @@ def unpack_grouped(packed, info, out):
         return [views(plan, devices[device], "packed", device) for device in range(len(devices))]
     for at, index in enumerate(passing_indices(plan), len(plan.buffer_sizes)):
         for device in range(len(devices)):
-            check_passing(plan, index, devices[device][at], buffer_name(plan, "packed", device, at))
+            check_passing(plan, index, devices[device], "packed", device, at)
     targets = as_lists(out, "out", len(devices), plan.num_values)
     move(plan, targets, devices, False, True, "out", "packed")
     return out

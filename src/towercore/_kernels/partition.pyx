@@ -70,7 +70,8 @@ cdef class Grid:
             shape[axis] = whole.shape[axis]
         for k in reversed(range(self.num_axes)):
             axis, count = self.axes[k], self.num_splits[k]
-            index, part, length = part % count, part // count, whole.shape[axis]
+            index, length = part % count if k else part, whole.shape[axis]
+            part = part // count if k else 0
             shape[axis] = length // count + (length % count > (0 if pad else index))
             offset += (index * (length // count) + min(index, length % count)) * whole.strides[axis]
         return offset

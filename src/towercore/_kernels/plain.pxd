@@ -19,6 +19,8 @@ cdef extern from "drivers/plain.h" nogil:
 
     void tc_copy_runs(const tc_team *, size_t, const tc_run *)
     tc_status tc_reduce_plain(const tc_team *, const tc_reduction *, const tc_word *)
+    bint tc_runs_apart(size_t, const tc_run *)
+    bint tc_leaves_apart(const tc_reduction *, const tc_word *)
 
 
 cdef extern from *:

@@ -1,20 +1,20 @@
 """The short way for plain arrays, and the memory of which ones do not overlap.
 
-Anything unusual, and so every error, is left to the general way. So is the search for overlap,
-which costs more than moving small arrays does. Its answer depends only on addresses and sizes, and
-a loop passes the same ones again and again: a table that it has cleared is not searched again.
+Anything unusual, and so every error, is left to the general way. The search for overlap costs more
+than moving small arrays does. Its answer depends only on addresses and sizes, and a loop passes the
+same ones again and again: a table that it has cleared is not searched again.
 """
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
 
-from collections import deque
-
 cnp.import_array()
 
 cdef enum:
+    NUM_REMEMBERED = 8
+    MIN_REMEMBERED_BYTES = 256
     MAX_REMEMBERED_BYTES = 4 << 20
 
-cdef object cleared = deque(maxlen=8)
+cdef list cleared = []
 
 
 cdef bytes new_words(size_t nbytes):
@@ -23,12 +23,13 @@ cdef bytes new_words(size_t nbytes):
 
 
 cdef bint was_cleared(bytes table) except -1:
-    return table in tuple(cleared)
+    return len(table) >= MIN_REMEMBERED_BYTES and table in cleared
 
 
 cdef int remember_cleared(bytes table) except -1:
-    if table is not None and len(table) <= MAX_REMEMBERED_BYTES:
-        cleared.appendleft(table)
+    if table is not None and MIN_REMEMBERED_BYTES <= len(table) <= MAX_REMEMBERED_BYTES:
+        cleared.insert(0, table)
+        del cleared[NUM_REMEMBERED:]
     return 0
 
 

@@ -23,6 +23,7 @@ cdef class PackInformation:
     cdef int add(self, cnp.dtype dtype, int ndim, const cnp.npy_intp *shape) except -1
     cdef Py_ssize_t add_like_last(self, list values) noexcept
     cdef int assign_buffers(self) except -1
+    cdef int assign_one_buffer(self) except -1
     cdef tuple shape_of(self, Py_ssize_t index)
     cdef tuple state(self)
 

@@ -52,9 +52,10 @@ cdef class PackInformation:
         if ndim < 0:
             return 0
         if not self.dtypes or self.dtypes[entry.dtype] is not dtype:
-            if self.dtype_numbers is None:
-                self.dtype_numbers = {}
-            entry.dtype = self.dtype_numbers.setdefault(dtype, len(self.dtypes))
+            if self.dtypes:
+                if self.dtype_numbers is None:
+                    self.dtype_numbers = {self.dtypes[0]: 0}
+                entry.dtype = self.dtype_numbers.setdefault(dtype, len(self.dtypes))
             if entry.dtype == len(self.dtypes):
                 self.dtypes.append(dtype)
         if self.shapes_used + ndim > self.shapes_capacity:
@@ -104,6 +105,8 @@ cdef class PackInformation:
     cdef int assign_buffers(self) except -1:
         """A tree gets a buffer for each dtype. A packer's lone small value gets none."""
         cdef Py_ssize_t i, nbytes, num_groups = 0, num_dtypes = len(self.dtypes)
+        if num_dtypes == 1 and self.structure is not None:
+            return self.assign_one_buffer()
         cdef Group *groups = <Group *>PyMem_Malloc(
             self.num_values * sizeof(Group) + 2 * num_dtypes * sizeof(Py_ssize_t))
         if groups == NULL:
@@ -144,6 +147,20 @@ cdef class PackInformation:
                     self.entries[i].buffer = groups[self.entries[i].buffer].buffer
         finally:
             PyMem_Free(groups)
+        return 0
+
+    cdef int assign_one_buffer(self) except -1:
+        cdef Py_ssize_t i, nbytes, size = 0
+        cdef Entry *entries = self.entries
+        cdef bint too_large = False
+        for i in range(self.num_values):
+            if entries[i].ndim >= 0:
+                entries[i].buffer, entries[i].offset = 0, size
+                too_large |= sum_overflows(size, entries[i].count, &size)
+        if too_large or product_overflows(size, (<cnp.dtype>self.dtypes[0]).itemsize, &nbytes):
+            raise InvalidArgumentError("the values are too large for one buffer")
+        self.buffer_sizes.append(size)
+        self.buffer_dtypes.append(self.dtypes[0])
         return 0
 
     cdef tuple shape_of(self, Py_ssize_t index):

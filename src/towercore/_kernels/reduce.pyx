@@ -19,10 +19,12 @@ from towercore._kernels.arrays cimport (
 from towercore._kernels.library cimport tc_current_team, tc_reduce
 from towercore._kernels.memory cimport Allocator, allocator_for
 from towercore._kernels.plain cimport (
-    TC_MAX_PLAIN_OPERANDS, item_at, new_words, plain_data, remember_cleared, tc_reduce_plain,
-    tc_word, was_cleared
+    TC_MAX_PLAIN_OPERANDS, item_at, new_words, plain_data, remember_cleared, tc_leaves_apart,
+    tc_reduce_plain, tc_word, was_cleared
 )
 from towercore._kernels.trees cimport Structure, walk_tree
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -33,16 +35,23 @@ cnp.import_array()
 
 OPS = ("sum", "mean", "min", "max", "prod")  # in the order of tc_op
 
+cdef tuple OP_NAMES = OPS
+cdef list HERE = [None]  # the placements of a single result
 cdef cnp.dtype float32 = np.dtype(np.float32), float64 = np.dtype(np.float64)
 
 
 cdef extern from *:
     int log2_of "__builtin_ctzl"(unsigned long)
+    bint is_native "PyArray_ISNBO"(char byteorder)
 
 
-def check_op(op):
-    if not isinstance(op, str) or op not in OPS:
-        raise InvalidArgumentError(f"op must be one of {', '.join(map(repr, OPS))}, got {op!r}")
+cpdef int check_op(op) except -1:
+    """Returns its number."""
+    cdef int code
+    for code in range(len(OP_NAMES) if isinstance(op, str) else 0):
+        if op == OP_NAMES[code]:
+            return code
+    raise InvalidArgumentError(f"op must be one of {', '.join(map(repr, OPS))}, got {op!r}")
 
 
 def as_weight(weight, name):
@@ -90,6 +99,7 @@ cdef bint memory_order(cnp.ndarray model, Py_ssize_t itemsize, cnp.npy_intp *str
 
 
 @cython.final
+@cython.freelist(4)
 cdef class Reduction:
     """One reduction. Call `run` once.
 
@@ -101,7 +111,7 @@ cdef class Reduction:
     cdef tc_reduction r
     cdef Structure structure
     cdef Table inputs, outputs
-    cdef list columns, targets, results, allocators, positions, rebinds
+    cdef list columns, targets, placements, results, allocators, positions, rebinds
     cdef double[::1] weights
     cdef tc_dtype *codes
     cdef char *harmless
@@ -115,16 +125,18 @@ cdef class Reduction:
 
     def __init__(self, op, weights, Py_ssize_t num_inputs, *, label="input", Py_ssize_t first=0,
                  mismatch=InvalidArgumentError, bint partial=False):
-        check_op(op)
+        self.set_up(op, weights, num_inputs, label, first, mismatch, partial)
+
+    cdef int set_up(self, op, weights, Py_ssize_t num_inputs, label, Py_ssize_t first, mismatch,
+                    bint partial) except -1:
+        self.r.op = <tc_op>check_op(op)
         if not 1 <= num_inputs <= TC_MAX_INPUTS:
             raise InvalidArgumentError(f"expected 1 to {TC_MAX_INPUTS} inputs, got {num_inputs}")
-        self.r.op = <tc_op><int>OPS.index(op)
         self.r.num_inputs = num_inputs
         self.r.divisor = 1 if partial else 0
         self.label, self.first, self.mismatch, self.partial = label, first, mismatch, partial
         self.whole_weights = True
-        if weights is not None:
-            self.read_weights(weights)
+        return 0 if weights is None else self.read_weights(weights)
 
     def __dealloc__(self):
         PyMem_Free(self.codes)
@@ -174,7 +186,7 @@ cdef class Reduction:
         elif self.partial and (code == TC_FLOAT16 or code == TC_BFLOAT16):
             self.result_dtype = float32
         else:
-            self.result_dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+            self.result_dtype = dtype if is_native(dtype.byteorder) else dtype.newbyteorder("=")
         self.dtype, self.code, self.result_code = dtype, code, code_of(self.result_dtype)
         return 0
 
@@ -320,26 +332,34 @@ cdef class Reduction:
             names.append(self.structure.name(label, leaves[leaf]))
         raise InvalidArgumentError(f"{names[0]} overlaps {names[1]}")
 
-    def run(self, list trees not None, list placements not None, list outs=None):
+    cdef list leaves_of(self, tree, Py_ssize_t i, bint is_out):
+        cdef list leaves = self.structure.match(tree, is_out)
+        if leaves is not None:
+            return leaves
+        if is_out:
+            return self.structure.flatten(tree, self.output_name(i), InvalidArgumentError, True)
+        return self.structure.flatten(tree, self.input_name(i), self.mismatch)
+
+    cpdef list run(self, list trees, list placements, list outs=None):
         """Returns a tree for each of `placements`: `outs`, or else new ones there."""
-        cdef Py_ssize_t i, count, n = self.r.num_inputs, m = len(placements)
+        cdef Py_ssize_t i, n = self.r.num_inputs, m = len(placements)
+        cdef list leaves = []
         if self.structure is not None or len(trees) != n or (outs is not None and len(outs) != m):
             raise AssertionError("a Reduction runs once, on the inputs that it was made for")
-        self.columns, self.positions, self.rebinds = [[]], [], []
-        self.structure = walk_tree(trees[0], self.columns[0], False)
+        self.r.num_outputs, self.placements = m, placements
+        self.structure = walk_tree(trees[0], leaves, False)
+        self.columns = [leaves]
         for i in range(1, n):
-            self.columns.append(self.structure.flatten(trees[i], self.input_name(i), self.mismatch))
-        count, self.r.num_outputs = self.structure.num_leaves, m
-        if outs is not None:
+            self.columns.append(self.leaves_of(trees[i], i, False))
+        if outs is None:
+            self.make_room()
+        else:
             self.targets = [
                 self.columns[i] if i < n and outs[i] is trees[i] else
-                self.structure.flatten(outs[i], self.output_name(i), InvalidArgumentError, True)
-                for i in range(m)
+                self.leaves_of(outs[i], i, True) for i in range(m)
             ]
-        self.results = [[None] * count if outs is None else {} for _ in range(m)]
-        self.allocators = [allocator_for(placement) for placement in placements]
         cdef bytes table = self.plain_table()
-        if table is not None and (outs is None or was_cleared(table)):
+        if table is not None and (outs is None or self.is_clear(table)):
             self.run_plain(table)
         else:
             self.run_general()
@@ -347,6 +367,23 @@ cdef class Reduction:
         if outs is not None:
             return outs
         return [self.structure.rebuild(leaves) for leaves in self.results]
+
+    cdef int make_room(self) except -1:
+        """With `targets`, only sparse results are new."""
+        cdef Py_ssize_t count = self.structure.num_leaves
+        self.results = [[None] * count if self.targets is None else {} for _ in self.placements]
+        self.allocators = [allocator_for(placement) for placement in self.placements]
+        return 0
+
+    cdef bint is_clear(self, bytes table) except -1:
+        if was_cleared(table):
+            return True
+        cdef tc_reduction r = self.r
+        r.num_leaves = self.structure.num_leaves
+        if not tc_leaves_apart(&r, <const tc_word *><char *>table + 2):
+            return False
+        remember_cleared(table)
+        return True
 
     cdef bytes plain_table(self):
         """The two counts and then `tc_reduce_plain`'s leaves, or None unless all are plain."""
@@ -421,6 +458,9 @@ cdef class Reduction:
         cdef Py_ssize_t leaf, count = self.structure.num_leaves
         cdef Py_ssize_t n = self.r.num_inputs, m = self.r.num_outputs
         self.inputs, self.outputs = new_table(count * n), new_table(count * m)
+        self.positions, self.rebinds = [], []
+        if self.targets is not None:
+            self.make_room()
         self.codes = <tc_dtype *>PyMem_Calloc(count, 2 * sizeof(tc_dtype) + n + m)
         if self.codes == NULL:
             raise MemoryError()
@@ -448,6 +488,35 @@ cdef int execute(tc_reduction *r, Table inputs, Table outputs) except -1:
     return check_status(status)
 
 
+cdef list as_list(trees, str name):
+    if type(trees) is not list and not isinstance(trees, (tuple, Sequence)):
+        raise InvalidArgumentError(
+            f"{name}: expected a list with one tree for each input, got a {type(trees).__name__}")
+    return list(trees)
+
+
+cdef Reduction reduction_of(list inputs, op, weights):
+    cdef Reduction reduction = Reduction.__new__(Reduction)
+    reduction.set_up(op, weights, len(inputs), "input", 0, InvalidArgumentError, False)
+    return reduction
+
+
+def reduce_trees(trees, op, weights, out):
+    cdef list inputs = as_list(trees, "trees")
+    return reduction_of(inputs, op, weights).run(inputs, HERE, None if out is None else [out])[0]
+
+
+def all_reduce_trees(trees, op, weights, out):
+    cdef list inputs = as_list(trees, "trees")
+    cdef Reduction reduction = reduction_of(inputs, op, weights)
+    cdef list outs = None if out is None else inputs if out is trees else as_list(out, "out")
+    if outs is not None and len(outs) != len(inputs):
+        raise InvalidArgumentError(
+            f"out: expected {len(inputs)} trees, one for each input, got {len(outs)}")
+    outs = reduction.run(inputs, [None] * len(inputs), outs)
+    return out if isinstance(out, list) else outs
+
+
 def finish(op, list partials not None, double divisor, cnp.ndarray out not None):
     """The last stage after partial reductions: combine, divide and round into `out`.
 
@@ -455,7 +524,7 @@ def finish(op, list partials not None, double divisor, cnp.ndarray out not None)
     """
     cdef Table inputs = new_table(len(partials)), outputs = new_table(1)
     cdef tc_dtype result_code = code_of(out.descr), code = result_code
-    cdef tc_reduction r = tc_reduction(<tc_op><int>OPS.index(op), 1, len(partials), 1, NULL, NULL,
+    cdef tc_reduction r = tc_reduction(<tc_op>check_op(op), 1, len(partials), 1, NULL, NULL,
                                        &code, &result_code, NULL, divisor)
     for partial in partials:
         if partial is None:

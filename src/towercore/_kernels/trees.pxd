@@ -14,6 +14,7 @@ cdef class Structure:
     cdef readonly Py_ssize_t num_leaves
 
     cpdef list flatten(self, tree, label, error=*, bint lenient=*)
+    cdef list match(self, tree, bint lenient)
     cpdef rebuild(self, list leaves)
     cpdef str path(self, Py_ssize_t index)
     cdef int collect(self, tree, list leaves, bint lenient) except -1

@@ -150,28 +150,54 @@ cdef list sort_values(list values, KeyOrder order):
     return ordered
 
 
-cdef bint take_arrays(node, KeyOrder order, list leaves) except -1:
-    """The common case in one pass: append a list's arrays, or those of a dict that has the very
-    keys of `order`. False, with nothing appended, for anything else."""
-    cdef Py_ssize_t i, position = 0, first = len(leaves)
+cdef inline bint is_key(PyObject *key, PyObject *expected) except -1:
+    """Comparing strings or integers runs no Python code, so the dict cannot change meanwhile."""
+    if key == expected:
+        return True
+    if type(<object>key) is str and type(<object>expected) is str:
+        return <str>key == <str>expected
+    return (type(<object>key) is int and type(<object>expected) is int
+            and <object>key == <object>expected)
+
+
+cdef bint take_values(dict node, KeyOrder order, list leaves) except -1:
+    cdef Py_ssize_t i, position = 0, count = len(order.keys)
+    cdef const Py_ssize_t *rank = order.rank
+    cdef tuple keys = order.keys
     cdef PyObject *key
     cdef PyObject *value
+    cdef PyObject **ordered = <PyObject **>PyMem_Malloc(count * sizeof(PyObject *))
+    if ordered == NULL:
+        raise MemoryError()
+    try:
+        with cython.critical_section(node):
+            if len(node) != count:
+                return False
+            for i in range(count):
+                if not (PyDict_Next(node, &position, &key, &value)
+                        and is_key(key, PyTuple_GET_ITEM(keys, i))):
+                    return False
+                ordered[rank[i]] = value
+            for i in range(count):
+                if not cnp.PyArray_CheckExact(<object>ordered[i]):
+                    return False
+                leaves.append(<object>ordered[i])
+    finally:
+        PyMem_Free(ordered)
+    return True
+
+
+cdef bint take_arrays(node, KeyOrder order, list leaves) except -1:
+    """The common case in one pass: append a list's arrays, or those of a dict that has the keys of
+    `order`. False, with nothing appended, for anything else."""
+    cdef Py_ssize_t i, first = len(leaves)
     cdef bint taken = True
-    if type(node) is list and order is None:
+    if (type(node) is list or type(node) is tuple) and order is None:
         leaves.extend(node)
         for i in range(first, len(leaves)):
             taken &= cnp.PyArray_CheckExact(<object>PyList_GET_ITEM(leaves, i))
     elif type(node) is dict and order is not None:
-        leaves.extend([None] * len(order.keys))
-        with cython.critical_section(node):
-            taken = len(<dict>node) == len(order.keys)
-            for i in range(len(order.keys)):
-                taken = (taken and PyDict_Next(node, &position, &key, &value)
-                         and key == PyTuple_GET_ITEM(order.keys, i)
-                         and cnp.PyArray_CheckExact(<object>value))
-                if not taken:
-                    break
-                leaves[first + order.rank[i]] = <object>value
+        taken = take_values(<dict>node, order, leaves)
     else:
         return False
     if not taken:
@@ -195,6 +221,7 @@ cdef str describe(node):
 
 
 @cython.final
+@cython.freelist(8)
 cdef class Structure:
     """A tree without its leaves. `children` is None if they are all leaves."""
 
@@ -209,6 +236,15 @@ cdef class Structure:
             where = f"{label} at {found.path}" if found.path else label
             raise error(f"{where}: expected {found.expected}, got {found.got}") from None
         return leaves
+
+    cdef list match(self, tree, bint lenient):
+        """Like `flatten`, but None for a mismatch, so that a label is made only for an error."""
+        cdef list leaves = []
+        try:
+            self.collect(tree, leaves, lenient)
+        except _Mismatch:
+            return None
+        return leaves if len(leaves) == self.num_leaves else None
 
     cdef int collect(self, tree, list leaves, bint lenient) except -1:
         cdef int kind = kind_of(tree)

@@ -43,7 +43,7 @@ static inline int tc_swap_between(const tc_array *a, const tc_array *b) {
  * `stride` bytes apart. */
 static inline size_t tc_find_item(const size_t *ends, size_t stride, size_t count,
                                   size_t position) {
-    size_t low = 0, high = count;
+    size_t low = 0, high = count && *ends > position ? 0 : count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
         if (*(const size_t *)((const char *)ends + middle * stride) > position)

@@ -10,7 +10,7 @@ typedef struct grid {
     const size_t *num_splits;
     int num_axes;
     size_t num_parts, bytes;
-    size_t part_step[TC_MAX_DIMS]; /* between neighbours along each cut axis */
+    size_t *part_step; /* between neighbours along each cut axis */
     bool splitting, padded, contiguous;
 } grid;
 
@@ -47,7 +47,8 @@ static tc_status check_parts(grid *g) {
         for (int d = 0; d < whole->ndim; d++)
             expected[d] = whole->shape[d];
         for (int k = 0; k < g->num_axes; k++) {
-            size_t first = p / g->part_step[k] % g->num_splits[k] * g->part_step[k];
+            size_t first =
+                g->num_axes == 1 ? p : p / g->part_step[k] % g->num_splits[k] * g->part_step[k];
             expected[g->axes[k]] = g->parts[first].shape[g->axes[k]];
         }
         for (int d = 0; d < whole->ndim; d++)
@@ -76,12 +77,16 @@ static size_t row_bytes(const tc_array *a, int axis) {
     return bytes;
 }
 
-static bool is_narrow(const grid *g) {
+/* Past a page, the prefetcher has to start again in any case. */
+#define MAX_COLUMN_BYTES 4096
+#define PARTS_ON_STACK 16
+
+static bool are_columns(const grid *g) {
     if (g->num_axes != 1 || g->num_parts < 2 || !g->contiguous || g->padded ||
         g->bytes <= row_bytes(g->whole, g->axes[0]))
         return false;
     for (size_t p = 0; p < g->num_parts; p++)
-        if (row_bytes(g->parts + p, g->axes[0]) >= TC_NARROW_BYTES)
+        if (row_bytes(g->parts + p, g->axes[0]) > MAX_COLUMN_BYTES)
             return false;
     return true;
 }
@@ -99,21 +104,25 @@ static void narrow_range(const void *job, size_t begin, size_t end) {
     j->loop(&columns);
 }
 
-/* Narrow parts share cache lines, so all are served in one pass over the whole. */
+/* Narrow parts share cache lines and pages, so all are served in one pass over the whole. */
 static tc_status run_narrow(const tc_team *team, const grid *g) {
-    char **parts = malloc(g->num_parts * (sizeof *parts + sizeof(size_t)));
-    if (!parts)
-        return TC_NO_MEMORY;
-    size_t *part_bytes = (size_t *)(parts + g->num_parts);
+    char *few_parts[PARTS_ON_STACK], **parts = few_parts;
+    size_t few_bytes[PARTS_ON_STACK], *part_bytes = few_bytes;
+    if (g->num_parts > PARTS_ON_STACK) {
+        if (!(parts = malloc(g->num_parts * (sizeof *parts + sizeof *part_bytes))))
+            return TC_NO_MEMORY;
+        part_bytes = (size_t *)(parts + g->num_parts);
+    }
     for (size_t p = 0; p < g->num_parts; p++) {
         part_bytes[p] = row_bytes(g->parts + p, g->axes[0]);
         parts[p] = part_bytes[p] ? g->parts[p].data : g->whole->data;
     }
     narrow_job job = {{g->whole->data, parts, part_bytes, g->num_parts,
-                       row_bytes(g->whole, g->axes[0]), 0, 0, g->bytes >= tc_tuning.stream_bytes},
+                       row_bytes(g->whole, g->axes[0]), 0, 0, tc_streams(g->bytes)},
                       g->splitting ? tc_active->copy->split : tc_active->copy->join};
     tc_run_ranges(team, g->bytes, narrow_range, &job);
-    free(parts);
+    if (parts != few_parts)
+        free(parts);
     return TC_OK;
 }
 
@@ -203,18 +212,20 @@ static tc_status run(const tc_team *team, const tc_array *whole, int num_axes, c
     if (!whole || !parts || num_axes < 0 || num_axes > TC_MAX_DIMS ||
         (num_axes && (!axes || !num_splits)))
         return TC_INVALID_ARGUMENT;
+    size_t part_step[TC_MAX_DIMS];
     grid g = {.whole = whole,
               .parts = parts,
               .axes = axes,
               .num_splits = num_splits,
               .num_axes = num_axes,
+              .part_step = part_step,
               .splitting = splitting};
     tc_status status;
     if ((status = tc_count(whole, &g.bytes)) || (status = check_axes(&g)) ||
         (status = check_parts(&g)))
         return status;
     g.bytes *= whole->itemsize;
-    return is_narrow(&g) ? run_narrow(team, &g) : run_transfers(team, &g);
+    return are_columns(&g) ? run_narrow(team, &g) : run_transfers(team, &g);
 }
 
 tc_status tc_partition(const tc_team *team, const tc_array *whole, int num_axes, const int *axes,

@@ -3,6 +3,8 @@
 #ifndef TC_PLAIN_H
 #define TC_PLAIN_H
 
+#include <stdbool.h>
+
 #include "towercore.h"
 
 /* `end` counts the bytes of this run and of all before it. `dst` may be `src`. */
@@ -27,5 +29,10 @@ typedef union tc_word {
  * suit every dtype and keep it. */
 tc_status tc_reduce_plain(const tc_team *team, const tc_reduction *reduction,
                           const tc_word *leaves);
+
+/* True if nothing that is written meets anything else, but the very input that it replaces. False
+ * leaves the question open. */
+bool tc_runs_apart(size_t count, const tc_run *runs);
+bool tc_leaves_apart(const tc_reduction *reduction, const tc_word *leaves);
 
 #endif

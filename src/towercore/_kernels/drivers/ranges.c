@@ -26,6 +26,9 @@ static void run_share(void *argument, int share, int num_shares) {
 
 void tc_run_ranges(const tc_team *team, size_t bytes, tc_range_task task, const void *job) {
     ranges r = {task, job, bytes, 0};
-    if (bytes)
-        tc_team_run(team, tc_team_shares(team, bytes, tc_tuning.bytes_per_thread), run_share, &r);
+    int shares = tc_team_shares(team, bytes, tc_tuning.bytes_per_thread);
+    if (bytes && shares == 1 && !tc_streams(bytes))
+        task(job, 0, bytes);
+    else if (bytes)
+        tc_team_run(team, shares, run_share, &r);
 }

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "plain.h"
 #include "ranges.h"
 
 typedef struct dim {
@@ -147,30 +146,6 @@ static void transfer_range(const void *job, size_t begin, size_t end) {
 
 void tc_transfer_all(const tc_team *team, size_t count, const tc_transfer *transfers) {
     size_t bytes = count ? transfers[count - 1].end : 0;
-    batch b = {transfers, count, bytes >= tc_tuning.stream_bytes};
+    batch b = {transfers, count, tc_streams(bytes)};
     tc_run_ranges(team, bytes, transfer_range, &b);
-}
-
-typedef struct run_batch {
-    const tc_run *runs;
-    size_t count;
-    bool stream;
-} run_batch;
-
-static void runs_range(const void *job, size_t begin, size_t end) {
-    const run_batch b = *(const run_batch *)job;
-    size_t i = tc_find_item(&b.runs->end, sizeof *b.runs, b.count, begin);
-    for (size_t start = i ? b.runs[i - 1].end : 0; i < b.count && start < end; i++) {
-        const tc_run run = b.runs[i];
-        size_t from = TC_MAX(begin, start) - start, to = TC_MIN(end, run.end) - start;
-        if (run.dst != run.src)
-            tc_active->copy->run(run.dst + from, run.src + from, to - from, b.stream);
-        start = run.end;
-    }
-}
-
-void tc_copy_runs(const tc_team *team, size_t count, const tc_run *runs) {
-    size_t bytes = count ? runs[count - 1].end : 0;
-    tc_run_ranges(team, bytes, runs_range,
-                  &(run_batch){runs, count, bytes >= tc_tuning.stream_bytes});
 }

@@ -160,8 +160,25 @@ static void many_columns(const tc_columns *c, bool splitting) {
     }
 }
 
+static void wide_columns(const tc_columns *c, bool splitting) {
+    char *whole = c->whole + c->begin * c->row_bytes;
+    for (size_t row = c->begin; row < c->end; row++) {
+        for (size_t p = 0; p < c->num_parts; whole += c->part_bytes[p++]) {
+            char *part = c->parts[p] + row * c->part_bytes[p];
+            copy_run(splitting ? part : whole, splitting ? whole : part, c->part_bytes[p],
+                     c->stream);
+        }
+    }
+}
+
 /* One pass over the matrix, a block of rows at a time. */
 static void columns(const tc_columns *c, bool splitting) {
+    for (size_t p = 0; p < c->num_parts; p++) {
+        if (c->part_bytes[p] >= TC_NARROW_BYTES) {
+            wide_columns(c, splitting);
+            return;
+        }
+    }
     if (c->num_parts > MAX_SHUFFLED_PARTS) {
         many_columns(c, splitting);
         return;

@@ -30,12 +30,12 @@ typedef struct tc_block {
 typedef struct tc_columns {
     char *whole;
     char *const *parts;
-    const size_t *part_bytes; /* of one row; each is under TC_NARROW_BYTES */
+    const size_t *part_bytes; /* of one row */
     size_t num_parts, row_bytes, begin, end;
     bool stream;
 } tc_columns;
 
-/* Runs of this length use whole cache lines, so that copying them one part at a time is as good. */
+/* Runs of this length are mostly whole cache lines, which can be streamed as they are. */
 #define TC_NARROW_BYTES 1024
 
 /* `stream` asks for stores that go past the cache; `fence` must follow before others read them. */
@@ -59,6 +59,7 @@ typedef struct tc_reduce_loops {
     tc_by_number scale, divide;
     tc_convert widen;  /* half types to float32; integers and bools to float64 */
     tc_convert narrow; /* half types from float32 */
+    void (*add_twice)(void *dst, void *twin, const void *a, const void *b, size_t n);
 } tc_reduce_loops;
 
 /* c[r][:cols] = (itself, the bias, or 0) + a[r][:depth] @ B, for rows given by their addresses.

@@ -147,19 +147,20 @@ static void narrow_bfloat16(void *dst, const void *a, size_t n) {
 
 #define ORDERED(type, s)                                                                           \
     sizeof(type), _Alignof(type), add_##s, min_##s, max_##s, multiply_##s, scale_##s
-#define INTEGER(s) {ORDERED(s##_t, s), NULL, widen_##s, NULL}
-#define REAL(type, s) {ORDERED(type, s), divide_##s, NULL, NULL}
+#define INTEGER(s) {ORDERED(s##_t, s), NULL, widen_##s, NULL, add_twice_##s}
+#define REAL(type, s) {ORDERED(type, s), divide_##s, NULL, NULL, add_twice_##s}
 #define HALF(s) {.itemsize = 2, .alignment = 2, .widen = widen_##s, .narrow = narrow_##s}
 #define COMPLEX(type, s)                                                                           \
     {.itemsize = 2 * sizeof(type),                                                                 \
      .alignment = _Alignof(type),                                                                  \
      .add = complex_add_##s,                                                                       \
+     .add_twice = complex_add_twice_##s,                                                           \
      .multiply = complex_multiply_##s,                                                             \
      .scale = complex_scale_##s,                                                                   \
      .divide = complex_divide_##s}
 
 const tc_reduce_loops TC_FOR_ISA(tc_reduce)[] = {
-    [TC_BOOL] = {1, 1, NULL, bool_and, bool_or, bool_and, NULL, NULL, widen_bool, NULL},
+    [TC_BOOL] = {1, 1, NULL, bool_and, bool_or, bool_and, NULL, NULL, widen_bool, NULL, NULL},
     [TC_INT8] = INTEGER(int8),
     [TC_INT16] = INTEGER(int16),
     [TC_INT32] = INTEGER(int32),

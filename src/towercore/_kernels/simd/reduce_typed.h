@@ -15,6 +15,14 @@ static void NAME(add)(void *dst, const void *a, const void *b, size_t n) {
         z[i] = (TYPE)((WORK)x[i] + (WORK)y[i]);
 }
 
+static void NAME(add_twice)(void *dst, void *twin, const void *a, const void *b, size_t n) {
+    const TYPE *x = a, *y = b;
+    TYPE *z = dst, *w = twin;
+    TC_INDEPENDENT
+    for (size_t i = 0; i < n; i++)
+        w[i] = z[i] = (TYPE)((WORK)x[i] + (WORK)y[i]);
+}
+
 static void NAME(multiply)(void *dst, const void *a, const void *b, size_t n) {
     const TYPE *x = a, *y = b;
     TYPE *z = dst;
@@ -87,6 +95,10 @@ static void NAME(divide)(void *dst, const void *a, double number, size_t n) {
 
 static void NAME(complex_add)(void *dst, const void *a, const void *b, size_t n) {
     NAME(add)(dst, a, b, 2 * n);
+}
+
+static void NAME(complex_add_twice)(void *dst, void *twin, const void *a, const void *b, size_t n) {
+    NAME(add_twice)(dst, twin, a, b, 2 * n);
 }
 
 static void NAME(complex_scale)(void *dst, const void *a, double number, size_t n) {
