@@ -90,7 +90,8 @@ def train(strategy, text, args):
     held_out = strategy.distribute(windows(held_out, starts), axis=1)
     leader = 0 in held_out.tower_ids  # under MPI, one rank speaks for all
     say = print if leader else lambda *_: None
-    say(f"{strategy.num_towers} tower(s) on", ", ".join(map(str, strategy.devices)))
+    elsewhere = ["other ranks' cores"] * (strategy.num_towers > len(strategy.devices))
+    say(f"{strategy.num_towers} tower(s) on", ", ".join([*map(str, strategy.devices), *elsewhere]))
     say(f"{len(text):,} characters, {len(alphabet)} distinct")
 
     def on_towers(function, *arguments):
@@ -149,9 +150,8 @@ def main(argv=None):
     make_strategy = tc.mpi.MPIStrategy if under_mpi else tc.MirroredStrategy
     packer = tc.AggregateSmallTensorsPacker()
     try:
-        text = read_text(args.text)
         with make_strategy(devices=args.towers, packer=packer, seed=args.seed) as strategy:
-            train(strategy, text, args)
+            train(strategy, read_text(args.text), args)
     except (ImportError, OSError, ValueError) as error:
         sys.exit(f"{parser.prog}: {error}")
 

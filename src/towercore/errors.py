@@ -32,7 +32,3 @@ class TowerMismatchError(TowercoreError):
 
 class TowerTimeoutError(TowercoreError, TimeoutError):
     """A tower was still running when the strategy's ``timeout`` expired."""
-
-
-class _TowerValuesError(TowerMismatchError, InvalidArgumentError):
-    """The towers made the same call, with values that do not fit each other."""

@@ -80,7 +80,7 @@ cdef dict recent_orders = {}
 
 cdef bint same_keys(tuple a, tuple b) except -1:
     cdef Py_ssize_t i
-    for i in range(min(len(a), len(b))):
+    for i in range(0 if a is b else min(len(a), len(b))):
         if PyTuple_GET_ITEM(a, i) != PyTuple_GET_ITEM(b, i):
             return a == b
     return len(a) == len(b)
@@ -350,6 +350,22 @@ cdef class Structure:
         """A leaf of the tree called `label`, for a message."""
         path = self.path(index)
         return f"{label} at {path}" if path else label
+
+    def matches(self, Structure other not None):
+        """True only if `flatten` takes the other's trees, and lists their leaves alike."""
+        cdef Structure child
+        if self is other:
+            return True
+        if (self.kind != other.kind or self.size != other.size
+                or (self.children is None) != (other.children is None)
+                or self.kind == MAPPING and not same_keys(self.keys, other.keys)
+                or self.kind != MAPPING and self.detail != other.detail):
+            return False
+        if self.children is not None:
+            for child, theirs in zip(self.children, other.children):
+                if not child.matches(theirs):
+                    return False
+        return True
 
     def outline(self):
         """Nested tuples that are equal for trees that match, in any process."""

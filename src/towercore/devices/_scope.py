@@ -151,6 +151,10 @@ def resolve(name: str | Device | DeviceSpec) -> Device | None:
     return _resolve(name, frame[0], frame[1])[0]
 
 
+def has_device_function() -> bool:
+    return bool(_state.frames[-1][2])
+
+
 def place_op(name: str, op_type: str) -> Device | None:
     """Where the device functions send an op, the innermost deciding last. None to stay here."""
     here, labels, functions, _, _ = _state.frames[-1]

@@ -8,7 +8,7 @@ import numpy as np
 
 from towercore import tracing
 from towercore.devices._device import Device
-from towercore.devices._scope import _state, device, place_op
+from towercore.devices._scope import device, has_device_function, place_op
 
 # The innermost layer that is running, its path, and the innermost dtype given to a scope.
 Frame = tuple[Any, str, np.dtype[Any] | None]
@@ -53,7 +53,7 @@ class Scope:
 
 def is_watched() -> bool:
     """Whether a trace or a device function must be told of each layer that runs."""
-    return bool(tracing._active or _state.frames[-1][2])
+    return bool(tracing._active) or has_device_function()
 
 
 def scope_of(layer: Any, dtype: np.dtype[Any] | None) -> Scope:

@@ -125,6 +125,8 @@ static void move(char *dst, ptrdiff_t dst_step, const char *src, ptrdiff_t src_s
         move_pieces(dst, dst_step, src, src_step, n, 16, 16, false);
     else if (size <= 32)
         move_pieces(dst, dst_step, src, src_step, n, size, 16, false);
+    else if (size <= 2 * TC_VECTOR_BYTES)
+        move_pieces(dst, dst_step, src, src_step, n, size, TC_VECTOR_BYTES, false);
     else
         move_pieces(dst, dst_step, src, src_step, n, size, TC_VECTOR_BYTES, true);
 }

@@ -14,6 +14,7 @@ from towercore._kernels.reduce import Reduction, as_weight, finish
 from towercore._kernels.sparse import IndexedSlices
 from towercore._kernels.threads import Placement
 from towercore._kernels.trees import flatten
+from towercore.distribute._mismatch import ValuesMismatch
 from towercore.distribute.mpi._channel import Channel, digest_of
 from towercore.distribute.mpi._exchange import Pair, exchange
 from towercore.distribute.mpi._keys import plain_key
@@ -27,7 +28,7 @@ from towercore.distribute.mpi._signature import (
     shape_of,
     signature_of,
 )
-from towercore.errors import InvalidArgumentError, _TowerValuesError
+from towercore.errors import InvalidArgumentError
 from towercore.packing import AggregateSmallTensorsPacker, Packer
 
 # Past 64 KiB, a leaf's own messages cost less than copying it into a bucket and out again.
@@ -94,7 +95,7 @@ class RankReduction:
                         self._check_out(targets, False, self._signature)
                 digest = self._fill_buckets(weights)
             if any(record.digest != digest for record in channel.agree(call, digest)):
-                raise _TowerValuesError("the ranks' packers made different buckets")
+                raise ValuesMismatch("the ranks' packers made different buckets")
 
         sparse = self._reduce_sparse(call)
         if sparse:
@@ -115,7 +116,7 @@ class RankReduction:
             self._counts[self._channel.rank],
             label=self._label,
             first=self._first,
-            mismatch=_TowerValuesError,
+            mismatch=ValuesMismatch,
             partial=partial,
         )
 
@@ -127,7 +128,7 @@ class RankReduction:
         leaves, self._structure = flatten(trees[0])
         names = [f"{self._label} {self._first + local}" for local in range(len(trees))]
         self._columns = [leaves] + [
-            self._structure.flatten(tree, name, _TowerValuesError)
+            self._structure.flatten(tree, name, ValuesMismatch)
             for tree, name in zip(trees[1:], names[1:], strict=True)
         ]
         dense = all_arrays(leaves)
@@ -293,7 +294,7 @@ class RankReduction:
         ]
         weights = self._weights and [weight for _, each in by_rank for weight in each]
         reduction = Reduction(
-            self._op, weights, len(trees), label=self._label, mismatch=_TowerValuesError
+            self._op, weights, len(trees), label=self._label, mismatch=ValuesMismatch
         )
         total = flatten(reduction.run(trees, [None])[0])[0]
         return {index: total[index] for index in indices}

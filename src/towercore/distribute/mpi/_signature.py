@@ -11,9 +11,10 @@ from towercore._kernels.arrays import as_array
 from towercore._kernels.plain import fingerprint
 from towercore._kernels.sparse import IndexedSlices
 from towercore._kernels.trees import Structure, flatten
+from towercore.distribute._mismatch import ValuesMismatch
 from towercore.distribute.mpi._channel import Channel, digest_of
 from towercore.distribute.mpi._keys import with_plain_keys
-from towercore.errors import InvalidArgumentError, _TowerValuesError
+from towercore.errors import InvalidArgumentError
 
 shape_of, dtype_of = attrgetter("shape"), attrgetter("dtype")
 
@@ -127,10 +128,10 @@ def _compare_structures(first: _Listing, other: _Listing, rank: int) -> None:
         return
     for has, lacks, one, another in ((0, rank, first, other), (rank, 0, other, first)):
         for path in itertools.filterfalse(set(another.paths).__contains__, one.paths):
-            raise _TowerValuesError(
+            raise ValuesMismatch(
                 f"rank {has} has a leaf at tree{path}, and rank {lacks} has none there"
             )
-    raise _TowerValuesError(
+    raise ValuesMismatch(
         f"the trees have different containers: {first.summary} on rank 0, "
         f"and {other.summary} on rank {rank}"
     )
@@ -153,12 +154,12 @@ def reconcile(channel: Channel, call: str, own: Signature, op: str) -> Signature
         shape, dtype = found[first]
         for rank, (its_shape, its_dtype) in enumerate(found if shape is not None else ()):
             if its_shape is None and op not in ("sum", "mean"):
-                raise _TowerValuesError(
+                raise ValuesMismatch(
                     f"tree{path} on rank {rank}: None counts as zeros only in a sum or a mean, "
                     f"not in {op!r}"
                 )
             if its_shape is not None and (its_shape != shape or its_dtype != dtype):
-                raise _TowerValuesError(
+                raise ValuesMismatch(
                     f"tree{path} on rank {rank}: expected shape {shape} and dtype {dtype}, "
                     f"as on rank {first}, got {its_shape} and {its_dtype}"
                 )
