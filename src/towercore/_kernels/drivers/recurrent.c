@@ -10,8 +10,9 @@
 
 /* Inputs are projected this many rows at a time, which pays for reading their weights. */
 #define CHUNK_ROWS 48
-/* Recurrent weights over this size do not stay in one core's L2. */
-#define CACHED_WEIGHT_BYTES (300 << 10)
+/* Recurrent weights up to these sizes stay in one core's L2, and in its share of L3. */
+#define L2_WEIGHT_BYTES (300 << 10)
+#define L3_WEIGHT_BYTES (4 << 20)
 
 size_t tc_unit_block(size_t itemsize) {
     return TC_MAX(tc_panel_cols(itemsize), TC_LINE_BYTES / itemsize);
@@ -360,14 +361,16 @@ static size_t weights_per_step(const job *j) {
     return j->at.num_gates * j->at.units * j->cell->outputs;
 }
 
-/* Lanes cost a wait in every step, so they are for batches too small to share out, and for weights
- * that every group would otherwise read from a slow cache for only a few rows. */
+/* Lanes pass the state from core to core in every step, which is slow between cores that share no
+ * cache. So they are for batches too small to share out, and for weights that every group would
+ * otherwise read from afar for only a few rows. */
 static size_t count_groups(const job *j, size_t threads) {
-    size_t batch = j->u->batch, weights = weights_per_step(j);
+    size_t batch = j->u->batch, weights = weights_per_step(j), bytes = weights * j->cell->itemsize;
     bool worth_waiting = j->may_wait && weights * batch >= tc_tuning.products_per_thread / 8;
-    size_t min_rows = !worth_waiting                                      ? 1
-                      : weights * j->cell->itemsize > CACHED_WEIGHT_BYTES ? 24
-                                                                          : 3;
+    size_t min_rows = !worth_waiting            ? 1
+                      : bytes <= L2_WEIGHT_BYTES ? 2
+                      : bytes <= L3_WEIGHT_BYTES ? 4
+                                                 : 24;
     size_t groups = TC_MAX(1, TC_MIN(threads, batch / min_rows));
     while (worth_waiting && threads % groups)
         groups--;
