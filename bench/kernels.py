@@ -34,7 +34,10 @@ def pack(shapes, *, out, dtype="float32", layout="contiguous", as_dict=False):
     tree = tree_of(values, as_dict)
     buffers = tc.pack(tree)[0] if out else None
     flat = buffers[0] if out else None
-    ours = partial(tc.pack, tree, out=buffers)
+
+    def ours():
+        return tc.pack(tree, out=buffers)
+
     peers = [
         Contestant("np.concatenate", lambda: np.concatenate([x.ravel() for x in values], out=flat)),
         Contestant("np.concatenate(axis=None)", lambda: np.concatenate(values, None, out=flat)),
@@ -119,7 +122,7 @@ def partition(shape, splits, axis, *, out, dtype="float32", layout="contiguous")
         else:
             peers += torch_peers("torch.split_copy", split)
     return Contest(
-        Contestant("towercore", partial(tc.partition, x, splits, axis, out=parts)),
+        Contestant("towercore", lambda: tc.partition(x, splits, axis, out=parts)),
         peers,
         copy_limits(x.nbytes),
         reset=partial(workloads.wipe, parts or []),
@@ -176,7 +179,7 @@ def all_reduce(shapes, *, out, inputs=2, dtype="float32", layout="contiguous", a
     if first:
         peers += torch_peers("torch._foreach_add, copy", torch_in_place if out else torch_fresh)
     return Contest(
-        Contestant("towercore", partial(tc.all_reduce, trees, out=trees if out else None)),
+        Contestant("towercore", lambda: tc.all_reduce(trees, out=trees if out else None)),
         peers,
         sum_limits(workloads.nbytes(groups[0]) * inputs // 2),
         reset=workloads.restorer([x for group in groups for x in group] if out else []),

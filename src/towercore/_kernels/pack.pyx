@@ -13,8 +13,8 @@ from towercore._kernels.arrays cimport (
 from towercore._kernels.library cimport tc_current_team, tc_pack, tc_unpack
 from towercore._kernels.memory cimport Allocator, Block, allocator_for, view_of
 from towercore._kernels.plain cimport (
-    item_at, new_words, plain_data, remember_cleared, tc_copy_runs, tc_run, tc_runs_apart,
-    was_cleared
+    fetch_ahead, item_at, new_words, plain_data, remember_cleared, tc_copy_runs, tc_run,
+    tc_runs_apart, was_cleared
 )
 from towercore._kernels.plans cimport Entry, PackInformation, new_plan
 from towercore._kernels.trees cimport Structure, walk_tree
@@ -395,6 +395,7 @@ cdef bint fill_runs(tc_run *runs, size_t end, PackInformation plan, list values,
             itemsize = (<cnp.dtype>dtype).itemsize
             start = plain_data(item_at(buffers, current), dtype, 1, &size,
                                written if packing else readable)
+        fetch_ahead(values, index)
         value = plain_data(item_at(values, index), dtype, entry.ndim, shapes + entry.shape_at,
                            readable if packing else written)
         if start == NULL or value == NULL:

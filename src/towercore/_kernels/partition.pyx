@@ -10,7 +10,8 @@ from towercore._kernels.arrays cimport (
     new_table, read, writable
 )
 from towercore._kernels.library cimport tc_current_team, tc_partition, tc_unpartition
-from towercore._kernels.memory cimport Allocator, allocator_for, view_of
+from towercore._kernels.memory cimport Allocator, Block, allocator_for, view_of
+from towercore._kernels.plain cimport TC_MAX_PLAIN_OPERANDS, tc_split_plain
 
 from towercore.errors import InvalidArgumentError
 
@@ -18,6 +19,8 @@ cnp.import_array()
 
 cdef enum:
     MAX_PARTS = 1 << 20
+    SMALL_BYTES = 64 << 10
+    LINE_BYTES = 64
     SURELY_FITS_BYTES = 64 << 20  # under this, the size of memory is not worth looking up
 
 
@@ -133,16 +136,53 @@ cdef int check_room(cnp.ndarray like, const cnp.npy_intp *shape, Py_ssize_t coun
     return 0
 
 
+cdef list split_small(cnp.ndarray array, Py_ssize_t count, Py_ssize_t axis):
+    """The short way to equal parts of a small contiguous array, or None.
+
+    The parts lie in one block, since an allocation for each would cost more than the copy.
+    """
+    cdef cnp.npy_intp shape[TC_MAX_DIMS]
+    cdef char *starts[TC_MAX_PLAIN_OPERANDS]
+    cdef int d, ndim = array.ndim
+    cdef size_t rows = 1, width = cnp.PyArray_ITEMSIZE(array), step
+    cdef Py_ssize_t p
+    axis += ndim if axis < 0 else 0
+    if not (0 <= axis < ndim and 1 <= count <= TC_MAX_PLAIN_OPERANDS
+            and cnp.PyArray_IS_C_CONTIGUOUS(array) and array.shape[axis] % count == 0):
+        return None
+    for d in range(ndim):
+        shape[d] = array.shape[d] // count if d == axis else array.shape[d]
+        if d < axis:
+            rows *= shape[d]
+        else:
+            width *= shape[d]
+    if not 0 < rows * width * count <= SMALL_BYTES:
+        return None
+    cdef cnp.dtype dtype = array.descr
+    cdef char *data = array.data
+    step = (rows * width + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES
+    cdef Block block = allocator_for(None).block(count * step + LINE_BYTES)
+    for p in range(count):
+        starts[p] = block.data + -<size_t>block.data % <size_t>LINE_BYTES + p * step
+    tc_split_plain(data, rows, count, width, starts)
+    return [view_of(block, starts[p], dtype, ndim, shape, NULL, True) for p in range(count)]
+
+
 def partition(x, num_splits, axis, uneven, bint copy, list placements, out, memory_bytes=None):
     """`memory_bytes` is a function that gives the most that padded parts may take."""
     cdef cnp.ndarray array = as_array(x, "x"), part
+    cdef list parts = None
+    if not isinstance(uneven, str) or uneven not in ("error", "balanced", "pad"):
+        raise InvalidArgumentError(f"uneven must be 'error', 'balanced' or 'pad', got {uneven!r}")
+    if copy and out is None and placements is None and type(num_splits) is type(axis) is int:
+        parts = split_small(array, as_integer(num_splits, "num_splits"), as_integer(axis, "axis"))
+    if parts is not None:
+        return parts
     cdef Grid grid = Grid.__new__(Grid)
     cdef cnp.npy_intp shape[TC_MAX_DIMS]
     cdef Py_ssize_t k, p, offset
-    cdef list parts = []
+    parts = []
     grid.parse(num_splits, axis, array.ndim)
-    if not isinstance(uneven, str) or uneven not in ("error", "balanced", "pad"):
-        raise InvalidArgumentError(f"uneven must be 'error', 'balanced' or 'pad', got {uneven!r}")
     cdef bint pad = uneven == "pad"
     for k in range(grid.num_axes):
         if array.shape[grid.axes[k]] % grid.num_splits[k] == 0:

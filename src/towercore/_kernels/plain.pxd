@@ -19,6 +19,7 @@ cdef extern from "drivers/plain.h" nogil:
 
     void tc_copy_runs(const tc_team *, size_t, const tc_run *)
     tc_status tc_reduce_plain(const tc_team *, const tc_reduction *, const tc_word *)
+    void tc_split_plain(char *, size_t, size_t, size_t, char *const *)
     bint tc_runs_apart(size_t, const tc_run *)
     bint tc_leaves_apart(const tc_reduction *, const tc_word *)
 
@@ -37,11 +38,22 @@ cdef extern from *:
         return PyArray_BYTES(array);
     }
     #define item_at(list, index) PyList_GET_ITEM(list, index)
+    static inline void fetch_ahead(PyObject *list, Py_ssize_t index) {
+        if (index + 16 < PyList_GET_SIZE(list)) {
+            PyObject *far = item_at(list, index + 16), *near = item_at(list, index + 8);
+            __builtin_prefetch(far);
+            __builtin_prefetch(&((PyArrayObject_fields *)far)->flags);
+            if (PyArray_CheckExact(near))
+                __builtin_prefetch(PyArray_DIMS((PyArrayObject *)near));
+        }
+    }
     """
     # The data of a NumPy array with this very dtype object, this shape and these flags, or NULL.
     char *plain_data(PyObject *value, const void *dtype, int ndim, const cnp.npy_intp *shape,
                      int flags)
     PyObject *item_at(list values, Py_ssize_t index)
+    # Starts to load the headers and shapes of arrays further down the list.
+    void fetch_ahead(list values, Py_ssize_t index)
 
 
 cdef bytes new_words(size_t nbytes)

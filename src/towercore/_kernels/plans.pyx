@@ -5,7 +5,7 @@ from cpython.object cimport PyObject
 from cpython.mem cimport PyMem_Free, PyMem_Malloc, PyMem_Realloc
 
 from towercore cimport TC_MAX_DIMS
-from towercore._kernels.plain cimport item_at
+from towercore._kernels.plain cimport fetch_ahead, item_at
 
 import zlib
 
@@ -84,6 +84,7 @@ cdef class PackInformation:
         cdef int d, ndim, number = entries[index - 1].dtype
         cdef void *dtype = item_at(self.dtypes, number)
         while index < stop:
+            fetch_ahead(values, index)
             value = item_at(values, index)
             if (not cnp.PyArray_CheckExact(<object>value)
                     or <void *>cnp.PyArray_DESCR(<cnp.ndarray>value) != dtype):

@@ -36,7 +36,8 @@ cnp.import_array()
 OPS = ("sum", "mean", "min", "max", "prod")  # in the order of tc_op
 
 cdef tuple OP_NAMES = OPS
-cdef list HERE = [None]  # the placements of a single result
+# The placements of results that stay on the calling thread's node, by their number.
+cdef list HERE = [[None] * count for count in range(9)]
 cdef cnp.dtype float32 = np.dtype(np.float32), float64 = np.dtype(np.float64)
 
 
@@ -99,6 +100,7 @@ cdef bint memory_order(cnp.ndarray model, Py_ssize_t itemsize, cnp.npy_intp *str
 
 
 @cython.final
+@cython.no_gc
 @cython.freelist(4)
 cdef class Reduction:
     """One reduction. Call `run` once.
@@ -112,7 +114,7 @@ cdef class Reduction:
     cdef Structure structure
     cdef Table inputs, outputs
     cdef list columns, targets, placements, results, allocators, positions, rebinds
-    cdef double[::1] weights
+    cdef cnp.ndarray weights
     cdef tc_dtype *codes
     cdef char *harmless
     cdef bint whole_weights, partial, has_sparse
@@ -156,8 +158,8 @@ cdef class Reduction:
                 f"got {weights!r}")
         self.weights = np.array([as_weight(value, f"the weight of {self.input_name(i)}")
                                  for i, value in enumerate(listed)])
-        self.r.weights = &self.weights[0]
-        for weight in self.weights:
+        self.r.weights = <double *>self.weights.data
+        for weight in self.r.weights[:self.r.num_inputs]:
             total += weight
             self.whole_weights &= weight == floor(weight) and fabs(weight) <= 2.0 ** 53
         if self.r.op == TC_MEAN and not self.partial and (total == 0 or not isfinite(total)):
@@ -348,11 +350,13 @@ cdef class Reduction:
             raise AssertionError("a Reduction runs once, on the inputs that it was made for")
         self.r.num_outputs, self.placements = m, placements
         self.structure = walk_tree(trees[0], leaves, False)
-        self.columns = [leaves]
+        self.columns = [leaves] * n
         for i in range(1, n):
-            self.columns.append(self.leaves_of(trees[i], i, False))
+            self.columns[i] = self.leaves_of(trees[i], i, False)
         if outs is None:
             self.make_room()
+        elif outs is trees:
+            self.targets = self.columns
         else:
             self.targets = [
                 self.columns[i] if i < n and outs[i] is trees[i] else
@@ -503,7 +507,8 @@ cdef Reduction reduction_of(list inputs, op, weights):
 
 def reduce_trees(trees, op, weights, out):
     cdef list inputs = as_list(trees, "trees")
-    return reduction_of(inputs, op, weights).run(inputs, HERE, None if out is None else [out])[0]
+    cdef list outs = None if out is None else [out]
+    return reduction_of(inputs, op, weights).run(inputs, HERE[1], outs)[0]
 
 
 def all_reduce_trees(trees, op, weights, out):
@@ -513,7 +518,8 @@ def all_reduce_trees(trees, op, weights, out):
     if outs is not None and len(outs) != len(inputs):
         raise InvalidArgumentError(
             f"out: expected {len(inputs)} trees, one for each input, got {len(outs)}")
-    outs = reduction.run(inputs, [None] * len(inputs), outs)
+    cdef Py_ssize_t count = len(inputs)
+    outs = reduction.run(inputs, HERE[count] if count < len(HERE) else [None] * count, outs)
     return out if isinstance(out, list) else outs
 
 

@@ -21,6 +21,17 @@ from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
 
+cdef extern from *:
+    """
+    static inline int same_text(PyObject *a, PyObject *b) {
+        Py_ssize_t length = PyUnicode_GET_LENGTH(a);
+        return length == PyUnicode_GET_LENGTH(b) && PyUnicode_KIND(a) == PyUnicode_KIND(b) &&
+               !memcmp(PyUnicode_DATA(a), PyUnicode_DATA(b), (size_t)length * PyUnicode_KIND(a));
+    }
+    """
+    # For two strings that have been hashed. `==` would take several calls to get to the same.
+    bint same_text(PyObject *a, PyObject *b)
+
 cdef enum:
     LEAF, LIST, TUPLE, NAMED, MAPPING, SPARSE
 
@@ -155,7 +166,7 @@ cdef inline bint is_key(PyObject *key, PyObject *expected) except -1:
     if key == expected:
         return True
     if type(<object>key) is str and type(<object>expected) is str:
-        return <str>key == <str>expected
+        return same_text(key, expected)
     return (type(<object>key) is int and type(<object>expected) is int
             and <object>key == <object>expected)
 

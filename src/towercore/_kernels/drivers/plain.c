@@ -23,6 +23,10 @@ static void copy_range(const void *argument, size_t begin, size_t end) {
     for (size_t start = i ? j.runs[i - 1].end : 0; i < j.count && start < end; i++) {
         const tc_run run = j.runs[i];
         size_t from = TC_MAX(begin, start) - start, to = TC_MIN(end, run.end) - start;
+        if (i + 8 < j.count) {
+            __builtin_prefetch(j.runs[i + 8].src);
+            __builtin_prefetch(j.runs[i + 8].dst, 1);
+        }
         if (run.dst != run.src)
             copy(run.dst + from, run.src + from, to - from, j.stream);
         start = run.end;
@@ -34,6 +38,15 @@ void tc_copy_runs(const tc_team *team, size_t count, const tc_run *runs) {
     tc_run_ranges(team, bytes, copy_range, &(copy_job){runs, count, tc_streams(bytes)});
 }
 
+void tc_split_plain(char *whole, size_t rows, size_t num_parts, size_t part_bytes,
+                    char *const *parts) {
+    size_t widths[TC_MAX_PLAIN_OPERANDS];
+    for (size_t p = 0; p < num_parts; p++)
+        widths[p] = part_bytes;
+    tc_active->copy->split(
+        &(tc_columns){whole, parts, widths, num_parts, num_parts * part_bytes, 0, rows, false});
+}
+
 typedef struct reduce_job {
     const tc_reduction *r;
     const tc_word *leaves;
@@ -41,12 +54,16 @@ typedef struct reduce_job {
     bool stream;
 } reduce_job;
 
+static bool is_pair_sum(const tc_leaf *leaf) {
+    return leaf->num_outputs == 2 && leaf->combine == leaf->work->add && leaf->divisor == 1;
+}
+
 /* Two inputs that need no conversion need none of the tree and buffers of the general walk. */
 static inline void reduce_pair(const tc_leaf *leaf, const tc_word *data, size_t from, size_t to) {
-    const int shift = __builtin_ctzl(leaf->work->itemsize);
-    if (leaf->num_outputs == 2 && leaf->combine == leaf->work->add && leaf->divisor == 1) {
-        leaf->work->add_twice(data[2].data + from, data[3].data + from, data[0].data + from,
-                              data[1].data + from, (to - from) >> shift);
+    const int shift = __builtin_ctzl(leaf->input->itemsize);
+    if (is_pair_sum(leaf)) {
+        leaf->input->add_twice(data[2].data + from, data[3].data + from, data[0].data + from,
+                               data[1].data + from, (to - from) >> shift);
         return;
     }
     for (; from < to; from += PAIR_STEP_BYTES) {
@@ -79,7 +96,7 @@ static void reduce_range(const void *argument, size_t begin, size_t end) {
         if (dtype != at[1].number) {
             dtype = at[1].number;
             tc_choose_loops(j.r, &j.weighing, (tc_dtype)dtype, NULL, &leaf);
-            is_pair = n == 2 && !leaf.weights && leaf.input == leaf.work;
+            is_pair = n == 2 && !leaf.weights && (leaf.input == leaf.work || is_pair_sum(&leaf));
         }
         if (is_pair && (!j.stream || data[0].data == data[2].data)) {
             /* Neighbouring ranges round alike, to a multiple of every itemsize. */

@@ -18,6 +18,10 @@ void tc_copy_runs(const tc_team *team, size_t count, const tc_run *runs);
 
 #define TC_MAX_PLAIN_OPERANDS 128
 
+/* Shares out the columns of a matrix, which is not empty, evenly and on the calling thread. */
+void tc_split_plain(char *whole, size_t rows, size_t num_parts, size_t part_bytes,
+                    char *const *parts);
+
 /* A leaf is its end (as in tc_run), its tc_dtype, and the aligned data of its inputs and outputs.
  */
 typedef union tc_word {

@@ -16,7 +16,7 @@
 #endif
 
 tc_thresholds tc_tuning = {
-    .bytes_per_thread = 96 << 10, .products_per_thread = 1 << 18, .stream_bytes = 12 << 20};
+    .bytes_per_thread = 192 << 10, .products_per_thread = 1 << 18, .stream_bytes = 12 << 20};
 
 static atomic_int requested_threads, quota_cores;
 static _Thread_local tc_team current;

@@ -59,6 +59,7 @@ typedef struct tc_reduce_loops {
     tc_by_number scale, divide;
     tc_convert widen;  /* half types to float32; integers and bools to float64 */
     tc_convert narrow; /* half types from float32 */
+    /* Writes a + b to two places. Half types have it too, and round once. */
     void (*add_twice)(void *dst, void *twin, const void *a, const void *b, size_t n);
 } tc_reduce_loops;
 

@@ -129,27 +129,57 @@ static void narrow_float16(void *dst, const void *a, size_t n) {
         z[i] = to_half(x[i]);
 }
 
+static void add_twice_float16(void *dst, void *twin, const void *a, const void *b, size_t n) {
+    const uint16_t *x = a, *y = b;
+    uint16_t *z = dst, *w = twin;
+    size_t i = 0;
+#ifdef __F16C__
+    for (; i + 8 <= n; i += 8) {
+        __m256 sum = _mm256_cvtph_ps(_mm_loadu_si128((const void *)(x + i))) +
+                     _mm256_cvtph_ps(_mm_loadu_si128((const void *)(y + i)));
+        __m128i rounded = _mm256_cvtps_ph(sum, _MM_FROUND_TO_NEAREST_INT);
+        _mm_storeu_si128((void *)(z + i), rounded);
+        _mm_storeu_si128((void *)(w + i), rounded);
+    }
+#endif
+    for (; i < n; i++)
+        w[i] = z[i] = to_half(from_half(x[i]) + from_half(y[i]));
+}
+
+TC_INLINE float from_bfloat16(uint16_t value) { return float_of((uint32_t)value << 16); }
+
+TC_INLINE uint16_t to_bfloat16(float value) {
+    uint32_t bits = bits_of(value), rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (uint16_t)((value != value ? bits | 0x00400000 : rounded) >> 16);
+}
+
 static void widen_bfloat16(void *dst, const void *a, size_t n) {
     const uint16_t *x = a;
     float *z = dst;
     for (size_t i = 0; i < n; i++)
-        z[i] = float_of((uint32_t)x[i] << 16);
+        z[i] = from_bfloat16(x[i]);
 }
 
 static void narrow_bfloat16(void *dst, const void *a, size_t n) {
     const float *x = a;
     uint16_t *z = dst;
-    for (size_t i = 0; i < n; i++) {
-        uint32_t bits = bits_of(x[i]), rounded = bits + 0x7fff + (bits >> 16 & 1);
-        z[i] = (uint16_t)((x[i] != x[i] ? bits | 0x00400000 : rounded) >> 16);
-    }
+    for (size_t i = 0; i < n; i++)
+        z[i] = to_bfloat16(x[i]);
+}
+
+static void add_twice_bfloat16(void *dst, void *twin, const void *a, const void *b, size_t n) {
+    const uint16_t *x = a, *y = b;
+    uint16_t *z = dst, *w = twin;
+    TC_INDEPENDENT
+    for (size_t i = 0; i < n; i++)
+        w[i] = z[i] = to_bfloat16(from_bfloat16(x[i]) + from_bfloat16(y[i]));
 }
 
 #define ORDERED(type, s)                                                                           \
     sizeof(type), _Alignof(type), add_##s, min_##s, max_##s, multiply_##s, scale_##s
 #define INTEGER(s) {ORDERED(s##_t, s), NULL, widen_##s, NULL, add_twice_##s}
 #define REAL(type, s) {ORDERED(type, s), divide_##s, NULL, NULL, add_twice_##s}
-#define HALF(s) {.itemsize = 2, .alignment = 2, .widen = widen_##s, .narrow = narrow_##s}
+#define HALF(s) {.itemsize = 2, .alignment = 2, .widen = widen_##s, .narrow = narrow_##s, .add_twice = add_twice_##s}
 #define COMPLEX(type, s)                                                                           \
     {.itemsize = 2 * sizeof(type),                                                                 \
      .alignment = _Alignof(type),                                                                  \
