@@ -1,5 +1,6 @@
-"""A repeated call with `out=` takes the short way, which must differ from the first in nothing."""
+"""Plain arrays take short ways, which must differ from the general one in nothing."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -67,3 +68,70 @@ def test_what_passed_before_is_still_checked():
             apart[1].flags.writeable = False
             with pytest.raises(tc.InvalidArgumentError, match="read-only"):
                 call(apart)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_pair_of_half_types_rounds_as_any_other_sum(every_path, dtype):
+    rng = np.random.default_rng(0)
+    pair = [rng.permutation(1 << 16).astype(np.uint16)[3:].view(dtype) for _ in range(2)]
+    want = tc.reduce([np.repeat(each, 2)[::2] for each in pair])
+    tc.all_reduce(pair, out=pair)
+    with np.errstate(invalid="ignore"):
+        is_nan = np.isnan(want)
+        for got in pair:
+            np.testing.assert_array_equal(np.isnan(got), is_nan)
+            assert got[~is_nan].tobytes() == want[~is_nan].tobytes()
+
+
+@pytest.mark.parametrize("count", [2, 40, 400])
+def test_overlap_is_found_among_any_number_of_arrays(count):
+    memory = np.zeros(4 * count)
+    slots = np.random.default_rng(count).permutation(count)
+    apart = [memory[4 * slot : 4 * slot + 4] for slot in slots]
+    others = [np.ones(4) for _ in range(count)]
+    buffers, info = tc.pack(others)
+    for bad in ([*apart[:-1], apart[0]], [memory[1:5], *apart[1:]]):
+        with pytest.raises(tc.InvalidArgumentError, match="overlaps"):
+            tc.unpack(buffers, info, out=bad)
+        with pytest.raises(tc.InvalidArgumentError, match="overlaps"):
+            tc.all_reduce([others, bad], out=[others, bad])
+    with pytest.raises(tc.InvalidArgumentError, match="overlaps"):
+        tc.pack(apart[::-1] if list(slots) == sorted(slots) else apart, out=memory)
+    assert not memory.any()
+    tc.unpack(buffers, info, out=apart)
+    assert memory.all()
+
+
+def test_a_packer_on_several_devices(every_path):
+    packer = tc.AggregateSmallTensorsPacker(1 << 20, 3)
+    grouped = [make_tree(seed, "float64") for seed in range(3)]
+    targets = [[np.zeros_like(leaf) for leaf in values] for values in grouped]
+    packed, info = packer.pack(grouped)
+    for _ in range(2):
+        for leaf in (leaf for values in grouped for leaf in values):
+            leaf += 1
+        packer.pack(grouped, out=packed)
+        np.testing.assert_equal(packer.unpack(packed, info, out=targets), grouped)
+
+
+@pytest.mark.parametrize("shape", [(6,), (4, 6), (3, 2, 6), (2, 3000), (6, 6, 150), (0, 6)])
+@pytest.mark.parametrize("dtype", ["u1", ">f4", "S3"])
+def test_parts_of_a_small_array_are_separate_copies(isa, shape, dtype):
+    x = (np.arange(np.prod(shape)) % 251).astype(dtype).reshape(shape)
+    for axis, count in [(-1, 1), (-1, 2), (-1, 6), (0, 1)]:
+        parts = tc.partition(x, count, axis)
+        np.testing.assert_equal(parts, np.split(x, count, axis))
+        for index, part in enumerate(parts):
+            assert part.dtype == x.dtype
+            assert part.flags.carray
+            assert not any(np.may_share_memory(part, other) for other in [x, *parts[:index]])
+
+
+def test_keys_match_by_value():
+    def make(scale, keys):
+        return {key: np.full(2, scale * index) for index, key in enumerate(keys)}
+
+    for keys in (lambda: [f"w{n}" for n in (10, 2, 33)], lambda: [n << 40 for n in (3, 1, 2)]):
+        np.testing.assert_equal(tc.reduce([make(1, keys()), make(2, keys())]), make(3, keys()))
+    with pytest.raises(tc.InvalidArgumentError, match="the key 'w33'"):
+        tc.reduce([make(1, ["w10", "w33"]), make(1, ["w10", "w34"])])

@@ -42,17 +42,67 @@ def every_op_dtype_and_layout():
 
 @check
 def chunks_of_any_length():
-    small = {"CHUNK_BYTES": 96, "MIN_SLICE_BYTES": 8, "WHOLE_BYTES": 0}
+    small = {"CHUNK_BYTES": 96, "MIN_SLICE_BYTES": 8, "WHOLE_BYTES": 0, "PAIR_WHOLE_BYTES": 0}
     sizes = [1, 2, 3, 11, 12, 13, 23, 24, 25, 97]
     with mock.patch.multiple(_exchange, **small):
         like_reduce(
             lambda rank: [np.random.default_rng(rank).standard_normal(n) for n in sizes],
             packer=tc.AggregateSmallTensorsPacker(16, 2),
         )
+    like_reduce(
+        lambda rank: [np.full(3000 + n, rank + n) for n in range(150)],
+        packer=tc.AggregateSmallTensorsPacker(1, 1),
+    )
     like_reduce(lambda rank: np.random.default_rng(rank).standard_normal(700_001, np.float32))
     with mock.patch.object(_channel, "MAX_MESSAGE_BYTES", 30_001):
         got = tc.mpi.all_gather(np.arange(20_000) + 20_000 * RANK, 0)
     assert_same_bits(got, np.arange(20_000 * SIZE))
+
+
+def plain_tree(seed, dtypes, way=0):
+    tree = mixed_tree(seed, dtypes, way)
+    del tree["none"]
+    return dict(sorted(tree.items()))
+
+
+@check
+def a_repeated_call_takes_the_short_way_whatever_the_other_ranks_take():
+    whole, fractional = [rank + 2 for rank in range(SIZE)], [1] * LAST + [0.5]
+    cases = [("sum", None, "f2 i1 bfloat16"), ("max", None, "f4 ?"), ("mean", None, "f2 c8")]
+    cases += [("mean", weights, "f4 f8") for weights in (whole, fractional, [3] + [0] * LAST)]
+    cases += [("sum", whole, "f2 i4")]
+    for (op, weights, dtypes), way in itertools.product(cases, [0, 0, 1]):
+
+        def make(rank, dtypes=dtypes, way=way):
+            return plain_tree(rank, dtypes, way * (rank == LAST))
+
+        like_reduce(make, op, weights)
+    tree = plain_tree(RANK, "f4 f8")
+    with mock.patch.object(_reduction, "signature_of", side_effect=AssertionError):
+        tc.mpi.all_reduce(tree, "mean", weight=2, out=tree)
+
+
+@check_on_several
+def a_repeated_call_is_still_checked():
+    def make():
+        return [np.ones(3), np.ones(3), np.ones(20_000)]
+
+    def read_only(tree):
+        tree[1].flags.writeable = False
+
+    spoilers = {
+        "read-only": read_only,
+        "overlaps": lambda tree: tree.__setitem__(1, tree[2][:3]),
+        "expected shape": lambda tree: tree.__setitem__(1, np.ones(4)),
+    }
+    for message, spoil in spoilers.items():
+        like_reduce(lambda _: make())
+        tree = make()
+        if RANK == LAST:
+            spoil(tree)
+        with pytest.raises(tc.InvalidArgumentError, match=message):
+            tc.mpi.all_reduce(tree, out=tree)
+        assert all((leaf == 1).all() for leaf in tree)
 
 
 @check

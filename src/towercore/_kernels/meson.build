@@ -13,7 +13,8 @@ kernel_deps = [
 isas = {'baseline': ['-DTC_VECTOR_BYTES=16']}
 if host_machine.cpu_family() == 'x86_64'
   isas += {'avx2': ['-DTC_VECTOR_BYTES=32', '-mavx2', '-mfma', '-mf16c']}
-  kernel_args += '-DTC_HAVE_AVX2'
+  # A processor without PREFETCHW takes it for a no-op.
+  kernel_args += ['-DTC_HAVE_AVX2', '-mprfchw']
 endif
 
 loops = []
@@ -94,6 +95,7 @@ foreach name : [
   'plans',
   'recurrent',
   'reduce',
+  'survey',
   'sync',
   'threads',
   'training',

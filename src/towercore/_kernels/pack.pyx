@@ -13,8 +13,8 @@ from towercore._kernels.arrays cimport (
 from towercore._kernels.library cimport tc_current_team, tc_pack, tc_unpack
 from towercore._kernels.memory cimport Allocator, Block, allocator_for, view_of
 from towercore._kernels.plain cimport (
-    fetch_ahead, item_at, new_words, plain_data, remember_cleared, tc_copy_runs, tc_run,
-    tc_runs_apart, was_cleared
+    cleared_twin, copy_runs, fetch_ahead, item_at, new_words, plain_data, remember_cleared, tc_run,
+    tc_runs_apart
 )
 from towercore._kernels.plans cimport Entry, PackInformation, new_plan
 from towercore._kernels.trees cimport Structure, walk_tree
@@ -420,18 +420,15 @@ cdef int move(PackInformation plan, list values, list buffers, bint packing, bin
                          buffers[device], packing, into_out):
             return Transfer(plan, values, buffers, packing, value_label, buffer_label).run(into_out)
         count += plan.num_values
-    if into_out and not was_cleared(table):
-        if not tc_runs_apart(count, runs):
-            Transfer(plan, values, buffers, packing, value_label, buffer_label).run(into_out)
-            return remember_cleared(table)
-        remember_cleared(table)
-    cdef tc_team team = tc_current_team()
-    if not count or runs[count - 1].end < GIL_BYTES:
-        tc_copy_runs(&team, count, runs)
+    cdef bytes twin = cleared_twin(table) if into_out else table
+    if twin is not None:
+        copy_runs(count, <tc_run *><char *>twin)
+        return 0
+    if tc_runs_apart(count, runs):
+        copy_runs(count, runs)
     else:
-        with nogil:
-            tc_copy_runs(&team, count, runs)
-    return 0
+        Transfer(plan, values, buffers, packing, value_label, buffer_label).run(into_out)
+    return remember_cleared(table)
 
 
 def pack_tree(tree, out):

@@ -19,6 +19,7 @@ cdef extern from "drivers/plain.h" nogil:
 
     void tc_copy_runs(const tc_team *, size_t, const tc_run *)
     tc_status tc_reduce_plain(const tc_team *, const tc_reduction *, const tc_word *)
+    void tc_copy_past_cache(char *, const char *, size_t)
     void tc_split_plain(char *, size_t, size_t, size_t, char *const *)
     bint tc_runs_apart(size_t, const tc_run *)
     bint tc_leaves_apart(const tc_reduction *, const tc_word *)
@@ -39,8 +40,8 @@ cdef extern from *:
     }
     #define item_at(list, index) PyList_GET_ITEM(list, index)
     static inline void fetch_ahead(PyObject *list, Py_ssize_t index) {
-        if (index + 16 < PyList_GET_SIZE(list)) {
-            PyObject *far = item_at(list, index + 16), *near = item_at(list, index + 8);
+        if (index + 48 < PyList_GET_SIZE(list)) {
+            PyObject *far = item_at(list, index + 48), *near = item_at(list, index + 32);
             __builtin_prefetch(far);
             __builtin_prefetch(&((PyArrayObject_fields *)far)->flags);
             if (PyArray_CheckExact(near))
@@ -57,5 +58,6 @@ cdef extern from *:
 
 
 cdef bytes new_words(size_t nbytes)
-cdef bint was_cleared(bytes table) except -1
+cdef void copy_runs(size_t count, const tc_run *runs) noexcept
+cdef bytes cleared_twin(bytes table)
 cdef int remember_cleared(bytes table) except -1

@@ -7,6 +7,9 @@ same ones again and again: a table that it has cleared is not searched again.
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
 
+from towercore._kernels.arrays cimport GIL_BYTES
+from towercore._kernels.library cimport tc_current_team
+
 cnp.import_array()
 
 cdef enum:
@@ -22,8 +25,34 @@ cdef bytes new_words(size_t nbytes):
     return PyBytes_FromStringAndSize(NULL, nbytes)
 
 
-cdef bint was_cleared(bytes table) except -1:
-    return len(table) >= MIN_REMEMBERED_BYTES and table in cleared
+cdef void copy_runs(size_t count, const tc_run *runs) noexcept:
+    cdef tc_team team = tc_current_team()
+    if not count or runs[count - 1].end < GIL_BYTES:
+        tc_copy_runs(&team, count, runs)
+    else:
+        with nogil:
+            tc_copy_runs(&team, count, runs)
+
+
+def address_of(cnp.ndarray array not None):
+    return <size_t>array.data
+
+
+def copy_past_cache(cnp.ndarray target not None, cnp.ndarray source not None):
+    """For bytes that another core reads next. The two do not overlap."""
+    if not (cnp.PyArray_ISCARRAY(target) and cnp.PyArray_IS_C_CONTIGUOUS(source)
+            and cnp.PyArray_NBYTES(target) == cnp.PyArray_NBYTES(source)):
+        raise ValueError("expected two contiguous arrays of one size")
+    tc_copy_past_cache(target.data, source.data, cnp.PyArray_NBYTES(source))
+
+
+cdef bytes cleared_twin(bytes table):
+    """An equal table that was cleared, or None. Other cores may still have it in their caches."""
+    if len(table) >= MIN_REMEMBERED_BYTES:
+        for known in cleared:
+            if <bytes>known == table:
+                return known
+    return None
 
 
 cdef int remember_cleared(bytes table) except -1:

@@ -2,6 +2,7 @@ from typing import Any, final
 
 from numpy.typing import NDArray
 
+from towercore._kernels.survey import Survey
 from towercore._kernels.threads import Placement
 
 OPS: tuple[str, ...]
@@ -25,6 +26,7 @@ class Reduction:
     def run(
         self, trees: list[Any], placements: list[Placement | None], outs: list[Any] | None = None
     ) -> list[Any]: ...
+    def run_surveyed(self, inputs: list[Survey | None], outputs: list[Survey | None]) -> bool: ...
 
 def reduce_trees(trees: object, op: str, weights: object, out: object) -> Any: ...
 def all_reduce_trees(trees: object, op: str, weights: object, out: object) -> list[Any]: ...

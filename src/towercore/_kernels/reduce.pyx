@@ -2,6 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.object cimport PyObject
 from libc.math cimport fabs, floor, isfinite
@@ -19,9 +20,10 @@ from towercore._kernels.arrays cimport (
 from towercore._kernels.library cimport tc_current_team, tc_reduce
 from towercore._kernels.memory cimport Allocator, allocator_for
 from towercore._kernels.plain cimport (
-    TC_MAX_PLAIN_OPERANDS, item_at, new_words, plain_data, remember_cleared, tc_leaves_apart,
-    tc_reduce_plain, tc_word, was_cleared
+    TC_MAX_PLAIN_OPERANDS, cleared_twin, item_at, new_words, plain_data, remember_cleared,
+    tc_leaves_apart, tc_reduce_plain, tc_word
 )
+from towercore._kernels.survey cimport Extent, Survey, next_extent
 from towercore._kernels.trees cimport Structure, walk_tree
 
 from collections.abc import Sequence
@@ -120,7 +122,6 @@ cdef class Reduction:
     cdef bint whole_weights, partial, has_sparse
     cdef object label, mismatch
     cdef Py_ssize_t first
-    cdef size_t plain_bytes
     # The last dtype that was checked, and what follows from it.
     cdef cnp.dtype dtype, result_dtype
     cdef tc_dtype code, result_code
@@ -363,9 +364,7 @@ cdef class Reduction:
                 self.leaves_of(outs[i], i, True) for i in range(m)
             ]
         cdef bytes table = self.plain_table()
-        if table is not None and (outs is None or self.is_clear(table)):
-            self.run_plain(table)
-        else:
+        if table is None or not self.run_plain(table, outs is not None):
             self.run_general()
             remember_cleared(table)
         if outs is not None:
@@ -379,24 +378,61 @@ cdef class Reduction:
         self.allocators = [allocator_for(placement) for placement in self.placements]
         return 0
 
-    cdef bint is_clear(self, bytes table) except -1:
-        if was_cleared(table):
-            return True
-        cdef tc_reduction r = self.r
-        r.num_leaves = self.structure.num_leaves
-        if not tc_leaves_apart(&r, <const tc_word *><char *>table + 2):
+    def run_surveyed(self, list inputs not None, list outputs not None):
+        """Like `run` with `outs`, for their surveys. False, with nothing done, unless all match."""
+        cdef Py_ssize_t i, leaf, n = self.r.num_inputs, m = len(outputs)
+        cdef list surveys = inputs + outputs
+        if len(inputs) != n or not m or n + m > TC_MAX_PLAIN_OPERANDS or None in surveys:
             return False
-        remember_cleared(table)
-        return True
+        cdef Survey other, model = surveys[0]
+        cdef char **columns[TC_MAX_PLAIN_OPERANDS]
+        for i, other in enumerate(surveys):
+            if (other.layout != model.layout or not model.structure.matches(other.structure)
+                    or i >= n and not other.is_writable):
+                return False
+            columns[i] = other.data
+        self.structure, self.r.num_outputs = model.structure, m
+        cdef bytes table = self.new_plain_table()
+        cdef tc_word *at = <tc_word *><char *>table + 2
+        cdef const Extent *extent = <const Extent *><char *>model.layout
+        cdef int type_number = -1
+        cdef size_t code = 0
+        for leaf in range(model.structure.num_leaves):
+            if extent.type_number != type_number:
+                type_number = extent.type_number
+                if not self.keeps_dtype(cnp.PyArray_DescrFromType(type_number)):
+                    return False
+                code = self.code
+            at[0].number, at[1].number = extent.end, code
+            for i in range(n + m):
+                at[2 + i].data = columns[i][leaf]
+            at, extent = at + 2 + n + m, next_extent(extent)
+        return self.run_plain(table, True)
+
+    cdef bint keeps_dtype(self, cnp.dtype dtype) except -1:
+        try:
+            self.adopt_dtype(dtype)
+        except InvalidArgumentError:
+            return False
+        return self.result_dtype is self.dtype
+
+    cdef bytes new_plain_table(self):
+        """The two counts, and then room for `tc_reduce_plain`'s leaves."""
+        cdef size_t n = self.r.num_inputs, m = self.r.num_outputs
+        cdef bytes table = new_words(
+            (2 + self.structure.num_leaves * (2 + n + m)) * sizeof(tc_word))
+        cdef tc_word *counts = <tc_word *><char *>table
+        counts[0].number, counts[1].number = n, m
+        return table
 
     cdef bytes plain_table(self):
-        """The two counts and then `tc_reduce_plain`'s leaves, or None unless all are plain."""
+        """None unless all leaves are plain."""
         cdef Py_ssize_t i, leaf, n = self.r.num_inputs, m = self.r.num_outputs
         cdef Py_ssize_t count = self.structure.num_leaves
         if n + m > TC_MAX_PLAIN_OPERANDS:
             return None
-        cdef bytes table = new_words((2 + count * (2 + n + m)) * sizeof(tc_word))
-        cdef tc_word *at = <tc_word *><char *>table
+        cdef bytes table = self.new_plain_table()
+        cdef tc_word *at = <tc_word *><char *>table + 2
         cdef PyObject *lists[TC_MAX_PLAIN_OPERANDS]
         cdef PyObject *model
         cdef void *dtype = NULL
@@ -410,18 +446,12 @@ cdef class Reduction:
             lists[i] = item_at(self.columns, i) if i < n else item_at(
                 self.results if fresh else self.targets, i - n)
             in_place &= i < n or lists[i] == lists[i - n]
-        at[0].number, at[1].number = n, m
-        at += 2
         for leaf in range(count):
             model = item_at(<list>lists[0], leaf)
             if not cnp.PyArray_CheckExact(<object>model):
                 return None
             if <void *>cnp.PyArray_DESCR(<cnp.ndarray>model) != dtype:
-                try:
-                    self.adopt_dtype((<cnp.ndarray>model).descr)
-                except InvalidArgumentError:
-                    return None
-                if self.result_dtype is not self.dtype:
+                if not self.keeps_dtype((<cnp.ndarray>model).descr):
                     return None
                 dtype, itemsize, code = <void *>self.dtype, self.dtype.itemsize, self.code
             ndim, shape = cnp.PyArray_NDIM(<cnp.ndarray>model), cnp.PyArray_DIMS(<cnp.ndarray>model)
@@ -443,20 +473,28 @@ cdef class Reduction:
                 (<list>lists[n + i])[leaf] = result
                 at[2 + n + i].data = result.data
             at += 2 + n + m
-        self.plain_bytes = end * n
         return table
 
-    cdef int run_plain(self, bytes table) except -1:
+    cdef bint run_plain(self, bytes table, bint may_overlap) except -1:
+        """False, with nothing done, if the general way has to look at an overlap."""
         cdef tc_team team = tc_current_team()
-        cdef const tc_word *leaves = <const tc_word *><char *>table + 2
+        cdef tc_reduction r = self.r
+        cdef bytes twin = cleared_twin(table) if may_overlap else table
+        cdef const tc_word *leaves = <const tc_word *>PyBytes_AS_STRING(twin or table) + 2
+        cdef size_t width = 2 + r.num_inputs + r.num_outputs
         cdef tc_status status
-        self.r.num_leaves = self.structure.num_leaves
-        if self.plain_bytes < GIL_BYTES:
-            status = tc_reduce_plain(&team, &self.r, leaves)
+        r.num_leaves = self.structure.num_leaves
+        if twin is None:
+            if not tc_leaves_apart(&r, leaves):
+                return False
+            remember_cleared(table)
+        if not r.num_leaves or leaves[(r.num_leaves - 1) * width].number * r.num_inputs < GIL_BYTES:
+            status = tc_reduce_plain(&team, &r, leaves)
         else:
             with nogil:
-                status = tc_reduce_plain(&team, &self.r, leaves)
-        return check_status(status)
+                status = tc_reduce_plain(&team, &r, leaves)
+        check_status(status)
+        return True
 
     cdef int run_general(self) except -1:
         cdef Py_ssize_t leaf, count = self.structure.num_leaves

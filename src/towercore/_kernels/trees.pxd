@@ -17,6 +17,7 @@ cdef class Structure:
     cdef list match(self, tree, bint lenient)
     cpdef rebuild(self, list leaves)
     cpdef str path(self, Py_ssize_t index)
+    cpdef bint matches(self, Structure other) except -1
     cdef int collect(self, tree, list leaves, bint lenient) except -1
     cdef build(self, list leaves, Py_ssize_t start)
     cdef key_at(self, Py_ssize_t position)

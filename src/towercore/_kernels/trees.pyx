@@ -362,7 +362,7 @@ cdef class Structure:
         path = self.path(index)
         return f"{label} at {path}" if path else label
 
-    def matches(self, Structure other not None):
+    cpdef bint matches(self, Structure other) except -1:
         """True only if `flatten` takes the other's trees, and lists their leaves alike."""
         cdef Structure child
         if self is other:

@@ -17,8 +17,10 @@ def _weights(weights: tuple[Any, ...]) -> list[Any] | None:
 
 
 def all_reduce(group: Group, op: str, payloads: list[Any]) -> list[Any]:
-    trees, weights, outs = zip(*payloads, strict=True)
+    trees, weights, outs, surveys = zip(*payloads, strict=True)
     targets = None if outs[0] is None else list(outs)
+    if targets and surveys[0] and group.reduce_surveyed(surveys, op, _weights(weights)):
+        return targets
     return list(group.reduce(list(trees), op, _weights(weights), group.placements, targets))
 
 

@@ -151,24 +151,26 @@ class InTowerContext(DistributionContext):
         """A generator that derives from the strategy's seed and step, and from `tower_id`."""
         return self.strategy._streams.of_tower(self.tower_id)
 
-    def _enter(self, name: str) -> tuple[Run, Context]:
+    def _enter(self, name: str) -> tuple[Run, Context, int]:
+        """The run, the Python context of whoever started that, and `local_id`."""
         running = _running.get()
-        if running is not None and running[0].strategy is self.strategy:
+        if running is not None:
             context, run, outer = running
+            local = context.tower_id - run.group.tower_ids[0]
             if (
-                context.tower_id == self.tower_id
-                and run.thread_ids[self.local_id] == threading.get_ident()
-                and self.local_id in run.running
+                (context is self or (context.strategy is self.strategy and context == self))
+                and run.thread_ids[local] == threading.get_ident()
+                and local in run.running
             ):
-                return run, outer
+                return run, outer, local
         raise ContextError(
-            f"{name} must be called by tower {self.tower_id} itself, during for_each_tower"
+            f"{name.partition('(')[0]} must be called by tower {self.tower_id} itself, "
+            "during for_each_tower"
         )
 
     def _meet(self, name: str, payload: Any, work: Callable[..., list[Any]], *args: Any) -> Any:
-        run, _ = self._enter(name.partition("(")[0])
-        call = Call(name, None, payload)
-        return run.meet(self.local_id, call, functools.partial(work, run.group, *args))
+        run, _, local = self._enter(name)
+        return run.meet(local, Call(name, None, payload), functools.partial(work, run.group, *args))
 
     def all_reduce(self, tree: Any, op: str = "sum", *, weight: Any = None, out: Any = None) -> Any:
         """Reduce a tree over all towers, as `tc.reduce` does.
@@ -184,7 +186,8 @@ class InTowerContext(DistributionContext):
         """
         check_op(op)
         name = f"all_reduce({op!r}{given(weight, 'weight')}{given(out, 'out')})"
-        return self._meet(name, (tree, weight, out), _collectives.all_reduce, op)
+        surveys = None if out is None else self.strategy._group.survey(tree, out)
+        return self._meet(name, (tree, weight, out, surveys), _collectives.all_reduce, op)
 
     def reduce_scatter(self, tree: Any, axis: Any, op: str = "sum", *, weight: Any = None) -> Any:
         """Reduce over all towers, and return this tower's balanced shard along `axis`."""
@@ -213,15 +216,13 @@ class InTowerContext(DistributionContext):
         The first tower's `fn` runs, on the thread that called `for_each_tower`. Each tower gets
         the result, or its own part of any `PerDevice` in it.
         """
-        run, outer = self._enter("merge_call")
+        run, outer, local = self._enter("merge_call")
         if not callable(fn):
             raise InvalidArgumentError(f"fn: expected a function, got a {type(fn).__name__}")
         label, code = _code_of(fn)
         arguments = "".join([", ..."] * len(args) + [f", {key}=..." for key in sorted(kwargs)])
         call = Call(f"merge_call({label}{arguments})", code, (fn, args, kwargs))
-        return run.meet(
-            self.local_id, call, lambda given: outer.copy().run(self._merge, given), True
-        )
+        return run.meet(local, call, lambda given: outer.copy().run(self._merge, given), True)
 
     merge_run = merge_call
 

@@ -1,6 +1,6 @@
 """The towers of a strategy, and the ways in which they combine values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,15 @@ import numpy as np
 from towercore._kernels.arrays import as_array
 from towercore._kernels.reduce import Reduction
 from towercore._kernels.sparse import IndexedSlices
+from towercore._kernels.survey import Survey, survey
 from towercore._kernels.threads import Placement
 from towercore._kernels.trees import flatten
 from towercore.devices._device import Device
 from towercore.distribute._mismatch import ValuesMismatch
 from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
+
+Surveys = tuple[Survey | None, Survey | None]
 
 
 class Group:
@@ -57,6 +60,18 @@ class Group:
         if outs is None and placements == [None]:
             return [total]
         return Reduction("prod", None, 1).run([total], placements, outs)  # of one input: a copy
+
+    def survey(self, tree: Any, out: Any) -> Surveys | None:
+        """What a tower can do for `reduce_surveyed` before it meets the others, if that helps."""
+        if self.packer is not None or self.spans_processes:
+            return None
+        found = survey(tree)
+        return found, found if out is tree or found is None else survey(out)
+
+    def reduce_surveyed(self, surveys: Sequence[Surveys], op: str, weights: Any) -> bool:
+        """The short way into the towers' outs. False, with nothing done, if `reduce` is needed."""
+        inputs, outputs = map(list, zip(*surveys, strict=True))
+        return self._reduction(op, weights).run_surveyed(inputs, outputs)
 
     def _reduction(self, op: str, weights: Any) -> Reduction:
         first, count = self.tower_ids[0], len(self.devices)

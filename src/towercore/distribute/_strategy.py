@@ -260,7 +260,7 @@ class DistributionStrategy:
         if context is None:
             _collectives.check_lone_weight(weight)
             return take_step(grads, set_attributes)
-        run, _ = context._enter("apply")
+        run, _, local = context._enter("apply")
 
         def work(payloads: list[Any]) -> list[Any]:
             mean = payloads[0][0] if reduced else _collectives.mean_gradients(run.group, payloads)
@@ -268,7 +268,7 @@ class DistributionStrategy:
 
         options = _context.given(weight, "weight") + (", reduced=True" if reduced else "")
         call = Call(f"{type(owner).__name__}.apply(grads{options})", id(owner), (grads, weight))
-        return run.meet(context.local_id, call, work)
+        return run.meet(local, call, work)
 
     def _configuration(self) -> dict[str, Any]:
         """The constructor's arguments."""

@@ -8,6 +8,7 @@
 
 /* A pair's result stays in L1 while it is divided and copied. */
 #define PAIR_STEP_BYTES 4096
+#define LEAVES_AHEAD 16
 #define SPANS_ON_STACK 32
 
 typedef struct copy_job {
@@ -23,9 +24,9 @@ static void copy_range(const void *argument, size_t begin, size_t end) {
     for (size_t start = i ? j.runs[i - 1].end : 0; i < j.count && start < end; i++) {
         const tc_run run = j.runs[i];
         size_t from = TC_MAX(begin, start) - start, to = TC_MIN(end, run.end) - start;
-        if (i + 8 < j.count) {
-            __builtin_prefetch(j.runs[i + 8].src);
-            __builtin_prefetch(j.runs[i + 8].dst, 1);
+        if (i + LEAVES_AHEAD < j.count) {
+            __builtin_prefetch(j.runs[i + LEAVES_AHEAD].src);
+            __builtin_prefetch(j.runs[i + LEAVES_AHEAD].dst, 1);
         }
         if (run.dst != run.src)
             copy(run.dst + from, run.src + from, to - from, j.stream);
@@ -36,6 +37,11 @@ static void copy_range(const void *argument, size_t begin, size_t end) {
 void tc_copy_runs(const tc_team *team, size_t count, const tc_run *runs) {
     size_t bytes = count ? runs[count - 1].end : 0;
     tc_run_ranges(team, bytes, copy_range, &(copy_job){runs, count, tc_streams(bytes)});
+}
+
+void tc_copy_past_cache(char *dst, const char *src, size_t bytes) {
+    tc_active->copy->run(dst, src, bytes, true);
+    tc_active->copy->fence();
 }
 
 void tc_split_plain(char *whole, size_t rows, size_t num_parts, size_t part_bytes,
@@ -78,6 +84,15 @@ static inline void reduce_pair(const tc_leaf *leaf, const tc_word *data, size_t 
     }
 }
 
+/* The hardware cannot guess where the next small leaf is, and another core may have its lines. */
+static inline void fetch_ends(const tc_word *leaf, size_t width, size_t num_inputs) {
+    const size_t last = leaf->number - (leaf - width)->number - 1;
+    for (size_t i = 2; i < 2 + num_inputs; i++) {
+        __builtin_prefetch(leaf[i].data, 1);
+        __builtin_prefetch((const void *)((uintptr_t)leaf[i].data + last), 1);
+    }
+}
+
 static void reduce_range(const void *argument, size_t begin, size_t end) {
     const reduce_job j = *(const reduce_job *)argument;
     const size_t n = j.r->num_inputs, m = j.r->num_outputs, width = 2 + n + m;
@@ -93,6 +108,8 @@ static void reduce_range(const void *argument, size_t begin, size_t end) {
         const size_t bytes = at->number - before, start = before * n, total = bytes * n;
         const size_t from = TC_MAX(begin, start) - start, to = TC_MIN(end - start, total);
         const tc_word *data = at + 2;
+        if (bytes < PAIR_STEP_BYTES && (size_t)(stop - at) > LEAVES_AHEAD * width)
+            fetch_ends(at + LEAVES_AHEAD * width, width, n);
         if (dtype != at[1].number) {
             dtype = at[1].number;
             tc_choose_loops(j.r, &j.weighing, (tc_dtype)dtype, NULL, &leaf);

@@ -16,6 +16,9 @@ typedef struct tc_run {
 
 void tc_copy_runs(const tc_team *team, size_t count, const tc_run *runs);
 
+/* Copies on the calling thread, and leaves `dst` in no cache. */
+void tc_copy_past_cache(char *dst, const char *src, size_t bytes);
+
 #define TC_MAX_PLAIN_OPERANDS 128
 
 /* Shares out the columns of a matrix, which is not empty, evenly and on the calling thread. */

@@ -367,7 +367,7 @@ static size_t weights_per_step(const job *j) {
 static size_t count_groups(const job *j, size_t threads) {
     size_t batch = j->u->batch, weights = weights_per_step(j), bytes = weights * j->cell->itemsize;
     bool worth_waiting = j->may_wait && weights * batch >= tc_tuning.products_per_thread / 8;
-    size_t min_rows = !worth_waiting            ? 1
+    size_t min_rows = !worth_waiting             ? 1
                       : bytes <= L2_WEIGHT_BYTES ? 2
                       : bytes <= L3_WEIGHT_BYTES ? 4
                                                  : 24;

@@ -179,7 +179,12 @@ static void add_twice_bfloat16(void *dst, void *twin, const void *a, const void 
     sizeof(type), _Alignof(type), add_##s, min_##s, max_##s, multiply_##s, scale_##s
 #define INTEGER(s) {ORDERED(s##_t, s), NULL, widen_##s, NULL, add_twice_##s}
 #define REAL(type, s) {ORDERED(type, s), divide_##s, NULL, NULL, add_twice_##s}
-#define HALF(s) {.itemsize = 2, .alignment = 2, .widen = widen_##s, .narrow = narrow_##s, .add_twice = add_twice_##s}
+#define HALF(s)                                                                                    \
+    {.itemsize = 2,                                                                                \
+     .alignment = 2,                                                                               \
+     .widen = widen_##s,                                                                           \
+     .narrow = narrow_##s,                                                                         \
+     .add_twice = add_twice_##s}
 #define COMPLEX(type, s)                                                                           \
     {.itemsize = 2 * sizeof(type),                                                                 \
      .alignment = _Alignof(type),                                                                  \

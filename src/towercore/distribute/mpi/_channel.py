@@ -60,6 +60,22 @@ def digest_of(text: str) -> int:
 _call_digest = functools.lru_cache(256)(digest_of)
 
 
+class _OnFailure:
+    """Reports an exception on its way out, at a quarter of a generator's cost."""
+
+    __slots__ = ("_report",)
+
+    def __init__(self, report: Callable[[BaseException], None]) -> None:
+        self._report = report
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            self._report(error)
+
+
 class Channel:
     """Use it only inside `turn`. All methods are collective."""
 
@@ -127,14 +143,12 @@ class Channel:
             if not self._num_runs:
                 self._ending = None
 
-    @contextlib.contextmanager
-    def transfer(self) -> Iterator[None]:
+    def transfer(self) -> _OnFailure:
         """Messages that the other ranks count on, so that stopping midway breaks the channel."""
-        try:
-            yield
-        except BaseException as error:
-            self.broken = self.broken or f"{self._call} was cut short by {type(error).__name__}"
-            raise
+        return _OnFailure(self._cut_short)
+
+    def _cut_short(self, error: BaseException) -> None:
+        self.broken = self.broken or f"{self._call} was cut short by {type(error).__name__}"
 
     def wait(self, requests: list[Any]) -> None:
         try:
@@ -181,8 +195,9 @@ class Channel:
         """Every rank's record. Raises on all if one has failed, or makes another call."""
         records = self._swap(_READY, call, digest, amount)
         expected = (_READY, records[0].call)
-        if any(record[:2] != expected for record in records):
-            self._disagree(records, describe() if describe else [f"called {call}"])
+        for record in records:
+            if record[:2] != expected:
+                self._disagree(records, describe() if describe else [f"called {call}"])
         return records
 
     def _disagree(self, records: list[Record], lines: list[str]) -> NoReturn:
@@ -222,14 +237,9 @@ class Channel:
         finally:
             self._timeout = outer
 
-    @contextlib.contextmanager
-    def preparing(self, call: str) -> Iterator[None]:
+    def preparing(self, call: str) -> _OnFailure:
         """Local work before ``agree(call)``. If it fails, so does that agreement, on all ranks."""
-        try:
-            yield
-        except BaseException as error:
-            self.fail(error, call)
-            raise
+        return _OnFailure(lambda error: self.fail(error, call))
 
     def gather(self, call: str, value: Any) -> list[Any]:
         """Every rank's value. This rank's is the same object."""

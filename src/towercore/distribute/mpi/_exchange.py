@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from towercore._kernels.plain import address_of, copy_past_cache
 from towercore._kernels.reduce import finish
 from towercore.distribute.mpi._channel import Channel
 from towercore.distribute.mpi._library import library
@@ -13,19 +14,52 @@ from towercore.distribute.mpi._library import library
 CHUNK_BYTES = 1 << 22  # what arrives is added, and the sum is sent on, while both are in L3
 MIN_SLICE_BYTES = 1 << 16  # with many ranks the chunk grows, so that messages stay efficient
 WHOLE_BYTES = 1 << 16  # if all ranks' buffers are this small together, each adds all of them
+PAIR_WHOLE_BYTES = 1 << 19  # two ranks send as much either way, and this saves them a wait
 
+_ROUND_MESSAGES = 128  # about the most that one rank sends before it waits
+_STAGED_BYTES = 1 << 14  # MPI copies a smaller message into a buffer of its own
+_PAGE_BYTES = 4096
+_BYTE = np.dtype(np.uint8)
 _TO_ADD, _ADDED = range(2)  # message tags
 
 Pair = tuple[NDArray[Any], NDArray[Any]]
 """A C-contiguous source, and a target of its size and dtype, which may be the same array."""
 
 
-def _chunks(pairs: list[Pair], chunk_bytes: int) -> Iterator[tuple[Any, Any, np.dtype[Any]]]:
+def _rounds(pairs: list[Pair], num_ranks: int) -> Iterator[list[Pair]]:
+    """Flat chunks, of which small ones travel together."""
+    chunks: list[Pair] = []
+    room = chunk_bytes = max(CHUNK_BYTES, MIN_SLICE_BYTES * num_ranks)
     for source, target in pairs:
-        step = max(1, chunk_bytes // source.itemsize) * source.itemsize
-        read, written = source.reshape(-1).view(np.uint8), target.reshape(-1).view(np.uint8)
+        read, written = source.ravel(), target.ravel()
+        step = max(1, chunk_bytes // source.itemsize)
         for at in range(0, read.size, step):
-            yield read[at : at + step], written[at : at + step], source.dtype
+            chunk = read[at : at + step]
+            if chunks and (chunk.nbytes > room or len(chunks) * num_ranks >= _ROUND_MESSAGES):
+                yield chunks
+                chunks, room = [], chunk_bytes
+            chunks.append((chunk, written[at : at + step]))
+            room -= chunk.nbytes
+    if chunks:
+        yield chunks
+
+
+class _Scratch:
+    """Hands out pieces of the channel's scratch memory, for one round."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._used = channel, 0
+
+    def beside(self, like: NDArray[Any], distance: int) -> NDArray[Any]:
+        """An array like this one, which starts about `distance` bytes further into its page."""
+        scratch, nbytes = self._channel.scratch, like.nbytes
+        if self._used + nbytes + _PAGE_BYTES > scratch.size:  # earlier pieces keep the old one
+            scratch = np.empty(2 * (self._used + nbytes + _PAGE_BYTES), _BYTE)
+            self._channel.scratch = scratch
+        place = address_of(like) // 16 * 16 + distance
+        start = self._used + (place - address_of(scratch) - self._used) % _PAGE_BYTES
+        self._used = start + nbytes
+        return np.ndarray(like.shape, like.dtype, scratch, start)
 
 
 def exchange(
@@ -33,40 +67,51 @@ def exchange(
 ) -> None:
     """Combine all ranks' sources into every rank's targets, in the kernel's fixed order.
 
-    One chunk's sums travel together with the next chunk's slices, so a chunk costs one wait.
+    One round's sums travel together with the next round's slices, so a round costs one wait.
     """
     rank, size, byte = channel.rank, channel.size, library().BYTE
     send, receive = channel.comm.Isend, channel.comm.Irecv
-    peers = [(rank + offset) % size for offset in range(1, size)]
+    peers = [*range(rank + 1, size), *range(rank)]
+    total_bytes = sum([source.nbytes for source, _ in pairs])
+    whole = total_bytes <= (PAIR_WHOLE_BYTES if size == 2 else WHOLE_BYTES // size)
     requests: list[Any] = []
-    for source, target, dtype in _chunks(pairs, max(CHUNK_BYTES, MIN_SLICE_BYTES * size)):
-        whole = source.size * size <= WHOLE_BYTES
-        share = (
-            source.size if whole else -(-source.size // (size * dtype.itemsize)) * dtype.itemsize
-        )
-        slices = [
-            slice(0, share) if whole else slice(r * share, (r + 1) * share) for r in range(size)
-        ]
-        own, total = source[slices[rank]], target[slices[rank]]
-        stride = -(-share // 64) * 64
-        if channel.scratch.size < stride * size:
-            channel.scratch = np.empty(stride * size, np.uint8)
-
-        partials: list[NDArray[Any] | None] = [None] * size
-        if takes_part[rank]:
-            partials[rank] = own.view(dtype)
-        for peer in peers:
-            if takes_part[peer]:
-                arrival = channel.scratch[peer * stride : peer * stride + own.size]
-                partials[peer] = arrival.view(dtype)
-                requests.append(receive([arrival, byte], peer, _TO_ADD))
+    for chunks in _rounds(pairs, size):
+        scratch, sums = _Scratch(channel), []
+        for source, target in chunks:
+            sources, targets = _slices(source, size, whole), _slices(target, size, whole)
+            own = sources[rank]
+            partials: list[NDArray[Any] | None] = [None] * size
+            for peer in peers:
+                if takes_part[peer]:
+                    # The sender's slice most likely has the place of `own` in its page. Within a
+                    # host Linux may do the copy, which on Zen 3 is four times slower if the target
+                    # is a few bytes further on.
+                    arrival = partials[peer] = scratch.beside(own, _PAGE_BYTES // 2)
+                    requests.append(receive([arrival.view(_BYTE), byte], peer, _TO_ADD))
             if takes_part[rank]:
-                requests.append(send([source[slices[peer]], byte], peer, _TO_ADD))
+                partials[rank] = own
+                if whole and own.nbytes >= _STAGED_BYTES:
+                    # Lines that another core has read are slow to write again, as the sum would
+                    # at once. Stores that go past the cache do not wait for them.
+                    sources = [scratch.beside(own, 0)] * size
+                    copy_past_cache(sources[0], own)
+                for peer in peers:
+                    requests.append(send([sources[peer].view(_BYTE), byte], peer, _TO_ADD))
+            sums.append((partials, targets))
         channel.wait(requests)
 
-        finish(op, partials, divisor, total.view(dtype))
         requests = []
-        for peer in () if whole else peers:
-            requests.append(receive([target[slices[peer]], byte], peer, _ADDED))
-            requests.append(send([total, byte], peer, _ADDED))
-    channel.wait(requests)
+        for partials, targets in sums:
+            finish(op, partials, divisor, targets[rank])
+            for peer in () if whole else peers:
+                requests.append(receive([targets[peer].view(_BYTE), byte], peer, _ADDED))
+                requests.append(send([targets[rank].view(_BYTE), byte], peer, _ADDED))
+    if requests:
+        channel.wait(requests)
+
+
+def _slices(chunk: NDArray[Any], count: int, whole: bool) -> list[NDArray[Any]]:
+    if whole:
+        return [chunk] * count
+    share = -(-chunk.size // count)
+    return [chunk[at * share : (at + 1) * share] for at in range(count)]

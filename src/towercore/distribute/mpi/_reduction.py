@@ -12,12 +12,14 @@ from towercore._kernels.arrays import copy
 from towercore._kernels.memory import empty
 from towercore._kernels.reduce import Reduction, as_weight, finish
 from towercore._kernels.sparse import IndexedSlices
+from towercore._kernels.survey import Survey, survey
 from towercore._kernels.threads import Placement
 from towercore._kernels.trees import flatten
 from towercore.distribute._mismatch import ValuesMismatch
 from towercore.distribute.mpi._channel import Channel, digest_of
 from towercore.distribute.mpi._exchange import Pair, exchange
 from towercore.distribute.mpi._keys import plain_key
+from towercore.distribute.mpi._routine import Routine, recall, remember
 from towercore.distribute.mpi._signature import (
     Signature,
     all_arrays,
@@ -36,6 +38,11 @@ _DEFAULT_PACKER = AggregateSmallTensorsPacker(max_bytes=1 << 16, max_groups=1 <<
 
 _MAX_PLAIN_WEIGHT = 2.0**24  # whole weights up to this add up exactly, in any order
 _MAX_EXPONENT = 40  # past which the kernel rescales the weights of a mean
+
+
+def _is_here(placements: list[Placement | None]) -> bool:
+    """Whether one result is wanted, on no particular node."""
+    return len(placements) == 1 and (placements[0] is None or placements[0].node < 0)
 
 
 class RankReduction:
@@ -59,15 +66,29 @@ class RankReduction:
         """A tree for each of `placements`: `outs`, or else new ones there."""
         channel = self._channel
         call = f"all_reduce({plain_key(self._op)!r}{'' if weights is None else ', weight=...'})"
+        records = None
+        with channel.preparing(call):
+            plain = self._survey(trees, placements, outs)
+            quick = plain and self._fill_quickly(plain, weights, outs is not None)
+        if plain and quick:
+            routine, pairs, amount = quick
+            records = channel.agree(call, routine.digest, amount)
+            amounts = [record.amount for record in records if record.digest == routine.digest]
+            if len(amounts) == channel.size and sum(amounts) > 0:
+                self._exchange(pairs, sum(amounts), [amount != 0 for amount in amounts])
+                result = routine.deliver(pairs, plain, outs is not None)
+                return outs or [result]
         with channel.preparing(call):
             self._read(trees, weights, outs)
             digest = self._fill_buckets(self._weights)
+            if plain and not quick and not recall(plain, self._op) and not self._is_widened():
+                remember(Routine(plain, self._op, self._own.digest, self._packer))
             gaps = self._gaps()
             if gaps and any(self._weights or ()):
                 digest ^= digest_of(repr(gaps))
             if self._awaited:  # only comparing the trees tells if `out` is right to have these
                 digest ^= digest_of(f"out {self._awaited}")
-        records = channel.agree(call, digest, self._plain_weight())
+        records = records or channel.agree(call, digest, self._plain_weight())
         amounts = [record.amount for record in records]
         divisor, takes_part = sum(amounts), [amount != 0 for amount in amounts]
 
@@ -103,11 +124,45 @@ class RankReduction:
                 for out in outs or ():
                     self._check_sparse_out(out, sparse)
             channel.agree(call)
-        with channel.transfer():
-            exchange(
-                channel, self._pairs, self._op, divisor if self._op == "mean" else 1, takes_part
-            )
+        self._exchange(self._pairs, divisor, takes_part)
         return self._deliver(sparse, placements, outs)
+
+    def _exchange(self, pairs: list[Pair], divisor: float, takes_part: list[bool]) -> None:
+        with self._channel.transfer():
+            op = self._op
+            exchange(self._channel, pairs, op, divisor if op == "mean" else 1, takes_part)
+
+    def _is_widened(self) -> bool:
+        return self._op == "mean" and self._own.has_integers
+
+    def _survey(
+        self, trees: list[Any], placements: list[Placement | None], outs: list[Any] | None
+    ) -> Survey | None:
+        """The tree, if this is a call that a `Routine` could serve."""
+        if self._packer is not _DEFAULT_PACKER or max(self._counts) > 1 or len(placements) > 1:
+            return None
+        if outs is None:
+            return survey(trees[0]) if _is_here(placements) else None
+        return survey(trees[0]) if outs[0] is trees[0] else None
+
+    def _fill_quickly(
+        self, tree: Survey, weights: Any, in_place: bool
+    ) -> tuple[Routine, list[Pair], float] | None:
+        """A routine, its buckets and this rank's weight, or None."""
+        routine, weight = recall(tree, self._op), None
+        if routine is None:
+            return None
+        if weights is not None:
+            if type(weights) is not list or not routine.takes_weight:
+                return None
+            self._local(weights, True)  # checks them
+            weight = as_weight(weights[0], "weight")
+            if not (0 < weight <= _MAX_PLAIN_WEIGHT and weight.is_integer()):
+                return None
+        # Reducing one input into itself changes nothing, but checks that it can be written.
+        if in_place and not Reduction("prod", None, 1).run_surveyed([tree], [tree]):
+            return None
+        return routine, routine.fill(tree, weight, in_place), weight or 1
 
     def _local(self, weights: Any, partial: bool) -> Reduction:
         return Reduction(
@@ -135,11 +190,11 @@ class RankReduction:
         for local, column in enumerate(self._columns):
             if not (dense and (column is leaves or all_arrays(column))):
                 self._columns[local] = read_leaves(column, self._structure, names[local])
-        self._signature = self._own = signature_of(trees[0], self._structure, self._columns, dense)
+        self._signature = self._own = signature_of(self._structure, self._columns, dense)
         self._writes_input = False
         self._awaited: list[int] = []  # leaves that are None here, but not in `out`
         for local, out in enumerate(outs or ()):
-            in_place = out is trees[local] and not (self._op == "mean" and self._own.has_integers)
+            in_place = out is trees[local] and not self._is_widened()
             targets = (
                 leaves
                 if in_place and not local
@@ -319,10 +374,6 @@ class RankReduction:
         for index, leaf in sparse.items():
             leaves[index] = leaf
         total = self._structure.rebuild(leaves)
-        if (
-            outs is None
-            and len(placements) == 1
-            and (placements[0] is None or placements[0].node < 0)
-        ):
+        if outs is None and _is_here(placements):
             return [total]
         return Reduction("prod", None, 1).run([total], placements, outs)  # of one input: a copy

@@ -74,21 +74,11 @@ def _describe(leaf: Any, name: str) -> str:
     return f"shape {array.shape} and dtype {array.dtype.newbyteorder('=')}"
 
 
-def _has_structure(tree: Any, known: Signature) -> bool:
-    try:
-        known.structure.flatten(tree, "tree")
-    except InvalidArgumentError:
-        return False
-    return True
-
-
-def signature_of(
-    tree: Any, structure: Structure, columns: list[list[Any]], dense: bool
-) -> Signature:
+def signature_of(structure: Structure, columns: list[list[Any]], dense: bool) -> Signature:
     """Of the towers' leaves together. `dense` says that the first tower's are all arrays."""
     own = fingerprint(columns[0]) if dense else None
     for known in tuple(_recent) if own else ():
-        if known.fingerprint == own and _has_structure(tree, known):
+        if known.fingerprint == own and known.structure.matches(structure):
             return known
     sparse: list[int] = []
     if dense:
@@ -106,7 +96,7 @@ def signature_of(
     for known in tuple(_recent):
         # The shapes tell None from a dtype, which NumPy would take for float64.
         same = known.shapes == shapes and known.given_dtypes == dtypes and known.sparse == sparse
-        if same and _has_structure(tree, known):
+        if same and known.structure.matches(structure):
             return known
     signature = Signature(structure, shapes, dtypes, sparse)
     signature.fingerprint = own
