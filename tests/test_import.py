@@ -32,6 +32,8 @@ assert set(towercore.__all__) <= set(dir(towercore))
 
 from towercore import *
 assert lazy <= set(sys.modules)
+assert sys.excepthook is not sys.__excepthook__  # tc.mpi sets it, and nothing else
+sys.excepthook = sys.__excepthook__
 assert settings() == before
 heavy = {"mpi4py", "safetensors", "threadpoolctl", "numpy.random", "torch"} & set(sys.modules)
 assert not heavy, heavy

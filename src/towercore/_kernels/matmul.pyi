@@ -27,4 +27,5 @@ def outer_sums(
     b_sums: NDArray[Any] | None = None,
     active: NDArray[Any] | None = None,
     flush: bool = False,
+    accumulate: bool = False,
 ) -> None: ...

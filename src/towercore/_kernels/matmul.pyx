@@ -26,7 +26,7 @@ cdef extern from "drivers/matmul.h" nogil:
     tc_status tc_matmul(const tc_team *, const tc_rows *, tc_sequence, size_t, const void *,
                         const void *, size_t, tc_sequence)
     tc_status tc_outer_sums(const tc_team *, const tc_rows *, tc_sequence, size_t, tc_sequence,
-                            size_t, void *, size_t, void *, const tc_place *)
+                            size_t, void *, size_t, void *, bint, const tc_place *)
 
 
 cdef bint is_real(cnp.ndarray array, Py_ssize_t itemsize) noexcept:
@@ -108,8 +108,9 @@ def matmul(cnp.ndarray a not None, Panels b not None, cnp.ndarray out not None,
 
 
 def outer_sums(cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray out not None,
-               cnp.ndarray b_sums=None, cnp.ndarray active=None, bint flush=False):
-    """out = a.T @ b and b_sums = b's sum, both over the active rows."""
+               cnp.ndarray b_sums=None, cnp.ndarray active=None, bint flush=False,
+               bint accumulate=False):
+    """out = a.T @ b and b_sums = b's sum, both over the active rows. `accumulate` makes it +=."""
     cdef tc_rows rows = rows_of(a, active, flush)
     if out.ndim != 2:
         raise ValueError(f"expected a matrix, got {out.ndim} dimensions")
@@ -123,5 +124,5 @@ def outer_sums(cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray out n
     cdef tc_status status
     with nogil:
         status = tc_outer_sums(&team, &rows, left, a_cols, right, b_cols, result.data, result.row,
-                               sums, tc_current_place())
+                               sums, accumulate, tc_current_place())
     check_status(status)

@@ -256,3 +256,19 @@ def test_a_cell_used_twice_sums_its_gradients():
         state = randomize(rnn, x, rng)
         assert len(flatten(state)[0]) == 2
         check_gradients(rnn, x, state, rng)
+
+
+@pytest.mark.parametrize("kind", ["relu", "lstm_full", "gru_after", "gru_before"])
+@pytest.mark.parametrize("segment_rows", [1, 9, 15])
+def test_weight_gradients_are_summed_segment_by_segment(kind, segment_rows, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, options = rng.standard_normal((31, 3, 4)), {"lengths": [31, 0, 17]}
+    piped = build(kind, "pipeline", "forward")
+    state = randomize(piped, x, rng)
+    at_once = both_ways(piped, x, initial_state=state, **options)
+    monkeypatch.setattr(_fused, "_SEGMENT_ROWS", segment_rows)
+    got = both_ways(piped, x, initial_state=state, **options)
+    assert_close(got, at_once)
+    for wrapper in piped.cell.cells:  # without a pipeline the chunks differ, and the bits do not
+        wrapper.device = ""
+    assert_same(both_ways(piped, x, initial_state=state, **options), got)

@@ -130,7 +130,7 @@ static void outer_share(void *argument, int share, int num_shares) {
 
 tc_status tc_outer_sums(const tc_team *team, const tc_rows *rows, tc_sequence a, size_t a_cols,
                         tc_sequence b, size_t b_cols, void *c, size_t c_row_bytes, void *b_sums,
-                        const tc_place *place) {
+                        bool accumulate, const tc_place *place) {
     size_t count;
     char **list = list_rows(rows, a, b, &count);
     int shares = tc_team_shares(team, count * a_cols * b_cols, tc_tuning.products_per_thread);
@@ -139,7 +139,7 @@ tc_status tc_outer_sums(const tc_team *team, const tc_rows *rows, tc_sequence a,
     if (status == TC_OK) {
         outer_job job = {rows,
                          {list, list + rows->steps * rows->batch, 0, 0, count, a_cols, b_cols, c,
-                          c_row_bytes, b_sums, scratch.data}};
+                          c_row_bytes, b_sums, scratch.data, accumulate}};
         tc_team_run(team, shares, outer_share, &job);
     }
     if (scratch.data)

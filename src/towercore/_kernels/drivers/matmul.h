@@ -33,10 +33,10 @@ void tc_pack_matrix(const tc_team *team, size_t itemsize, void *panels, const ch
 tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, size_t depth,
                     const void *panels, const void *bias, size_t cols, tc_sequence c);
 
-/* c = a.T @ b, and unless `b_sums` is NULL, b_sums = the sum of b's rows. Scratch memory comes
- * from `place`. */
+/* c = a.T @ b, and unless `b_sums` is NULL, b_sums = the sum of b's rows. `accumulate` adds to
+ * both instead. Scratch memory comes from `place`. */
 tc_status tc_outer_sums(const tc_team *team, const tc_rows *rows, tc_sequence a, size_t a_cols,
                         tc_sequence b, size_t b_cols, void *c, size_t c_row_bytes, void *b_sums,
-                        const tc_place *place);
+                        bool accumulate, const tc_place *place);
 
 #endif

@@ -84,6 +84,7 @@ typedef struct tc_outer_sum {
     size_t c_row_bytes;
     void *b_sums;  /* or NULL */
     void *scratch; /* TC_OUTER_SCRATCH_BYTES, aligned to a cache line */
+    bool accumulate;
 } tc_outer_sum;
 
 #define TC_OUTER_SCRATCH_BYTES ((size_t)832 << 10)

@@ -251,13 +251,13 @@ static void outer_block(const tc_outer_sum *s, tile t, real *a, size_t first_row
 
 static void outer_sum(const tc_outer_sum *s) {
     real *a = s->scratch, *b = a + OUTER_A_SIZE;
-    if (s->b_sums)
+    if (s->b_sums && !s->accumulate)
         memset(s->b_sums, 0, s->cols * sizeof(real));
     for (size_t col = 0; col < s->cols; col += OUTER_COLS) {
         size_t cols = TC_MIN(OUTER_COLS, s->cols - col), r = 0;
         do {
             tile t = {.depth = TC_MIN(OUTER_DEPTH, s->count - r), .b = b};
-            t.mode = r ? ADD_TO_C : FROM_ZERO;
+            t.mode = r || s->accumulate ? ADD_TO_C : FROM_ZERO;
             pack_strips(b, OUTER_PANEL_SIZE, PANEL_COLS, s->b + r, t.depth, s->b_offset + col,
                         cols);
             if (s->b_sums)

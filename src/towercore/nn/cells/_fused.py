@@ -1,6 +1,5 @@
 """Sweeps of the built-in cells, which run in the kernels with no Python for each step."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from towercore.nn._tuples import LSTMState
 from towercore.nn.cells import _checks
 from towercore.nn.cells._bound import SweepingCell
 from towercore.nn.cells._stages import steps_between_checks, stop_if_cancelled
-from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Sweep
+from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Shape, Sweep
 from towercore.nn.cells._weights import Weights
 
 # Without a backward pass, records go round a ring of about this many rows: enough for two threads
@@ -21,6 +20,9 @@ from towercore.nn.cells._weights import Weights
 _RING_ROWS = 96
 # An input whose features are not contiguous is copied this many rows at a time.
 _COPY_ROWS = 1024
+# Going backward, the weights' gradients are summed after about this many rows, which frees the
+# deltas for the next.
+_SEGMENT_ROWS = 1024
 
 
 def _has_plain_rows(array: Array) -> bool:
@@ -29,19 +31,6 @@ def _has_plain_rows(array: Array) -> bool:
 
 def _masks(masks: tuple[Array | None, ...], start: int, stop: int) -> list[Array | None]:
     return [None if mask is None else mask[start:stop] for mask in masks]
-
-
-def _in_pieces(
-    run: Callable[[int, Array, Array], None], start: int, source: Array, target: Array, order: int
-) -> None:
-    """A kernel cannot be stopped, so in a stage it gets a long chunk piece by piece."""
-    steps = steps_between_checks(source.shape[1])
-    if steps is None or not len(source):
-        run(start, source, target)
-        return
-    for at in range(0, len(source), steps)[::order]:
-        stop_if_cancelled()
-        run(start + at, source[at : at + steps], target[at : at + steps])
 
 
 class FusedCell(SweepingCell):
@@ -116,7 +105,14 @@ class _Forward(ForwardSweep):
         self.masks = (plan.active, plan.resets, plan.state_mask(cell.output_shape))
 
     def run(self, start: int, source: Array, target: Array) -> None:
-        _in_pieces(self._run, start, source, target, 1)
+        # A kernel cannot be stopped, so in a stage it gets a long chunk piece by piece.
+        steps = steps_between_checks(source.shape[1])
+        if steps is None or not len(source):
+            self._run(start, source, target)
+            return
+        for at in range(0, len(source), steps):
+            stop_if_cancelled()
+            self._run(start + at, source[at : at + steps], target[at : at + steps])
 
     def _run(self, start: int, source: Array, target: Array) -> None:
         plan, kernel = self.plan, self.cell._weights.cell()
@@ -147,20 +143,55 @@ class _Forward(ForwardSweep):
 
 
 class _Backward(Sweep):
+    """Segments of time start at multiples of their length, wherever the caller's chunks do."""
+
+    # The first chunk allocates these, on the device that uses them.
+    _deltas: Array
+    _sums: dict[str, Array]  # of the gradients, padded
+
     def __init__(self, forward: _Forward, d_state: _State) -> None:
         self._forward, self._d_state = forward, d_state
         self._weights = forward.cell._weights
         self._at = self._weights.cell().layout
-        self._deltas: Array | None = None
+        self._segment = max(1, _SEGMENT_ROWS // max(1, forward.plan.batch))
 
     def run(self, start: int, source: Array, target: Array) -> None:
-        _in_pieces(self._run, start, source, target, -1)
+        steps, stop = self._forward.plan.steps, start + len(source)
+        if stop == steps:
+            self._allocate()
+        while True:
+            stop_if_cancelled()
+            first = max(start, (stop - 1) // self._segment * self._segment)
+            piece = slice(first - start, stop - start)
+            self._run(first, source[piece], target[piece])
+            if first % self._segment == 0:
+                self._add_segment(first, min(steps, first + self._segment))
+            if first == start:
+                return
+            stop = first
+
+    def _allocate(self) -> None:
+        weights, at, plan = self._weights, self._at, self._forward.plan
+        equations, units = weights.equations, at["units"]
+        gates = at["num_gates"] * units
+        shapes: dict[str, Shape] = {
+            "kernel": (weights.inputs, gates),
+            "recurrent_kernel": (equations.outputs, gates),
+            "bias": (gates,),
+        }
+        if equations.kind == "gru_after":
+            shapes["candidate_bias"] = (units,)
+        if "peepholes" in weights.values:
+            shapes["peepholes"] = (3, units)
+        if "projection" in weights.values:
+            shapes["projection"] = (equations.units, equations.outputs)
+        self._sums = {name: empty(shape, weights.dtype) for name, shape in shapes.items()}
+        self._deltas = plan.sequence((at["delta_size"],), min(plan.steps, self._segment))
 
     def _run(self, start: int, source: Array, target: Array) -> None:
-        forward, at, stop = self._forward, self._at, start + len(source)
-        if self._deltas is None:
-            self._deltas = forward.plan.sequence((at["delta_size"],))
-        deltas = self._deltas[start:stop]
+        """Within one segment."""
+        forward, stop = self._forward, start + len(source)
+        deltas = self._deltas[start % self._segment :][: len(source)]
         kernel, recurrent, projection = self._weights.transposed()
         active, resets, h_mask = _masks(forward.masks, start, stop)
         self._weights.cell().backward(
@@ -179,49 +210,43 @@ class _Backward(Sweep):
             target[~active] = 0
         matmul(deltas[..., : kernel.depth], kernel, target, None, active, True)
 
-    def finish(self) -> tuple[Any, Gradients]:
-        forward, weights, at, deltas = self._forward, self._weights, self._at, self._deltas
-        assert deltas is not None
-        self._deltas = None
-        equations, dtype, active = weights.equations, weights.dtype, forward.plan.active
-        units, gates = at["units"], at["num_gates"] * at["units"]
+    def _add_segment(self, start: int, stop: int) -> None:
+        forward, at, sums = self._forward, self._at, self._sums
+        equations, units = self._weights.equations, at["units"]
+        records, deltas = forward.records[start:stop], self._deltas[: stop - start]
+        active, is_later = _masks(forward.masks, start, stop)[0], stop < forward.plan.steps
 
         def recorded(first: int, count: int) -> Array:
-            return forward.records[..., first : first + count]
+            return records[..., first : first + count]
 
-        def sum_into(out: Array, left: Array, first: int, sums: Array | None = None) -> Array:
-            outer_sums(left, deltas[..., first : first + out.shape[1]], out, sums, active, True)
-            return out
+        def add(out: Array, left: Array, first: int, bias: Array | None = None) -> None:
+            right = deltas[..., first : first + out.shape[1]]
+            outer_sums(left, right, out, bias, active, True, is_later)
 
-        bias = empty((gates,), dtype)
-        kernel = sum_into(empty((weights.inputs, gates), dtype), forward.inputs, 0, bias)
-        recurrent, recurrent_bias = empty((equations.outputs, gates), dtype), bias.copy()
-        h = recorded(at["h_in"], equations.outputs)
+        add(sums["kernel"], forward.inputs[start:stop], 0, sums["bias"])
+        h, recurrent = recorded(at["h_in"], equations.outputs), sums["recurrent_kernel"]
         if equations.kind == "gru_after":
-            sum_into(recurrent[:, : 2 * units], h, 0)
-            sum_into(recurrent[:, 2 * units :], h, 3 * units, recurrent_bias[2 * units :])
+            add(recurrent[:, : 2 * units], h, 0)
+            add(recurrent[:, 2 * units :], h, 3 * units, sums["candidate_bias"])
         elif equations.kind == "gru_before":
-            sum_into(recurrent[:, : 2 * units], h, 0)
-            sum_into(recurrent[:, 2 * units :], recorded(3 * units, equations.units), 2 * units)
+            add(recurrent[:, : 2 * units], h, 0)
+            add(recurrent[:, 2 * units :], recorded(3 * units, equations.units), 2 * units)
         else:
-            sum_into(recurrent, h, 0)
-        padded = {
-            "kernel": kernel,
-            "recurrent_kernel": recurrent,
-            "bias": bias,
-            "recurrent_bias": recurrent_bias,
-        }
-        if "peepholes" in weights.values:
-            sums = empty((3 * units,), dtype)
-            sum_into(np.empty((0, 3 * units), dtype), recorded(0, 0), gates, sums)
-            padded["peepholes"] = sums.reshape(3, units)
+            add(recurrent, h, 0)
+        if "peepholes" in sums:
+            nothing = np.empty((0, 3 * units), records.dtype)
+            add(nothing, recorded(0, 0), at["num_gates"] * units, sums["peepholes"].reshape(-1))
+        if "projection" in sums:
+            add(sums["projection"], recorded(at["unprojected"], equations.units), at["d_projected"])
+
+    def finish(self) -> tuple[Any, Gradients]:
+        weights, sums = self._weights, self._sums
+        del self._deltas, self._sums
+        sums["recurrent_bias"] = sums["bias"].copy()
+        if "candidate_bias" in sums:
+            sums["recurrent_bias"][2 * self._at["units"] :] = sums["candidate_bias"]
         grads = {
-            name: weights.trim_gates(padded[name]) for name in padded if name in weights.values
+            name: sums[name] if name == "projection" else weights.trim_gates(sums[name])
+            for name in weights.values
         }
-        if "projection" in weights.values:
-            grads["projection"] = sum_into(
-                empty((equations.units, equations.outputs), dtype),
-                recorded(at["unprojected"], equations.units),
-                at["d_projected"],
-            )
         return self._d_state.trimmed(), grads

@@ -1,6 +1,6 @@
 """Sweeps: how every cell runs over a sequence, a chunk of time after another.
 
-A sweep carries the state from chunk to chunk, and sums weight gradients only when it finishes, so
+A sweep carries the state from chunk to chunk, and sums weight gradients in an order of its own, so
 the size of the chunks changes no bit of the result.
 """
 

@@ -1,9 +1,6 @@
 """The built-in cells' weights, padded and packed as the kernels read them."""
 
-import contextlib
 import math
-import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +9,6 @@ from towercore._kernels import recurrent
 from towercore._kernels.matmul import Panels
 from towercore.distribute._variables import Variable
 from towercore.nn.cells._sweep import Array
-
-# Packing takes far less, unless the thread that was at it has been lost in a fork.
-_PATIENCE_SECONDS = 1.0
 
 
 class Equations(NamedTuple):
@@ -49,17 +43,6 @@ class Weights:
         self.padded_outputs = recurrent.padded(equations.outputs, self.dtype.itemsize)
         self._cell: recurrent.Cell | None = None
         self._transposed: tuple[Panels, Panels, Panels | None] | None = None
-        self._packing = threading.Lock()
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Towers arrive together, and would otherwise each pack a copy."""
-        is_held = self._packing.acquire(timeout=_PATIENCE_SECONDS)
-        try:
-            yield
-        finally:
-            if is_held:
-                self._packing.release()
 
     def pad_gates(self, array: Array) -> Array:
         """Pad each gate on the last axis."""
@@ -93,49 +76,42 @@ class Weights:
         return bias, candidate
 
     def cell(self) -> recurrent.Cell:
-        """The kernel's view of the cell."""
+        """The kernel's view of the cell. Threads that arrive together pack equal copies."""
         if self._cell is None:
-            with self._turn():
-                self._cell = self._cell or self._pack()
+            equations, values = self.equations, self.values
+            projection = peepholes = None
+            if "projection" in values:
+                matrix = _padded(values["projection"], equations.units, self.padded_outputs)
+                projection = Panels(matrix)
+            if "peepholes" in values:
+                peepholes = np.ascontiguousarray(self.pad_gates(values["peepholes"]))
+            self._cell = recurrent.Cell(
+                equations.kind,
+                Panels(self.pad_gates(values["kernel"])),
+                Panels(self.pad_gates(values["recurrent_kernel"])),
+                projection,
+                *self._biases(),
+                peepholes,
+                equations.units,
+                equations.cell_clip or math.inf,
+                equations.projection_clip or math.inf,
+            )
         return self._cell
 
     def transposed(self) -> tuple[Panels, Panels, Panels | None]:
         """The kernel, the recurrent kernel and the projection, for the backward pass."""
         if self._transposed is None:
-            with self._turn():
-                self._transposed = self._transposed or self._pack_transposed()
+            values, projection = self.values, None
+            if "projection" in values:
+                matrix = _padded(values["projection"], self.padded_units, self.equations.outputs)
+                projection = Panels(matrix.T)
+            matrix = self.pad_gates(values["recurrent_kernel"])
+            self._transposed = (
+                Panels(self.pad_gates(values["kernel"]).T),
+                Panels(_padded(matrix, self.padded_outputs, matrix.shape[1]).T),
+                projection,
+            )
         return self._transposed
-
-    def _pack(self) -> recurrent.Cell:
-        equations, values = self.equations, self.values
-        projection = peepholes = None
-        if "projection" in values:
-            projection = Panels(_padded(values["projection"], equations.units, self.padded_outputs))
-        if "peepholes" in values:
-            peepholes = np.ascontiguousarray(self.pad_gates(values["peepholes"]))
-        return recurrent.Cell(
-            equations.kind,
-            Panels(self.pad_gates(values["kernel"])),
-            Panels(self.pad_gates(values["recurrent_kernel"])),
-            projection,
-            *self._biases(),
-            peepholes,
-            equations.units,
-            equations.cell_clip or math.inf,
-            equations.projection_clip or math.inf,
-        )
-
-    def _pack_transposed(self) -> tuple[Panels, Panels, Panels | None]:
-        values, projection = self.values, None
-        if "projection" in values:
-            matrix = _padded(values["projection"], self.padded_units, self.equations.outputs)
-            projection = Panels(matrix.T)
-        matrix = self.pad_gates(values["recurrent_kernel"])
-        return (
-            Panels(self.pad_gates(values["kernel"]).T),
-            Panels(_padded(matrix, self.padded_outputs, matrix.shape[1]).T),
-            projection,
-        )
 
 
 class Stamp(NamedTuple):
