@@ -68,7 +68,7 @@ cdef class Panels:
             raise ValueError("expected a matrix of float32 or float64")
         self.depth, self.cols = matrix.shape[0], matrix.shape[1]
         self.panel_cols = tc_panel_cols(itemsize)
-        self.values = empty((self.depth * self.padded_cols,), matrix.descr)
+        self.values = empty((self.depth * self.padded_cols,), matrix.descr, aligned=True)
         with nogil:
             tc_pack_matrix(&team, itemsize, self.values.data, matrix.data, matrix.strides[0],
                            matrix.strides[1], self.depth, self.cols)

@@ -5,7 +5,8 @@ from towercore._kernels.library cimport tc_pages, tc_place
 
 cdef class Block:
     cdef tc_pages pages
-    cdef char *data
+    cdef char *data  # at the start of a cache line
+    cdef void *from_heap
     cdef bint holds_aggregates
 
 
@@ -14,6 +15,7 @@ cdef class Allocator:
     cdef object placement
     cdef Block shared
     cdef size_t used
+    cdef bint aligned
 
     cdef Block block(self, size_t nbytes)
     cdef cnp.ndarray new(self, cnp.dtype dtype, int ndim, const cnp.npy_intp *shape,

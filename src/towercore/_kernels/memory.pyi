@@ -7,7 +7,10 @@ from numpy.typing import NDArray
 from towercore._kernels.threads import Placement
 
 def empty(
-    shape: Sequence[int], dtype: np.dtype[Any], placement: Placement | None = None
+    shape: Sequence[int],
+    dtype: np.dtype[Any],
+    placement: Placement | None = None,
+    aligned: bool = False,
 ) -> NDArray[Any]: ...
 def page_nodes(addresses: NDArray[np.uintp], nodes: NDArray[np.intc]) -> int: ...
 def limit_pool(max_bytes: int) -> int: ...

@@ -38,7 +38,7 @@ cdef class Block:
         if self.pages.data != NULL:
             tc_pool_give(self.pages)
         else:
-            free(self.data)
+            free(self.from_heap)
 
 
 cdef cnp.ndarray view_of(base, char *data, cnp.dtype dtype, int ndim, const cnp.npy_intp *shape,
@@ -58,7 +58,8 @@ cdef class Allocator:
     cdef Block block(self, size_t nbytes):
         cdef Block block = Block.__new__(Block)
         if nbytes < POOL_BYTES and self.place.node < 0:
-            block.data = <char *>malloc(nbytes + 1)
+            block.from_heap = malloc(nbytes + LINE_BYTES)
+            block.data = <char *>((<size_t>block.from_heap + LINE_BYTES - 1) & -<size_t>LINE_BYTES)
         else:
             block.pages = tc_pool_take(nbytes, &self.place)
             block.data = <char *>block.pages.data
@@ -76,7 +77,8 @@ cdef class Allocator:
             if shape[d] < 0 or overflows(nbytes, shape[d], &nbytes):
                 raise InvalidArgumentError(
                     f"no array can have the shape {tuple([shape[d] for d in range(ndim)])}")
-        if nbytes >= POOL_BYTES or dtype.itemsize == 0:  # NumPy would make an "S0" an "S1"
+        # NumPy would make an "S0" an "S1".
+        if nbytes >= POOL_BYTES or dtype.itemsize == 0 or self.aligned and self.place.node < 0:
             block = self.block(max(nbytes, 1))
             return view_of(block, block.data, dtype, ndim, shape, strides, True)
         if self.place.node < 0 or nbytes == 0:
@@ -102,15 +104,20 @@ cdef Allocator allocator_for(placement):
     return allocator
 
 
-def empty(shape, dtype, placement=None):
-    """An uninitialised C-contiguous array. `dtype` is a dtype object that holds no references."""
+def empty(shape, dtype, placement=None, bint aligned=False):
+    """An uninitialised C-contiguous array. `dtype` is a dtype object that holds no references.
+
+    An `aligned` one starts a cache line, so that threads can share it out by lines.
+    """
     cdef cnp.npy_intp dims[TC_MAX_DIMS]
     cdef int d, ndim = <int>min(len(shape), TC_MAX_DIMS + 1)
     if ndim > TC_MAX_DIMS:
         raise InvalidArgumentError(f"an array has at most {TC_MAX_DIMS} dimensions")
     for d in range(ndim):
         dims[d] = shape[d]
-    return allocator_for(placement).new(<cnp.dtype?>dtype, ndim, dims, NULL)
+    cdef Allocator allocator = allocator_for(placement)
+    allocator.aligned = aligned
+    return allocator.new(<cnp.dtype?>dtype, ndim, dims, NULL)
 
 
 def page_nodes(const uintptr_t[::1] addresses, int[::1] nodes):

@@ -161,9 +161,9 @@ cdef list split_small(cnp.ndarray array, Py_ssize_t count, Py_ssize_t axis):
     cdef cnp.dtype dtype = array.descr
     cdef char *data = array.data
     step = (rows * width + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES
-    cdef Block block = allocator_for(None).block(count * step + LINE_BYTES)
+    cdef Block block = allocator_for(None).block(count * step)
     for p in range(count):
-        starts[p] = block.data + -<size_t>block.data % <size_t>LINE_BYTES + p * step
+        starts[p] = block.data + p * step
     tc_split_plain(data, rows, count, width, starts)
     return [view_of(block, starts[p], dtype, ndim, shape, NULL, True) for p in range(count)]
 

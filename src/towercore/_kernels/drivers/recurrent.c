@@ -254,12 +254,30 @@ static void project_output(worker *w) {
                        cell->projection_clip, w->outputs.count);
 }
 
+/* The other lanes have just written parts of h. Left to the product, their lines would come one by
+ * one. They have also read the lines that this lane writes in the next step. */
+static void fetch_state(const worker *w) {
+    const tc_unroll *u = w->job->u;
+    const tc_cell_layout *at = &w->job->at;
+    for (size_t i = 0; i < w->count; i++)
+        for (size_t byte = 0; byte < at->outputs * w->size; byte += TC_LINE_BYTES)
+            __builtin_prefetch(w->records[i] + at->h_in * w->size + byte);
+    for (size_t row = w->rows.first; u->num_slots > 2 && row < w->rows.first + w->rows.count;
+         row++) {
+        const char *next = tc_row_at(&u->records, (w->step + 1) % u->num_slots, row);
+        for (size_t byte = 0; byte < w->outputs.count * w->size; byte += TC_LINE_BYTES)
+            __builtin_prefetch(next + (at->h_in + w->outputs.first) * w->size + byte, 1);
+    }
+}
+
 static void step_forward(worker *w) {
     const tc_cell *cell = w->job->cell;
     const tc_unroll *u = w->job->u;
     const tc_cell_layout *at = &w->job->at;
     take_state(w);
     meet(w);
+    if (w->lanes > 1 && w->count <= 4)
+        fetch_state(w);
     /* Odd steps take the gates backwards, and so start with the weights still in the cache. */
     size_t num_gates = cell->kind == TC_GRU_BEFORE_CELL ? 2 : at->num_gates;
     for (size_t i = 0; i < num_gates; i++) {

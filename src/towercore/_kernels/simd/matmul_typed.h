@@ -96,13 +96,19 @@ static void tile_4(const tile *t) { run_tile(t, 4, 1, 1); }
 static void tile_5(const tile *t) { run_tile(t, 5, 1, 1); }
 static void tile_6(const tile *t) { run_tile(t, 6, 1, 1); }
 static void wide_tile_1(const tile *t) { run_tile(t, 1, MAX_TILE_PANELS, 1); }
+static void wide_tile_1_of_3(const tile *t) { run_tile(t, 1, 3, 1); }
+static void wide_tile_1_of_2(const tile *t) { run_tile(t, 1, 2, 1); }
 static void wide_tile_2(const tile *t) { run_tile(t, 2, 2, 1); }
 static void wide_tile_3(const tile *t) { run_tile(t, 3, 2, 1); }
 /* A is [k][TILE_ROWS], at a[0]. */
 static void packed_tile(const tile *t) { run_tile(t, TILE_ROWS, 1, TILE_ROWS); }
 
 static const tile_loop tiles[] = {NULL, tile_1, tile_2, tile_3, tile_4, tile_5, tile_6};
-static const tile_loop wide_tiles[] = {NULL, wide_tile_1, wide_tile_2, wide_tile_3};
+/* By rows and panels. */
+static const tile_loop wide_tiles[][MAX_TILE_PANELS + 1] = {
+    [1] = {[2] = wide_tile_1_of_2, wide_tile_1_of_3, wide_tile_1},
+    [2] = {[2] = wide_tile_2},
+    [3] = {[2] = wide_tile_3}};
 
 /* Runs a tile of which only `rows` x `cols` exists in C. */
 static void edge_tile(tile_loop loop, tile t, size_t rows, size_t cols) {
@@ -128,7 +134,7 @@ static void product_block(const tc_product *p, size_t first_row, size_t rows, si
     /* Tiles of even height: 16 rows are 6 + 5 + 5, since a short tile cannot fill the FMA units. */
     size_t num_tiles = tc_ceil_div(rows, TILE_ROWS), height = rows / num_tiles;
     size_t num_taller = rows % num_tiles;
-    size_t wide_cols = rows > 3 ? SIZE_MAX : (rows == 1 ? MAX_TILE_PANELS : 2) * PANEL_COLS;
+    size_t most_panels = rows > 3 ? 1 : rows == 1 ? MAX_TILE_PANELS : 2;
     for (size_t col = 0; col < p->cols;) {
         size_t left = p->cols - col;
         t.a = p->a + first_row;
@@ -136,9 +142,12 @@ static void product_block(const tc_product *p, size_t first_row, size_t rows, si
         t.c_offset = p->c_offset + col;
         t.b = (const real *)p->panels + col * p->panel_depth + k * PANEL_COLS;
         t.bias = p->bias ? (const real *)p->bias + col : NULL;
-        if (left >= wide_cols) {
-            wide_tiles[rows](&t);
-            col += wide_cols;
+        size_t panels = TC_MIN(most_panels, left / PANEL_COLS);
+        if (panels == MAX_TILE_PANELS && left / PANEL_COLS == panels + 1)
+            panels--; /* which leaves no panel alone */
+        if (panels > 1) {
+            wide_tiles[rows][panels](&t);
+            col += panels * PANEL_COLS;
             continue;
         }
         uintptr_t next = (uintptr_t)t.b + t.panel_size * sizeof(real);
@@ -160,9 +169,13 @@ static void product_block(const tc_product *p, size_t first_row, size_t rows, si
 static void product(const tc_product *p) {
     if (!p->rows)
         return;
-    size_t row_step = tc_ceil_div(p->rows, tc_ceil_div(p->rows, BLOCK_ROWS));
     /* A single tile uses each value of B once, so blocking would only break up its stream. */
-    size_t depth_blocks = p->rows <= TILE_ROWS ? 1 : (p->depth + BLOCK_DEPTH / 2) / BLOCK_DEPTH;
+    if (p->rows <= TILE_ROWS) {
+        product_block(p, 0, p->rows, 0, p->depth);
+        return;
+    }
+    size_t row_step = tc_ceil_div(p->rows, tc_ceil_div(p->rows, BLOCK_ROWS));
+    size_t depth_blocks = (p->depth + BLOCK_DEPTH / 2) / BLOCK_DEPTH;
     size_t depth_step = tc_ceil_div(p->depth, TC_MAX(1, depth_blocks));
     for (size_t row = 0; row < p->rows; row += row_step) {
         size_t k = 0;

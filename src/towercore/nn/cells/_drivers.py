@@ -93,7 +93,7 @@ class _Driver(Layer):
     def _result(self, plan: Plan, shape: Shape) -> Array:
         """A new array in the caller's layout."""
         outer = (plan.batch, plan.steps) if self.batch_first else (plan.steps, plan.batch)
-        return empty(outer + shape, plan.dtype)
+        return empty(outer + shape, plan.dtype, aligned=True)
 
     def _plan(self, input: Any, lengths: Any, resets: Any, keep: bool) -> tuple[Array, Plan]:
         label = self._label()

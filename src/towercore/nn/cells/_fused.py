@@ -68,7 +68,7 @@ class _State:
 
     def _padded(self, value: Any, width: int, padded_width: int, name: str) -> Array:
         plan, label = self._plan, self._cell._label
-        padded = empty((plan.batch, padded_width), plan.dtype)
+        padded = empty((plan.batch, padded_width), plan.dtype, aligned=True)
         if value is None or width < padded_width:
             padded.fill(0)
         if value is None:

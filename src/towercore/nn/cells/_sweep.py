@@ -41,7 +41,8 @@ class Plan(NamedTuple):
 
     def sequence(self, shape: Shape, steps: int | None = None) -> Array:
         """An uninitialised (steps, batch, *shape) array."""
-        return empty((self.steps if steps is None else steps, self.batch, *shape), self.dtype)
+        steps = self.steps if steps is None else steps
+        return empty((steps, self.batch, *shape), self.dtype, aligned=True)
 
     def state_mask(self, shape: Shape) -> Array | None:
         """Draw the factors for a leaf of the state, from every enclosing DropoutWrapper."""
