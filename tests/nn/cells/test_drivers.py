@@ -190,7 +190,8 @@ def test_a_pullback_outlives_changes_to_everything_around_it(kind, wrapper):
 
 def test_inference_buffers_do_not_grow_with_the_sequence(monkeypatch):
     monkeypatch.setattr(_pipeline, "_CHUNK_ROWS", 64)
-    monkeypatch.setattr(_sweep, "empty", np.empty)  # which tracemalloc can see
+    # tracemalloc sees only NumPy's own allocations.
+    monkeypatch.setattr(_sweep, "empty", lambda shape, dtype, aligned: np.empty(shape, dtype))
     for wrapper in "bare", "stack", "pipeline":
         rnn, x = build("lstm", wrapper, "reverse"), np.ones((4000, 8, 4))
         expected = rnn.vjp(x)[0]
