@@ -42,6 +42,17 @@ def test_a_result_is_never_overwritten_by_a_later_call():
     assert np.concatenate(results).tolist() == list(range(20))
 
 
+@pytest.mark.parametrize("size", [8, 1 << 16])
+def test_a_frozen_result_can_be_made_writable_again(size):
+    x = np.zeros(size)
+    parts = tc.partition(x, 2)
+    for result in (*parts, tc.unpartition(parts), *tc.pack(x)[0], tc.reduce([x, x])):
+        result.flags.writeable = False
+        result.flags.writeable = True
+        result += 1
+        assert (result == 1).all()
+
+
 def test_impossible_sizes():
     with refused("no array can have the shape"):
         memory.empty((2**40, 2**40), BYTE)
@@ -80,6 +91,9 @@ def test_failing_and_succeeding_calls_leak_nothing():
         packer.unpack(*packer.pack([[x, y, sparse]]))
         tc.unpartition(tc.partition(x, 3, uneven="pad"), shape=4, out=y)
         tc.partition(x, 2, copy=False)
+        tc.partition(x, 2)[0].setflags(write=True)
+        tc.all_reduce([{"a": x}, {"a": y}], "max", out=[{"a": x}, {"a": y}])
+        tc.reduce([[x, y], [y, x]])
         tc.PartitionedOutput.create(x, 2, -1)
         tc.all_reduce([tree, tree], "mean", weights=[1, 2])
         for call in (

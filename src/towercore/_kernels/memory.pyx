@@ -1,6 +1,7 @@
 """New arrays, from the pool and on a node."""
 
 cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.ref cimport Py_INCREF, PyTypeObject
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
@@ -39,6 +40,10 @@ cdef class Block:
             tc_pool_give(self.pages)
         else:
             free(self.from_heap)
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        """Empty. NumPy makes a frozen array writable again only if its base has such a buffer."""
+        PyBuffer_FillInfo(view, self, self.data, 0, False, flags)
 
 
 cdef cnp.ndarray view_of(base, char *data, cnp.dtype dtype, int ndim, const cnp.npy_intp *shape,
