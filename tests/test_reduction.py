@@ -1,4 +1,5 @@
 import pickle
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -310,6 +311,9 @@ X, SPARSE = np.ones(2), tc.IndexedSlices([0], [1.0], (3,))
         ([X, X], {"weights": [1]}, "weights: expected 2 numbers, one for each input"),
         ([X, X], {"weights": 2}, "weights: expected 2 numbers"),
         ([X, X], {"weights": {0: 5, 1: 5}}, "weights: expected 2 numbers"),
+        ([X, X], {"weights": MappingProxyType({0: 5, 1: 5})}, "weights: expected 2 numbers"),
+        ([X, X], {"weights": frozenset([5, 7])}, "weights: expected 2 numbers"),
+        ([X, X], {"weights": bytearray(b"12")}, "weights: expected 2 numbers"),
         ([X, X], {"weights": [1, np.nan]}, "the weight of input 1 must be a finite real number"),
         ([X, X], {"weights": [1, "2"]}, "the weight of input 1 must be a finite real number"),
         ([X, X], {"op": "mean", "weights": [0, 0]}, "the weights of a mean must not be all 0"),

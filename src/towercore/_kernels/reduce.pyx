@@ -26,7 +26,7 @@ from towercore._kernels.plain cimport (
 from towercore._kernels.survey cimport Extent, Survey, next_extent
 from towercore._kernels.trees cimport Structure, walk_tree
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
@@ -149,8 +149,11 @@ cdef class Reduction:
         if self.r.op > TC_MEAN:
             raise InvalidArgumentError(
                 f"only a sum or a mean takes weights, not {OPS[self.r.op]!r}")
+        # These can be iterated too, but would give keys, bytes, or numbers in no order.
+        cdef bint misleads = (not isinstance(weights, (list, tuple))
+                              and isinstance(weights, (Mapping, Set, bytes, bytearray)))
         try:
-            listed = None if isinstance(weights, (dict, set, bytes)) else list(weights)
+            listed = None if misleads else list(weights)
         except TypeError:
             listed = None
         if listed is None or len(listed) != <Py_ssize_t>self.r.num_inputs:
