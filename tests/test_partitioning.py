@@ -133,6 +133,8 @@ X = np.zeros((4, 6))
         (((2, 2), 0), {}, "num_splits and axis must have one length"),
         ((2,), {"uneven": "drop"}, "uneven must be 'error', 'balanced' or 'pad', got 'drop'"),
         ((3,), {"uneven": "pad", "copy": False}, "padded parts cannot be views"),
+        ((2,), {"copy": None}, "copy must be True or False, got None"),
+        ((2,), {"copy": X}, "copy must be True or False"),
         ((2,), {"copy": False, "out": []}, "pass only one"),
         ((1,), {"copy": False, "devices": ["/cpu:0"]}, "pass only one"),
         ((2,), {"devices": ["/cpu:0"]}, "devices: expected 2, one for each part, got 1"),

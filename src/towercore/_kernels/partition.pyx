@@ -13,6 +13,8 @@ from towercore._kernels.library cimport tc_current_team, tc_partition, tc_unpart
 from towercore._kernels.memory cimport Allocator, Block, allocator_for, view_of
 from towercore._kernels.plain cimport TC_MAX_PLAIN_OPERANDS, tc_split_plain
 
+import numpy as np
+
 from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
@@ -168,12 +170,14 @@ cdef list split_small(cnp.ndarray array, Py_ssize_t count, Py_ssize_t axis):
     return [view_of(block, starts[p], dtype, ndim, shape, NULL, True) for p in range(count)]
 
 
-def partition(x, num_splits, axis, uneven, bint copy, list placements, out, memory_bytes=None):
+def partition(x, num_splits, axis, uneven, copy, list placements, out, memory_bytes=None):
     """`memory_bytes` is a function that gives the most that padded parts may take."""
     cdef cnp.ndarray array = as_array(x, "x"), part
     cdef list parts = None
     if not isinstance(uneven, str) or uneven not in ("error", "balanced", "pad"):
         raise InvalidArgumentError(f"uneven must be 'error', 'balanced' or 'pad', got {uneven!r}")
+    if copy is not True and not isinstance(copy, (bool, np.bool_)):
+        raise InvalidArgumentError(f"copy must be True or False, got {copy!r}")
     if copy and out is None and placements is None and type(num_splits) is type(axis) is int:
         parts = split_small(array, as_integer(num_splits, "num_splits"), as_integer(axis, "axis"))
     if parts is not None:
