@@ -86,4 +86,4 @@ def fingerprint(list leaves not None):
         for d in range(ndim):
             at[2 + d] = cnp.PyArray_DIM(<cnp.ndarray>leaf, d)
         at += 2 + ndim
-    return table
+    return None if words else table
