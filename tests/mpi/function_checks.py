@@ -106,6 +106,27 @@ def a_repeated_call_is_still_checked():
 
 
 @check
+def a_packers_aggregates_are_reduced_in_place():
+    packer = tc.AggregateSmallTensorsPacker()
+    for options in ({}, {}, {"packer": packer}):
+        grouped = [[np.ones(3), np.full(4, 2.0), np.ones(6, np.float32)[::2], None]]
+        packed, info = packer.pack(grouped)
+        tc.mpi.all_reduce(packed[0], out=packed[0], **options)
+        packer.unpack(packed, info, out=grouped)
+        want = [np.full(3, 1.0 * SIZE), np.full(4, 2.0 * SIZE), np.full(3, SIZE, np.float32), None]
+        assert_same_bits(grouped[0], want)
+
+
+@check
+def a_tied_array_may_be_both_aggregated_and_left_alone():
+    with mock.patch.object(_reduction, "_DEFAULT_PACKER", tc.AggregateSmallTensorsPacker(999, 2)):
+        tied = np.ones(13, np.int16)
+        for _ in range(2):
+            got = tc.mpi.all_reduce({"tied": [tied, 2 * tied, tied]})
+            assert_same_bits(got["tied"], [SIZE * tied, 2 * SIZE * tied, SIZE * tied])
+
+
+@check
 def out_is_filled_even_if_it_overlaps_the_input():
     memory = np.arange(400_001.0)
     tc.mpi.all_reduce(memory[:-1], out=memory[1:])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays import copy
+from towercore._kernels.arrays import copy, copy_into
 from towercore._kernels.memory import empty
 from towercore._kernels.reduce import Reduction, as_weight, finish
 from towercore._kernels.sparse import IndexedSlices
@@ -364,7 +364,13 @@ class RankReduction:
         self, sparse: dict[int, Any], placements: list[Placement | None], outs: list[Any] | None
     ) -> list[Any]:
         if self._is_direct and outs is not None:
-            self._packer.unpack([self._buckets], self._info, [self._columns[0]])
+            if self._info is not None:
+                self._packer.unpack([self._buckets], self._info, [self._columns[0]])
+                return outs
+            # The leaves may be aggregates of the caller's, which `unpack` would refuse.
+            for leaf, bucket in zip(self._columns[0], self._buckets, strict=True):
+                if bucket is not leaf:
+                    copy_into(leaf, bucket)
             return outs
         leaves = list(self._packer.unpack([self._buckets], self._info)[0])
         for index in self._signature.halves if self._is_staged else ():

@@ -26,10 +26,11 @@ class Routine:
         dtypes = {leaf.dtype for leaf in tree.leaves}
         self.takes_weight = all(dtype.kind in "fc" and dtype.itemsize > 2 for dtype in dtypes)
         self._packer = packer
-        (buckets,), info = packer.pack([tree.leaves])
+        leaves = [leaf.view() for leaf in tree.leaves]  # tells apart an array that is listed twice
+        (buckets,), info = packer.pack([leaves])
         self._info: PackInformation | None = info
-        passed = set(map(id, buckets))  # an array that is listed twice is large both times
-        self._passing = [index for index, leaf in enumerate(tree.leaves) if id(leaf) in passed]
+        passed = set(map(id, buckets))
+        self._passing = [index for index, leaf in enumerate(leaves) if id(leaf) in passed]
         aggregates = buckets[: len(buckets) - len(self._passing)]
         self._aggregates = [(aggregate.shape, aggregate.dtype) for aggregate in aggregates]
 
