@@ -5,11 +5,6 @@ from numpy.typing import NDArray
 from towercore._kernels.survey import Survey
 from towercore._kernels.threads import Placement
 
-OPS: tuple[str, ...]
-
-def check_op(op: object) -> int: ...
-def as_weight(weight: object, name: str) -> float: ...
-
 @final
 class Reduction:
     def __init__(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from towercore._kernels.reduce import as_weight
+from towercore._kernels.operands import as_weight
 from towercore.distribute import _shards
 from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from towercore._kernels.arrays import as_integer
-from towercore._kernels.reduce import check_op
+from towercore._kernels.operands import check_op
 from towercore.devices._device import Device
 from towercore.devices._layout import cores_of
 from towercore.distribute import _collectives

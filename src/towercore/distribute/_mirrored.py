@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from towercore._kernels.reduce import as_weight
+from towercore._kernels.operands import as_weight
 from towercore._kernels.sync import Event
 from towercore._kernels.threads import default_threads
 from towercore.devices import _blas

@@ -10,7 +10,8 @@ import numpy as np
 
 from towercore._kernels.arrays import copy, copy_into
 from towercore._kernels.memory import empty
-from towercore._kernels.reduce import Reduction, as_weight, finish
+from towercore._kernels.operands import as_weight
+from towercore._kernels.reduce import Reduction, finish
 from towercore._kernels.sparse import IndexedSlices
 from towercore._kernels.survey import Survey, survey
 from towercore._kernels.threads import Placement
