@@ -103,6 +103,11 @@ def a_repeated_call_is_still_checked():
         with pytest.raises(tc.InvalidArgumentError, match=message):
             tc.mpi.all_reduce(tree, out=tree)
         assert all((leaf == 1).all() for leaf in tree)
+    like_reduce(lambda _: make(), "max")
+    with pytest.raises(tc.InvalidArgumentError, match="only a sum or a mean"):
+        tc.mpi.all_reduce(make(), "max", weight=1)
+    with pytest.raises(tc.InvalidArgumentError, match="finite real number"):
+        tc.mpi.all_reduce(make(), weight="1" if RANK == LAST else 1)
 
 
 @check

@@ -27,6 +27,7 @@ cdef extern from "drivers/plain.h" nogil:
 
 cdef extern from *:
     """
+    CYTHON_UNUSED
     static inline char *plain_data(PyObject *value, const void *dtype, int ndim,
                                    const npy_intp *shape, int flags) {
         PyArrayObject *array = (PyArrayObject *)value;
@@ -39,6 +40,7 @@ cdef extern from *:
         return PyArray_BYTES(array);
     }
     #define item_at(list, index) PyList_GET_ITEM(list, index)
+    CYTHON_UNUSED
     static inline void fetch_ahead(PyObject *list, Py_ssize_t index) {
         if (index + 48 < PyList_GET_SIZE(list)) {
             PyObject *far = item_at(list, index + 48), *near = item_at(list, index + 32);

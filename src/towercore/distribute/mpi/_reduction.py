@@ -20,7 +20,7 @@ from towercore.distribute._mismatch import ValuesMismatch
 from towercore.distribute.mpi._channel import Channel, digest_of
 from towercore.distribute.mpi._exchange import Pair, exchange
 from towercore.distribute.mpi._keys import plain_key
-from towercore.distribute.mpi._routine import Routine, recall, remember
+from towercore.distribute.mpi._routine import Routine, adds_exactly, recall, remember
 from towercore.distribute.mpi._signature import (
     Signature,
     all_arrays,
@@ -37,7 +37,6 @@ from towercore.packing import AggregateSmallTensorsPacker, Packer
 # Past 64 KiB, a leaf's own messages cost less than copying it into a bucket and out again.
 _DEFAULT_PACKER = AggregateSmallTensorsPacker(max_bytes=1 << 16, max_groups=1 << 16)
 
-_MAX_PLAIN_WEIGHT = 2.0**24  # whole weights up to this add up exactly, in any order
 _MAX_EXPONENT = 40  # past which the kernel rescales the weights of a mean
 
 
@@ -70,19 +69,20 @@ class RankReduction:
         records = None
         with channel.preparing(call):
             plain = self._survey(trees, placements, outs)
-            quick = plain and self._fill_quickly(plain, weights, outs is not None)
-        if plain and quick:
-            routine, pairs, amount = quick
-            records = channel.agree(call, routine.digest, amount)
+            routine = plain and recall(plain, self._op)
+            filled = plain and routine and routine.fill(plain, weights, outs is not None)
+        if plain and routine and filled:
+            pairs, weight = filled
+            records = channel.agree(call, routine.digest, weight)
             amounts = [record.amount for record in records if record.digest == routine.digest]
-            if len(amounts) == channel.size and sum(amounts) > 0:
+            if len(amounts) == channel.size and sum(amounts) > 0:  # NaN for fractional weights
                 self._exchange(pairs, sum(amounts), [amount != 0 for amount in amounts])
                 result = routine.deliver(pairs, plain, outs is not None)
                 return outs or [result]
         with channel.preparing(call):
             self._read(trees, weights, outs)
             digest = self._fill_buckets(self._weights)
-            if plain and not quick and not recall(plain, self._op) and not self._is_widened():
+            if plain and not routine and not self._is_widened():
                 remember(Routine(plain, self._op, self._own.digest, self._packer))
             gaps = self._gaps()
             if gaps and any(self._weights or ()):
@@ -145,25 +145,6 @@ class RankReduction:
         if outs is None:
             return survey(trees[0]) if _is_here(placements) else None
         return survey(trees[0]) if outs[0] is trees[0] else None
-
-    def _fill_quickly(
-        self, tree: Survey, weights: Any, in_place: bool
-    ) -> tuple[Routine, list[Pair], float] | None:
-        """A routine, its buckets and this rank's weight, or None."""
-        routine, weight = recall(tree, self._op), None
-        if routine is None:
-            return None
-        if weights is not None:
-            if type(weights) is not list or not routine.takes_weight:
-                return None
-            self._local(weights, True)  # checks them
-            weight = as_weight(weights[0], "weight")
-            if not (0 < weight <= _MAX_PLAIN_WEIGHT and weight.is_integer()):
-                return None
-        # Reducing one input into itself changes nothing, but checks that it can be written.
-        if in_place and not Reduction("prod", None, 1).run_surveyed([tree], [tree]):
-            return None
-        return routine, routine.fill(tree, weight, in_place), weight or 1
 
     def _local(self, weights: Any, partial: bool) -> Reduction:
         return Reduction(
@@ -252,8 +233,7 @@ class RankReduction:
         """This rank's total weight, or NaN if the ranks have to see each tower's."""
         if self._weights is None:
             return len(self._columns)
-        plain = all(0 <= w <= _MAX_PLAIN_WEIGHT and w.is_integer() for w in self._weights)
-        return sum(self._weights) if plain else math.nan
+        return sum(self._weights) if all(map(adds_exactly, self._weights)) else math.nan
 
     def _weigh(self, call: str) -> tuple[Any, float, list[bool]]:
         """This rank's weights, the divisor, and the ranks that count, as one process has them."""

@@ -9,11 +9,18 @@ from typing import Any
 from numpy.typing import NDArray
 
 from towercore._kernels.memory import empty
+from towercore._kernels.operands import as_weight
 from towercore._kernels.plans import PackInformation
 from towercore._kernels.reduce import Reduction
 from towercore._kernels.survey import Survey
 from towercore.distribute.mpi._exchange import Pair
+from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
+
+
+def adds_exactly(weight: float) -> bool:
+    """Whether the ranks' weights can be summed in any order, as those of rows can."""
+    return 0 <= weight <= 2.0**24 and weight.is_integer()
 
 
 class Routine:
@@ -24,7 +31,8 @@ class Routine:
         self.layout, self.structure = tree.layout, tree.structure
         # Integers and half types change their dtype on the way, unless they are sent as they are.
         dtypes = {leaf.dtype for leaf in tree.leaves}
-        self.takes_weight = all(dtype.kind in "fc" and dtype.itemsize > 2 for dtype in dtypes)
+        is_wide = all(dtype.kind in "fc" and dtype.itemsize > 2 for dtype in dtypes)
+        self._takes_weight = is_wide and op in ("sum", "mean")
         self._packer = packer
         leaves = [leaf.view() for leaf in tree.leaves]  # tells apart an array that is listed twice
         (buckets,), info = packer.pack([leaves])
@@ -34,8 +42,15 @@ class Routine:
         aggregates = buckets[: len(buckets) - len(self._passing)]
         self._aggregates = [(aggregate.shape, aggregate.dtype) for aggregate in aggregates]
 
-    def fill(self, tree: Survey, weight: float | None, in_place: bool) -> list[Pair]:
-        """The buckets to send, and where their sums go."""
+    def fill(self, tree: Survey, weights: Any, in_place: bool) -> tuple[list[Pair], float] | None:
+        """The buckets with their targets, and this rank's weight. None leaves the call, and any
+        error in it, to the general way."""
+        weight = None if weights is None else self._weight_of(weights)
+        # Reducing one input into itself changes nothing, but checks that it can be written.
+        if weight == 0 or (
+            in_place and not Reduction("prod", None, 1).run_surveyed([tree], [tree])
+        ):
+            return None
         sources: list[NDArray[Any]] = [empty(shape, dtype) for shape, dtype in self._aggregates]
         count, leaves = len(sources), tree.leaves
         if self._info is not None:
@@ -48,7 +63,17 @@ class Routine:
             passing = [empty(leaf.shape, leaf.dtype) for leaf in passing]
         elif not in_place:
             passing = sources[count:]
-        return list(zip(sources, sources[:count] + passing, strict=True))
+        return list(zip(sources, sources[:count] + passing, strict=True)), weight or 1
+
+    def _weight_of(self, weights: Any) -> float:
+        """0 for any that the short way does not take."""
+        if not self._takes_weight or type(weights) is not list or len(weights) != 1:
+            return 0
+        try:
+            weight = as_weight(weights[0], "weight")
+        except InvalidArgumentError:
+            return 0
+        return weight if adds_exactly(weight) else 0
 
     def deliver(self, pairs: list[Pair], tree: Survey, in_place: bool) -> Any:
         """The result, unless that is in place."""
