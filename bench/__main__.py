@@ -12,8 +12,8 @@ import traceback
 from bench import report, tables
 from bench.contest import Method, measure
 
-THOROUGH = Method(repeats=11, sample_seconds=0.02, row_seconds=2.0)
-BRISK = Method(repeats=5, sample_seconds=0.005, row_seconds=0.35)
+THOROUGH = Method(repeats=21, sample_seconds=0.02, row_seconds=10.0)
+BRISK = Method(repeats=9, sample_seconds=0.005, row_seconds=0.8)
 SMOKE = Method(repeats=1, sample_seconds=0.0, row_seconds=0.0)
 
 

@@ -201,6 +201,16 @@ _Static_assert((OUTER_A_SIZE + OUTER_COLS / PANEL_COLS * OUTER_PANEL_SIZE) * siz
                    TC_OUTER_SCRATCH_BYTES,
                "both packed blocks fit in the scratch");
 
+/* GCC would move a memcpy of this size in half vectors. */
+TC_INLINE void copy_strip(real *to, const real *from, const size_t width) {
+    if (width != PANEL_COLS) {
+        memcpy(to, from, width * sizeof(real));
+        return;
+    }
+    store(to, load(from));
+    store(to + LANES, load(from + LANES));
+}
+
 /* Writes rows[:count][offset : offset + cols] as strips of `width` columns, padded with zeros.
  * Eight rows go together, so that each line of a strip is written whole and reads overlap. */
 TC_INLINE void pack_strips(real *dst, size_t strip_size, const size_t width, char *const *rows,
@@ -217,7 +227,7 @@ TC_INLINE void pack_strips(real *dst, size_t strip_size, const size_t width, cha
         for (size_t col = 0; col < whole; col += width, to += strip_size) {
             TC_UNROLL
             for (size_t i = 0; i < BAND; i++)
-                memcpy(to + i * width, from[i] + col, width * sizeof(real));
+                copy_strip(to + i * width, from[i] + col, width);
         }
     }
     for (size_t i = 0; i < count; i++) {
