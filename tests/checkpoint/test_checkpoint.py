@@ -18,6 +18,7 @@ from support.layers import values
 
 import towercore as tc
 from towercore import nn
+from towercore.distribute import _context
 
 TOKENS = np.random.default_rng(0).integers(5, size=(4, 7))
 Cursor = collections.namedtuple("Cursor", "epoch row")
@@ -320,7 +321,11 @@ def test_a_file_system_that_cannot_sync_a_folder(path, monkeypatch):
 
 
 def test_losing_the_step_outside_the_scope_gives_a_warning(path, monkeypatch):
-    outside = contextvars.Context().run
+    def outside(function, *args):
+        context = contextvars.copy_context()  # which on free-threaded Python catches the warnings
+        context.run(_context._current.set, None)
+        return context.run(function, *args)
+
     default = outside(tc.current_strategy)
     monkeypatch.setattr(default, "_streams", default._streams)  # to have it put back
     model, grads = linear(), {"fit/bias": np.ones(2)}
