@@ -3,6 +3,10 @@ cimport numpy as cnp
 from towercore._kernels.library cimport tc_pages, tc_place
 
 
+cdef enum:
+    LINE_BYTES = 64
+
+
 cdef class Block:
     cdef tc_pages pages
     cdef char *data  # at the start of a cache line

@@ -28,7 +28,6 @@ cdef extern from "system/affinity.h" nogil:
 cdef enum:
     # From this size glibc may map and unmap each allocation, and so fault in every page.
     POOL_BYTES = 128 << 10
-    LINE_BYTES = 64
 
 
 @cython.final

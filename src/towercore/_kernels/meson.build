@@ -91,6 +91,7 @@ foreach name : [
   'memory',
   'operands',
   'pack',
+  'pack_general',
   'partition',
   'plain',
   'plans',

@@ -10,7 +10,7 @@ from towercore._kernels.arrays cimport (
     new_table, read, writable
 )
 from towercore._kernels.library cimport tc_current_team, tc_partition, tc_unpartition
-from towercore._kernels.memory cimport Allocator, Block, allocator_for, view_of
+from towercore._kernels.memory cimport LINE_BYTES, Allocator, Block, allocator_for, view_of
 from towercore._kernels.plain cimport TC_MAX_PLAIN_OPERANDS, tc_split_plain
 
 import numpy as np
@@ -22,7 +22,6 @@ cnp.import_array()
 cdef enum:
     MAX_PARTS = 1 << 20
     SMALL_BYTES = 64 << 10
-    LINE_BYTES = 64
     SURELY_FITS_BYTES = 64 << 20  # under this, the size of memory is not worth looking up
 
 

@@ -158,7 +158,8 @@ class InTowerContext(DistributionContext):
             context, run, outer = running
             local = context.tower_id - run.group.tower_ids[0]
             if (
-                (context is self or (context.strategy is self.strategy and context == self))
+                context.strategy is self.strategy
+                and context.tower_id == self.tower_id
                 and run.thread_ids[local] == threading.get_ident()
                 and local in run.running
             ):

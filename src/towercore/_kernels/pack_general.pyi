@@ -1,0 +1,1 @@
+"""Only other extension modules call this one."""
