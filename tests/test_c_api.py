@@ -4,13 +4,18 @@ The declarations here are those of the release, and must never follow a change t
 """
 
 import ctypes
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import CFUNCTYPE, POINTER, Structure, byref, c_double, c_int, c_size_t, c_void_p
 
 import ml_dtypes
 import numpy as np
 import pytest
+from threadpoolctl import ThreadpoolController, threadpool_limits
 
 import towercore as tc
+from towercore._kernels import threads
 
 OK, SHAPE_MISMATCH = 0, 2
 OPS = [np.sum, np.mean, np.min, np.max, np.prod]
@@ -142,3 +147,42 @@ def test_the_numbers_of_the_dtypes(api, dtype):
 def test_weights_and_divisor(api):
     options = {"weights": (c_double * 2)(1, 2), "divisor": 4}
     assert reduce(api, np.mean, np.float64, np.array([[2.0], [3.0]]), np.zeros(1), **options) == [2]
+
+
+Task = CFUNCTYPE(None, c_void_p, c_int, c_int)
+Run = CFUNCTYPE(None, c_void_p, Task, c_void_p, c_int)
+
+
+def test_a_callers_pool_may_run_the_shares_in_any_order_on_any_thread(api):
+    calls = []
+
+    @Run
+    def run(pool, task, job, num_shares):
+        calls.append((pool, num_shares))
+        with ThreadPoolExecutor(1) as other:
+            for share in reversed(range(num_shares)):
+                other.submit(task, job, share, num_shares).result(timeout=30)
+
+    value, flat = np.arange(1 << 18), np.zeros(1 << 18, int)
+    team = Team(3, run=ctypes.cast(run, c_void_p), pool=77)
+    with threadpool_limits(1):
+        assert api.pack(byref(team), 1, describe(value), None, 1, describe(flat)) == OK
+    assert calls == [(77, 3)]
+    assert np.array_equal(flat, value)
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or tc.get_num_threads() < 2 or not threads.openmp_version(),
+    reason="counts the threads that OpenMP allows",
+)
+def test_a_zeroed_team_stays_within_openmps_limit(api):
+    value, flat = np.arange(1 << 20), np.zeros(1 << 20, int)
+
+    def new_threads(limit):
+        before = set(os.listdir("/proc/self/task"))
+        with ThreadpoolController().select(internal_api="openmp").limit(limits=limit):
+            assert api.pack(byref(Team()), 1, describe(value), None, 1, describe(flat)) == OK
+        return len(set(os.listdir("/proc/self/task")) - before)
+
+    with ThreadPoolExecutor(1) as fresh:
+        assert list(fresh.map(new_threads, [1, 2], timeout=30)) == [0, 1]

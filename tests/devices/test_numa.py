@@ -108,8 +108,9 @@ def test_the_team_follows_its_device_and_first_touch_serves_a_container():
             with tc.device(device):
                 run_kernel()
                 assert len(thread_ids()) == 2
-                assert bindings() == {(frozenset(device.cpus), f"prefer:{device.node}")}
-            assert bindings() == outside
+                wait_for(lambda: bindings() == {(frozenset(device.cpus), f"prefer:{device.node}")})
+            run_kernel()
+            wait_for(lambda: bindings() == outside)
 
         refuse(errno.EPERM, "mbind", "set_mempolicy", "get_mempolicy")
         for device, other in zip(nodes, nodes[1:] + nodes[:1]):

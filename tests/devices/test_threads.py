@@ -9,13 +9,11 @@ from support.machines import run_python
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import towercore as tc
-from towercore._kernels import threads
 from towercore.devices._layout import usable_cores
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="asks Linux about threads"),
     pytest.mark.skipif(usable_cores() < 2, reason="needs two cores"),
-    pytest.mark.skipif(not threads.openmp_version(), reason="needs OpenMP"),
 ]
 
 
@@ -39,6 +37,45 @@ def test_bad_thread_counts(count):
 def test_threadpoolctl_limits_the_kernels():
     with threadpool_limits(1, "openmp"):
         assert tc.get_num_threads() == 1
+
+
+@pytest.mark.parametrize("before", ["", "import threadpoolctl"])
+def test_threadpoolctl_limits_only_the_calling_thread_and_only_for_a_while(before):
+    code = """
+        import sys
+        from concurrent.futures import ThreadPoolExecutor
+        from importlib.util import find_spec
+        assert find_spec("threadpoolctl")
+        import threadpoolctl
+        assert type(threadpoolctl.__loader__) is type(tc.__loader__)
+
+        with threadpoolctl.threadpool_limits(1):
+            tc.set_num_threads(5)
+            run_kernel()
+            assert tc.get_num_threads() == len(thread_ids()) == 1
+            assert ThreadPoolExecutor(1).submit(tc.get_num_threads).result() == 5
+            with threadpoolctl.threadpool_limits(3):
+                assert tc.get_num_threads() == 3
+            assert tc.get_num_threads() == 1
+        assert tc.get_num_threads() == 5
+        with threadpoolctl.threadpool_limits(1, "blas"):
+            assert tc.get_num_threads() == 5
+    """
+    run_python(code, before=before, OMP_NUM_THREADS="1")
+
+
+def test_the_count_follows_a_mask_that_widens_after_import():
+    before = "import os; full = os.sched_getaffinity(0); os.sched_setaffinity(0, {min(full)})"
+    code = f"""
+        assert tc.get_num_threads() == 1
+        os.sched_setaffinity(0, full)
+        assert tc.get_num_threads() == {tc.get_num_threads()}
+        run_kernel()
+        assert len(thread_ids()) > 1
+    """
+    if "OMP_NUM_THREADS" in os.environ:
+        pytest.skip("this process's count is not the default")
+    run_python(code, before=before)
 
 
 def test_the_default_obeys_a_quota():
@@ -98,11 +135,13 @@ def test_openmp_binding_variables_move_no_thread(name):
                 team_of_two = Placement((), -1, False, 2).bind()
                 run_kernel()
                 (member,) = thread_ids() - before
-                assert os.sched_getaffinity(0) == os.sched_getaffinity(member) == set(core.cpus)
+                assert os.sched_getaffinity(0) == set(core.cpus)
+                wait_for(lambda: os.sched_getaffinity(member) == set(core.cpus))
                 team_of_two.restore()
 
+        tc.set_num_threads(4)
         run_kernel()
-        assert all(os.sched_getaffinity(thread) == {mask} for thread in thread_ids())
+        wait_for(lambda: [os.sched_getaffinity(t) for t in settled_threads(4)] == [{mask}] * 4)
         ThreadPoolExecutor(1).submit(on_a_core).result()
         assert "shrunk" not in tc.device_report()
     """

@@ -44,6 +44,10 @@ def run(capsys):
     return run
 
 
+def test_it_names_the_instruction_set(run, text, isa):
+    assert f"instruction set {isa} " in run(text, *SMALL, "--steps=0")
+
+
 def test_one_two_and_three_towers_agree(run, text):
     losses = [held_out_loss(run(text, *SMALL, "--steps=20", f"--towers={n}")) for n in (1, 2, 3)]
     assert losses == pytest.approx([losses[0]] * 3, abs=1e-4)

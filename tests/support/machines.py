@@ -31,7 +31,7 @@ _SYSTEM_CALLS = {
 }
 
 _PRELUDE = """
-import errno, os, threading
+import errno, os, threading, time
 import numpy as np
 import towercore as tc
 
@@ -42,6 +42,25 @@ def run_kernel():
 
 def thread_ids():
     return {int(name) for name in os.listdir("/proc/self/task")}
+
+def wait_for(condition):
+    # A call does not wait for its workers, so they may start, move or end after it has returned.
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+def is_asleep(thread):
+    try:
+        with open(f"/proc/self/task/{thread}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0] == "S"
+    except OSError:
+        return False
+
+def settled_threads(count):
+    own = threading.get_native_id()
+    wait_for(lambda: len(ids := thread_ids()) == count and all(map(is_asleep, ids - {own})))
+    return thread_ids()
 """
 
 

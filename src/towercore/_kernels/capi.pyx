@@ -4,13 +4,13 @@ from cpython.pycapsule cimport PyCapsule_New
 
 from towercore cimport TC_API_VERSION, TC_CAPSULE_NAME, tc_api
 from towercore._kernels.library cimport (
-    tc_current_team, tc_pack, tc_partition, tc_reduce, tc_status_message, tc_unpack, tc_unpartition
+    tc_exported_team, tc_pack, tc_partition, tc_reduce, tc_status_message, tc_unpack, tc_unpartition
 )
 
 cdef tc_api api
 api.version = TC_API_VERSION
 api.status_message = tc_status_message
-api.current_team = tc_current_team
+api.current_team = tc_exported_team
 api.pack, api.unpack = tc_pack, tc_unpack
 api.partition, api.unpartition = tc_partition, tc_unpartition
 api.reduce = tc_reduce

@@ -19,6 +19,7 @@ cdef extern from "towercore.h" nogil:
 
 cdef extern from "drivers/team.h" nogil:
     tc_team tc_current_team()
+    tc_team tc_exported_team()
     void tc_set_current_team(tc_team team)
 
 cdef extern from "drivers/overlap.h" nogil:

@@ -4,18 +4,34 @@ kernel_includes = [include_directories('.'), public_includes]
 
 # Contraction would make results depend on the instruction set. The cells ask for FMA by name.
 kernel_args = ['-D_GNU_SOURCE', '-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math']
+# An instruction set's header that lacks a function or a setting must not compile.
+kernel_args += ['-Werror=implicit-function-declaration', '-Werror=undef']
 kernel_deps = [
   dependency('threads'),
   dependency('openmp', required: get_option('openmp')),
   cc.find_library('m', required: false),
 ]
 
-isas = {'baseline': ['-DTC_VECTOR_BYTES=16']}
+# Each instruction set's header in simd/isa, and the flags that let the compiler use it.
 if host_machine.cpu_family() == 'x86_64'
-  isas += {'avx2': ['-DTC_VECTOR_BYTES=32', '-mavx2', '-mfma', '-mf16c']}
+  avx2 = ['-mavx2', '-mfma', '-mf16c']
+  avx512 = ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']
+  if get_option('simde')
+    cc.has_header('simde/x86/avx512.h', required: true)
+    avx512 = ['-Wno-psabi']
+    kernel_args += '-DTC_SIMDE'
+  endif
+  isas = {'sse2': [], 'avx2': avx2, 'avx512': avx2 + avx512}
   # A processor without PREFETCHW takes it for a no-op.
-  kernel_args += ['-DTC_HAVE_AVX2', '-mprfchw']
+  kernel_args += ['-DTC_HAVE_AVX', '-mprfchw']
+elif host_machine.cpu_family() == 'aarch64'
+  isas = {'neon': []}
+else
+  isas = {'portable': []}
 endif
+
+# GCC's scheduler would gather a tile's prefetches into bursts, which costs a fifth of its speed.
+loop_args = kernel_args + cc.get_supported_arguments('-fno-schedule-insns2')
 
 loops = []
 foreach isa, flags : isas
@@ -26,7 +42,8 @@ foreach isa, flags : isas
     'simd/float64.c',
     'simd/reduce.c',
     'simd/table.c',
-    c_args: kernel_args + flags + ['-DTC_ISA=' + isa],
+    'simd/transpose.c',
+    c_args: loop_args + flags + ['-DTC_ISA_HEADER="isa/@0@.h"'.format(isa)],
     include_directories: kernel_includes,
     pic: true,
   )
@@ -35,6 +52,7 @@ endforeach
 # The extension modules share one copy, since it holds the pool and each thread's team.
 libtowercore = build_target(
   'towercore',
+  'drivers/lanes.c',
   'drivers/matmul.c',
   'drivers/overlap.c',
   'drivers/pack.c',
@@ -45,17 +63,20 @@ libtowercore = build_target(
   'drivers/reduce.c',
   'drivers/reduce_leaf.c',
   'drivers/reduce_rules.c',
+  'drivers/relay.c',
   'drivers/status.c',
+  'drivers/strided.c',
   'drivers/team.c',
   'drivers/training.c',
   'drivers/transfer.c',
   'simd/select.c',
   'system/affinity.c',
   'system/allocator.c',
+  'system/crew.c',
   'system/event.c',
-  'system/headroom.c',
   'system/meeting.c',
   'system/pool.c',
+  'system/region.c',
   target_type: with_python ? 'shared_library' : 'static_library',
   c_args: kernel_args + cc.get_supported_arguments('-fno-semantic-interposition'),
   dependencies: kernel_deps,

@@ -12,11 +12,10 @@ cdef extern from *:
 cdef extern from "system/event.h" nogil:
     ctypedef struct tc_event:
         pass
-    void tc_event_init(tc_event *event)
-    void tc_event_destroy(tc_event *event)
     unsigned tc_event_count(tc_event *event)
     void tc_event_post(tc_event *event)
     bint tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double timeout)
+    bint tc_yield()
     void tc_join_queue(double spin_seconds)
     void tc_leave_queue()
 
@@ -37,12 +36,6 @@ cdef class Event:
     """A counter to wait on. Read `count`, check your condition, and then `wait` with that count."""
 
     cdef tc_event event
-
-    def __cinit__(self):
-        tc_event_init(&self.event)
-
-    def __dealloc__(self):
-        tc_event_destroy(&self.event)
 
     @property
     def count(self):
@@ -111,6 +104,14 @@ cdef class Meeting:
 
     def abort(self):
         tc_meeting_abort(self.meeting)
+
+
+def yield_core():
+    """Let another thread have this core. False if that would give away a whole time slice."""
+    cdef bint yielded
+    with nogil:
+        yielded = tc_yield()
+    return yielded
 
 
 def set_attributes(list assignments not None):

@@ -30,13 +30,25 @@ cdef extern from "drivers/team.h" nogil:
         size_t products_per_thread
         size_t stream_bytes
     tc_thresholds tc_tuning
-    void tc_team_settle()
-    int tc_team_shares(const tc_team *team, size_t work, size_t work_per_thread)
+    int tc_team_size(const tc_team *team)
+    tc_team tc_own_team(int num_threads, int num_cpus, const int *cpus)
     int tc_default_threads()
     void tc_request_threads(int requested)
     void tc_set_quota(int quota)
-    void tc_forbid_openmp_here()
+    void tc_limit_threads(int limit)
+    int tc_thread_limit()
+
+cdef extern from "system/region.h" nogil:
     int tc_openmp_version()
+
+cdef extern from "drivers/denormals.h" nogil:
+    unsigned long tc_float_mode()
+
+cdef extern from "<fenv.h>" nogil:
+    ctypedef struct fenv_t:
+        pass
+    int fegetenv(fenv_t *)
+    int fesetenv(const fenv_t *)
 
 cdef extern from "simd/loops.h" nogil:
     const char *active_name "tc_active->isa"
@@ -75,7 +87,7 @@ cdef class Placement:
     def __cinit__(self, cpus, int node, bint strict, int num_threads):
         self.place.node = node
         self.place.strict = strict
-        self.team.num_threads = num_threads
+        self.team = tc_own_team(num_threads, 0, NULL)
         if len(cpus):
             self.cpus = np.array(cpus, np.intc)
             self.place.num_cpus = self.team.num_cpus = <int>len(cpus)
@@ -145,9 +157,26 @@ cdef class Binding:
             tc_set_policy(&self.policy)
         if self.has_mask and tc_get_affinity(&current) == 0:
             move_to(&self.mask, &current)
-        tc_team_settle()
         if self.allocator is not None:
             PyDataMem_SetHandler(self.allocator)
+
+
+def float_mode():
+    """A number that changes with this thread's rounding, and its flushing of subnormal numbers."""
+    return tc_float_mode()
+
+
+@cython.final
+cdef class FloatEnvironment:
+    """Those settings as they are now, for another thread to `adopt`."""
+
+    cdef fenv_t environment
+
+    def __cinit__(self):
+        fegetenv(&self.environment)
+
+    def adopt(self):
+        fesetenv(&self.environment)
 
 
 def unpinned_mask():
@@ -173,13 +202,20 @@ def current_node():
 
 
 def default_threads():
+    """The least of this thread's mask, the quota and OMP_NUM_THREADS."""
     return tc_default_threads()
+
+
+def unscoped_threads():
+    """The size that the calling thread's team would have outside any placement."""
+    cdef tc_team team = tc_own_team(0, 0, NULL)
+    return tc_team_size(&team)
 
 
 def team_threads():
     """The size of the calling thread's team."""
     cdef tc_team team = tc_current_team()
-    return tc_team_shares(&team, <size_t>-1, 1)
+    return tc_team_size(&team)
 
 
 def request_threads(int requested):
@@ -190,8 +226,13 @@ def set_quota(int cores):
     tc_set_quota(cores)
 
 
-def forbid_openmp_here():
-    tc_forbid_openmp_here()
+def limit_threads(int limit):
+    """Cap the calling thread's teams. 0 lifts the cap."""
+    tc_limit_threads(limit)
+
+
+def thread_limit():
+    return tc_thread_limit()
 
 
 def openmp_version():

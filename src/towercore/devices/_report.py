@@ -28,12 +28,10 @@ def _notes() -> list[str]:
         notes.append(
             f"{binding[0]} is set, and this process has CPUs {format_list(cpus)} of its parent's "
             f"{format_list(inherited)}: another library's OpenMP may have shrunk the affinity "
-            "mask. Import towercore first, or unset the variable."
+            "mask. Unset the variable, or restore the mask after your imports."
         )
     if memory_node(np.ones(1)) is None:
         notes.append("The system does not say where pages lie, so memory_node returns None.")
-    if not threads.openmp_version():
-        notes.append("This build has no OpenMP, so each kernel call runs on one thread.")
     return notes
 
 
@@ -91,7 +89,7 @@ def device_report() -> str:
         found = [
             f"{lib['prefix']} {lib['version'] or ''}".strip() + f" ({lib['num_threads']} threads)"
             for lib in facts["libraries"]
-            if lib["user_api"] == api
+            if lib["user_api"] == api and lib["internal_api"] != "towercore"
         ]
         return ", ".join(found) or "no library found"
 

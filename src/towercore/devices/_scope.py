@@ -8,6 +8,7 @@ from typing import Any
 
 from towercore._kernels.threads import Binding
 from towercore.devices._device import Device, find
+from towercore.devices._libraries import prepare_thread
 from towercore.devices._spec import DeviceSpec, OpSpecification
 from towercore.errors import ContextError, InvalidArgumentError
 
@@ -101,7 +102,11 @@ class device:
         target, labels = _resolve(self._name, outer, labels)
         if self._function is not None:
             functions += (self._function,)
-        binding = None if target is None or target is outer else target._placement.bind()
+        binding = None
+        if target is not None and target is not outer:
+            if target._cpus:
+                prepare_thread()
+            binding = target._placement.bind()
         frames.append((target, labels, functions, binding, self))
         return target
 

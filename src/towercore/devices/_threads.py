@@ -1,7 +1,11 @@
 """How many threads the kernels use."""
 
+from types import ModuleType
+from typing import ClassVar
+
 from towercore._kernels import threads
 from towercore._kernels.arrays import as_integer
+from towercore.devices import _imports
 from towercore.devices._machine import topology
 from towercore.errors import InvalidArgumentError
 
@@ -39,3 +43,31 @@ def set_num_threads(count: int | None) -> None:
     if count is not None and not 1 <= (count := as_integer(count, "count")) <= _MAX_THREADS:
         raise InvalidArgumentError(f"expected from 1 to {_MAX_THREADS} threads, got {count}")
     threads.request_threads(count or 0)
+
+
+class _Default(int):
+    """The count that threadpoolctl sees on a thread with no limit. Setting it lifts the limit."""
+
+
+def _register_with(threadpoolctl: ModuleType) -> None:
+    """Give threadpoolctl a limit of towercore's own, since PyTorch too changes OpenMP's."""
+
+    class TowercoreController(threadpoolctl.LibController):  # type: ignore[name-defined, misc]
+        user_api, internal_api = "openmp", "towercore"
+        filename_prefixes: ClassVar = ("libtowercore",)
+        check_symbols: ClassVar = ("tc_limit_threads",)
+
+        def get_num_threads(self) -> int:
+            return threads.thread_limit() or _Default(threads.default_threads())
+
+        def set_num_threads(self, count: int) -> None:
+            lifts = isinstance(count, _Default)
+            threads.limit_threads(0 if lifts else max(1, min(count, _MAX_THREADS)))
+
+        def get_version(self) -> None:
+            return None
+
+    threadpoolctl.register(TowercoreController)
+
+
+_imports.after_import("threadpoolctl", _register_with)

@@ -11,7 +11,7 @@ from typing import Any
 
 from towercore._kernels import threads
 from towercore._kernels.sync import Event
-from towercore.devices import _scope
+from towercore.devices import _libraries, _scope
 from towercore.devices._device import Device
 
 SPIN_SECONDS = 200e-6
@@ -26,8 +26,9 @@ _IDLE_SECONDS = 1.0  # after which a pipeline's spare worker ends
 class Worker:
     """A daemon thread, bound to a device once, that runs jobs in order. Jobs must not raise.
 
-    `num_threads`, unless 0, sizes its kernels' team. `retire` is asked after each idle second
-    whether the thread should end.
+    `num_threads`, unless 0, sizes its kernels' team and other libraries'. `retire` is asked after
+    each idle second whether the thread should end. Jobs follow their submitter's floating-point
+    mode.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Worker:
     ) -> None:
         self._jobs: collections.deque[Callable[[], object] | None] = collections.deque()
         self._event = Event()
+        self._float_mode = threads.float_mode()  # which a new thread inherits
         # An empty context, where free-threaded Python would hand on the creator's for good.
         self.thread = threading.Thread(
             target=contextvars.Context().run,
@@ -50,6 +52,9 @@ class Worker:
         self.thread.start()
 
     def submit(self, job: Callable[[], object] | None) -> None:
+        if self._float_mode != threads.float_mode():
+            self._float_mode = threads.float_mode()
+            self._jobs.append(threads.FloatEnvironment().adopt)
         self._jobs.append(job)
         self._event.post()
 
@@ -69,6 +74,8 @@ class Worker:
         with contextlib.nullcontext() if device is None else _scope.device(device):
             if num_threads:
                 threads.Placement((), -1, False, num_threads).bind()
+            own = 0 if device is None else device._threads or len(device.cpus)
+            _libraries.confine_thread(num_threads or own or 1)
             while True:
                 seen = event.count
                 if jobs:
@@ -122,6 +129,7 @@ def run_stages(
 
     def call(index: int) -> None:
         threads.place_new_arrays()
+        _libraries.prepare_thread()
         results[index] = stages[index][1]()
 
     def run(index: int, context: contextvars.Context, worker: Worker, spare: list[Worker]) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 
 from towercore._kernels.operands import as_weight
 from towercore._kernels.sync import Event
-from towercore._kernels.threads import default_threads
-from towercore.devices import _blas
+from towercore._kernels.threads import unscoped_threads
+from towercore.devices import _libraries
 from towercore.devices._device import Device
 from towercore.devices._layout import tower_devices, usable_cores
 from towercore.devices._worker import SPIN_SECONDS, Worker
@@ -44,7 +44,7 @@ class _Crew:
         """A worker for each tower, started if need be."""
         for local, device in enumerate(self._devices if None in self.workers else ()):
             if self.workers[local] is None:
-                share = 0 if device.cpus else max(1, default_threads() // len(self._devices))
+                share = 0 if device.cpus else max(1, unscoped_threads() // len(self._devices))
                 name = f"towercore-tower-{self._tower_ids[local]}"
                 self.workers[local] = Worker(device, name, share, self.spin_seconds)
         return self.workers  # type: ignore[return-value]
@@ -85,6 +85,10 @@ class ThreadedStrategy(DistributionStrategy):
         weakref.finalize(self, self._crew.close)
 
     def _run_towers(self, tower: Callable[[int], Any]) -> list[Any]:
+        def prepared(local: int) -> Any:
+            _libraries.prepare_thread()
+            return tower(local)
+
         crew = self._crew
         with crew.lock:
             if crew.busy or crew.closed:
@@ -93,14 +97,14 @@ class ThreadedStrategy(DistributionStrategy):
             workers = crew.staffed()
             run = Run(self._group, crew.event, crew.spin_seconds, crew.cores, self._sequential)
             contexts = tower_contexts(self, run)
-            _blas.limit_blas()
+            _libraries.limit_blas()
             try:
                 try:
                     crew.busy = True
                     for local, worker in enumerate(workers):
                         worker.submit(
                             functools.partial(
-                                run.run_tower, local, contexts[local].run, tower, local
+                                run.run_tower, local, contexts[local].run, prepared, local
                             )
                         )
                     run.wait(self._timeout)
@@ -109,7 +113,7 @@ class ThreadedStrategy(DistributionStrategy):
                 run.conclude()
             finally:
                 crew.busy = False
-                _blas.release_blas()
+                _libraries.release_blas()
                 if run.running:  # stuck in user code, so the next call needs other threads
                     run.fail(TowerTimeoutError("the call was abandoned"))
                     crew.dismiss(list(run.running.copy()))

@@ -17,7 +17,7 @@ from towercore._kernels.sparse import working_dtype
 from towercore._kernels.sync import Event, set_attributes
 from towercore._kernels.threads import place_new_arrays
 from towercore._kernels.trees import flatten, map_leaves
-from towercore.devices import _blas, simulated_devices
+from towercore.devices import _libraries, simulated_devices
 from towercore.devices._device import Device
 from towercore.distribute import _collectives, _context, _shards
 from towercore.distribute._context import CrossTowerContext, refuse_in_tower
@@ -85,12 +85,12 @@ class DistributionStrategy:
     def scope(self) -> Iterator[Self]:
         """Make this the current strategy, and hold NumPy's BLAS to one thread."""
         refuse_in_tower("scope")
-        _blas.limit_blas()
+        _libraries.limit_blas()
         try:
             with CrossTowerContext(self).scope():
                 yield self
         finally:
-            _blas.release_blas()
+            _libraries.release_blas()
 
     def close(self) -> None:
         """End the strategy's threads, if it has any."""

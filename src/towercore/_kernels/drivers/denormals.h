@@ -1,10 +1,13 @@
 /* Arithmetic on subnormal numbers can be tens of times slower, and a recurrent state that decays
- * passes through them. These switch them to zero for the calling thread, and back. */
+ * passes through them. These switch them to zero for the calling thread, and back.
+ * tc_float_mode gives that setting and the rounding mode, as a number to compare. */
 #ifndef TC_DENORMALS_H
 #define TC_DENORMALS_H
 
 #ifdef __SSE2__
 #include <xmmintrin.h>
+
+static inline unsigned long tc_float_mode(void) { return _mm_getcsr() & ~_MM_EXCEPT_MASK; }
 
 static inline unsigned long tc_flush_denormals(void) {
     unsigned before = _mm_getcsr();
@@ -20,14 +23,22 @@ static inline void tc_restore_denormals(unsigned long before) {
     __asm__ volatile("msr fpcr, %0" : : "r"(before) : "memory");
 }
 
+static inline unsigned long tc_float_mode(void) {
+    unsigned long mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+
 static inline unsigned long tc_flush_denormals(void) {
-    unsigned long before;
-    __asm__ volatile("mrs %0, fpcr" : "=r"(before));
+    unsigned long before = tc_float_mode();
     tc_restore_denormals(before | 1ul << 24); /* FZ */
     return before;
 }
 
 #else
+#include <fenv.h>
+
+static inline unsigned long tc_float_mode(void) { return (unsigned long)fegetround(); }
 
 static inline unsigned long tc_flush_denormals(void) { return 0; }
 

@@ -5,27 +5,39 @@
 #include "denormals.h"
 #include "team.h"
 
+/* Each chunk reads the whole of the other operand, which this many rows or columns pay for. */
+#define CHUNK_ROWS 96
+#define CHUNK_COLS 256
+
 size_t tc_panel_cols(size_t itemsize) { return tc_real(itemsize)->panel_cols; }
+
+/* How many chunks to cut `extent` into, of which none should be under `least`. A few for each share
+ * let a thread that is late or slow leave some to the others. */
+static size_t count_chunks(tc_shares shares, size_t extent, size_t least) {
+    const size_t count = (size_t)shares.count;
+    return count == 1 ? 1 : count * TC_MAX(1, TC_MIN(8, extent / least / count));
+}
+
+/* Where a chunk of `cols` starts, in whole pairs of panels. */
+static size_t panel_start(const tc_real_loops *loops, size_t cols, size_t chunk, size_t chunks) {
+    const size_t unit =
+        cols >= 4 * loops->panel_cols * chunks ? 2 * loops->panel_cols : loops->panel_cols;
+    return TC_MIN(cols, tc_share_start(tc_ceil_div(cols, unit), chunk, chunks) * unit);
+}
 
 typedef struct pack_job {
     const tc_real_loops *loops;
     char *panels;
     const char *matrix;
     ptrdiff_t row, col;
-    size_t depth, cols;
+    size_t depth, cols, chunks;
 } pack_job;
 
-/* Where a share of `cols` starts, in whole panels. */
-static size_t panel_start(const tc_real_loops *loops, size_t cols, int share, int num_shares) {
-    size_t panels = tc_ceil_div(cols, loops->panel_cols);
-    return TC_MIN(cols,
-                  tc_share_start(panels, (size_t)share, (size_t)num_shares) * loops->panel_cols);
-}
-
-static void pack_share(void *argument, int share, int num_shares) {
+static void pack_chunk(const void *argument, size_t chunk, int share) {
     const pack_job *j = argument;
-    size_t first = panel_start(j->loops, j->cols, share, num_shares);
-    size_t cols = panel_start(j->loops, j->cols, share + 1, num_shares) - first;
+    size_t first = panel_start(j->loops, j->cols, chunk, j->chunks);
+    size_t cols = panel_start(j->loops, j->cols, chunk + 1, j->chunks) - first;
+    (void)share;
     if (cols)
         j->loops->pack(j->panels + first * j->depth * j->loops->itemsize,
                        j->matrix + (ptrdiff_t)first * j->col, j->row, j->col, j->depth, cols);
@@ -33,9 +45,10 @@ static void pack_share(void *argument, int share, int num_shares) {
 
 void tc_pack_matrix(const tc_team *team, size_t itemsize, void *panels, const char *matrix,
                     ptrdiff_t row, ptrdiff_t col, size_t depth, size_t cols) {
-    pack_job job = {tc_real(itemsize), panels, matrix, row, col, depth, cols};
-    int shares = tc_team_shares(team, depth * cols * itemsize, tc_tuning.bytes_per_thread);
-    tc_team_run(team, shares, pack_share, &job);
+    tc_shares shares = tc_share_out(team, depth * cols * itemsize, tc_tuning.bytes_per_thread);
+    pack_job job = {
+        tc_real(itemsize), panels, matrix, row, col, depth, cols, count_chunks(shares, cols, 128)};
+    tc_run_chunks(shares, job.chunks, pack_chunk, &job);
 }
 
 /* Lists the active rows of two sequences; those of the second start at `steps * batch`. */
@@ -57,20 +70,24 @@ static char **list_rows(const tc_rows *rows, tc_sequence a, tc_sequence b, size_
 typedef struct product_job {
     const tc_rows *rows;
     tc_product product;
+    bool by_rows;
+    size_t chunks;
 } product_job;
 
-static void product_share(void *argument, int share, int num_shares) {
+static void product_chunk(const void *argument, size_t chunk, int share) {
     const product_job *j = argument;
     const tc_real_loops *loops = tc_real(j->rows->itemsize);
     tc_product p = j->product;
-    if (p.rows >= p.cols || p.rows >= 96 * (size_t)num_shares) {
-        size_t first = tc_share_start(p.rows, (size_t)share, (size_t)num_shares);
-        p.rows = tc_share_start(p.rows, (size_t)share + 1, (size_t)num_shares) - first;
+    (void)share;
+    if (j->by_rows) {
+        size_t first = tc_share_start(p.rows, chunk, j->chunks);
+        p.rows = tc_share_start(p.rows, chunk + 1, j->chunks) - first;
         p.a += first;
         p.c += first;
+        p.upcoming = p.panels;
     } else {
-        p.c_offset = panel_start(loops, p.cols, share, num_shares);
-        p.cols = panel_start(loops, p.cols, share + 1, num_shares) - p.c_offset;
+        p.c_offset = panel_start(loops, p.cols, chunk, j->chunks);
+        p.cols = panel_start(loops, p.cols, chunk + 1, j->chunks) - p.c_offset;
         p.panels = (const char *)p.panels + p.c_offset * p.depth * loops->itemsize;
         p.bias = p.bias ? (const char *)p.bias + p.c_offset * loops->itemsize : NULL;
     }
@@ -86,6 +103,8 @@ tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, siz
     char **list = list_rows(rows, a, c, &count);
     if (!list)
         return TC_NO_MEMORY;
+    tc_shares shares = tc_share_out(team, count * depth * cols, tc_tuning.products_per_thread);
+    const bool by_rows = count >= cols || count >= CHUNK_ROWS * (size_t)shares.count;
     product_job job = {rows,
                        {.a = list,
                         .c = list + rows->steps * rows->batch,
@@ -94,9 +113,11 @@ tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, siz
                         .cols = cols,
                         .panels = panels,
                         .panel_depth = depth,
-                        .bias = bias}};
-    int shares = tc_team_shares(team, count * depth * cols, tc_tuning.products_per_thread);
-    tc_team_run(team, shares, product_share, &job);
+                        .bias = bias},
+                       by_rows,
+                       by_rows ? count_chunks(shares, count, CHUNK_ROWS)
+                               : count_chunks(shares, cols, CHUNK_COLS)};
+    tc_run_chunks(shares, job.chunks, product_chunk, &job);
     free(list);
     return TC_OK;
 }
@@ -104,21 +125,22 @@ tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, siz
 typedef struct outer_job {
     const tc_rows *rows;
     tc_outer_sum sum;
+    size_t chunks;
 } outer_job;
 
-static void outer_share(void *argument, int share, int num_shares) {
+static void outer_chunk(const void *argument, size_t chunk, int share) {
     const outer_job *j = argument;
     const tc_real_loops *loops = tc_real(j->rows->itemsize);
     tc_outer_sum s = j->sum;
     s.scratch = (char *)s.scratch + (size_t)share * TC_OUTER_SCRATCH_BYTES;
     if (s.rows > s.cols) {
-        s.a_offset = tc_share_start(s.rows, (size_t)share, (size_t)num_shares);
-        s.rows = tc_share_start(s.rows, (size_t)share + 1, (size_t)num_shares) - s.a_offset;
+        s.a_offset = tc_share_start(s.rows, chunk, j->chunks);
+        s.rows = tc_share_start(s.rows, chunk + 1, j->chunks) - s.a_offset;
         s.c += s.a_offset * s.c_row_bytes;
-        s.b_sums = share ? NULL : s.b_sums;
+        s.b_sums = chunk ? NULL : s.b_sums;
     } else {
-        s.b_offset = panel_start(loops, s.cols, share, num_shares);
-        s.cols = panel_start(loops, s.cols, share + 1, num_shares) - s.b_offset;
+        s.b_offset = panel_start(loops, s.cols, chunk, j->chunks);
+        s.cols = panel_start(loops, s.cols, chunk + 1, j->chunks) - s.b_offset;
         s.c += s.b_offset * loops->itemsize;
         s.b_sums = s.b_sums ? (char *)s.b_sums + s.b_offset * loops->itemsize : NULL;
     }
@@ -133,14 +155,15 @@ tc_status tc_outer_sums(const tc_team *team, const tc_rows *rows, tc_sequence a,
                         bool accumulate, const tc_place *place) {
     size_t count;
     char **list = list_rows(rows, a, b, &count);
-    int shares = tc_team_shares(team, count * a_cols * b_cols, tc_tuning.products_per_thread);
-    tc_pages scratch = tc_pool_take((size_t)shares * TC_OUTER_SCRATCH_BYTES, place);
+    tc_shares shares = tc_share_out(team, count * a_cols * b_cols, tc_tuning.products_per_thread);
+    tc_pages scratch = tc_pool_take((size_t)shares.count * TC_OUTER_SCRATCH_BYTES, place);
     tc_status status = list && scratch.data ? TC_OK : TC_NO_MEMORY;
     if (status == TC_OK) {
         outer_job job = {rows,
                          {list, list + rows->steps * rows->batch, 0, 0, count, a_cols, b_cols, c,
-                          c_row_bytes, b_sums, scratch.data, accumulate}};
-        tc_team_run(team, shares, outer_share, &job);
+                          c_row_bytes, b_sums, scratch.data, accumulate},
+                         count_chunks(shares, TC_MAX(a_cols, b_cols), CHUNK_COLS)};
+        tc_run_chunks(shares, job.chunks, outer_chunk, &job);
     }
     if (scratch.data)
         tc_pool_give(scratch);

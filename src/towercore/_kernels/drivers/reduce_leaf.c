@@ -1,75 +1,98 @@
 #include "reduce_leaf.h"
 
+#include <stdlib.h>
 #include <string.h>
 
-/* A tile of each input, and one for each level of the tree, stay in L1. */
+#include "strided.h"
+
+/* A tile of each input, and one for each level of the tree, stay in L1. They are on the stack,
+ * which may be small, so with many inputs the tiles shrink. */
 #define TILE_BYTES 4096
-#define TREE_LEVELS 17
-_Static_assert(TC_MAX_INPUTS <= 1 << (TREE_LEVELS - 1), "a buffer for each level");
+#define STACK_BYTES (4 * TILE_BYTES)
+/* A strided tile takes longer to describe, and a transposed one needs long runs in two directions.
+ * Such tiles are larger, and come from the heap if it has room. */
+#define STRIDED_TILE_BYTES (16 << 10)
+#define TRANSPOSED_TILE_BYTES (64 << 10)
 
 typedef struct dim {
-    size_t extent, index;
-    int axis; /* whose stride it has; -1 for none */
+    size_t origin, extent; /* of the box that is walked */
+    size_t step;           /* the length of a whole tile */
+    size_t index, count;   /* where this tile starts, and its length */
+    int axis;              /* whose stride it has */
 } dim;
 
-/* A walk over a leaf, in tiles of its last two dimensions. */
+/* A walk over a leaf in tiles, which are boxes in C order. */
 typedef struct walk {
     const tc_leaf *leaf;
-    bool flat; /* everything is contiguous, aligned and native, so only `start` and `cols` count */
-    size_t start, rows, cols;
+    size_t span; /* the number of inputs, rounded up to a power of two */
+    bool flat;   /* everything is contiguous, aligned and native, so a tile is just a range */
+    size_t start, values; /* of the tile */
+    char *buffers;        /* one for conversions, and one for each level of the tree */
+    size_t num_buffers, tile_bytes;
     int ndim;
-    dim dims[TC_MAX_DIMS + 2];
+    dim dims[TC_MAX_DIMS];
     ptrdiff_t c_order[TC_MAX_DIMS]; /* strides in values */
-    _Alignas(TC_LINE_BYTES) char staging[TILE_BYTES], levels[TREE_LEVELS][TILE_BYTES];
 } walk;
+
+static char *level_buffer(const walk *w, int level) {
+    return w->buffers + (size_t)(level + 1) * w->tile_bytes;
+}
 
 static bool takes_part(const tc_leaf *leaf, size_t input) {
     return leaf->inputs[input].ndim >= 0 && (!leaf->weights || leaf->weights[input] != 0);
 }
 
 static ptrdiff_t stride(const walk *w, const tc_array *a, int axis) {
-    return axis < 0 ? 0 : a->strides ? a->strides[axis] : w->c_order[axis] * (ptrdiff_t)a->itemsize;
+    return a->strides ? a->strides[axis] : w->c_order[axis] * (ptrdiff_t)a->itemsize;
 }
 
-/* Describes a copy of the tile from `a` to `buffer`. Returns whether it can be used where it is. */
-static bool locate(const walk *w, const tc_array *a, size_t alignment, char *buffer, tc_block *b) {
-    const char *corner = a->data;
-    for (int d = 0; d < w->ndim; d++)
-        corner += (ptrdiff_t)w->dims[d].index * stride(w, a, w->dims[d].axis);
-    ptrdiff_t size = (ptrdiff_t)a->itemsize, row_bytes = size * (ptrdiff_t)w->cols;
-    ptrdiff_t row = stride(w, a, w->dims[w->ndim - 2].axis);
-    ptrdiff_t col = w->cols == 1 ? size : stride(w, a, w->dims[w->ndim - 1].axis);
-    if (col == size) /* each row is one run */
-        *b = (tc_block){buffer,        corner, 0, row_bytes, 0, row, 1, w->rows, (size_t)row_bytes,
-                        a->swap_bytes, false};
-    else
-        *b = (tc_block){buffer,  corner,  row_bytes,   size,          row,  col,
-                        w->rows, w->cols, a->itemsize, a->swap_bytes, false};
-    return col == size && (w->rows == 1 || row == row_bytes) && !a->swap_bytes &&
-           !((uintptr_t)corner & (alignment - 1));
+/* Finds the tile's corner in `a`. Returns whether the tile lies there as it would in a buffer. */
+static bool locate(const walk *w, const tc_array *a, size_t alignment, char **corner) {
+    *corner = a->data;
+    if (w->flat) {
+        *corner += w->start * a->itemsize;
+        return true;
+    }
+    bool contiguous = true;
+    ptrdiff_t step = (ptrdiff_t)a->itemsize;
+    for (int i = w->ndim - 1; i >= 0; step *= (ptrdiff_t)w->dims[i--].count) {
+        const dim *d = w->dims + i;
+        *corner += (ptrdiff_t)d->index * stride(w, a, d->axis);
+        contiguous &= d->count == 1 || stride(w, a, d->axis) == step;
+    }
+    return contiguous && !a->swap_bytes && !((uintptr_t)*corner & (alignment - 1));
+}
+
+/* Copies the tile from `a` to a buffer, or if `storing`, the other way. */
+static void copy_tile(const walk *w, const tc_array *a, char *dst, const char *src, bool storing) {
+    tc_strided copy;
+    tc_begin_strided(&copy, dst, src, a->itemsize, a->swap_bytes, storing && w->leaf->stream);
+    copy.ndim = w->ndim;
+    ptrdiff_t step = (ptrdiff_t)a->itemsize;
+    for (int d = w->ndim - 1; d >= 0; step *= (ptrdiff_t)w->dims[d--].count) {
+        const ptrdiff_t own = stride(w, a, w->dims[d].axis), count = (ptrdiff_t)w->dims[d].count;
+        copy.axes[d] = storing ? (tc_axis){count, own, step} : (tc_axis){count, step, own};
+    }
+    tc_copy_strided(&copy, 0, 1, 1);
 }
 
 /* The tile of one input, widened and weighted: in place if possible, and otherwise in `buffer`. */
-static const char *load(walk *w, size_t input, char *buffer) {
+static const char *load(const walk *w, size_t input, char *buffer) {
     const tc_leaf *leaf = w->leaf;
     const tc_array *a = leaf->inputs + input;
     bool widen = leaf->input != leaf->work;
-    const char *values;
-    tc_block b;
-    if (w->flat) {
-        values = (const char *)a->data + w->start * a->itemsize;
-    } else if (locate(w, a, leaf->input->alignment, widen ? w->staging : buffer, &b)) {
-        values = b.src;
-    } else {
-        tc_active->copy->block(&b);
-        values = b.dst;
+    char *values;
+    if (!locate(w, a, leaf->input->alignment, &values)) {
+        char *copy = widen ? w->buffers : buffer;
+        copy_tile(w, a, copy, values, false);
+        values = copy;
     }
     if (widen) {
-        leaf->input->widen(buffer, values, w->rows * w->cols);
+        leaf->input->widen(buffer, values, w->values);
         values = buffer;
     }
     if (leaf->weights && leaf->weights[input] != 1) {
-        leaf->work->scale(buffer, values, leaf->weights[input], w->rows * w->cols);
+        leaf->work->scale(buffer, values, leaf->weights[input], w->values);
         values = buffer;
     }
     return values;
@@ -77,48 +100,39 @@ static const char *load(walk *w, size_t input, char *buffer) {
 
 /* Reduces the inputs [first, first + span), where span is a power of two; NULL if none takes part.
  * Only the last operation writes to `target`, once every input has been read. */
-static const char *subtree(walk *w, size_t first, size_t span, int level, char *target) {
+static const char *subtree(const walk *w, size_t first, size_t span, int level, char *target) {
     if (first >= w->leaf->num_inputs)
         return NULL;
     if (span == 1)
-        return takes_part(w->leaf, first) ? load(w, first, w->levels[level]) : NULL;
-    const char *left = subtree(w, first, span / 2, level, w->levels[level]);
+        return takes_part(w->leaf, first) ? load(w, first, level_buffer(w, level)) : NULL;
+    const char *left = subtree(w, first, span / 2, level, level_buffer(w, level));
     level += left != NULL;
-    const char *right = subtree(w, first + span / 2, span / 2, level, w->levels[level]);
+    const char *right = subtree(w, first + span / 2, span / 2, level, level_buffer(w, level));
     if (!left || !right)
         return left ? left : right;
-    w->leaf->combine(target, left, right, w->rows * w->cols);
+    w->leaf->combine(target, left, right, w->values);
     return target;
 }
 
 static void store(const walk *w, const tc_array *a, const char *result) {
-    tc_block b;
     char *to;
-    if (w->flat) {
-        to = (char *)a->data + w->start * a->itemsize;
-    } else if (locate(w, a, 1, (char *)result, &b)) {
-        to = (char *)b.src;
-    } else {
-        if (b.src == result) /* an input's own memory, which only the same view can share */
-            return;
-        tc_active->copy->block(&(tc_block){(char *)b.src, result, b.src_row, b.src_col, b.dst_row,
-                                           b.dst_col, b.rows, b.cols, b.size, b.swap_bytes, false});
+    const bool contiguous = locate(w, a, 1, &to);
+    if (to == result) /* it was written in place, or is an input's memory in the same view */
         return;
-    }
-    if (to != result)
-        tc_active->copy->run(to, result, w->rows * w->cols * a->itemsize, w->leaf->stream);
+    if (contiguous)
+        tc_active->copy->run(to, result, w->values * a->itemsize, w->leaf->stream);
+    else
+        copy_tile(w, a, to, result, true);
 }
 
-static void reduce_tile(walk *w, size_t span) {
+static void reduce_tile(const walk *w) {
     const tc_leaf *leaf = w->leaf;
-    const size_t n = w->rows * w->cols;
+    const size_t n = w->values;
     const bool narrow = leaf->output != leaf->work;
-    char *target = w->levels[0];
-    char *rounded = w->staging;
-    if (w->flat && !leaf->stream)
-        *(narrow ? &rounded : &target) =
-            (char *)leaf->outputs->data + w->start * leaf->outputs->itemsize;
-    const char *result = subtree(w, 0, span, 0, target);
+    char *target = level_buffer(w, 0), *rounded = w->buffers, *output;
+    if (!leaf->stream && locate(w, leaf->outputs, leaf->output->alignment, &output))
+        *(narrow ? &rounded : &target) = output;
+    const char *result = subtree(w, 0, w->span, 0, target);
     if (!result) {
         result = memset(target, 0, n * leaf->work->itemsize);
     } else if (leaf->divisor != 1) {
@@ -164,79 +178,114 @@ static bool continues(const walk *w, dim outer, dim inner) {
  */
 static void order_dims(walk *w) {
     const tc_array *out = w->leaf->outputs;
-    dim sorted[TC_MAX_DIMS];
+    dim *dims = w->dims;
     int count = 0;
     tc_fill_strides(w->c_order, NULL, out->ndim, out->shape, 1);
     for (int axis = 0; axis < out->ndim; axis++) {
         if (out->shape[axis] == 1)
             continue;
         int at = count++;
-        for (; at && tc_abs(stride(w, out, sorted[at - 1].axis)) < tc_abs(stride(w, out, axis));
-             at--)
-            sorted[at] = sorted[at - 1];
-        sorted[at] = (dim){(size_t)out->shape[axis], 0, axis};
+        for (; at && tc_abs(stride(w, out, dims[at - 1].axis)) < tc_abs(stride(w, out, axis)); at--)
+            dims[at] = dims[at - 1];
+        dims[at] = (dim){.extent = (size_t)out->shape[axis], .axis = axis};
     }
-    w->dims[0] = w->dims[1] = (dim){1, 0, -1};
-    w->ndim = count ? 1 : 2;
-    for (int d = 0; d < count; d++) {
-        dim *last = &w->dims[w->ndim - 1];
-        if (d && continues(w, *last, sorted[d]))
-            *last = (dim){last->extent * sorted[d].extent, 0, sorted[d].axis};
+    w->ndim = count > 0;
+    for (int d = 1; d < count; d++) {
+        dim *last = &dims[w->ndim - 1];
+        if (continues(w, *last, dims[d]))
+            *last = (dim){.extent = last->extent * dims[d].extent, .axis = dims[d].axis};
         else
-            w->dims[w->ndim++] = sorted[d];
+            dims[w->ndim++] = dims[d];
     }
 }
 
-/* If some operand runs fastest along another dimension, makes that the rows and returns true. */
-static bool find_transpose(walk *w) {
-    int last = w->ndim - 1;
+/* A bit for each dimension along which some operand runs fastest, of those that a tile does not yet
+ * cover whole. */
+static uint64_t fastest_dims(const walk *w) {
+    uint64_t found = 0;
     for (size_t i = 0; i < w->leaf->num_outputs + w->leaf->num_inputs; i++) {
         const tc_array *a = operand(w->leaf, i);
-        int fastest = last;
-        for (int d = 1; a && d < last; d++) {
-            ptrdiff_t step = tc_abs(stride(w, a, w->dims[d].axis));
-            if (step && step < tc_abs(stride(w, a, w->dims[fastest].axis)))
-                fastest = d;
+        ptrdiff_t least = PTRDIFF_MAX;
+        uint64_t bit = 0;
+        for (int d = w->ndim - 1; a && d >= 0; d--) {
+            const ptrdiff_t step = tc_abs(stride(w, a, w->dims[d].axis));
+            if (step && step < least && w->dims[d].step < w->dims[d].extent)
+                least = step, bit = (uint64_t)1 << d;
         }
-        if (fastest != last) {
-            dim rows = w->dims[fastest];
-            w->dims[fastest] = w->dims[last - 1];
-            w->dims[last - 1] = rows;
-            return true;
-        }
+        found |= bit;
     }
-    return false;
+    return found;
 }
 
-static void walk_strided(walk *w, size_t span, size_t begin, size_t end, size_t total) {
-    order_dims(w);
-    size_t values = TILE_BYTES / w->leaf->work->itemsize;
-    bool transposed = find_transpose(w);
-    dim *rows = &w->dims[w->ndim - 2], *cols = rows + 1;
-    size_t tile_cols =
-        TC_MIN(cols->extent, transposed ? values / TC_MIN(rows->extent, 32) : values);
-    size_t tile_rows = TC_MIN(rows->extent, values / tile_cols);
-    size_t across = tc_ceil_div(cols->extent, tile_cols),
-           down = tc_ceil_div(rows->extent, tile_rows);
-    size_t num_tiles = w->leaf->count / cols->extent / rows->extent * across * down;
-    size_t last = tc_slice_at(end, total, num_tiles);
+/* Doubles the tile in each operand's fastest direction in turn, so that all are read in long runs.
+ */
+static void shape_tiles(walk *w, size_t most) {
+    const bool fits = w->leaf->count <= most;
+    for (int d = 0; d < w->ndim; d++)
+        w->dims[d].step = fits ? w->dims[d].extent : 1;
+    for (size_t values = 1, before = 0; !fits && values != before;) {
+        const uint64_t fastest = fastest_dims(w);
+        before = values;
+        for (int d = w->ndim - 1; d >= 0; d--) {
+            dim *grown = w->dims + d;
+            if (fastest >> d & 1) {
+                values /= grown->step;
+                grown->step = TC_MIN(TC_MIN(2 * grown->step, grown->extent), most / values);
+                values *= grown->step;
+            }
+        }
+    }
+}
+
+/* All threads must cut a leaf into the same tiles. So one whose buffers are too small for them cuts
+ * each again. */
+static void walk_box(walk *w, size_t tile_bytes, size_t begin, size_t end, size_t total) {
+    shape_tiles(w, tile_bytes / w->leaf->work->itemsize);
+    size_t num_tiles = 1;
+    for (int d = 0; d < w->ndim; d++)
+        num_tiles *= tc_ceil_div(w->dims[d].extent, w->dims[d].step);
+    const size_t last = tc_slice_at(end, total, num_tiles);
     for (size_t tile = tc_slice_at(begin, total, num_tiles); tile < last; tile++) {
-        cols->index = tile % across * tile_cols;
-        rows->index = tile / across % down * tile_rows;
-        size_t rest = tile / across / down;
-        for (int d = w->ndim - 3; d > 0; rest /= w->dims[d--].extent)
-            w->dims[d].index = rest % w->dims[d].extent;
-        w->cols = TC_MIN(tile_cols, cols->extent - cols->index);
-        w->rows = TC_MIN(tile_rows, rows->extent - rows->index);
-        reduce_tile(w, span);
+        size_t rest = tile;
+        w->values = 1;
+        for (int i = w->ndim - 1; i >= 0; i--) {
+            dim *d = w->dims + i;
+            const size_t tiles = tc_ceil_div(d->extent, d->step), at = rest % tiles * d->step;
+            d->index = d->origin + at;
+            d->count = TC_MIN(d->step, d->extent - at);
+            w->values *= d->count;
+            rest /= tiles;
+        }
+        if (tile_bytes <= w->tile_bytes) {
+            reduce_tile(w);
+            continue;
+        }
+        walk inner = *w;
+        for (dim *d = inner.dims; d < inner.dims + inner.ndim; d++)
+            d->origin = d->index, d->extent = d->count;
+        walk_box(&inner, inner.tile_bytes, 0, 1, 1);
     }
 }
 
-static void walk_flat(walk *w, size_t span, size_t begin, size_t end, size_t total) {
+static void walk_strided(walk *w, size_t begin, size_t end, size_t total) {
+    order_dims(w);
+    size_t tile_bytes = w->tile_bytes;
+    char *heap = NULL;
+    if (w->leaf->count * w->leaf->work->itemsize > tile_bytes) {
+        const uint64_t fastest = fastest_dims(w);
+        tile_bytes = fastest & (fastest - 1) ? TRANSPOSED_TILE_BYTES : STRIDED_TILE_BYTES;
+        if ((heap = aligned_alloc(TC_LINE_BYTES, w->num_buffers * tile_bytes)))
+            w->buffers = heap, w->tile_bytes = tile_bytes;
+    }
+    walk_box(w, tile_bytes, begin, end, total);
+    free(heap);
+}
+
+static void walk_flat(walk *w, size_t begin, size_t end, size_t total) {
     const tc_leaf *leaf = w->leaf;
     const int shift = __builtin_ctzl(leaf->output->itemsize);
     /* Tiles are whole cache lines of the first output, and the same for any number of threads. */
-    size_t step = TILE_BYTES >> __builtin_ctzl(leaf->work->itemsize);
+    size_t step = w->tile_bytes >> __builtin_ctzl(leaf->work->itemsize);
     size_t first = 0, last = leaf->count;
     size_t lead =
         leaf->count <= step ? 0 : ((uintptr_t)leaf->outputs->data % TC_LINE_BYTES) >> shift;
@@ -247,20 +296,23 @@ static void walk_flat(walk *w, size_t span, size_t begin, size_t end, size_t tot
     } else {
         last += lead;
     }
-    w->rows = 1;
     for (size_t at = first; at < last; at += step) {
         w->start = TC_MAX(at, lead) - lead;
-        w->cols = TC_MIN(at + step - lead, leaf->count) - w->start;
-        reduce_tile(w, span);
+        w->values = TC_MIN(at + step - lead, leaf->count) - w->start;
+        reduce_tile(w);
     }
 }
 
 void tc_reduce_leaf(const tc_leaf *leaf, size_t begin, size_t end, size_t total) {
+    _Alignas(TC_LINE_BYTES) char buffers[STACK_BYTES];
     walk w;
-    size_t span = 1;
-    while (span < leaf->num_inputs)
-        span *= 2;
     w.leaf = leaf;
     w.flat = is_flat(leaf);
-    (w.flat ? walk_flat : walk_strided)(&w, span, begin, end, total);
+    w.buffers = buffers;
+    w.num_buffers = 2;
+    for (w.span = 1; w.span < leaf->num_inputs; w.span *= 2)
+        w.num_buffers++;
+    for (w.tile_bytes = TILE_BYTES; w.num_buffers * w.tile_bytes > STACK_BYTES;)
+        w.tile_bytes /= 2;
+    (w.flat ? walk_flat : walk_strided)(&w, begin, end, total);
 }

@@ -1,204 +1,170 @@
 #include "team.h"
 
-#include <limits.h>
-#include <pthread.h>
-#include <stdatomic.h>
+#include <fenv.h>
 #include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "simd/loops.h"
-#include "system/affinity.h"
-#include "system/headroom.h"
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
+#include "system/region.h"
 
 tc_thresholds tc_tuning = {
     .bytes_per_thread = 192 << 10, .products_per_thread = 1 << 18, .stream_bytes = 12 << 20};
 
+static char own_mark; /* stands in the unused `pool` of towercore's own teams */
+static int omp_num_threads, omp_thread_limit;
 static atomic_int requested_threads, quota_cores;
-static _Thread_local tc_team current;
+static _Thread_local int thread_limit;
+static _Thread_local tc_team current = {.pool = &own_mark};
+
+static int count_in(const char *variable) {
+    const char *text = getenv(variable);
+    long count = text ? strtol(text, NULL, 10) : 0;
+    return (int)TC_MAX(0, TC_MIN(count, TC_MAX_THREADS));
+}
+
+__attribute__((constructor)) static void read_environment(void) {
+    omp_num_threads = count_in("OMP_NUM_THREADS");
+    omp_thread_limit = count_in("OMP_THREAD_LIMIT");
+}
+
+tc_team tc_own_team(int num_threads, int num_cpus, const int *cpus) {
+    return (tc_team){num_threads, num_cpus, cpus, NULL, &own_mark};
+}
 
 tc_team tc_current_team(void) { return current; }
 
 void tc_set_current_team(tc_team team) { current = team; }
 
-void tc_set_quota(int quota) { atomic_store(&quota_cores, quota); }
-
-#ifdef _OPENMP
-
-typedef struct binding {
-    tc_cpu_mask mask;
-    tc_memory_policy policy;
-} binding;
-
-/* What a thread knows of the OpenMP threads that it leads. */
-static _Thread_local struct {
-    int size;
-    bool forbidden;
-    size_t binding_hash;
-} led;
-
-/* OpenMP's limit at load and at tc_request_threads. Any other value was set by threadpoolctl. */
-static int initial_limit;
-static atomic_int limit_at_request;
-
-void tc_forbid_openmp_here(void) { led.forbidden = true; }
-
-int tc_openmp_version(void) { return _OPENMP; }
-
-void tc_request_threads(int requested) {
-    atomic_store(&limit_at_request, omp_get_max_threads());
-    atomic_store(&requested_threads, requested);
+tc_team tc_exported_team(void) {
+    tc_team team = current;
+    team.pool = team.run ? team.pool : NULL;
+    return team;
 }
-
-#ifndef KMP_VERSION_MAJOR
-/* A child of fork has none of libgomp's threads, but would wait for them. So end them first; the
- * parent starts new ones when it next needs them. LLVM's runtime looks after this itself. */
-static _Thread_local bool ended_before_fork;
-
-static void before_fork(void) {
-    ended_before_fork = !led.forbidden && omp_pause_resource_all(omp_pause_soft) == 0;
-    if (ended_before_fork)
-        led.size = 0;
-}
-
-static void in_child(void) { led.forbidden = !ended_before_fork; }
-#endif
-
-__attribute__((constructor)) static void start_up(void) {
-    initial_limit = omp_get_max_threads();
-#ifndef KMP_VERSION_MAJOR
-    pthread_atfork(before_fork, NULL, in_child);
-#endif
-}
-
-static int thread_limit(int num_cpus) {
-    int requested = atomic_load(&requested_threads), quota = atomic_load(&quota_cores);
-    int limit = omp_get_max_threads();
-    if (requested) {
-        bool lowered = limit != initial_limit && limit != atomic_load(&limit_at_request);
-        limit = lowered ? TC_MIN(limit, requested) : requested;
-        return num_cpus ? TC_MIN(limit, num_cpus) : limit;
-    }
-    limit = TC_MIN(limit, quota ? quota : INT_MAX);
-    num_cpus = num_cpus ? num_cpus : tc_count_usable_cpus();
-    return TC_MIN(limit, num_cpus);
-}
-
-static size_t read_binding(binding *b, const tc_team *team) {
-    if (team && team->num_cpus)
-        tc_mask_of(&b->mask, team->cpus, team->num_cpus);
-    else
-        tc_get_affinity(&b->mask);
-    if (!tc_policy_in_use() || tc_get_policy(&b->policy) != 0)
-        b->policy = (tc_memory_policy){.mode = -1};
-    size_t hash = (size_t)b->policy.mode * 2 + 1;
-    for (size_t i = 0; i < TC_MAX_CPUS / TC_WORD_BITS; i++) {
-        unsigned long nodes = i < TC_MAX_NODES / TC_WORD_BITS ? b->policy.nodes[i] : 0;
-        if (b->mask.words[i] | nodes) {
-            const unsigned long words[] = {i, b->mask.words[i], nodes};
-            for (size_t j = 0; j < 3; j++) {
-                hash = (hash ^ words[j]) * (size_t)0x9e3779b97f4a7c15u;
-                hash ^= hash >> 29;
-            }
-        }
-    }
-    return hash;
-}
-
-static void adopt(const binding *b, size_t hash) {
-    static _Thread_local size_t adopted;
-    if (adopted == hash)
-        return;
-    adopted = hash;
-    tc_set_affinity(&b->mask);
-    if (b->policy.mode >= 0)
-        tc_set_policy(&b->policy);
-}
-
-static void run_region(const binding *b, size_t hash, int size, int num_shares, tc_task task,
-                       void *job) {
-    /* Under OMP_PROC_BIND, a thread's first region moves it to the first place. */
-    tc_cpu_mask own;
-    bool restore = omp_get_proc_bind() != omp_proc_bind_false && tc_get_affinity(&own) == 0;
-    led.size = size;
-    led.binding_hash = hash;
-#pragma omp parallel num_threads(size)
-    {
-        int member = omp_get_thread_num(), count = TC_MIN(num_shares, omp_get_num_threads());
-        if (member)
-            adopt(b, hash);
-        else if (restore)
-            tc_set_affinity(&own);
-        if (member < count)
-            task(job, member, count);
-    }
-}
-
-static bool run_openmp(const tc_team *team, int num_shares, tc_task task, void *job) {
-    if (led.forbidden || omp_in_parallel())
-        return false;
-    /* Always the whole team, of which some may idle: libgomp ends the threads that a smaller
-     * region leaves out. It also ends the process if it cannot start one, so try that first. */
-    int size = team->num_threads > 0 ? team->num_threads : thread_limit(team->num_cpus);
-    int have = TC_MAX(led.size, 1);
-    if (size > have)
-        size = have + tc_thread_headroom(size - have);
-    if (size < 2)
-        return false;
-    binding b;
-    size_t hash = read_binding(&b, team);
-    run_region(&b, hash, size, num_shares, task, job);
-    return true;
-}
-
-void tc_team_settle(void) {
-    if (led.size < 2 || led.forbidden || omp_in_parallel())
-        return;
-    binding b;
-    size_t hash = read_binding(&b, NULL);
-    if (hash != led.binding_hash)
-        run_region(&b, hash, led.size, 0, NULL, NULL);
-}
-
-#else
-
-void tc_forbid_openmp_here(void) {}
-
-int tc_openmp_version(void) { return 0; }
 
 void tc_request_threads(int requested) { atomic_store(&requested_threads, requested); }
 
-void tc_team_settle(void) {}
+void tc_set_quota(int quota) { atomic_store(&quota_cores, quota); }
 
-static int thread_limit(int num_cpus) {
-    (void)num_cpus;
-    return 1;
+void tc_limit_threads(int limit) { thread_limit = limit; }
+
+int tc_thread_limit(void) { return thread_limit; }
+
+static int capped(int count, int limit) { return limit > 0 ? TC_MIN(count, limit) : count; }
+
+static int default_for(const tc_cpu_mask *mask) {
+    return capped(capped(tc_count_cpus(mask), atomic_load(&quota_cores)), omp_num_threads);
 }
 
-#endif
-
-int tc_default_threads(void) { return thread_limit(0); }
-
-int tc_team_shares(const tc_team *team, size_t work, size_t work_per_thread) {
-    size_t useful = work / work_per_thread;
-    if (!team || useful < 2)
-        return 1;
-    int size = team->num_threads > 0 ? team->num_threads : thread_limit(team->num_cpus);
-    return (int)TC_MIN((size_t)size, useful);
+int tc_default_threads(void) {
+    tc_cpu_mask mask;
+    tc_get_affinity(&mask);
+    return default_for(&mask);
 }
 
-void tc_team_run(const tc_team *team, int num_shares, tc_task task, void *job) {
-    if (num_shares > 1 && team->run) {
-        team->run(team->pool, task, job, num_shares);
+/* Also writes the CPUs on which the team runs. */
+static int size_of(const tc_team *team, tc_cpu_mask *mask) {
+    const int wanted = TC_MAX(team->num_threads, 0), requested = atomic_load(&requested_threads);
+    if (team->run && wanted)
+        return wanted;
+    if (team->num_cpus > 0)
+        tc_mask_of(mask, team->cpus, team->num_cpus);
+    else
+        tc_get_affinity(mask);
+    int size = wanted ? wanted : requested ? capped(requested, team->num_cpus) : default_for(mask);
+    if (team->pool != &own_mark)
+        size = capped(size, tc_openmp_limit(wanted || requested ? size : 0));
+    return capped(capped(capped(size, thread_limit), omp_thread_limit), TC_MAX_THREADS);
+}
+
+int tc_team_size(const tc_team *team) {
+    tc_cpu_mask mask;
+    return size_of(team, &mask);
+}
+
+tc_shares tc_share_out(const tc_team *team, size_t work, size_t work_per_thread) {
+    const size_t grains = work / work_per_thread;
+    tc_shares shares = {1, team, NULL};
+    if (!team || grains < 2 || team->num_threads == 1)
+        return shares;
+    if (!team->run &&
+        !((shares.crew = tc_own_crew()) && tc_crew_is_worthwhile(shares.crew, grains)))
+        return shares;
+    tc_cpu_mask mask;
+    const size_t size = (size_t)size_of(team, &mask);
+    shares.count = (int)TC_MIN(size, grains);
+    if (shares.crew)
+        shares.count = tc_crew_choose(shares.crew, shares.count, grains, &mask);
+    return shares;
+}
+
+typedef struct moded_job {
+    tc_task task;
+    void *job;
+    fenv_t mode;
+} moded_job;
+
+/* Rounding, and the flushing of subnormal numbers, are settings of each thread. */
+static void run_in_mode(void *argument, int share, int num_shares) {
+    const moded_job *j = argument;
+    fenv_t own;
+    fegetenv(&own);
+    fesetenv(&j->mode);
+    j->task(j->job, share, num_shares);
+    fesetenv(&own);
+}
+
+void tc_run_shares(tc_shares shares, tc_task task, void *job) {
+    moded_job moded = {.task = task, .job = job};
+    if (shares.count > 1) {
+        fegetenv(&moded.mode);
+        task = run_in_mode;
+        job = &moded;
+    }
+    if (shares.crew)
+        tc_crew_run(shares.crew, task, job, shares.count);
+    else if (shares.count > 1)
+        shares.team->run(shares.team->pool, task, job, shares.count);
+    else
+        task(job, 0, 1);
+}
+
+#define MAX_QUEUES 32
+
+typedef struct chunked_job {
+    tc_chunk_task task;
+    const void *job;
+    size_t num_chunks, num_queues;
+    struct {
+        _Alignas(TC_LINE_BYTES) atomic_size_t taken;
+    } queues[MAX_QUEUES];
+} chunked_job;
+
+/* A thread starts with its own queue, so that its core finds the same bytes in its cache next time.
+ * Then it takes what is left of the others. */
+static void claim_chunks(void *argument, int share, int num_shares) {
+    chunked_job *j = argument;
+    (void)num_shares;
+    for (size_t turn = 0; turn < j->num_queues; turn++) {
+        const size_t queue = ((size_t)share + turn) % j->num_queues;
+        const size_t first = tc_share_start(j->num_chunks, queue, j->num_queues);
+        const size_t count = tc_share_start(j->num_chunks, queue + 1, j->num_queues) - first;
+        atomic_size_t *taken = &j->queues[queue].taken;
+        for (size_t i; atomic_load(taken) < count && (i = atomic_fetch_add(taken, 1)) < count;)
+            j->task(j->job, first + i, share);
+    }
+}
+
+void tc_run_chunks(tc_shares shares, size_t num_chunks, tc_chunk_task task, const void *job) {
+    if (shares.count == 1 && !shares.crew) {
+        for (size_t chunk = 0; chunk < num_chunks; chunk++)
+            task(job, chunk, 0);
         return;
     }
-#ifdef _OPENMP
-    if (num_shares > 1 && run_openmp(team, num_shares, task, job))
-        return;
-#endif
-    task(job, 0, 1);
+    chunked_job j;
+    j.task = task;
+    j.job = job;
+    j.num_chunks = num_chunks;
+    j.num_queues = (size_t)TC_MIN(shares.count, MAX_QUEUES);
+    for (size_t queue = 0; queue < j.num_queues; queue++)
+        atomic_init(&j.queues[queue].taken, 0);
+    tc_run_shares(shares, claim_chunks, &j);
 }

@@ -1,10 +1,11 @@
-/* Decides how many threads a job gets, and runs it on them. No other file uses OpenMP. */
+/* Decides how many threads a job gets, and runs it on them. */
 #ifndef TC_TEAM_H
 #define TC_TEAM_H
 
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "system/crew.h"
 #include "towercore.h"
 
 /* Where the drivers change method. Tests shrink these, so that tiny inputs take every path. */
@@ -16,36 +17,45 @@ typedef struct tc_thresholds {
 
 extern tc_thresholds tc_tuning;
 
-/* The number of shares for `work`, of which a thread should have `work_per_thread` at least. */
-int tc_team_shares(const tc_team *team, size_t work, size_t work_per_thread);
+/* How one job is shared out. It must be run next, by the thread that made it, which may
+ * first lower `count`. */
+typedef struct tc_shares {
+    int count;
+    const tc_team *team;
+    tc_crew *crew; /* NULL if the team has its own pool, or the job is too small to ask */
+} tc_shares;
 
-/* Calls task(job, share, n) for each share of n, where n <= num_shares. Unless the team has its own
- * `run`, all n are running at once. */
-void tc_team_run(const tc_team *team, int num_shares, tc_task task, void *job);
+/* Shares out `work`, of which a thread should have `work_per_thread` at least. */
+tc_shares tc_share_out(const tc_team *team, size_t work, size_t work_per_thread);
 
-/* Gives this thread's idle OpenMP threads its own binding again, since other libraries share them.
- */
-void tc_team_settle(void);
+/* Calls task(job, share, count) for each share, in the caller's floating-point mode. Shares may run
+ * one after another, so none may wait for work that another has not begun. */
+void tc_run_shares(tc_shares shares, tc_task task, void *job);
+
+/* Calls `task` for each chunk. No two chunks with the same `share` run at once. */
+typedef void (*tc_chunk_task)(const void *job, size_t chunk, int share);
+void tc_run_chunks(tc_shares shares, size_t num_chunks, tc_chunk_task task, const void *job);
+
+/* The most threads that a job gets from `team`. */
+int tc_team_size(const tc_team *team);
+
+/* A team that follows only towercore's settings. One that a C caller fills in also follows
+ * OpenMP's, which PyTorch and others change for their own ends. */
+tc_team tc_own_team(int num_threads, int num_cpus, const int *cpus);
 
 /* The calling thread's team. It is only stored here; drivers use the team that they are handed. */
 tc_team tc_current_team(void);
 void tc_set_current_team(tc_team team);
+/* The same team, as a C caller would fill it in. */
+tc_team tc_exported_team(void);
 
-/* The size of a team that names neither a thread count nor CPUs. */
+/* The least of the calling thread's mask, the quota and OMP_NUM_THREADS. */
 int tc_default_threads(void);
-/* 0 for no such limit. `requested` replaces the default; `quota` is the cgroup's, in cores. */
+/* In these, 0 is no such setting. `requested` replaces the default, `quota` is the cgroup's in
+ * cores, and `limit` caps the calling thread's teams. */
 void tc_request_threads(int requested);
 void tc_set_quota(int quota);
-
-/* Says that the calling thread may have lost OpenMP threads in a fork, and must never use them. */
-void tc_forbid_openmp_here(void);
-
-/* The date of the OpenMP specification, as yyyymm; 0 in a build without it. */
-int tc_openmp_version(void);
-
-/* The start of share `share` when `total` is cut into `num_shares` even ones. */
-static inline size_t tc_share_start(size_t total, size_t share, size_t num_shares) {
-    return total / num_shares * share + total % num_shares * share / num_shares;
-}
+void tc_limit_threads(int limit);
+int tc_thread_limit(void);
 
 #endif

@@ -52,26 +52,25 @@ typedef struct squares_job {
     const tc_real_loops *loops;
     const char *values;
     size_t count;
-    double sums[NUM_PIECES];
+    double *sums;
 } squares_job;
 
-static void squares_share(void *job, int share, int num_shares) {
-    squares_job *j = job;
-    size_t end = tc_share_start(NUM_PIECES, (size_t)share + 1, (size_t)num_shares);
-    for (size_t i = tc_share_start(NUM_PIECES, (size_t)share, (size_t)num_shares); i < end; i++) {
-        size_t first = tc_share_start(j->count, i, NUM_PIECES);
-        j->sums[i] = j->loops->sum_squares(j->values + first * j->loops->itemsize,
-                                           tc_share_start(j->count, i + 1, NUM_PIECES) - first);
-    }
+static void squares_piece(const void *job, size_t piece, int share) {
+    const squares_job *j = job;
+    const size_t first = tc_share_start(j->count, piece, NUM_PIECES);
+    (void)share;
+    j->sums[piece] = j->loops->sum_squares(j->values + first * j->loops->itemsize,
+                                           tc_share_start(j->count, piece + 1, NUM_PIECES) - first);
 }
 
 double tc_sum_squares(const tc_team *team, size_t itemsize, const void *values, size_t count) {
-    squares_job job = {tc_real(itemsize), values, count, {0}};
-    int shares = tc_team_shares(team, count * itemsize, tc_tuning.bytes_per_thread);
-    tc_team_run(team, shares, squares_share, &job);
+    double sums[NUM_PIECES];
+    squares_job job = {tc_real(itemsize), values, count, sums};
+    tc_run_chunks(tc_share_out(team, count * itemsize, tc_tuning.bytes_per_thread), NUM_PIECES,
+                  squares_piece, &job);
     double total = 0;
     for (size_t i = 0; i < NUM_PIECES; i++)
-        total += job.sums[i];
+        total += sums[i];
     return total;
 }
 

@@ -1,39 +1,24 @@
-/* Loops that move bytes: runs, strided blocks, transposes and narrow columns. */
-#include "vector.h"
+/* Loops that move bytes: runs, strided blocks and narrow columns. */
+#include "move.h"
 
 #define MAX_SHUFFLED_PARTS 8
 /* Small enough that reads and streaming stores alternate within the reach of the prefetcher. */
 #define STAGE_BYTES 2048
 #define PREFETCH_BYTES 2048
 
-#ifdef __clang__
-#define SHUFFLE(type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(type, a, b, ...) __builtin_shuffle(a, b, (type){__VA_ARGS__})
-#endif
-
 typedef struct shuffles {
     void (*split)(char *const *parts, char *whole, size_t n, size_t count);
     void (*join)(char *const *parts, char *whole, size_t n, size_t count);
     void (*move)(char *dst, ptrdiff_t dst_step, const char *src, ptrdiff_t src_step, size_t n);
-    void (*transpose)(char *dst, ptrdiff_t dst_row, const char *src, ptrdiff_t src_row, size_t n);
 } shuffles;
 
 #define BITS 8
-#define ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
-#define ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 #include "shuffles_typed.h"
 #define BITS 16
-#define ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
-#define ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
 #include "shuffles_typed.h"
 #define BITS 32
-#define ZIP_LOW 0, 4, 1, 5
-#define ZIP_HIGH 2, 6, 3, 7
 #include "shuffles_typed.h"
 #define BITS 64
-#define ZIP_LOW 0, 2
-#define ZIP_HIGH 1, 3
 #include "shuffles_typed.h"
 
 static const shuffles *shuffles_for(size_t size) {
@@ -46,10 +31,9 @@ static bool can_shuffle(size_t size, size_t num_parts) {
     return shuffles_for(size) && ((num_parts >= 2 && num_parts <= 4) || num_parts == 8);
 }
 
-/* A prefetch past the end of an array is harmless, but forming its pointer in C is not. */
-TC_INLINE void prefetch(const char *start, ptrdiff_t offset, size_t bytes) {
+TC_INLINE void prefetch(const char *start, size_t offset, size_t bytes) {
     for (size_t i = 0; i < bytes; i += TC_LINE_BYTES)
-        __builtin_prefetch((const void *)((uintptr_t)start + (uintptr_t)offset + i));
+        __builtin_prefetch(tc_ahead(start, (ptrdiff_t)(offset + i)));
 }
 
 /* Partial lines get ordinary stores: a line written both ways is flushed twice. */
@@ -63,16 +47,13 @@ static void stream_run(char *dst, const char *src, size_t bytes) {
         memcpy(dst + done, src + done, bytes - done);
 }
 
-static void move(char *dst, ptrdiff_t dst_step, const char *src, ptrdiff_t src_step, size_t n,
-                 size_t size);
-
 static void copy_run(char *dst, const char *src, size_t bytes, bool stream) {
     if (stream && bytes >= TC_NARROW_BYTES)
         stream_run(dst, src, bytes);
     else if (bytes >= TC_NARROW_BYTES && ((uintptr_t)dst - (uintptr_t)src - 1) % 4096 < 63)
         /* memcpy may use `rep movsb`, which on Zen 3 is many times slower if `dst` is just ahead of
          * `src` within a page, as it is for large arrays allocated one after the other. */
-        move(dst, 0, src, 0, 1, bytes);
+        tc_move(dst, 0, src, 0, 1, bytes);
     else
         memcpy(dst, src, bytes);
 }
@@ -111,8 +92,8 @@ TC_INLINE void move_pieces(char *dst, ptrdiff_t dst_step, const char *src, ptrdi
     }
 }
 
-static void move(char *dst, ptrdiff_t dst_step, const char *src, ptrdiff_t src_step, size_t n,
-                 size_t size) {
+void tc_move(char *dst, ptrdiff_t dst_step, const char *src, ptrdiff_t src_step, size_t n,
+             size_t size) {
     if (shuffles_for(size))
         shuffles_for(size)->move(dst, dst_step, src, src_step, n);
     else if (size < 4)
@@ -125,6 +106,8 @@ static void move(char *dst, ptrdiff_t dst_step, const char *src, ptrdiff_t src_s
         move_pieces(dst, dst_step, src, src_step, n, 16, 16, false);
     else if (size <= 32)
         move_pieces(dst, dst_step, src, src_step, n, size, 16, false);
+    else if (size <= TC_VECTOR_BYTES)
+        move_pieces(dst, dst_step, src, src_step, n, size, TC_VECTOR_BYTES / 2, false);
     else if (size <= 2 * TC_VECTOR_BYTES)
         move_pieces(dst, dst_step, src, src_step, n, size, TC_VECTOR_BYTES, false);
     else
@@ -141,9 +124,9 @@ static void move_columns(const tc_columns *c, char *const *parts, char *whole, s
     for (size_t p = 0; p < c->num_parts; whole += c->part_bytes[p++]) {
         size_t size = c->part_bytes[p];
         if (size && splitting)
-            move(parts[p], (ptrdiff_t)size, whole, (ptrdiff_t)c->row_bytes, rows, size);
+            tc_move(parts[p], (ptrdiff_t)size, whole, (ptrdiff_t)c->row_bytes, rows, size);
         else if (size)
-            move(whole, (ptrdiff_t)c->row_bytes, parts[p], (ptrdiff_t)size, rows, size);
+            tc_move(whole, (ptrdiff_t)c->row_bytes, parts[p], (ptrdiff_t)size, rows, size);
     }
 }
 
@@ -241,43 +224,6 @@ static bool transpose_narrow(const tc_block *b) {
     return true;
 }
 
-/* Tiles go through a buffer, so that both arrays are touched in runs of several lines: with strides
- * that are powers of two, lines used piecemeal would evict each other. */
-static void transpose(const tc_block *b) {
-    enum { TILE_COLS = 128, SRC_BYTES = 256 };
-    _Alignas(TC_LINE_BYTES) char tile[SRC_BYTES * (TILE_COLS + TC_LINE_BYTES)];
-    const ptrdiff_t size = (ptrdiff_t)b->size, tile_row = TILE_COLS * size + TC_LINE_BYTES;
-    const shuffles *s = b->src_row == size ? shuffles_for(b->size) : NULL;
-    const ptrdiff_t side = s ? 16 / size : 1, tile_rows = SRC_BYTES / size;
-    for (ptrdiff_t row = 0; row < (ptrdiff_t)b->rows; row += tile_rows) {
-        ptrdiff_t rows = TC_MIN(tile_rows, (ptrdiff_t)b->rows - row);
-        for (ptrdiff_t col = 0; col < (ptrdiff_t)b->cols; col += TILE_COLS) {
-            ptrdiff_t cols = TC_MIN(TILE_COLS, (ptrdiff_t)b->cols - col);
-            const char *src = b->src + row * b->src_row + col * b->src_col;
-            ptrdiff_t square_rows = s ? rows - rows % side : 0, square_cols = cols - cols % side;
-            for (ptrdiff_t j = 0; j < cols; j++) {
-                const char *from = src + j * b->src_col;
-                ptrdiff_t done = j < square_cols ? square_rows : 0;
-                prefetch(from, 16 * b->src_col, (size_t)(rows * size));
-                if (done && (j & (side - 1)) == 0)
-                    s->transpose(tile + j * size, tile_row, from, b->src_col,
-                                 (size_t)(done / side));
-                if (done < rows)
-                    move(tile + done * tile_row + j * size, tile_row, from + done * b->src_row,
-                         b->src_row, (size_t)(rows - done), b->size);
-            }
-            char *dst = b->dst + row * b->dst_row + col * b->dst_col;
-            if (b->dst_col == size) {
-                move(dst, b->dst_row, tile, tile_row, (size_t)rows, (size_t)(cols * size));
-                continue;
-            }
-            for (ptrdiff_t i = 0; i < rows; i++)
-                move(dst + i * b->dst_row, b->dst_col, tile + i * tile_row, size, (size_t)cols,
-                     b->size);
-        }
-    }
-}
-
 TC_INLINE void reverse_unit(char *dst, const char *src, size_t unit) {
     if (unit == 2) {
         *(word_16 *)dst = __builtin_bswap16(*(const word_16 *)src);
@@ -312,13 +258,13 @@ static void copy_row(const tc_block *b, char *dst, const char *src) {
         stage s = {dst, buffer, 0};
         for (size_t col = 0, step = STAGE_BYTES / b->size; col < b->cols; col += step) {
             size_t n = TC_MIN(step, b->cols - col);
-            move(stage_room(&s), b->dst_col, src + (ptrdiff_t)col * b->src_col, b->src_col, n,
-                 b->size);
+            tc_move(stage_room(&s), b->dst_col, src + (ptrdiff_t)col * b->src_col, b->src_col, n,
+                    b->size);
             stage_commit(&s, n * b->size);
         }
         stage_finish(&s);
     } else {
-        move(dst, b->dst_col, src, b->src_col, b->cols, b->size);
+        tc_move(dst, b->dst_col, src, b->src_col, b->cols, b->size);
     }
 }
 
@@ -331,13 +277,9 @@ static void copy_block(const tc_block *b) {
             /* Rows this short would be all loop overhead, so go down the columns. */
             for (ptrdiff_t row = 0; row < (ptrdiff_t)b->rows; row += 128)
                 for (ptrdiff_t j = 0; j < (ptrdiff_t)b->cols; j++)
-                    move(b->dst + row * b->dst_row + j * b->dst_col, b->dst_row,
-                         b->src + row * b->src_row + j * b->src_col, b->src_row,
-                         TC_MIN(128, b->rows - (size_t)row), b->size);
-            return;
-        }
-        if (b->src_row && tc_abs(b->src_row) < tc_abs(b->src_col) && b->rows >= 8) {
-            transpose(b);
+                    tc_move(b->dst + row * b->dst_row + j * b->dst_col, b->dst_row,
+                            b->src + row * b->src_row + j * b->src_col, b->src_row,
+                            TC_MIN(128, b->rows - (size_t)row), b->size);
             return;
         }
     }
@@ -347,4 +289,4 @@ static void copy_block(const tc_block *b) {
 
 static void fence(void) { tc_stream_fence(); }
 
-const tc_copy_loops TC_FOR_ISA(tc_copy) = {copy_run, copy_block, split, join, fence};
+const tc_copy_loops TC_FOR_ISA(tc_copy) = {copy_run, copy_block, tc_transpose, split, join, fence};

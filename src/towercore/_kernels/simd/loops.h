@@ -14,6 +14,11 @@
 
 static inline size_t tc_ceil_div(size_t a, size_t b) { return a / b + (a % b != 0); }
 
+/* The start of share `share` when `total` is cut into `num_shares` even ones. */
+static inline size_t tc_share_start(size_t total, size_t share, size_t num_shares) {
+    return total / num_shares * share + total % num_shares * share / num_shares;
+}
+
 static inline ptrdiff_t tc_abs(ptrdiff_t x) { return x < 0 ? -x : x; }
 
 /* A 2-D copy of `size`-byte elements, with strides in bytes. Its two sides do not overlap. */
@@ -25,6 +30,34 @@ typedef struct tc_block {
     int swap_bytes;
     bool stream;
 } tc_block;
+
+/* One axis of a copy, with its stride on each side in bytes. */
+typedef struct tc_axis {
+    ptrdiff_t extent, dst, src;
+} tc_axis;
+
+#define TC_MAX_GROUPED_AXES 8
+
+/* Some positions along a group of axes, which are counted as one with the first axis fastest. */
+typedef struct tc_span_of_axes {
+    const tc_axis *axes;
+    int num_axes;
+    size_t first, count;
+} tc_span_of_axes;
+
+/* A copy of items of under a cache line, in which the axes of `rows` continue each other in the
+ * source, and those of `cols` in the destination. */
+typedef struct tc_transposition {
+    char *dst;
+    const char *src;
+    size_t size;
+    tc_span_of_axes rows, cols;
+    bool stream;
+} tc_transposition;
+
+/* How many rows a transposition takes at once: enough to read the source in runs of several lines,
+ * and few enough that the pages of the destination stay in the TLB. */
+static inline size_t tc_band_rows(size_t size) { return TC_MIN(256, 1024 / size); }
 
 /* Rows [begin, end) of a contiguous matrix, and the contiguous parts that share out its columns. */
 typedef struct tc_columns {
@@ -42,6 +75,7 @@ typedef struct tc_columns {
 typedef struct tc_copy_loops {
     void (*run)(char *dst, const char *src, size_t bytes, bool stream);
     void (*block)(const tc_block *block);
+    void (*transpose)(const tc_transposition *transposition);
     void (*split)(const tc_columns *columns);
     void (*join)(const tc_columns *columns);
     void (*fence)(void);
@@ -73,6 +107,7 @@ typedef struct tc_product {
     size_t panel_depth; /* the depth that B was packed with */
     const void *bias;   /* padded to whole panels, or NULL */
     bool accumulate;
+    const void *upcoming; /* the panels that the next product starts with, or NULL */
 } tc_product;
 
 /* c[i][j] = sum over r of a[r][i] * b[r][j], and b_sums[j] = sum over r of b[r][j]. */
@@ -87,7 +122,7 @@ typedef struct tc_outer_sum {
     bool accumulate;
 } tc_outer_sum;
 
-#define TC_OUTER_SCRATCH_BYTES ((size_t)832 << 10)
+#define TC_OUTER_SCRATCH_BYTES ((size_t)384 << 10)
 
 /* One batch row of one time step, from some unit on. `units` is a whole number of panels. Gates lie
  * `stride` values apart in `gates`, `deltas` and `peepholes`. cells_typed.h has the equations. */
@@ -150,6 +185,9 @@ typedef struct tc_loops {
 
 /* The table in use: the best that this CPU runs, until tc_select_isa chooses another. */
 extern const tc_loops *tc_active;
+
+/* The size of one core's second-level cache. */
+extern size_t tc_l2_bytes;
 
 /* The names of the instruction sets that this CPU runs, best first, and then NULL. */
 const char *tc_available_isa(size_t index);

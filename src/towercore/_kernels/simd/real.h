@@ -37,32 +37,15 @@ TC_INLINE vec splat(real value) { return value - (vec){0}; }
 
 /* a * b + c, fused where the instruction set can. It is spelt out, and contraction is off, so that
  * the compiler's choices cannot make one tile shape round differently from another. */
-TC_INLINE vec madd(vec a, vec b, vec c) {
-#if defined(__FMA__) && TC_VECTOR_BYTES == 32 && REAL_BITS == 32
-    return _mm256_fmadd_ps(a, b, c);
-#elif defined(__FMA__) && TC_VECTOR_BYTES == 32
-    return _mm256_fmadd_pd(a, b, c);
-#elif defined(__aarch64__) && REAL_BITS == 32
-    return vfmaq_f32(c, a, b);
-#elif defined(__aarch64__)
-    return vfmaq_f64(c, a, b);
-#else
-    return a * b + c;
-#endif
-}
+TC_INLINE vec madd(vec a, vec b, vec c) { return TC_PASTE(tc_madd, REAL_BITS)(a, b, c); }
 
 TC_INLINE vec where(vec_bits condition, vec yes, vec no) {
     return (vec)((condition & (vec_bits)yes) | (~condition & (vec_bits)no));
 }
 
-/* NaN passes through. x86's min and max return their second operand if either is NaN. */
+/* NaN passes through. */
 TC_INLINE vec clamp(vec x, real limit) {
-#if defined(__AVX__) && TC_VECTOR_BYTES == 32 && REAL_BITS == 32
-    return _mm256_max_ps(splat(-limit), _mm256_min_ps(splat(limit), x));
-#else
-    x = where((vec_bits)(x > limit), splat(limit), x);
-    return where((vec_bits)(x < -limit), splat(-limit), x);
-#endif
+    return TC_PASTE(tc_max, REAL_BITS)(splat(-limit), TC_PASTE(tc_min, REAL_BITS)(splat(limit), x));
 }
 
 /* For |x| <= EXP_LIMIT, returns `rest` and sets `power`, with exp(x) = power * (1 + rest). */

@@ -1,6 +1,7 @@
 /* Compiles the floating-point loops for REAL_BITS, and names their table TABLE. */
 #include "cells_typed.h"
 #include "matmul_typed.h"
+#include "outer_typed.h"
 #include "training_typed.h"
 
 const tc_real_loops TABLE = {

@@ -108,9 +108,11 @@ static void widen_float16(void *dst, const void *a, size_t n) {
     const uint16_t *x = a;
     float *z = dst;
     size_t i = 0;
-#ifdef __F16C__
-    for (; i + 8 <= n; i += 8)
-        _mm256_storeu_ps(z + i, _mm256_cvtph_ps(_mm_loadu_si128((const void *)(x + i))));
+#if TC_HALF_LANES
+    for (; i + TC_HALF_LANES <= n; i += TC_HALF_LANES) {
+        const tc_widened values = tc_load_halves(x + i);
+        memcpy(z + i, &values, sizeof values);
+    }
 #endif
     for (; i < n; i++)
         z[i] = from_half(x[i]);
@@ -120,10 +122,11 @@ static void narrow_float16(void *dst, const void *a, size_t n) {
     const float *x = a;
     uint16_t *z = dst;
     size_t i = 0;
-#ifdef __F16C__
-    for (; i + 8 <= n; i += 8)
-        _mm_storeu_si128((void *)(z + i),
-                         _mm256_cvtps_ph(_mm256_loadu_ps(x + i), _MM_FROUND_TO_NEAREST_INT));
+#if TC_HALF_LANES
+    for (tc_widened values; i + TC_HALF_LANES <= n; i += TC_HALF_LANES) {
+        memcpy(&values, x + i, sizeof values);
+        tc_store_halves(z + i, values);
+    }
 #endif
     for (; i < n; i++)
         z[i] = to_half(x[i]);
@@ -133,13 +136,11 @@ static void add_twice_float16(void *dst, void *twin, const void *a, const void *
     const uint16_t *x = a, *y = b;
     uint16_t *z = dst, *w = twin;
     size_t i = 0;
-#ifdef __F16C__
-    for (; i + 8 <= n; i += 8) {
-        __m256 sum = _mm256_cvtph_ps(_mm_loadu_si128((const void *)(x + i))) +
-                     _mm256_cvtph_ps(_mm_loadu_si128((const void *)(y + i)));
-        __m128i rounded = _mm256_cvtps_ph(sum, _MM_FROUND_TO_NEAREST_INT);
-        _mm_storeu_si128((void *)(z + i), rounded);
-        _mm_storeu_si128((void *)(w + i), rounded);
+#if TC_HALF_LANES
+    for (; i + TC_HALF_LANES <= n; i += TC_HALF_LANES) {
+        const tc_widened sum = tc_load_halves(x + i) + tc_load_halves(y + i);
+        tc_store_halves(z + i, sum);
+        tc_store_halves(w + i, sum);
     }
 #endif
     for (; i < n; i++)

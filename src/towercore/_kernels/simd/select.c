@@ -1,5 +1,6 @@
 /* Detects the CPU and chooses a table of loops. */
 #include <string.h>
+#include <unistd.h>
 
 #include "loops.h"
 
@@ -7,13 +8,15 @@ extern const tc_loops tc_loops_baseline;
 
 const tc_loops *tc_active = &tc_loops_baseline;
 
-static const tc_loops *available[2];
+size_t tc_l2_bytes = 512 << 10;
+
+static const tc_loops *available[3];
 static size_t num_available;
 
-#ifdef TC_HAVE_AVX2
+#ifdef TC_HAVE_AVX
 #include <cpuid.h>
 
-extern const tc_loops tc_loops_avx2;
+extern const tc_loops tc_loops_avx2, tc_loops_avx512;
 
 static bool runs_avx2(void) {
     unsigned a, b, c, d;
@@ -21,15 +24,33 @@ static bool runs_avx2(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
            __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }
+
+/* The compiler's test includes that the system saves the wide registers. */
+static bool runs_avx512(void) {
+#ifdef TC_SIMDE
+    return runs_avx2();
+#else
+    return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
+}
 #endif
 
 __attribute__((constructor)) static void detect(void) {
-#ifdef TC_HAVE_AVX2
+#ifdef TC_HAVE_AVX
+    if (runs_avx512())
+        available[num_available++] = &tc_loops_avx512;
     if (runs_avx2())
         available[num_available++] = &tc_loops_avx2;
 #endif
     available[num_available++] = &tc_loops_baseline;
     tc_active = available[0];
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    /* Some virtual machines give nothing, and some processors a cache that many cores share. */
+    const long l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+    if (l2_bytes >= 128 << 10)
+        tc_l2_bytes = (size_t)TC_MIN(l2_bytes, 2 << 20);
+#endif
 }
 
 const char *tc_available_isa(size_t index) {

@@ -1,13 +1,11 @@
 /* Moves of elements of one size, which the compiler turns into vector shuffles.
- * Included once for each BITS; ZIP_LOW and ZIP_HIGH list the lanes of an interleave. */
+ * Included once for each BITS. */
 #define NAME(name) TC_PASTE(name, BITS)
 #define PASTE3_(a, b, c) a##b##c
 #define PASTE3(a, b, c) PASTE3_(a, b, c)
 #define WORD NAME(word)
-#define QUAD NAME(quad)
 
 typedef PASTE3(uint, BITS, _t) WORD __attribute__((aligned(1), may_alias));
-typedef PASTE3(uint, BITS, _t) QUAD __attribute__((vector_size(16), aligned(1), may_alias));
 
 TC_INLINE void NAME(split_into)(char *const *parts, const WORD *whole, size_t n, size_t count) {
     WORD *to[MAX_SHUFFLED_PARTS];
@@ -79,35 +77,6 @@ static void NAME(move)(char *dst, ptrdiff_t dst_step, const char *src, ptrdiff_t
     }
 }
 
-/* Transposes `count` squares of 16-byte rows that lie side by side in `src`, and so one under the
- * other in `dst`. log2(side) perfect shuffles of the rows transpose a square. */
-static void NAME(transpose)(char *dst, ptrdiff_t dst_row, const char *src, ptrdiff_t src_row,
-                            size_t count) {
-    enum { SIDE = 16 / sizeof(WORD) };
-    for (; count; count--, src += 16, dst += SIDE * dst_row) {
-        QUAD rows[SIDE], zipped[SIDE];
-        TC_UNROLL
-        for (int i = 0; i < SIDE; i++)
-            rows[i] = *(const QUAD *)(src + i * src_row);
-        TC_UNROLL
-        for (int round = 0; round < __builtin_ctz(SIDE); round++) {
-            TC_UNROLL
-            for (int i = 0; i < SIDE / 2; i++) {
-                zipped[2 * i] = SHUFFLE(QUAD, rows[i], rows[i + SIDE / 2], ZIP_LOW);
-                zipped[2 * i + 1] = SHUFFLE(QUAD, rows[i], rows[i + SIDE / 2], ZIP_HIGH);
-            }
-            TC_UNROLL
-            for (int i = 0; i < SIDE; i++)
-                rows[i] = zipped[i];
-        }
-        TC_UNROLL
-        for (int i = 0; i < SIDE; i++)
-            *(QUAD *)(dst + i * dst_row) = rows[i];
-    }
-}
-
-static const shuffles NAME(shuffles) = {NAME(split), NAME(join), NAME(move), NAME(transpose)};
+static const shuffles NAME(shuffles) = {NAME(split), NAME(join), NAME(move)};
 
 #undef BITS
-#undef ZIP_LOW
-#undef ZIP_HIGH

@@ -1,4 +1,23 @@
-/* What differs between instruction sets. The build defines TC_ISA and TC_VECTOR_BYTES. */
+/* What the loops know of the instruction set that they are compiled for.
+ *
+ * The build names one header of isa/ in TC_ISA_HEADER, and no other file tests for a CPU's
+ * features. That header defines all of the following, and nothing here stands in for one that is
+ * missing.
+ *
+ *   TC_ISA               its name in the table of loops
+ *   TC_VECTOR_BYTES      the width of tc_bytes, tc_f32 and tc_f64
+ *   TC_TILE_ROWS         the most rows in a tile of a matrix product
+ *   TC_TILE_SUMS         the most vectors in such a tile, which are held in registers
+ *   TC_BLOCK_DEPTH       about how much of the summed dimension a tile covers at once
+ *   TC_FETCH_STEPS       how many steps ahead a tile fetches B into L1; 0 if B stays there
+ *   tc_madd_32, _64      a * b + c, with one rounding if the instruction set has FMA
+ *   tc_min_32, tc_max_32, _64   which give NaN where x is NaN
+ *   tc_stream            an aligned store that does not read the line into the cache
+ *   tc_stream_fence      orders those stores before later ones
+ *   tc_zip               interleaves the items of the low and the high halves of each quad of 16
+ * bytes tc_store_quads       stores each quad `step` bytes after the last TC_HALF_LANES        how
+ * many float16 values tc_load_halves and tc_store_halves convert, or 0
+ */
 #ifndef TC_VECTOR_H
 #define TC_VECTOR_H
 
@@ -6,12 +25,6 @@
 #include <string.h>
 
 #include "loops.h"
-
-#ifdef __SSE2__
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
 
 #define TC_PASTE_(a, b) a##_##b
 #define TC_PASTE(a, b) TC_PASTE_(a, b)
@@ -29,27 +42,18 @@
 #define TC_INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
-typedef char tc_bytes __attribute__((vector_size(TC_VECTOR_BYTES), aligned(1), may_alias));
+#include TC_ISA_HEADER
 
 /* Copies one cache line to an aligned `dst` without reading `dst` into the cache. */
 TC_INLINE void tc_stream_line(char *dst, const char *src) {
     TC_UNROLL
-    for (size_t i = 0; i < TC_LINE_BYTES; i += TC_VECTOR_BYTES) {
-        tc_bytes value = *(const tc_bytes *)(src + i);
-#if defined(__AVX__) && TC_VECTOR_BYTES == 32
-        _mm256_stream_si256((__m256i *)(dst + i), (__m256i)value);
-#elif defined(__SSE2__) && TC_VECTOR_BYTES == 16
-        _mm_stream_si128((__m128i *)(dst + i), (__m128i)value);
-#else
-        *(tc_bytes *)(dst + i) = value;
-#endif
-    }
+    for (size_t i = 0; i < TC_LINE_BYTES; i += TC_VECTOR_BYTES)
+        tc_stream(dst + i, *(const tc_bytes *)(src + i));
 }
 
-TC_INLINE void tc_stream_fence(void) {
-#ifdef __SSE2__
-    _mm_sfence();
-#endif
+/* A prefetch past the end of an array is harmless, but forming its pointer in C is not. */
+TC_INLINE const void *tc_ahead(const void *start, ptrdiff_t bytes) {
+    return (const void *)((uintptr_t)start + (uintptr_t)bytes);
 }
 
 extern const tc_copy_loops TC_FOR_ISA(tc_copy);

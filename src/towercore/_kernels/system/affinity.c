@@ -6,9 +6,18 @@
 #include <unistd.h>
 
 #ifdef __linux__
+#include <sched.h>
 #include <sys/syscall.h>
 #define CALL(name, ...) (syscall(SYS_##name, __VA_ARGS__) < 0 ? errno : 0)
+
+long tc_thread_id(void) { return syscall(SYS_gettid); }
+
+int tc_current_cpu(void) { return sched_getcpu(); }
 #else
+long tc_thread_id(void) { return -1; }
+
+int tc_current_cpu(void) { return -1; }
+
 static int unavailable(long first, ...) {
     (void)first;
     return ENOSYS;
@@ -38,15 +47,18 @@ int tc_set_affinity(const tc_cpu_mask *mask) {
     return CALL(sched_setaffinity, 0L, sizeof *mask, mask);
 }
 
-int tc_count_usable_cpus(void) {
-    tc_cpu_mask mask;
+int tc_count_cpus(const tc_cpu_mask *mask) {
     long count = 0;
-    if (tc_get_affinity(&mask) != 0)
-        count = sysconf(_SC_NPROCESSORS_ONLN);
     for (size_t i = 0; i < TC_MAX_CPUS / TC_WORD_BITS; i++)
-        if (mask.words[i])
-            count += __builtin_popcountl(mask.words[i]);
+        if (mask->words[i])
+            count += __builtin_popcountl(mask->words[i]);
+    count = count ? count : sysconf(_SC_NPROCESSORS_ONLN);
     return count > 0 ? (int)count : 1;
+}
+
+void tc_move_thread(long id, const tc_cpu_mask *where, const tc_cpu_mask *mask) {
+    if (CALL(sched_setaffinity, id, sizeof *where, where) == 0)
+        (void)CALL(sched_setaffinity, id, sizeof *mask, mask);
 }
 
 void tc_policy_of(tc_memory_policy *policy, int node, bool strict) {

@@ -20,11 +20,22 @@ typedef struct tc_memory_policy {
     unsigned long nodes[TC_MAX_NODES / TC_WORD_BITS];
 } tc_memory_policy;
 
+static inline void tc_drop_cpu(tc_cpu_mask *mask, int cpu) {
+    mask->words[cpu / TC_WORD_BITS] &= ~(1ul << cpu % TC_WORD_BITS);
+}
+
 /* CPUs out of range are left out. */
 void tc_mask_of(tc_cpu_mask *mask, const int *cpus, int num_cpus);
 int tc_get_affinity(tc_cpu_mask *mask);
 int tc_set_affinity(const tc_cpu_mask *mask);
-int tc_count_usable_cpus(void);
+/* The number of CPUs in `mask`, or of the machine's if it is empty because reading it failed. */
+int tc_count_cpus(const tc_cpu_mask *mask);
+
+/* The calling thread's id for tc_move_thread, and the CPU that it is on; -1 if that is unknown. */
+long tc_thread_id(void);
+int tc_current_cpu(void);
+/* Moves a thread of this process to one of the CPUs in `where`, and then gives it `mask`. */
+void tc_move_thread(long id, const tc_cpu_mask *where, const tc_cpu_mask *mask);
 
 /* A policy that prefers `node`, or if `strict`, allows no other. */
 void tc_policy_of(tc_memory_policy *policy, int node, bool strict);

@@ -1,83 +1,141 @@
 #include "event.h"
 
+#include <math.h>
 #include <sched.h>
 #include <time.h>
 
-#ifdef __APPLE__
-#define TIMEOUT_CLOCK CLOCK_REALTIME /* its condition variables know no other */
-#else
-#define TIMEOUT_CLOCK CLOCK_MONOTONIC
-#endif
+/* A yield that lasts this long has given away a time slice. */
+#define SLICE_SECONDS 1e-3
+/* The thread then does not yield for this many times as long, which bounds what yields can lose. */
+#define CAUTION_FACTOR 32
+#define MAX_CAUTION_SECONDS 0.25
+/* Without yields, a spin may be keeping the awaited thread off the core, so it is short. */
+#define CAUTIOUS_SPIN_SECONDS 30e-6
+#define MAX_QUEUE_SECONDS 40e-6
 
-static double now(clockid_t clock) {
+double tc_now(void) {
     struct timespec time;
-    clock_gettime(clock, &time);
+    clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-void tc_event_init(tc_event *event) {
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-#ifndef __APPLE__
-    pthread_condattr_setclock(&attributes, TIMEOUT_CLOCK);
+static struct timespec duration(double seconds) {
+    return (struct timespec){(time_t)seconds, (long)((seconds - floor(seconds)) * 1e9)};
+}
+
+#ifdef __linux__
+#include <limits.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static void wake_sleepers(tc_event *event) {
+    syscall(SYS_futex, &event->count, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+static void doze(tc_event *event, unsigned seen, double seconds) {
+    struct timespec time = duration(fmax(seconds, 0));
+    syscall(SYS_futex, &event->count, FUTEX_WAIT_PRIVATE, seen, seconds < 0 ? NULL : &time, NULL,
+            0);
+}
+
+#else
+#include <pthread.h>
+
+/* Other systems have no common futex, so all events share one condition. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+
+static void wake_sleepers(tc_event *event) {
+    (void)event;
+    pthread_mutex_lock(&lock);
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&lock);
+}
+
+static void doze(tc_event *event, unsigned seen, double seconds) {
+    struct timespec end;
+    clock_gettime(CLOCK_REALTIME, &end);
+    end = duration((double)end.tv_sec + (double)end.tv_nsec * 1e-9 + (seconds < 0 ? 60 : seconds));
+    pthread_mutex_lock(&lock);
+    if (tc_event_count(event) == seen)
+        pthread_cond_timedwait(&changed, &lock, &end);
+    pthread_mutex_unlock(&lock);
+}
 #endif
-    pthread_cond_init(&event->changed, &attributes);
-    pthread_condattr_destroy(&attributes);
-    pthread_mutex_init(&event->lock, NULL);
-    atomic_init(&event->count, 0);
-    atomic_init(&event->sleepers, 0);
-}
 
-void tc_event_destroy(tc_event *event) {
-    /* Only a forked child can have sleepers left, and destroying would wait for them. */
-    if (atomic_load(&event->sleepers))
-        return;
-    pthread_cond_destroy(&event->changed);
-    pthread_mutex_destroy(&event->lock);
+static void relax(void) {
+#if defined(__x86_64__) || defined(__i386__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
 }
-
-unsigned tc_event_count(tc_event *event) { return atomic_load(&event->count); }
 
 void tc_event_post(tc_event *event) {
     atomic_fetch_add(&event->count, 1);
-    if (atomic_load(&event->sleepers)) {
-        /* Once the lock has been free, a sleeper that missed the count is inside its wait. */
-        pthread_mutex_lock(&event->lock);
-        pthread_mutex_unlock(&event->lock);
-        pthread_cond_broadcast(&event->changed);
-    }
+    if (atomic_load(&event->sleepers))
+        wake_sleepers(event);
 }
 
-bool tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double timeout) {
-    /* Yielding matters: the thread that will post may be waiting for this very core. */
-    for (double end = now(CLOCK_MONOTONIC) + spin_seconds; now(CLOCK_MONOTONIC) < end;) {
-        if (tc_event_count(event) != seen)
-            return true;
-        sched_yield();
+bool tc_event_spin(tc_event *event, unsigned seen, double seconds) {
+    double end = 0;
+    for (unsigned turn = 1; tc_event_count(event) == seen; turn++) {
+        if (turn % 8 == 0) {
+            double now = tc_now();
+            end = end ? end : now + seconds;
+            if (now >= end)
+                return false;
+        }
+        relax();
     }
-    double end = now(TIMEOUT_CLOCK) + timeout;
-    struct timespec deadline = {(time_t)end, (long)((end - (double)(time_t)end) * 1e9)};
-    pthread_mutex_lock(&event->lock);
+    return true;
+}
+
+bool tc_event_sleep(tc_event *event, unsigned seen, double timeout) {
+    const double end = tc_now() + timeout;
     atomic_fetch_add(&event->sleepers, 1);
-    for (int error = 0; !error && tc_event_count(event) == seen;)
-        error = timeout < 0 ? pthread_cond_wait(&event->changed, &event->lock)
-                            : pthread_cond_timedwait(&event->changed, &event->lock, &deadline);
+    for (double left = timeout; tc_event_count(event) == seen && left != 0;) {
+        doze(event, seen, left);
+        left = timeout < 0 ? timeout : fmax(0, end - tc_now());
+    }
     atomic_fetch_sub(&event->sleepers, 1);
-    pthread_mutex_unlock(&event->lock);
     return tc_event_count(event) != seen;
 }
 
-#define MAX_QUEUE_SECONDS 40e-6
+bool tc_yield(void) {
+    static _Thread_local double cautious_until;
+    const double before = tc_now();
+    if (before < cautious_until)
+        return false;
+    sched_yield();
+    const double after = tc_now();
+    if (after - before > SLICE_SECONDS)
+        cautious_until = after + fmin(CAUTION_FACTOR * (after - before), MAX_CAUTION_SECONDS);
+    return true;
+}
+
+bool tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double timeout) {
+    for (const double end = tc_now() + spin_seconds; tc_now() < end;) {
+        if (tc_event_count(event) != seen)
+            return true;
+        if (!tc_yield())
+            return tc_event_spin(event, seen, CAUTIOUS_SPIN_SECONDS) ||
+                   tc_event_sleep(event, seen, timeout);
+    }
+    return tc_event_sleep(event, seen, timeout);
+}
 
 static _Thread_local char self;
 static char *_Atomic head;
 
 void tc_join_queue(double spin_seconds) {
-    double seconds = spin_seconds < MAX_QUEUE_SECONDS ? spin_seconds : MAX_QUEUE_SECONDS;
-    for (double end = now(CLOCK_MONOTONIC) + seconds; now(CLOCK_MONOTONIC) < end; sched_yield()) {
+    for (const double end = tc_now() + fmin(spin_seconds, MAX_QUEUE_SECONDS); tc_now() < end;) {
         char *nobody = NULL;
         if (atomic_compare_exchange_strong(&head, &nobody, &self))
             return;
+        if (!tc_yield())
+            relax();
     }
     atomic_store(&head, &self);
 }

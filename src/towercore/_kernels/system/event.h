@@ -1,38 +1,37 @@
-/* A counter that threads can wait on: they spin briefly, and then sleep. */
+/* A counter that threads can wait on. Posting never blocks. */
 #ifndef TC_EVENT_H
 #define TC_EVENT_H
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 
+/* All zeros is a new event, and an old one needs no cleaning up. */
 typedef struct tc_event {
     atomic_uint count, sleepers;
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
 } tc_event;
 
-void tc_event_init(tc_event *event);
-void tc_event_destroy(tc_event *event);
-unsigned tc_event_count(tc_event *event);
+/* Seconds on the monotonic clock. */
+double tc_now(void);
+
+static inline unsigned tc_event_count(tc_event *event) { return atomic_load(&event->count); }
+
 void tc_event_post(tc_event *event);
 
-/* Waits until the count is no longer `seen`. False after `timeout` seconds; negative is for ever.
- */
+/* These three wait until the count is no longer `seen`, and return false if time runs out first.
+ * A negative timeout is for ever. The first keeps the core, the second gives it up, and the third
+ * lets other threads have it for `spin_seconds` and then sleeps. */
+bool tc_event_spin(tc_event *event, unsigned seen, double seconds);
+bool tc_event_sleep(tc_event *event, unsigned seen, double timeout);
 bool tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double timeout);
+
+/* Lets a thread that is waiting for this core run. Returns false, and does nothing, while the core
+ * is known to be shared with a busy thread, which would keep it for a whole time slice. */
+bool tc_yield(void);
 
 /* Threads that wake together would all ask for the GIL, and the losers would sleep until it is
  * free, which takes longer than most of them hold it. So they first queue here, spinning for a
  * short time at most. A thread leaves the queue once it has dropped the GIL to wait again. */
 void tc_join_queue(double spin_seconds);
 void tc_leave_queue(void);
-
-static inline void tc_pause(void) {
-#if defined(__x86_64__) || defined(__i386__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
 
 #endif

@@ -25,19 +25,11 @@ tc_meeting *tc_meeting_new(int size, double spin_seconds) {
     if (m) {
         m->size = size;
         m->spin_seconds = spin_seconds;
-        tc_event_init(&m->news);
-        tc_event_init(&m->progress);
     }
     return m;
 }
 
-void tc_meeting_free(tc_meeting *m) {
-    if (m) {
-        tc_event_destroy(&m->news);
-        tc_event_destroy(&m->progress);
-    }
-    free(m);
-}
+void tc_meeting_free(tc_meeting *m) { free(m); }
 
 bool tc_meeting_arrive(tc_meeting *m, int member, unsigned *round) {
     *round = atomic_load(&m->round);

@@ -9,6 +9,7 @@ import sys
 import time
 from typing import Any
 
+from towercore._kernels.sync import yield_core
 from towercore.errors import TowercoreError
 
 _EAGER_TESTS = 16  # before the first yield: enough for a peer that is already there
@@ -87,8 +88,6 @@ def completes(requests: list[Any], timeout: float | None) -> bool:
         waited = time.monotonic() - start
         if timeout is not None and waited > timeout:
             return False
-        if waited < _YIELD_SECONDS:
-            os.sched_yield()
-        else:
+        if waited >= _YIELD_SECONDS or not yield_core():
             time.sleep(min(waited / 32, _MAX_SLEEP_SECONDS))
     return True

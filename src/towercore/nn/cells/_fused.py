@@ -16,8 +16,8 @@ from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Shap
 from towercore.nn.cells._weights import Weights
 
 # Without a backward pass, records go round a ring of about this many rows: enough for two threads
-# each to project a full chunk of inputs.
-_RING_ROWS = 96
+# each to project most of a chunk of inputs.
+_RING_ROWS = 160
 # An input whose features are not contiguous is copied this many rows at a time.
 _COPY_ROWS = 1024
 # Going backward, the weights' gradients are summed after about this many rows, which frees the

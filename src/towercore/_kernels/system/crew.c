@@ -1,0 +1,329 @@
+#include "crew.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "region.h"
+
+/* How long a thread spins before it sleeps: a few times the delay of being woken. */
+#define SPIN_SECONDS 200e-6
+/* Waking a worker costs the caller about as much as a grain, and it arrives a few grains late. */
+#define WAKE_GRAINS 8
+/* A job this large gains even from a worker that has only part of a core. */
+#define LARGE_GRAINS 256
+/* How often a waiting thread looks whether its partner is running: while spinning, and asleep. */
+#define WATCH_SECONDS 25e-6
+#define NAP_SECONDS 400e-6
+/* A worker that has not answered a call in this time is queueing for a core. */
+#define ANSWER_SECONDS 500e-6
+/* A worker that lags is left out for a time, which doubles while it keeps lagging. */
+#define MIN_REST_SECONDS 1e-3
+#define MAX_REST_SECONDS 0.128
+#define RETRY_SECONDS 1.0
+
+enum { IDLE, OFFERED, TAKEN, MISSING };
+
+typedef struct binding {
+    tc_cpu_mask mask;
+    tc_memory_policy policy; /* a mode of -1 leaves it as it is */
+} binding;
+
+typedef struct worker {
+    _Alignas(64) tc_event called;
+    atomic_uint answered; /* the last count of `called` that it has seen */
+    atomic_int state;
+    int share;
+    atomic_bool lagged;
+    _Alignas(64) tc_event finished;
+    long id;
+    clockid_t clock;
+    /* Only the caller uses the rest. */
+    _Alignas(64) unsigned finished_before;
+    double called_at, rest_seconds, rest_until;
+} worker;
+
+/* Workers that were started together. */
+typedef struct shift {
+    tc_region region;
+    tc_crew *crew;
+    struct shift *next;
+    worker workers[];
+} shift;
+
+struct tc_crew {
+    /* The job is written before its shares are offered, and read only by one who has taken one. */
+    tc_task task;
+    void *job;
+    int num_shares;
+    atomic_int caller_cpu;
+    atomic_bool crowded; /* the job has more shares than CPUs */
+    atomic_bool closing;
+    atomic_uint version; /* of the binding */
+    worker **chosen;     /* by share, less one */
+    pthread_mutex_t binding_lock;
+    binding binding;
+    /* Only the caller uses the rest. */
+    shift *shifts;
+    int num_workers;
+    size_t recent_grains;
+    double last_job_end, retry_at;
+};
+
+static void adopt_binding(tc_crew *crew, binding *own, unsigned *version) {
+    if (*version == atomic_load(&crew->version))
+        return;
+    pthread_mutex_lock(&crew->binding_lock);
+    *version = atomic_load(&crew->version);
+    *own = crew->binding;
+    pthread_mutex_unlock(&crew->binding_lock);
+    tc_set_affinity(&own->mask);
+    if (own->policy.mode >= 0)
+        tc_set_policy(&own->policy);
+}
+
+static bool is_on_callers_cpu(const tc_crew *crew) {
+    int cpu = tc_current_cpu();
+    return cpu >= 0 && cpu == atomic_load(&crew->caller_cpu);
+}
+
+/* If it sees no idle CPU, Linux wakes a thread on the CPU of the one that woke it. */
+static void step_aside(const worker *w, int cpu, const tc_cpu_mask *mask) {
+    tc_cpu_mask others = *mask;
+    tc_drop_cpu(&others, cpu);
+    tc_move_thread(w->id, &others, mask);
+}
+
+static void serve(void *argument, int index, bool has_thread) {
+    tc_crew *crew = ((shift *)argument)->crew;
+    worker *w = ((shift *)argument)->workers + index;
+    if (!has_thread) {
+        atomic_store(&w->state, MISSING);
+        return;
+    }
+    w->id = tc_thread_id();
+#ifdef __linux__
+    pthread_getcpuclockid(pthread_self(), &w->clock);
+#endif
+    binding own;
+    unsigned version = atomic_load(&crew->version) - 1;
+    for (;;) {
+        const unsigned seen = tc_event_count(&w->called);
+        if (atomic_load(&crew->closing))
+            return;
+        /* A move may mean queueing for a core, so it comes before the share is taken. */
+        adopt_binding(crew, &own, &version);
+        if (!atomic_load(&crew->crowded) && is_on_callers_cpu(crew))
+            step_aside(w, atomic_load(&crew->caller_cpu), &own.mask);
+        atomic_store(&w->answered, seen);
+        if (atomic_compare_exchange_strong(&w->state, &(int){OFFERED}, TAKEN)) {
+            adopt_binding(crew, &own, &version);
+            crew->task(crew->job, w->share, crew->num_shares);
+            tc_event_post(&w->finished);
+        }
+        if (atomic_load(&crew->crowded) || is_on_callers_cpu(crew) ||
+            !tc_event_spin(&w->called, seen, SPIN_SECONDS))
+            tc_event_sleep(&w->called, seen, -1);
+    }
+}
+
+static void hire(tc_crew *crew, int count) {
+    const size_t bytes = sizeof(shift) + (size_t)count * sizeof(worker);
+    worker **chosen = realloc(crew->chosen, (size_t)(crew->num_workers + count) * sizeof *chosen);
+    shift *s = chosen ? aligned_alloc(_Alignof(shift), bytes) : NULL;
+    crew->chosen = chosen ? chosen : crew->chosen;
+    if (s) {
+        memset(s, 0, bytes);
+        s->region = (tc_region){.member = serve, .argument = s, .size = count};
+        s->crew = crew;
+    }
+    if (!s || !tc_region_start(&s->region)) {
+        free(s);
+        crew->retry_at = tc_now() + RETRY_SECONDS;
+        return;
+    }
+    shift **last = &crew->shifts;
+    while (*last)
+        last = &(*last)->next;
+    *last = s;
+    crew->num_workers += count;
+}
+
+static void dismiss(void *argument) {
+    tc_crew *crew = argument;
+    atomic_store(&crew->closing, true);
+    for (shift *s = crew->shifts, *next; s; s = next) {
+        for (int i = 0; i < s->region.size; i++)
+            tc_event_post(&s->workers[i].called);
+        tc_region_join(&s->region);
+        next = s->next;
+        free(s);
+    }
+    pthread_mutex_destroy(&crew->binding_lock);
+    free(crew->chosen);
+    free(crew);
+}
+
+static pthread_key_t crew_key;
+static bool has_key;
+
+/* A child would have none of the workers. Both sides start new ones when they next need them. */
+static void before_fork(void) {
+    tc_crew *crew = pthread_getspecific(crew_key);
+    pthread_setspecific(crew_key, NULL);
+    if (crew)
+        dismiss(crew);
+}
+
+__attribute__((constructor)) static void start_up(void) {
+    has_key = !pthread_key_create(&crew_key, dismiss) && !pthread_atfork(before_fork, NULL, NULL);
+}
+
+tc_crew *tc_own_crew(void) {
+    tc_crew *crew = has_key ? pthread_getspecific(crew_key) : NULL;
+    if (crew || !has_key || !(crew = calloc(1, sizeof *crew)))
+        return crew;
+    pthread_mutex_init(&crew->binding_lock, NULL);
+    if (pthread_setspecific(crew_key, crew) == 0)
+        return crew;
+    dismiss(crew);
+    return NULL;
+}
+
+bool tc_crew_is_worthwhile(tc_crew *crew, size_t grains) {
+    if (tc_now() - crew->last_job_end > SPIN_SECONDS)
+        crew->recent_grains = 0;
+    else if (crew->recent_grains >= 2 * WAKE_GRAINS)
+        return true;
+    else
+        grains += crew->recent_grains;
+    /* One job must repay the waking by itself. A run of small ones is given twice as long. */
+    bool worthwhile = grains >= (crew->recent_grains ? 2 : 1) * WAKE_GRAINS;
+    crew->recent_grains = worthwhile ? 2 * WAKE_GRAINS : grains;
+    return worthwhile;
+}
+
+/* False if a worker is reading the last binding, since it may lose its core while it does. */
+static bool publish_binding(tc_crew *crew, const tc_cpu_mask *mask) {
+    tc_memory_policy policy;
+    if (!tc_policy_in_use() || tc_get_policy(&policy) != 0)
+        policy = (tc_memory_policy){.mode = -1};
+    if (!memcmp(mask, &crew->binding.mask, sizeof *mask) &&
+        !memcmp(&policy, &crew->binding.policy, sizeof policy))
+        return true;
+    if (pthread_mutex_trylock(&crew->binding_lock) != 0)
+        return false;
+    crew->binding.mask = *mask;
+    crew->binding.policy = policy;
+    atomic_fetch_add(&crew->version, 1);
+    pthread_mutex_unlock(&crew->binding_lock);
+    return true;
+}
+
+static bool has_answered(worker *w) {
+    return atomic_load(&w->answered) == tc_event_count(&w->called);
+}
+
+static bool is_dependable(worker *w, double now) {
+    return now >= w->rest_until && (now - w->called_at < ANSWER_SECONDS || has_answered(w));
+}
+
+int tc_crew_choose(tc_crew *crew, int size, size_t grains, const tc_cpu_mask *mask) {
+    const double now = tc_now();
+    if (size < 2 || !publish_binding(crew, mask))
+        return 1;
+    atomic_store_explicit(&crew->caller_cpu, tc_current_cpu(), memory_order_relaxed);
+    atomic_store_explicit(&crew->crowded, size > tc_count_cpus(mask), memory_order_relaxed);
+    if (size - 1 > crew->num_workers && now >= crew->retry_at)
+        hire(crew, size - 1 - crew->num_workers);
+    int count = 0, left = size - 1;
+    for (shift *s = crew->shifts; s; s = s->next)
+        for (worker *w = s->workers; w < s->workers + s->region.size && left; w++, left--)
+            if (atomic_load(&w->state) != MISSING &&
+                (grains >= LARGE_GRAINS || is_dependable(w, now)))
+                crew->chosen[count++] = w;
+    return count + 1;
+}
+
+static void offer(worker *w, int share, double now) {
+    w->share = share;
+    w->finished_before = tc_event_count(&w->finished);
+    w->called_at = has_answered(w) ? now : w->called_at;
+    atomic_compare_exchange_strong(&w->state, &(int){IDLE}, OFFERED);
+    tc_event_post(&w->called);
+}
+
+static void rest(worker *w, double now) {
+    bool again = now < w->rest_until + MAX_REST_SECONDS / 4;
+    w->rest_seconds = again ? fmin(2 * w->rest_seconds, MAX_REST_SECONDS) : MIN_REST_SECONDS;
+    w->rest_until = now + w->rest_seconds;
+}
+
+void tc_crew_run(tc_crew *crew, tc_task task, void *job, int num_shares) {
+    crew->task = task;
+    crew->job = job;
+    crew->num_shares = num_shares;
+    double now = tc_now();
+    for (int share = 1; share < num_shares; share++)
+        offer(crew->chosen[share - 1], share, now);
+    task(job, 0, num_shares);
+    for (int share = num_shares - 1; share > 0; share--) {
+        int state = OFFERED;
+        if (atomic_compare_exchange_strong(&crew->chosen[share - 1]->state, &state, IDLE) ||
+            state == MISSING)
+            task(job, share, num_shares);
+    }
+    for (int share = 1; share < num_shares; share++) {
+        worker *w = crew->chosen[share - 1];
+        if (atomic_load(&w->state) == TAKEN)
+            tc_crew_await(crew, share, &w->finished, w->finished_before);
+    }
+    crew->last_job_end = now = tc_now();
+    for (int share = 1; share < num_shares; share++) {
+        worker *w = crew->chosen[share - 1];
+        atomic_compare_exchange_strong(&w->state, &(int){TAKEN}, IDLE);
+        if (atomic_load(&w->lagged) && atomic_exchange(&w->lagged, false))
+            rest(w, now);
+    }
+}
+
+/* The worker that is running `share`, or NULL if the caller is. */
+static worker *runner_of(const tc_crew *crew, int share) {
+    worker *w = crew && share ? crew->chosen[share - 1] : NULL;
+    return w && atomic_load(&w->state) == TAKEN ? w : NULL;
+}
+
+static double cpu_seconds(const worker *w) {
+    struct timespec time = {0};
+    clock_gettime(w->clock, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+void tc_crew_await(tc_crew *crew, int share, tc_event *event, unsigned seen) {
+    const bool may_spin = !crew || !atomic_load(&crew->crowded);
+    if (tc_event_spin(event, seen, may_spin ? WATCH_SECONDS : 0))
+        return;
+    worker *w = may_spin && tc_current_cpu() >= 0 ? runner_of(crew, share) : NULL;
+    if (may_spin && !w && tc_event_spin(event, seen, SPIN_SECONDS))
+        return;
+    for (const double start = tc_now(); w;) {
+        const double ran = cpu_seconds(w), before = tc_now();
+        if (before - start < SPIN_SECONDS ? tc_event_spin(event, seen, WATCH_SECONDS)
+                                          : tc_event_sleep(event, seen, NAP_SECONDS))
+            return;
+        if (cpu_seconds(w) - ran < (tc_now() - before) / 4 && tc_event_count(event) == seen) {
+            tc_cpu_mask here;
+            tc_mask_of(&here, &(int){tc_current_cpu()}, 1);
+            atomic_store(&w->lagged, true);
+            tc_move_thread(w->id, &here, &crew->binding.mask);
+            break;
+        }
+    }
+    tc_event_sleep(event, seen, -1);
+}
+
+bool tc_crew_has_lagged(const tc_crew *crew, int share) {
+    const worker *w = runner_of(crew, share);
+    return w && atomic_load(&w->lagged);
+}

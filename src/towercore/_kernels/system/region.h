@@ -1,0 +1,32 @@
+/* Long-lived threads, as a standing OpenMP region. A background thread leads the region, so the
+ * thread that asks for it enters none, and never waits at its barriers. */
+#ifndef TC_REGION_H
+#define TC_REGION_H
+
+#include <pthread.h>
+#include <stdbool.h>
+
+/* The owner fills in the first three fields, and keeps the region in place until it is joined. */
+typedef struct tc_region {
+    /* Called once for each index under `size`. It gets a thread of its own if one can be started,
+     * and must return at once if not. */
+    void (*member)(void *argument, int index, bool has_thread);
+    void *argument;
+    int size;
+    pthread_t leader;
+} tc_region;
+
+/* Returns without waiting for any member. False if not even the first can be started. */
+bool tc_region_start(tc_region *region);
+
+/* Waits until all members have returned. */
+void tc_region_join(tc_region *region);
+
+/* What OpenMP would give a region that the calling thread opened, for a team whose size is `wanted`
+ * or, if that is 0, is left open. Without OpenMP, this sets no limit. */
+int tc_openmp_limit(int wanted);
+
+/* The date of the OpenMP specification, as yyyymm; 0 in a build without it. */
+int tc_openmp_version(void);
+
+#endif

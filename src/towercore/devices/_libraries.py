@@ -1,0 +1,168 @@
+"""Keeps other libraries' threads within towers' devices, and their OpenMP from moving threads.
+
+OpenBLAS has one pool and one limit for the whole process. MKL, OpenMP runtimes and PyTorch have
+limits for each thread, so those are set on the tower's own thread and touch no other.
+"""
+
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from towercore.devices import _imports
+
+
+class _Loaded(NamedTuple):
+    """threadpoolctl's controllers, by the way in which each library is limited."""
+
+    num_modules: int = 0
+    pooled_blas: tuple[Any, ...] = ()
+    mkl: tuple[Any, ...] = ()
+    openmp: tuple[Any, ...] = ()
+    blas_follows_openmp: bool = False
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.prepared_for = 0  # the number of modules when this thread last met the libraries
+        self.max_threads = 0  # of other libraries' teams; 0 unless this is a worker
+        self.mkl_limits: list[list[tuple[Any, int]]] = []  # from before each `limit_blas`
+
+
+_loaded = _Loaded()
+_thread = _ThreadState()
+_lock = threading.RLock()  # re-entrant, because a finalizer may release at any moment
+_users = 0
+_saved: dict[str, tuple[Any, int]] = {}
+
+
+def _scan() -> _Loaded:
+    from threadpoolctl import ThreadpoolController
+
+    found = ThreadpoolController().lib_controllers
+    blas = [each for each in found if each.user_api == "blas"]
+    mkl = [each for each in blas if each.internal_api == "mkl"]
+    on_openmp = [b for b in blas if b.internal_api == "openblas" and b.threading_layer == "openmp"]
+    if [each.get_num_threads() for each in mkl]:  # MKL loads its OpenMP on first use
+        found = ThreadpoolController().lib_controllers
+    return _Loaded(
+        len(sys.modules),
+        tuple(each for each in blas if each not in mkl + on_openmp),
+        tuple(mkl),
+        tuple(each for each in found if each.internal_api == "openmp"),
+        bool(on_openmp),
+    )
+
+
+@contextlib.contextmanager
+def _keeping_mask() -> Iterator[None]:
+    mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    try:
+        yield
+    finally:
+        if mask is not None and os.sched_getaffinity(0) != mask:
+            os.sched_setaffinity(0, mask)
+
+
+def _confine(loaded: _Loaded, max_threads: int) -> None:
+    """Limit the calling thread, which is one of towercore's own, for good."""
+    for runtime in loaded.openmp:
+        most = 1 if loaded.blas_follows_openmp else max_threads
+        runtime.set_num_threads(min(runtime.get_num_threads(), most))
+    libraries = [mkl.dynlib for mkl in loaded.mkl]
+    # PyTorch has an MKL of its own inside, which threadpoolctl does not see.
+    if path := getattr(sys.modules.get("torch._C"), "__file__", None):
+        libraries.append(ctypes.CDLL(path))
+    for library in libraries:
+        if hasattr(library, "MKL_Set_Num_Threads_Local"):
+            library.MKL_Set_Num_Threads_Local(1)
+
+
+def prepare_thread() -> None:
+    """Make this thread's first calls into each library, before it is pinned or does a tower's work.
+
+    At a thread's first call, LLVM's OpenMP resets its mask and PyTorch its limits. At its first
+    region, any OpenMP moves it if ``OMP_PROC_BIND`` is set. A scan takes milliseconds, so it is
+    repeated only after an import.
+    """
+    global _loaded
+    if _thread.prepared_for == len(sys.modules):
+        return
+    with _keeping_mask():
+        loaded = _loaded
+        if loaded.num_modules != len(sys.modules):
+            loaded = _loaded = _scan()
+        for runtime in (each.dynlib for each in loaded.openmp):
+            runtime.omp_get_max_threads()
+            if hasattr(runtime, "GOMP_parallel"):  # an empty region of one thread
+                runtime.GOMP_parallel(runtime.omp_get_thread_num, None, 1, 0)
+        if torch_threads := getattr(sys.modules.get("torch._C"), "get_num_threads", None):
+            torch_threads()
+        if _thread.max_threads:
+            _confine(loaded, _thread.max_threads)
+    _thread.prepared_for = loaded.num_modules
+
+
+def confine_thread(max_threads: int) -> None:
+    """From now on, `prepare_thread` holds this thread's BLAS to one, and OpenMP to this many."""
+    _thread.max_threads, _thread.prepared_for = max_threads, 0
+
+
+def _set_threads(library: Any, threads: int) -> None:
+    # threadpoolctl may heed only the thread that set a limit first, but the last user to leave
+    # need not be the first that came.
+    hand_over = getattr(library, "clear_controlling_thread", lambda force: None)
+    hand_over(force=True)
+    library.set_num_threads(threads)
+    hand_over(force=False)
+
+
+def _limit_pools() -> None:
+    for library in _loaded.pooled_blas:
+        if library.filepath not in _saved:
+            threads = library.get_num_threads() or 1
+            _saved[library.filepath] = library, threads
+            if threads > 1:
+                _set_threads(library, 1)
+
+
+def limit_blas() -> None:
+    """Limit every BLAS to one thread, until each call has had its `release_blas`."""
+    global _users
+    prepare_thread()
+    with _lock:
+        _limit_pools()
+        _users += 1
+    _thread.mkl_limits.append([(m, m.dynlib.MKL_Set_Num_Threads_Local(1)) for m in _loaded.mkl])
+
+
+def release_blas() -> None:
+    global _users
+    for mkl, threads in _thread.mkl_limits.pop() if _thread.mkl_limits else ():
+        mkl.dynlib.MKL_Set_Num_Threads_Local(threads)
+    with _lock:
+        _users = max(0, _users - 1)
+        while _saved and not _users:
+            library, threads = _saved.popitem()[1]
+            if threads > 1:
+                _set_threads(library, threads)
+
+
+def _after_extension(module: object) -> None:
+    """An extension that a running tower imports may bring a BLAS or an OpenMP of its own."""
+    prepare_thread()
+    with _lock:
+        if _users:
+            _limit_pools()
+
+
+def _unlock_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+_imports.after_extensions(lambda: _thread.max_threads > 0, _after_extension)
+os.register_at_fork(after_in_child=_unlock_in_child)
