@@ -8,6 +8,7 @@ result than a peer; a missed target is only marked.
 import argparse
 import sys
 import traceback
+from dataclasses import replace
 
 from bench import report, tables
 from bench.contest import Method, measure
@@ -28,6 +29,8 @@ def main():
     )
     parser.add_argument("--figure", metavar="PATH", help="run the sizes sweep too, and draw it")
     parser.add_argument("--smoke", action="store_true", help="one repeat, to see that it runs")
+    parser.add_argument("--cold", action="store_true", help="time single calls, each after a pause")
+    parser.add_argument("--busy", action="store_true", help="time beside a process that spins")
     options = parser.parse_args()
 
     chosen = [tables.SWEEPS[name] for name in options.sweep] or [tables.main]
@@ -45,11 +48,12 @@ def main():
     if options.figure and not any(row.point for row, _ in rows):
         parser.error("--only leaves nothing for --figure to draw")
 
-    print(report.HEADER, flush=True)
+    print(report.machine(), report.HEADER, sep="\n\n", flush=True)
     results = []
     for row, method in rows:
         try:
-            score = measure(row, SMOKE if options.smoke else method)
+            chosen_method = SMOKE if options.smoke else method
+            score = measure(row, replace(chosen_method, cold=options.cold, busy=options.busy))
         except Exception as error:
             traceback.print_exc()
             print(f"| {row.name} | **failed**: {type(error).__name__} | | | | | |", flush=True)

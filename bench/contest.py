@@ -1,12 +1,14 @@
 """The method: compare the results, then take medians of interleaved, undisturbed repeats."""
 
 import gc
+import os
 import statistics
+import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,6 +17,7 @@ import towercore as tc
 # Read before PyTorch is imported, which may share towercore's OpenMP and change its limit.
 CORES = tc.get_num_threads()
 THREAD_COUNTS = sorted({1, CORES})
+PAUSE_SECONDS = 0.01
 
 
 @dataclass
@@ -52,6 +55,16 @@ class Contestant:
                 clock(max(1, calls // 4))
             return clock(calls) / calls
 
+    def single_calls(self, calls: int, pause: float) -> list[float]:
+        """Return the time of each of ``calls`` calls, which follow a pause if that is not 0."""
+        clock, times = self.clock or self._clock, []
+        with self.ready():
+            for _ in range(calls):
+                if pause:
+                    time.sleep(pause)
+                times.append(clock(1))
+        return times
+
     def _clock(self, calls):
         run = self.run
         start = time.perf_counter()
@@ -79,6 +92,8 @@ class Method:
     repeats: int
     sample_seconds: float
     row_seconds: float  # Slow rows get fewer repeats, but not fewer than three.
+    cold: bool = False  # Time single calls, each after a pause.
+    busy: bool = False  # Time beside a process that spins on the last core.
 
 
 @dataclass(frozen=True)
@@ -88,6 +103,7 @@ class Score:
     ours: float
     limit: float | None = None
     unit: str = "s"
+    tail: float | None = None  # towercore's 90th percentile of single calls, over the peer's.
 
 
 @dataclass(frozen=True)
@@ -96,6 +112,7 @@ class Row:
 
     ``setup`` returns a `Contest`, or a `Score` for what is not a time. A row that is
     ``bandwidth_bound`` need not go past 90% of the limit. ``point`` is its place in the figure.
+    A row that is ``cold`` or ``busy`` is always timed in that way; see `Method`.
     """
 
     name: str
@@ -103,6 +120,8 @@ class Row:
     target: float | None = 1.0
     bandwidth_bound: bool = False
     point: tuple[str, int] | None = None
+    cold: bool = False
+    busy: bool = False
 
 
 def torch_peers(name, run, **options):
@@ -162,21 +181,50 @@ def shortlist(contestants, most):
     return [pair for pair in timed[:most] if pair[1] <= 2 * timed[0][1]]
 
 
+@contextmanager
+def busy_core() -> Iterator[None]:
+    """Keep the last core busy with another process, which ends if this one does."""
+    spin = "import os\nparent = os.getppid()\nprint(flush=True)\nwhile os.getppid() == parent: pass"
+    with subprocess.Popen([sys.executable, "-c", spin], stdout=subprocess.PIPE) as neighbour:
+        try:
+            os.sched_setaffinity(neighbour.pid, {max(os.sched_getaffinity(0))})
+            neighbour.stdout.readline()
+            yield
+        finally:
+            neighbour.kill()
+
+
+def sample(contestant: Contestant, rough: float, method: Method) -> list[float]:
+    """Return one repeat: the times of single calls if it is cold or busy, and else their mean."""
+    if method.cold:
+        return contestant.single_calls(4, PAUSE_SECONDS)[1:]  # The first follows another's calls.
+    calls = max(1, int(method.sample_seconds / rough))
+    if method.busy:
+        return contestant.single_calls(calls + 1, 0)[1:]
+    # The pause put the pools to sleep and the last contestant emptied the cache.
+    return [contestant.seconds(calls, warm_up=rough < 0.03)]
+
+
 def race(contest, method):
     peers = shortlist(contest.peers, 3)
-    entries = [*shortlist([contest.ours], 1), *peers, *shortlist(contest.limits, 2)]
+    limits = [] if method.cold or method.busy else shortlist(contest.limits, 2)
+    entries = [*shortlist([contest.ours], 1), *peers, *limits]
     round_seconds = sum(max(rough, method.sample_seconds) + 0.01 for _, rough in entries)
     repeats = min(method.repeats, max(3, int(method.row_seconds / round_seconds)))
     samples = [[] for _ in entries]
-    for _ in range(repeats):
-        for (contestant, rough), times in zip(entries, samples, strict=True):
-            settle()
-            calls = max(1, int(method.sample_seconds / rough))
-            # The pause put the pools to sleep and the last contestant emptied the cache.
-            times.append(contestant.seconds(calls, warm_up=rough < 0.03))
-    ours, *others = map(statistics.median, samples)
+    with busy_core() if method.busy else nullcontext():
+        for _ in range(repeats):
+            for (contestant, rough), repeated in zip(entries, samples, strict=True):
+                settle()
+                repeated.append(sample(contestant, rough, method))
+    # On a busy machine the rare stalls are what counts, and a median would hide them.
+    centre = statistics.mean if method.busy else statistics.median
+    times = [[each for repeat in repeated for each in repeat] for repeated in samples]
+    ours, *others = map(centre, times)
     best = min(range(len(peers)), key=others.__getitem__)
-    return Score(peers[best][0].name, others[best], ours, min(others[len(peers) :], default=None))
+    tail = np.quantile(times[0], 0.9) / np.quantile(times[1 + best], 0.9) if method.busy else None
+    limit = min(others[len(peers) :], default=None)
+    return Score(peers[best][0].name, others[best], ours, limit, tail=tail)
 
 
 def measure(row, method):
@@ -187,7 +235,8 @@ def measure(row, method):
     gc.disable()  # As timeit does: a collection would charge one contestant for all.
     try:
         compare(contest)
-        return race(contest, method)
+        cold, busy = method.cold or row.cold, method.busy or row.busy
+        return race(contest, replace(method, cold=cold, busy=busy))
     finally:
         gc.enable()
         contest.close()

@@ -1,11 +1,23 @@
 """The Markdown table and the figure."""
 
+import platform
+import re
 from pathlib import Path
+
+from bench.contest import CORES
+from towercore._kernels.threads import active_isa
 
 HEADER = (
     "| work | fastest peer | peer | towercore | ratio | target | share of limit |\n"
     "|---|---|--:|--:|--:|--:|--:|"
 )
+MAX_TAIL = 2  # On a busy machine, the 90th percentile may be this many times the peer's.
+
+
+def machine() -> str:
+    """Name the CPU and the instruction set that the figures belong to."""
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{next(iter(names), platform.machine())}, {CORES} cores, {active_isa()}"
 
 
 def quantity(value, unit):
@@ -18,7 +30,7 @@ def quantity(value, unit):
 
 
 def target_of(row, score):
-    if row.bandwidth_bound:
+    if row.bandwidth_bound and score.limit is not None:
         return min(row.target, 0.9 * score.theirs / score.limit)
     return row.target
 
@@ -30,6 +42,8 @@ def line(row, score):
         goal += f" (90% of limit; else {row.target}x)"
     if target is not None and ratio < target:
         goal += " **missed**"
+    if score.tail is not None:
+        goal += f"; p90 {score.tail:.2f}x the peer's" + " **missed**" * bool(score.tail > MAX_TAIL)
     cells = [
         row.name,
         score.peer,

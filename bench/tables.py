@@ -1,13 +1,22 @@
 """Which rows there are, and the ratio that each should reach."""
 
+from collections.abc import Iterator
 from functools import partial
 
-from bench import collectives, importing, kernels, memory, recurrent, towers, training
+from bench import collectives, importing, kernels, memory, recurrent, threads, towers, training
 from bench.contest import Row
 from bench.workloads import LAYOUTS, SHAPES
+from towercore._kernels.threads import active_isa
 
 TINY, RESNET = SHAPES["Tiny"], SHAPES["ResNet"]
 OUT = {True: ", out=", False: ""}
+TRANSPOSED = [
+    ("uint8", (6000, 7000)),
+    ("float16", (5000, 4000)),
+    ("float32", (4096, 4096)),
+    ("float32", (3000, 5004)),
+    ("float64", (3500, 3500)),
+]
 
 
 def dimensions(shape):
@@ -25,6 +34,30 @@ def recurrent_row(kind, backward, sizes, target, **options):
     if backward:
         return Row(name, partial(recurrent.forward_backward, kind, *sizes), target)
     return Row(name, partial(recurrent.forward, kind, *sizes, **options), target)
+
+
+def cold_and_busy() -> Iterator[Row]:
+    works = {"partition": threads.partition, "reduce": threads.reduce}
+    for work, setup in works.items():
+        yield Row(f"cold: {work} 512 KiB", partial(setup, 512 << 10), 0.8, cold=True)
+    for work, setup in works.items():
+        for label, nbytes in {"512 KiB": 512 << 10, "4 MiB": 4 << 20, "32 MiB": 32 << 20}.items():
+            name = f"cold and busy: {work} {label}"
+            yield Row(name, partial(setup, nbytes), 0.8, cold=True, busy=True)
+    loops = {
+        "partition 512 KiB": partial(threads.partition, 512 << 10),
+        "reduce 1 MiB": partial(threads.reduce, 1 << 20),
+        "reduce 32 MiB": partial(threads.reduce, 32 << 20),
+        "LSTM step, B=1 H=256": partial(threads.lstm, 1, 1, 256),
+        "LSTM forward, T=100 B=1 H=128": partial(threads.lstm, 100, 1, 128),
+        "LSTM forward, T=20 B=8 H=128": partial(threads.lstm, 20, 8, 128),
+        "LSTM forward and backward, T=50 B=32 H=256": partial(threads.lstm, 50, 32, 256, True),
+    }
+    for name, setup in loops.items():
+        yield Row(f"busy: {name}", partial(threads.against_one_thread, setup), 0.8, busy=True)
+    setup = partial(recurrent.pipeline, 128, 8, 256)
+    yield Row("busy: pipeline of 2 LSTMs, T=128 B=8 H=256", setup, 0.8, busy=True)
+    yield Row("busy: 100 barriers of 2 towers", partial(threads.barriers, 100), busy=True)
 
 
 def main():
@@ -51,13 +84,19 @@ def main():
         yield Row(f"tc.mpi.all_reduce {name}, 2 ranks", setup, ratio)
 
     small, large = (100, 1, 64, 128), (100, 32, 256, 256)
-    yield recurrent_row("LSTM", False, small, 1.25)
-    yield recurrent_row("LSTM", False, large, 1.0)
-    yield recurrent_row("LSTM", True, large, 1.25)
-    yield recurrent_row("GRU", True, large, 1.5)
+    wide = active_isa() == "avx512"  # Narrower instruction sets have lower targets.
+    yield recurrent_row("LSTM", False, small, 1.4 if wide else 1.25)
+    yield recurrent_row("LSTM", False, large, 1.15 if wide else 1.0)
+    yield recurrent_row("LSTM", True, large, 1.5 if wide else 1.25)
+    yield recurrent_row("LSTM", False, (19, 97, 300, 650), 1.1 if wide else 1.0)
+    yield recurrent_row("GRU", True, large, 3 if wide else 1.5)
     yield recurrent_row("GRU", True, small, 8)
-    yield Row("training step, 2 towers", partial(training.training_step, 2), 1.2)
+    yield Row("training step, 2 towers", partial(training.training_step, 2), 1.4 if wide else 1.2)
     yield Row("training step, 1 tower on all cores", partial(training.training_step, 1))
+    yield from cold_and_busy()
+    for dtype, shape in TRANSPOSED:
+        name = f"partition transposed {dimensions(shape)} {dtype} in 4, axis 1, out="
+        yield Row(name, partial(threads.transposed_partition, shape, dtype), 0.6)
 
     for batch in (1, 16):
         setup = partial(recurrent.pipeline, 512, batch, 256)

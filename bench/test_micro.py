@@ -96,3 +96,16 @@ def test_all_reduce(benchmark, workload, library):
     benchmark.group = f"all-reduce {workload}"
     with np.errstate(over="ignore"):  # Each call doubles the values.
         benchmark(run)
+
+
+@libraries
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
+def test_transposing_pack(benchmark, dtype: str, library: str) -> None:
+    x = workloads.array((2000, 3000), dtype, "transposed")
+    out = np.zeros(x.shape, dtype)
+    flat = [out.reshape(-1)]
+    run = {"towercore": lambda: tc.pack([x], out=flat), "numpy": lambda: np.copyto(out, x)}[library]
+    run()
+    assert_same([out], [x])
+    benchmark.group = f"pack transposed {dtype}"
+    benchmark(run)

@@ -92,6 +92,7 @@ def train(strategy, text, args):
     say = print if leader else lambda *_: None
     elsewhere = ["other ranks' cores"] * (strategy.num_towers > len(strategy.devices))
     say(f"{strategy.num_towers} tower(s) on", ", ".join([*map(str, strategy.devices), *elsewhere]))
+    say(*next(row for row in tc.device_report().splitlines() if "instruction set" in row).split())
     say(f"{len(text):,} characters, {len(alphabet)} distinct")
 
     def on_towers(function, *arguments):
