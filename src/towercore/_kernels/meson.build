@@ -6,6 +6,7 @@ kernel_includes = [include_directories('.'), public_includes]
 kernel_args = ['-D_GNU_SOURCE', '-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math']
 # An instruction set's header that lacks a function or a setting must not compile.
 kernel_args += ['-Werror=implicit-function-declaration', '-Werror=undef']
+kernel_args += cc.get_supported_arguments('-fno-semantic-interposition')
 kernel_deps = [
   dependency('threads'),
   dependency('openmp', required: get_option('openmp')),
@@ -37,10 +38,9 @@ loops = []
 foreach isa, flags : isas
   loops += static_library(
     'loops_' + isa,
-    'simd/copy.c',
+    isa == 'avx512' ? [] : ['simd/copy.c', 'simd/reduce.c'],  # See TC_COPY_ISA.
     'simd/float32.c',
     'simd/float64.c',
-    'simd/reduce.c',
     'simd/table.c',
     'simd/transpose.c',
     c_args: loop_args + flags + ['-DTC_ISA_HEADER="isa/@0@.h"'.format(isa)],
@@ -78,7 +78,7 @@ libtowercore = build_target(
   'system/pool.c',
   'system/region.c',
   target_type: with_python ? 'shared_library' : 'static_library',
-  c_args: kernel_args + cc.get_supported_arguments('-fno-semantic-interposition'),
+  c_args: kernel_args,
   dependencies: kernel_deps,
   include_directories: kernel_includes,
   link_whole: loops,

@@ -42,8 +42,8 @@ typedef struct tc_team {
     int num_threads; /* 0: one for each CPU, within OpenMP's limit */
     int num_cpus;    /* 0: the other threads run wherever the calling thread may */
     const int *cpus;
-    /* NULL for OpenMP. Otherwise your own pool: it calls `task` once for each share, in any order
-     * and on any threads, and returns when all are done. */
+    /* NULL for towercore's workers. Otherwise your own pool: it calls `task` once for each share,
+     * in any order and on any threads, and returns when all are done. */
     void (*run)(void *pool, tc_task task, void *job, int num_shares);
     void *pool;
 } tc_team;

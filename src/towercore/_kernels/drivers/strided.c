@@ -84,7 +84,6 @@ static bool find_groups(const tc_strided *c, int ndim, group *rows, group *cols,
 /* Returns false, with nothing done, if the copy is better done by blocks. */
 static bool transpose(const tc_strided *c, const tc_block *block, size_t begin, size_t end,
                       size_t total) {
-    group rows = {.extent = 1}, cols = {.extent = 1};
     size_t size = c->itemsize, outer = 1;
     int ndim = c->ndim;
     uint64_t taken = 0;
@@ -93,7 +92,11 @@ static bool transpose(const tc_strided *c, const tc_block *block, size_t begin, 
         taken = (uint64_t)1 << ndim;
     }
     if (!c->src || c->swap_bytes || size >= TC_LINE_BYTES || ndim < 2 ||
-        !find_groups(c, ndim, &rows, &cols, &taken))
+        (ndim == 2 &&
+         (size_t)(c->axes[0].extent * c->axes[1].extent) * size <= TC_SMALL_BLOCK_BYTES))
+        return false;
+    group rows = {.extent = 1}, cols = {.extent = 1};
+    if (!find_groups(c, ndim, &rows, &cols, &taken))
         return false;
     for (int d = 0; d < ndim; d++)
         outer *= taken >> d & 1 ? 1 : (size_t)c->axes[d].extent;
@@ -120,7 +123,7 @@ static bool transpose(const tc_strided *c, const tc_block *block, size_t begin, 
                 rest /= c->axes[d].extent;
             }
         }
-        tc_active->copy->transpose(&t);
+        (t.stream ? tc_active->wide_transpose : tc_active->copy->transpose)(&t);
     }
     return true;
 }

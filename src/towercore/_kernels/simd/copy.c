@@ -224,6 +224,37 @@ static bool transpose_narrow(const tc_block *b) {
     return true;
 }
 
+/* The last square on each side overlaps the one before it. */
+TC_INLINE bool transpose_sized(const tc_block *block, const size_t size) {
+    const tc_block b = *block;
+    const size_t side = QUAD_BYTES / size, height = TC_VECTOR_BYTES / size;
+    if (b.size != size || b.rows < side || b.cols < side)
+        return false;
+    for (size_t next_col = 0; next_col < b.cols; next_col += side) {
+        const size_t col = TC_MIN(next_col, b.cols - side);
+        const char *src[QUAD_BYTES];
+        TC_UNROLL
+        for (size_t i = 0; i < side; i++)
+            src[i] = b.src + (ptrdiff_t)(col + i) * b.src_col;
+        char *dst = b.dst + col * size;
+        size_t row = 0;
+        for (; row + height <= b.rows; row += height)
+            turn(dst + (ptrdiff_t)row * b.dst_row, b.dst_row, src, row * size, size, true);
+        for (; row < b.rows; row += side) {
+            const size_t start = TC_MIN(row, b.rows - side);
+            turn(dst + (ptrdiff_t)start * b.dst_row, b.dst_row, src, start * size, size, false);
+        }
+    }
+    return true;
+}
+
+/* A block that fits in L1 needs none of tc_transpose's buffering. */
+static bool transpose_small(const tc_block *b) {
+    return b->rows * b->cols * b->size <= TC_SMALL_BLOCK_BYTES &&
+           (transpose_sized(b, 1) || transpose_sized(b, 2) || transpose_sized(b, 4) ||
+            transpose_sized(b, 8));
+}
+
 TC_INLINE void reverse_unit(char *dst, const char *src, size_t unit) {
     if (unit == 2) {
         *(word_16 *)dst = __builtin_bswap16(*(const word_16 *)src);
@@ -271,7 +302,7 @@ static void copy_row(const tc_block *b, char *dst, const char *src) {
 static void copy_block(const tc_block *b) {
     const ptrdiff_t size = (ptrdiff_t)b->size;
     if (b->rows > 1 && !b->swap_bytes && size < TC_LINE_BYTES) {
-        if (b->src_row == size && b->dst_col == size && transpose_narrow(b))
+        if (b->src_row == size && b->dst_col == size && (transpose_small(b) || transpose_narrow(b)))
             return;
         if (b->cols < 8 && b->rows > b->cols) {
             /* Rows this short would be all loop overhead, so go down the columns. */

@@ -55,6 +55,9 @@ typedef struct tc_transposition {
     bool stream;
 } tc_transposition;
 
+/* A transposing tc_block of up to this size is turned in registers, straight to its place. */
+#define TC_SMALL_BLOCK_BYTES (16 << 10)
+
 /* How many rows a transposition takes at once: enough to read the source in runs of several lines,
  * and few enough that the pages of the destination stay in the TLB. */
 static inline size_t tc_band_rows(size_t size) { return TC_MIN(256, 1024 / size); }
@@ -179,6 +182,9 @@ typedef struct tc_real_loops {
 typedef struct tc_loops {
     const char *isa;
     const tc_copy_loops *copy;
+    /* In the widest vectors, which `copy` may not use. They pay only for a transpose that streams.
+     */
+    void (*wide_transpose)(const tc_transposition *transposition);
     const tc_reduce_loops *reduce; /* indexed by tc_dtype */
     const tc_real_loops *float32, *float64;
 } tc_loops;

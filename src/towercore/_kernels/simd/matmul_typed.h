@@ -41,10 +41,21 @@ static void product_block(const tc_product *p, size_t first_row, size_t rows, si
         .a_offset = p->a_offset + k, .depth = depth, .panel_size = p->panel_depth * PANEL_COLS};
     t.mode = k || p->accumulate ? FROM_C : p->bias ? FROM_BIAS : FROM_ZERO;
     /* Tiles of even height: 16 rows are 6 + 5 + 5, since a short tile cannot fill the FMA units. */
-    const unsigned num_tiles = (unsigned)tc_ceil_div(rows, TC_TILE_ROWS);
-    const unsigned height = (unsigned)rows / num_tiles, num_taller = (unsigned)rows % num_tiles;
-    const size_t most = TILE_PANELS(height + (num_taller != 0));
-    t.upcoming_step = TC_MIN(TC_LINE_BYTES, (2 * PANEL_ROW_BYTES + num_tiles - 1) / num_tiles);
+    size_t num_tiles = 1, height = rows, num_taller = 0;
+    t.upcoming_step = TC_LINE_BYTES;
+    if (rows > TC_TILE_ROWS) { /* divisions would be felt in a small step */
+        num_tiles = tc_ceil_div(rows, TC_TILE_ROWS);
+        height = rows / num_tiles, num_taller = rows % num_tiles;
+        t.upcoming_step = TC_MIN(TC_LINE_BYTES, tc_ceil_div(2 * PANEL_ROW_BYTES, num_tiles));
+    }
+    static const size_t widest[] = {0,
+                                    TILE_PANELS(1),
+                                    TILE_PANELS(2),
+                                    TILE_PANELS(3),
+                                    TILE_PANELS(4),
+                                    TILE_PANELS(5),
+                                    TILE_PANELS(6)};
+    const size_t most = widest[height + (num_taller != 0)];
     for (size_t col = 0, width; col < p->cols; col += width) {
         const size_t left = p->cols - col;
         size_t panels = TC_MIN(most, left / PANEL_COLS);

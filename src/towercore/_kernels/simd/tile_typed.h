@@ -77,20 +77,21 @@ TC_INLINE void add_step(tile_sums sums, const real *const *a, size_t at, const r
 
 /* With an `a_step` of 1, A has a pointer for each row. Otherwise it is [k][a_step], at a[0]. */
 TC_INLINE void run_tile(const tile *t, const int rows, const int panels, const size_t a_step) {
+    static const _Alignas(TC_LINE_BYTES) real zeros[MAX_TILE_PANELS * PANEL_COLS];
+    const tile_mode mode = t->mode;
     tile_sums sums;
     const real *a[TC_TILE_ROWS];
     TC_UNROLL
     for (int i = 0; i < rows; i++) {
         a[i] = a_step == 1 ? (const real *)t->a[i] + t->a_offset : (const real *)t->a[0] + i;
         const real *c = (const real *)t->c[i] + t->c_offset;
-        const real *start = t->mode == FROM_BIAS ? t->bias : c;
+        const real *start = mode == FROM_C ? c : mode == FROM_BIAS ? t->bias : zeros;
         TC_UNROLL
-        for (int j = 0; j < 2 * panels; j++) {
-            if (t->mode != FROM_C && j * TC_VECTOR_BYTES % TC_LINE_BYTES == 0)
-                __builtin_prefetch(c + j * LANES, 1);
-            sums[i][j] =
-                t->mode == FROM_BIAS || t->mode == FROM_C ? load(start + j * LANES) : splat(0);
-        }
+        for (int j = 0; j < 2 * panels; j++)
+            sums[i][j] = load(start + j * LANES);
+        for (size_t at = 0; mode != FROM_C && at < (size_t)panels * PANEL_ROW_BYTES;
+             at += TC_LINE_BYTES)
+            __builtin_prefetch((const char *)c + at, 1);
     }
     const real *b = t->b;
     const size_t panel_size = t->panel_size, depth = t->depth, upcoming_step = t->upcoming_step;
@@ -118,10 +119,11 @@ TC_INLINE void run_tile(const tile *t, const int rows, const int panels, const s
     TC_UNROLL
     for (int i = 0; i < rows; i++) {
         real *c = (real *)t->c[i] + t->c_offset;
+        /* Only outer sums, whose A is packed, add to C. */
+        const bool adds = a_step != 1 && mode == ADD_TO_C;
         TC_UNROLL
         for (int j = 0; j < 2 * panels; j++)
-            store(c + j * LANES,
-                  t->mode == ADD_TO_C ? load(c + j * LANES) + sums[i][j] : sums[i][j]);
+            store(c + j * LANES, adds ? load(c + j * LANES) + sums[i][j] : sums[i][j]);
     }
 }
 

@@ -5,7 +5,6 @@
 
 #include "move.h"
 
-#define QUAD_BYTES 16
 /* A tile fills this much of each row of the destination. */
 #define PASS_BYTES 256
 /* The source is fetched about this far ahead of its use. */
@@ -56,57 +55,21 @@ typedef struct band {
     char **dst;
 } band;
 
-/* Turns a vector from each of 16 / size columns. log2 of that many perfect shuffles transpose the
- * square in each quad. */
-TC_INLINE void turn(char *dst, ptrdiff_t pitch, const char *const *src, size_t at,
-                    const size_t size) {
-    const int side = (int)(QUAD_BYTES / size);
-    tc_bytes rows[QUAD_BYTES], zipped[QUAD_BYTES];
-    TC_UNROLL
-    for (int i = 0; i < side; i++)
-        rows[i] = *(const tc_bytes *)(src[i] + at);
-    TC_UNROLL
-    for (int round = 0; round < __builtin_ctz((unsigned)side); round++) {
-        TC_UNROLL
-        for (int i = 0; i < side / 2; i++)
-            tc_zip(rows[i], rows[i + side / 2], size, &zipped[2 * i], &zipped[2 * i + 1]);
-        TC_UNROLL
-        for (int i = 0; i < side; i++)
-            rows[i] = zipped[i];
-    }
-    TC_UNROLL
-    for (int i = 0; i < side; i++)
-        tc_store_quads(dst + i * pitch, side * pitch, rows[i]);
-}
-
-/* Turns columns that are shorter than a vector, though no shorter than a quad. */
-TC_INLINE void turn_short(char *dst, ptrdiff_t pitch, const char *const *src, size_t bytes,
-                          const size_t size) {
-    _Alignas(TC_LINE_BYTES) char padded[QUAD_BYTES][TC_VECTOR_BYTES];
-    const char *from[QUAD_BYTES];
-    for (size_t i = 0; i < QUAD_BYTES / size; i++) {
-        from[i] = memset(padded[i], 0, TC_VECTOR_BYTES);
-        for (size_t at = 0; at < bytes; at += QUAD_BYTES) {
-            const size_t start = TC_MIN(at, bytes - QUAD_BYTES);
-            memcpy(padded[i] + start, src[i] + start, QUAD_BYTES);
-        }
-    }
-    turn(dst, pitch, from, 0, size);
-}
-
 TC_INLINE void gather_sized(const band *b, const char *const *src, size_t cols, size_t lead,
                             const size_t size) {
     const size_t side = QUAD_BYTES / size, bytes = b->rows * size, pitch = b->pitch;
     for (size_t col = 0; col < cols; col += side) {
         char *dst = b->buffer + TC_LINE_BYTES + col * size;
-        if (bytes < TC_VECTOR_BYTES)
-            turn_short(dst, (ptrdiff_t)pitch, src + col, bytes, size);
+        for (size_t at = 0; bytes < TC_VECTOR_BYTES && at < bytes; at += QUAD_BYTES) {
+            const size_t start = TC_MIN(at, bytes - QUAD_BYTES);
+            turn(dst + start / size * pitch, (ptrdiff_t)pitch, src + col, start, size, false);
+        }
         for (size_t at = 0; bytes >= TC_VECTOR_BYTES && at < bytes; at += TC_VECTOR_BYTES) {
             /* The last vector overlaps the one before it. */
             const size_t start = TC_MIN(at, bytes - TC_VECTOR_BYTES);
             for (size_t i = 0; lead && at % TC_LINE_BYTES == 0 && i < side; i++)
                 __builtin_prefetch(src[col + lead + i] + at, 0, 2);
-            turn(dst + start / size * pitch, (ptrdiff_t)pitch, src + col, start, size);
+            turn(dst + start / size * pitch, (ptrdiff_t)pitch, src + col, start, size, true);
         }
         for (size_t i = 0; lead && i < side; i++)
             __builtin_prefetch(src[col + lead + i] + bytes - 1, 0, 2);
@@ -169,16 +132,11 @@ static void write_rows(const band *b, size_t done, size_t cols) {
         const char *from = b->buffer + row * b->pitch + TC_LINE_BYTES;
         if (step != (ptrdiff_t)size) {
             tc_move(dst, step, from, (ptrdiff_t)size, cols, size);
-        } else if (bytes < TC_VECTOR_BYTES) {
-            tc_move(dst, 0, from, 0, 1, bytes);
-        } else {
-            for (size_t at = 0; row + 8 < b->rows && at < bytes; at += TC_LINE_BYTES)
-                __builtin_prefetch(b->dst[row + 8] + offset + at, 1);
-            for (size_t at = 0; at < bytes; at += TC_VECTOR_BYTES) {
-                const size_t start = TC_MIN(at, bytes - TC_VECTOR_BYTES);
-                *(tc_bytes *)(dst + start) = *(const tc_bytes *)(from + start);
-            }
+            continue;
         }
+        for (size_t at = 0; row + 8 < b->rows && at < bytes; at += TC_LINE_BYTES)
+            __builtin_prefetch(b->dst[row + 8] + offset + at, 1);
+        tc_move(dst, 0, from, 0, 1, bytes);
     }
 }
 
@@ -217,7 +175,7 @@ static size_t measure(band *b, size_t height, size_t pass_bytes) {
     return tc_ceil_div(height * (b->pitch + sizeof *b->dst), TC_LINE_BYTES) * TC_LINE_BYTES;
 }
 
-void tc_transpose(const tc_transposition *t) {
+void TC_FOR_ISA(tc_transposing)(const tc_transposition *t) {
     _Alignas(TC_LINE_BYTES) char nearby[STACK_BYTES];
     const size_t least = tc_ceil_div(TC_LINE_BYTES, t->size);
     size_t height = TC_MAX(least, TC_MIN(t->rows.count, tc_band_rows(t->size)));

@@ -5,6 +5,7 @@
  * missing.
  *
  *   TC_ISA               its name in the table of loops
+ *   TC_COPY_ISA          the instruction set whose copy.c and reduce.c it uses
  *   TC_VECTOR_BYTES      the width of tc_bytes, tc_f32 and tc_f64
  *   TC_TILE_ROWS         the most rows in a tile of a matrix product
  *   TC_TILE_SUMS         the most vectors in such a tile, which are held in registers
@@ -14,9 +15,11 @@
  *   tc_min_32, tc_max_32, _64   which give NaN where x is NaN
  *   tc_stream            an aligned store that does not read the line into the cache
  *   tc_stream_fence      orders those stores before later ones
- *   tc_zip               interleaves the items of the low and the high halves of each quad of 16
- * bytes tc_store_quads       stores each quad `step` bytes after the last TC_HALF_LANES        how
- * many float16 values tc_load_halves and tc_store_halves convert, or 0
+ *   tc_zip               interleaves the low halves of each quad of 16 bytes, and the high halves
+ *   tc_load_quad         loads the first quad of a vector
+ *   tc_store_quads       stores the first quad, or all of them `step` bytes apart
+ *   TC_HALF_LANES        in reduce.c, how many float16 values tc_load_halves and tc_store_halves
+ *                        convert; 0 if there are no such instructions
  */
 #ifndef TC_VECTOR_H
 #define TC_VECTOR_H
@@ -56,8 +59,8 @@ TC_INLINE const void *tc_ahead(const void *start, ptrdiff_t bytes) {
     return (const void *)((uintptr_t)start + (uintptr_t)bytes);
 }
 
-extern const tc_copy_loops TC_FOR_ISA(tc_copy);
-extern const tc_reduce_loops TC_FOR_ISA(tc_reduce)[];
+extern const tc_copy_loops TC_PASTE(tc_copy, TC_COPY_ISA);
+extern const tc_reduce_loops TC_PASTE(tc_reduce, TC_COPY_ISA)[];
 extern const tc_real_loops TC_FOR_ISA(tc_float32), TC_FOR_ISA(tc_float64);
 
 #endif

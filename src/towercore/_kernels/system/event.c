@@ -78,10 +78,11 @@ void tc_event_post(tc_event *event) {
         wake_sleepers(event);
 }
 
+/* Most spins end before the clock is first read, which would delay seeing the post. */
 bool tc_event_spin(tc_event *event, unsigned seen, double seconds) {
     double end = 0;
     for (unsigned turn = 1; tc_event_count(event) == seen; turn++) {
-        if (turn % 8 == 0) {
+        if (turn % 32 == 0) {
             double now = tc_now();
             end = end ? end : now + seconds;
             if (now >= end)

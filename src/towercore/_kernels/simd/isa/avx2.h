@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #define TC_ISA avx2
+#define TC_COPY_ISA avx2
 #define TC_VECTOR_BYTES 32
 /* 6 x 2 sums, two vectors of B and one of A fit in 16 registers. A panel takes half of L1. */
 #define TC_TILE_ROWS 6
@@ -37,9 +38,23 @@ TC_INLINE void tc_zip(tc_bytes a, tc_bytes b, size_t size, tc_bytes *low, tc_byt
                                    : _mm256_unpackhi_epi64(x, y));
 }
 
-TC_INLINE void tc_store_quads(char *dst, ptrdiff_t step, tc_bytes value) {
+TC_INLINE tc_bytes tc_load_quad(const char *src) {
+    return (tc_bytes)_mm256_castsi128_si256(_mm_loadu_si128((const void *)src));
+}
+
+TC_INLINE void tc_store_quads(char *dst, ptrdiff_t step, tc_bytes value, bool all) {
     _mm_storeu_si128((void *)dst, _mm256_castsi256_si128((__m256i)value));
+    if (!all)
+        return;
     _mm_storeu_si128((void *)(dst + step), _mm256_extracti128_si256((__m256i)value, 1));
 }
 
-#include "f16c.h"
+typedef __m256 tc_widened;
+
+TC_INLINE tc_widened tc_load_halves(const uint16_t *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
+}
+
+TC_INLINE void tc_store_halves(uint16_t *to, tc_widened value) {
+    _mm_storeu_si128((void *)to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}

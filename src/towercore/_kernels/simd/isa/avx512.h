@@ -8,13 +8,15 @@
 #endif
 
 #define TC_ISA avx512
+/* Copies and reductions are bound by memory. NumPy's arrays start anywhere in a cache line, so
+ * every wide access would straddle two, and short ones ran a third slower than with AVX2. */
+#define TC_COPY_ISA avx2
 #define TC_VECTOR_BYTES 64
 /* Of 32 registers, 6 x 4 hold sums. B does not fit in L1, and streams from L2 in long runs. */
 #define TC_TILE_ROWS 6
 #define TC_TILE_SUMS 24
 #define TC_BLOCK_DEPTH 512
 #define TC_FETCH_STEPS 8
-#define TC_HALF_LANES 8
 
 #include "types.h"
 
@@ -47,11 +49,15 @@ TC_INLINE void tc_zip(tc_bytes a, tc_bytes b, size_t size, tc_bytes *low, tc_byt
                                    : _mm512_unpackhi_epi64(x, y));
 }
 
-TC_INLINE void tc_store_quads(char *dst, ptrdiff_t step, tc_bytes value) {
+TC_INLINE tc_bytes tc_load_quad(const char *src) {
+    return (tc_bytes)_mm512_castsi128_si512(_mm_loadu_si128((const void *)src));
+}
+
+TC_INLINE void tc_store_quads(char *dst, ptrdiff_t step, tc_bytes value, bool all) {
     _mm_storeu_si128((void *)dst, _mm512_castsi512_si128((__m512i)value));
+    if (!all)
+        return;
     _mm_storeu_si128((void *)(dst + step), _mm512_extracti32x4_epi32((__m512i)value, 1));
     _mm_storeu_si128((void *)(dst + 2 * step), _mm512_extracti32x4_epi32((__m512i)value, 2));
     _mm_storeu_si128((void *)(dst + 3 * step), _mm512_extracti32x4_epi32((__m512i)value, 3));
 }
-
-#include "f16c.h"

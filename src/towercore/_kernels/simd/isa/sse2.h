@@ -2,6 +2,7 @@
 #include <emmintrin.h>
 
 #define TC_ISA baseline
+#define TC_COPY_ISA baseline
 #define TC_VECTOR_BYTES 16
 #define TC_TILE_ROWS 6
 #define TC_TILE_SUMS 12
@@ -36,7 +37,9 @@ TC_INLINE void tc_zip(tc_bytes a, tc_bytes b, size_t size, tc_bytes *low, tc_byt
                                    : _mm_unpackhi_epi64(x, y));
 }
 
-TC_INLINE void tc_store_quads(char *dst, ptrdiff_t step, tc_bytes value) {
-    (void)step;
+TC_INLINE tc_bytes tc_load_quad(const char *src) { return *(const tc_bytes *)src; }
+
+TC_INLINE void tc_store_quads(char *dst, ptrdiff_t step, tc_bytes value, bool all) {
+    (void)step, (void)all;
     *(tc_bytes *)dst = value;
 }
