@@ -17,6 +17,8 @@ kernel_deps = [
 if host_machine.cpu_family() == 'x86_64'
   avx2 = ['-mavx2', '-mfma', '-mf16c']
   avx512 = ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']
+  # GCC's scheduler would gather a tile's prefetches into bursts, which costs a seventh of its speed.
+  avx512 += cc.get_supported_arguments('-fno-schedule-insns2')
   if get_option('simde')
     cc.has_header('simde/x86/avx512.h', required: true)
     avx512 = ['-Wno-psabi']
@@ -31,9 +33,6 @@ else
   isas = {'portable': []}
 endif
 
-# GCC's scheduler would gather a tile's prefetches into bursts, which costs a fifth of its speed.
-loop_args = kernel_args + cc.get_supported_arguments('-fno-schedule-insns2')
-
 loops = []
 foreach isa, flags : isas
   loops += static_library(
@@ -43,7 +42,7 @@ foreach isa, flags : isas
     'simd/float64.c',
     'simd/table.c',
     'simd/transpose.c',
-    c_args: loop_args + flags + ['-DTC_ISA_HEADER="isa/@0@.h"'.format(isa)],
+    c_args: kernel_args + flags + ['-DTC_ISA_HEADER="isa/@0@.h"'.format(isa)],
     include_directories: kernel_includes,
     pic: true,
   )
