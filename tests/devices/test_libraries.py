@@ -142,3 +142,13 @@ def test_pytorchs_settings_change_neither_the_kernels_count_nor_their_bits():
         torch.set_flush_denormal(True)
         assert not any(tc.reduce([x, x]).view(np.uint32).any() for _ in range(5))
     """)
+
+
+def test_a_scope_needs_no_scan_of_the_libraries_to_succeed():
+    run_python("""
+        import resource
+        tc.list_devices()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        with tc.device("/cpu:1") as core:
+            assert os.sched_getaffinity(0) == set(core.cpus)
+    """)

@@ -60,6 +60,7 @@ def test_threadpoolctl_limits_only_the_calling_thread_and_only_for_a_while(befor
         assert tc.get_num_threads() == 5
         with threadpoolctl.threadpool_limits(1, "blas"):
             assert tc.get_num_threads() == 5
+        assert tc.get_num_threads() == 5
     """
     run_python(code, before=before, OMP_NUM_THREADS="1")
 

@@ -13,6 +13,7 @@ from support.machines import run_python
 
 import towercore as tc
 from towercore._kernels.sync import Meeting
+from towercore.devices._layout import usable_cores
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="asks Linux about threads"),
@@ -87,7 +88,7 @@ def test_a_forked_child_starts_its_own_workers():
     """)
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
 def test_workers_that_lose_their_core_change_no_bit():
     with_every_kernel("""
         import subprocess, sys
@@ -182,12 +183,42 @@ def test_a_limit_on_address_space_leaves_fewer_threads(megabytes):
     """)
 
 
+@pytest.mark.parametrize("limit", [12, 16, 24])
+def test_threads_that_race_for_the_last_room_under_a_limit(limit):
+    run_python(f"""
+        import resource
+        if os.getuid() == 0:  # whom the limit does not bind
+            os.setuid(54321)
+        tc.set_num_threads(6)
+        done = []
+
+        def work():
+            run_kernel()
+            done.append(True)
+
+        resource.setrlimit(resource.RLIMIT_NPROC, ({limit}, {limit}))
+        for _ in range(40):
+            started = []
+            for thread in [threading.Thread(target=work) for _ in range(8)]:
+                try:
+                    thread.start()
+                    started.append(thread)
+                except RuntimeError:
+                    pass
+            for thread in started:
+                thread.join()
+            assert len(done) == len(started)
+            done.clear()
+        run_kernel()
+    """)
+
+
 @pytest.mark.parametrize("variables", [{"OMP_THREAD_LIMIT": "3"}, {"OMP_MAX_ACTIVE_LEVELS": "0"}])
 def test_a_region_that_openmp_makes_smaller(variables):
     code = """
         tc.set_num_threads(6)
         assert every_kernel() == expected
-        wait_for(lambda: len(thread_ids()) <= 3)
+        wait_for(lambda: len(thread_ids()) <= int(os.environ.get("OMP_THREAD_LIMIT", 6)))
     """
     with_every_kernel(code, **variables)
 
@@ -195,7 +226,9 @@ def test_a_region_that_openmp_makes_smaller(variables):
 def build_stress(folder, *flags):
     program = folder / "stress"
     names = "drivers/team drivers/lanes drivers/relay system/affinity system/crew system/event"
-    sources = [KERNELS / f"{name}.c" for name in [*names.split(), "system/region"]]
+    sources = [
+        KERNELS / f"{name}.c" for name in [*names.split(), "system/headroom", "system/region"]
+    ]
     command = ["cc", "-O1", "-g", "-D_GNU_SOURCE", "-pthread", "-Wl,--wrap=pthread_create", *flags]
     command += [f"-I{KERNELS}", f"-I{KERNELS.parent / 'include'}", *sources]
     command += [Path(__file__).with_name("team_stress.c"), "-lm", "-o", program]

@@ -73,6 +73,7 @@ libtowercore = build_target(
   'system/allocator.c',
   'system/crew.c',
   'system/event.c',
+  'system/headroom.c',
   'system/meeting.c',
   'system/pool.c',
   'system/region.c',

@@ -42,6 +42,7 @@ _saved: dict[str, tuple[Any, int]] = {}
 def _scan() -> _Loaded:
     from threadpoolctl import ThreadpoolController
 
+    num_modules = len(sys.modules)  # first, since another thread may be importing
     found = ThreadpoolController().lib_controllers
     blas = [each for each in found if each.user_api == "blas"]
     mkl = [each for each in blas if each.internal_api == "mkl"]
@@ -49,7 +50,7 @@ def _scan() -> _Loaded:
     if [each.get_num_threads() for each in mkl]:  # MKL loads its OpenMP on first use
         found = ThreadpoolController().lib_controllers
     return _Loaded(
-        len(sys.modules),
+        num_modules,
         tuple(each for each in blas if each not in mkl + on_openmp),
         tuple(mkl),
         tuple(each for each in found if each.internal_api == "openmp"),
@@ -67,8 +68,15 @@ def _keeping_mask() -> Iterator[None]:
             os.sched_setaffinity(0, mask)
 
 
+def _start_torch() -> None:
+    """At a thread's first call, PyTorch sets its limits anew, and may copy MKL's for good."""
+    if get_num_threads := getattr(sys.modules.get("torch._C"), "get_num_threads", None):
+        get_num_threads()
+
+
 def _confine(loaded: _Loaded, max_threads: int) -> None:
     """Limit the calling thread, which is one of towercore's own, for good."""
+    _start_torch()
     for runtime in loaded.openmp:
         most = 1 if loaded.blas_follows_openmp else max_threads
         runtime.set_num_threads(min(runtime.get_num_threads(), most))
@@ -84,9 +92,8 @@ def _confine(loaded: _Loaded, max_threads: int) -> None:
 def prepare_thread() -> None:
     """Make this thread's first calls into each library, before it is pinned or does a tower's work.
 
-    At a thread's first call, LLVM's OpenMP resets its mask and PyTorch its limits. At its first
-    region, any OpenMP moves it if ``OMP_PROC_BIND`` is set. A scan takes milliseconds, so it is
-    repeated only after an import.
+    LLVM's OpenMP resets a thread's mask at its first call, and with ``OMP_PROC_BIND`` any OpenMP
+    does at its first region. A scan takes milliseconds, so it is repeated only after an import.
     """
     global _loaded
     if _thread.prepared_for == len(sys.modules):
@@ -94,13 +101,13 @@ def prepare_thread() -> None:
     with _keeping_mask():
         loaded = _loaded
         if loaded.num_modules != len(sys.modules):
-            loaded = _loaded = _scan()
+            # With no file descriptor free, or at shutdown, the last scan has to serve.
+            with contextlib.suppress(ImportError, OSError):
+                loaded = _loaded = _scan()
         for runtime in (each.dynlib for each in loaded.openmp):
             runtime.omp_get_max_threads()
             if hasattr(runtime, "GOMP_parallel"):  # an empty region of one thread
                 runtime.GOMP_parallel(runtime.omp_get_thread_num, None, 1, 0)
-        if torch_threads := getattr(sys.modules.get("torch._C"), "get_num_threads", None):
-            torch_threads()
         if _thread.max_threads:
             _confine(loaded, _thread.max_threads)
     _thread.prepared_for = loaded.num_modules
@@ -133,6 +140,8 @@ def limit_blas() -> None:
     """Limit every BLAS to one thread, until each call has had its `release_blas`."""
     global _users
     prepare_thread()
+    if _loaded.mkl:
+        _start_torch()
     with _lock:
         _limit_pools()
         _users += 1

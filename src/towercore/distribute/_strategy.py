@@ -83,7 +83,7 @@ class DistributionStrategy:
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[Self]:
-        """Make this the current strategy, and hold NumPy's BLAS to one thread."""
+        """Make this the current strategy, and hold BLAS to one thread."""
         refuse_in_tower("scope")
         _libraries.limit_blas()
         try:

@@ -28,15 +28,9 @@ static bool start_thread(pthread_t *thread, void *(*function)(void *), void *arg
 
 #ifdef _OPENMP
 #include <omp.h>
-#include <sched.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 #include "affinity.h"
-
-#ifdef __linux__
-#include <sys/syscall.h>
-#endif
+#include "headroom.h"
 
 int tc_openmp_version(void) { return _OPENMP; }
 
@@ -52,87 +46,38 @@ int tc_openmp_limit(int wanted) {
     return omp_in_parallel() ? 1 : wanted ? wanted : limit;
 }
 
-/* Held from a trial of the room for threads until they have started. */
-static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
+/* Only LLVM's runtime has this. It may be loaded under libgomp's name, as it is in conda. */
+extern int kmp_get_stacksize(void) __attribute__((weak));
 
-static void unlock_in_child(void) { starting = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }
+static bool had_stack_size;
 
-__attribute__((constructor)) static void survive_fork(void) {
-    pthread_atfork(NULL, NULL, unlock_in_child);
+static bool has_stack_size(void) {
+    return getenv("OMP_STACKSIZE") || getenv("OMP_STACKSIZE_ALL") || getenv("GOMP_STACKSIZE");
 }
 
-typedef struct probe {
-    pthread_t thread;
-    pthread_mutex_t *gate;
-    long id;
-} probe;
-
-static void *wait_at_gate(void *argument) {
-    probe *p = argument;
-    p->id = tc_thread_id();
-    pthread_mutex_lock(p->gate);
-    pthread_mutex_unlock(p->gate);
-    return NULL;
+/* The runtime reads the environment as it is loaded. */
+__attribute__((constructor)) static void read_environment(void) {
+    had_stack_size = has_stack_size();
 }
 
-/* Finds out by starting them, which covers the cgroup's pids.max and RLIMIT_NPROC alike. */
-static bool has_room_for(int threads) {
-    probe *probes = calloc((size_t)threads, sizeof *probes);
-    pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
-    int started = 0;
-    pthread_mutex_lock(&gate);
-    for (; probes && started < threads; started++) {
-        probes[started].gate = &gate;
-        if (pthread_create(&probes[started].thread, NULL, wait_at_gate, &probes[started]) != 0)
-            break;
-    }
-    pthread_mutex_unlock(&gate);
-    for (int i = 0; i < started; i++) {
-        pthread_join(probes[i].thread, NULL);
-#ifdef __linux__
-        /* A joined thread counts against the limits until the kernel has reaped it. */
-        for (int tries = 0; tries < 1000 && !syscall(SYS_tgkill, getpid(), probes[i].id, 0);
-             tries++)
-            sched_yield();
-#endif
-    }
-    free(probes);
-    return started == threads;
-}
-
-static bool is_limited(int resource) {
-    struct rlimit limit;
-    return getrlimit(resource, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY;
-}
-
-/* An OpenMP runtime ends the process if it cannot start a thread. Under a limit on memory any
- * allocation elsewhere could bring that about, and a stack size of the user's may be too large or
- * too small. Returns false, with nothing done, in those cases and if threads are scarce. */
+/* Returns false, with nothing done, where a region would do harm. An OpenMP runtime ends the
+ * process if it cannot start a thread, and a stack size of the user's may be too large or too
+ * small. LLVM's would hand the threads on to other libraries with their bindings, and cannot end a
+ * region while a fork is being prepared. */
 static bool lead_openmp(const tc_region *region) {
-    if (is_limited(RLIMIT_AS) || is_limited(RLIMIT_DATA) || getenv("OMP_STACKSIZE") ||
-        getenv("OMP_STACKSIZE_ALL") || getenv("GOMP_STACKSIZE") || getenv("KMP_STACKSIZE"))
+    if (kmp_get_stacksize || had_stack_size || has_stack_size() || !tc_has_ample_room(region->size))
         return false;
-    pthread_mutex_lock(&starting);
-    /* A few to spare, because other threads may be starting theirs at the same moment. */
-    if (!has_room_for(region->size + 3)) {
-        pthread_mutex_unlock(&starting);
-        return false;
-    }
     omp_set_dynamic(0);
 #pragma omp parallel num_threads(region->size)
     {
-        if (omp_get_thread_num() == 0) {
-            pthread_mutex_unlock(&starting);
+        if (omp_get_thread_num() == 0)
             for (int index = omp_get_num_threads(); index < region->size; index++)
                 region->member(region->argument, index, false);
-        }
         region->member(region->argument, omp_get_thread_num(), true);
     }
-#ifndef KMP_VERSION_MAJOR
     /* Left to itself, libgomp would end this thread's team only after the region had been joined.
      */
     omp_pause_resource_all(omp_pause_soft);
-#endif
     return true;
 }
 
@@ -154,7 +99,7 @@ typedef struct seat {
     int index;
 } seat;
 
-/* Without OpenMP, each member starts the next, for as long as the system allows. */
+/* Without a region, each member starts the next, for as long as the system allows. */
 static void *run_chain(void *argument) {
     const seat own = *(const seat *)argument;
     const tc_region *region = own.region;

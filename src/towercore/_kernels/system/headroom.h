@@ -1,0 +1,10 @@
+#ifndef TC_HEADROOM_H
+#define TC_HEADROOM_H
+
+#include <stdbool.h>
+
+/* Whether this process can start `threads` more threads with default stacks, and is so far from any
+ * limit that it still can a moment later, whatever its other threads do meanwhile. */
+bool tc_has_ample_room(int threads);
+
+#endif
