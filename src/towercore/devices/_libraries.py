@@ -68,6 +68,14 @@ def _keeping_mask() -> Iterator[None]:
             os.sched_setaffinity(0, mask)
 
 
+def _can_pin() -> bool:
+    try:
+        os.sched_setaffinity(0, os.sched_getaffinity(0))
+    except OSError:
+        return False
+    return True
+
+
 def _start_torch() -> None:
     """At a thread's first call, PyTorch sets its limits anew, and may copy MKL's for good."""
     if get_num_threads := getattr(sys.modules.get("torch._C"), "get_num_threads", None):
@@ -104,6 +112,10 @@ def prepare_thread() -> None:
             # With no file descriptor free, or at shutdown, the last scan has to serve.
             with contextlib.suppress(ImportError, OSError):
                 loaded = _loaded = _scan()
+        if sys.platform == "linux" and not _can_pin():  # LLVM's OpenMP would end the process
+            loaded = loaded._replace(
+                openmp=tuple(r for r in loaded.openmp if r.prefix == "libgomp")
+            )
         for runtime in (each.dynlib for each in loaded.openmp):
             runtime.omp_get_max_threads()
             if hasattr(runtime, "GOMP_parallel"):  # an empty region of one thread

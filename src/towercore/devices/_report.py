@@ -7,6 +7,7 @@ import numpy as np
 
 from towercore._kernels import threads
 from towercore.devices._device import list_devices
+from towercore.devices._libraries import prepare_thread
 from towercore.devices._machine import topology
 from towercore.devices._memory import memory_node
 from towercore.devices._threads import get_num_threads
@@ -45,6 +46,7 @@ def gather() -> dict[str, Any]:
         version = metadata.version("towercore")
     except metadata.PackageNotFoundError:
         version = "unknown"
+    prepare_thread()  # or asking OpenMP for its limit could move this thread
     machine = topology()
     return {
         "towercore": version,

@@ -55,9 +55,11 @@ static bool has_stack_size(void) {
     return getenv("OMP_STACKSIZE") || getenv("OMP_STACKSIZE_ALL") || getenv("GOMP_STACKSIZE");
 }
 
-/* The runtime reads the environment as it is loaded. */
-__attribute__((constructor)) static void read_environment(void) {
+/* The runtime reads the environment as it is loaded. LLVM's takes the mask of the first thread that
+ * calls it for the machine's, so that call is made before any thread is pinned. */
+__attribute__((constructor)) static void start_up(void) {
     had_stack_size = has_stack_size();
+    tc_openmp_limit(0);
 }
 
 /* Returns false, with nothing done, where a region would do harm. An OpenMP runtime ends the
