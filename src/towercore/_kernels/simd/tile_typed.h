@@ -60,7 +60,7 @@ TC_INLINE void add_step(tile_sums sums, const real *const *a, size_t at, const r
     for (int j = 0; j < 2 * panels; j++) {
         const real *from = b + j / 2 * panel_size + j % 2 * LANES;
         right[j] = load(from);
-        if (FETCHES(rows) && TC_FETCH_STEPS)
+        if (FETCHES(rows) && TC_FETCH_STEPS > 0)
             __builtin_prefetch(tc_ahead(from, TC_FETCH_STEPS * PANEL_ROW_BYTES));
         TC_UNROLL
         for (int i = 0; i < held_rows; i++)
