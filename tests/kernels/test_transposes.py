@@ -41,7 +41,11 @@ def check_sums(x):
 def test_matrices(itemsize):
     line = max(8, 64 // itemsize)
     sides = [8, line + 1, 4 * line, 17 * line + 5]
-    for shape in [*itertools.product(sides, sides[:3]), (line - 1, sides[3]), (2100, 270)]:
+    for shape in [
+        *itertools.product(sides, sides[:3]),
+        (line - 1, sides[3]),
+        (2100 // itemsize, 270),
+    ]:
         check_copies(noise(shape, itemsize).T)
 
 

@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-/* Sides shorter than this are not worth a trip through a transposition's buffer. */
+/* Shorter sides are not worth a trip through a transposition's buffer. Nor is a side of just this
+ * length whose runs lie end to end, which a block splits or joins by shuffles. */
 #define MIN_TRANSPOSED_SIDE 8
 /* Threads share out a transposition in tiles of one band by about this many bytes. */
 #define TILE_ROW_BYTES 2048
@@ -78,7 +79,10 @@ static bool find_groups(const tc_strided *c, int ndim, group *rows, group *cols,
     while (rows->extent < cols->extent ? grow(rows, true, c, taken) || grow(cols, false, c, taken)
                                        : grow(cols, false, c, taken) || grow(rows, true, c, taken))
         continue;
-    return rows->extent >= MIN_TRANSPOSED_SIDE && cols->extent >= MIN_TRANSPOSED_SIDE;
+    const bool splits = cols->axes->src == MIN_TRANSPOSED_SIDE * rows->axes->src;
+    const bool joins = rows->axes->dst == MIN_TRANSPOSED_SIDE * cols->axes->dst;
+    return rows->extent >= MIN_TRANSPOSED_SIDE + (size_t)splits &&
+           cols->extent >= MIN_TRANSPOSED_SIDE + (size_t)joins;
 }
 
 /* Returns false, with nothing done, if the copy is better done by blocks. */
