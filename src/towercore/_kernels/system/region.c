@@ -62,13 +62,9 @@ __attribute__((constructor)) static void start_up(void) {
     tc_openmp_limit(0);
 }
 
-/* Returns false, with nothing done, where a region would do harm. An OpenMP runtime ends the
- * process if it cannot start a thread, and a stack size of the user's may be too large or too
- * small. LLVM's would hand the threads on to other libraries with their bindings, and cannot end a
- * region while a fork is being prepared. */
-static bool lead_openmp(const tc_region *region) {
-    if (kmp_get_stacksize || had_stack_size || has_stack_size() || !tc_has_ample_room(region->size))
-        return false;
+/* Clang calls its runtime on entry to any function that holds a region, so this one stands alone.
+ */
+__attribute__((noinline)) static void run_region(const tc_region *region) {
     omp_set_dynamic(0);
 #pragma omp parallel num_threads(region->size)
     {
@@ -80,6 +76,16 @@ static bool lead_openmp(const tc_region *region) {
     /* Left to itself, libgomp would end this thread's team only after the region had been joined.
      */
     omp_pause_resource_all(omp_pause_soft);
+}
+
+/* Returns false, with nothing done, where a region would do harm. An OpenMP runtime ends the
+ * process if it cannot start a thread, and a stack size of the user's may be too large or too
+ * small. LLVM's would hand the threads on to other libraries with their bindings, and cannot end a
+ * region while a fork is being prepared. */
+static bool lead_openmp(const tc_region *region) {
+    if (kmp_get_stacksize || had_stack_size || has_stack_size() || !tc_has_ample_room(region->size))
+        return false;
+    run_region(region);
     return true;
 }
 
