@@ -6,7 +6,7 @@ from functools import partial
 from bench import collectives, importing, kernels, memory, recurrent, threads, towers, training
 from bench.contest import Row
 from bench.workloads import LAYOUTS, SHAPES
-from towercore._kernels.threads import active_isa
+from towercore._kernels.runtime.threads import active_isa
 
 TINY, RESNET = SHAPES["Tiny"], SHAPES["ResNet"]
 OUT = {True: ", out=", False: ""}

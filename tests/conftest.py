@@ -6,7 +6,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from towercore._kernels import threads
+from towercore._kernels.runtime import threads
 
 settings.register_profile(
     "seeded",

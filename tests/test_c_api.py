@@ -15,7 +15,7 @@ import pytest
 from threadpoolctl import ThreadpoolController, threadpool_limits
 
 import towercore as tc
-from towercore._kernels import threads
+from towercore._kernels.runtime import threads
 
 OK, SHAPE_MISMATCH = 0, 2
 OPS = [np.sum, np.mean, np.min, np.max, np.prod]

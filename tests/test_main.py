@@ -6,7 +6,7 @@ import pytest
 
 import towercore as tc
 from towercore.__main__ import main
-from towercore._kernels import threads
+from towercore._kernels.runtime import threads
 
 
 def test_the_text_has_what_a_bug_report_needs(capsys):

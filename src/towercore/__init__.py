@@ -4,7 +4,7 @@ import importlib as _importlib
 import os as _os
 import typing as _typing
 
-from towercore._kernels.capi import capsule as _C_API  # noqa: F401
+from towercore._kernels.runtime.capi import capsule as _C_API  # noqa: F401
 from towercore.devices import (
     Device,
     DeviceSpec,

@@ -2,6 +2,7 @@ py.install_sources(
   '__init__.pxd',
   '__init__.py',
   '__main__.py',
+  '_checks.py',
   'errors.py',
   'mpi.py',
   'packing.py',

@@ -6,10 +6,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays import as_integer
-from towercore._kernels.pack import pack_grouped, pack_tree, unpack_grouped, unpack_tree
-from towercore._kernels.plans import PackInformation
-from towercore.errors import InvalidArgumentError
+from towercore import _checks
+from towercore._kernels.ops.pack import pack_grouped, pack_tree, unpack_grouped, unpack_tree
+from towercore._kernels.ops.plans import PackInformation
 
 __all__ = ["AggregateSmallTensorsPacker", "PackInformation", "Packer", "pack", "unpack"]
 
@@ -44,13 +43,6 @@ class Packer(ABC):
         """Undo `pack`, for any number of devices."""
 
 
-def _at_least_one(value: object, name: str) -> int:
-    number = as_integer(value, name)
-    if number < 1:
-        raise InvalidArgumentError(f"{name} must be at least 1, got {number}")
-    return number
-
-
 class AggregateSmallTensorsPacker(Packer):
     """Concatenates small values of one dtype into 1-D aggregates.
 
@@ -72,8 +64,8 @@ class AggregateSmallTensorsPacker(Packer):
     """
 
     def __init__(self, max_bytes: int = 1 << 20, max_groups: int = 16) -> None:
-        self._max_bytes = _at_least_one(max_bytes, "max_bytes")
-        self._max_groups = _at_least_one(max_groups, "max_groups")
+        self._max_bytes = _checks.at_least(max_bytes, 1, "max_bytes")
+        self._max_groups = _checks.at_least(max_groups, 1, "max_groups")
 
     @property
     def max_bytes(self) -> int:

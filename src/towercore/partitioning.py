@@ -5,9 +5,10 @@ from typing import Any, ClassVar, Self, overload
 
 from numpy.typing import NDArray
 
-from towercore._kernels import partition as _kernel
-from towercore._kernels.arrays import as_array, as_integer
-from towercore._kernels.threads import Placement
+from towercore import _checks
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.ops import partition as _kernel
+from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
 from towercore.devices._scope import current_device, resolve
 from towercore.devices._topology import memory_bytes
@@ -140,8 +141,8 @@ class PartitionedOutput(Sequence[NDArray[Any]]):
             Where to write the outputs.
         """
         array = as_array(inputs, "inputs")
-        count = as_integer(num_splits, "num_splits")
-        dim = as_integer(partition_dim, "partition_dim")
+        count = _checks.integer(num_splits, "num_splits")
+        dim = _checks.integer(partition_dim, "partition_dim")
         if not -1 <= dim < array.ndim:
             raise InvalidArgumentError(
                 f"partition_dim must be -1 (replicate) or in [0, {array.ndim}), got {dim}; "

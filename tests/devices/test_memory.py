@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import towercore as tc
-from towercore._kernels import memory, threads
+from towercore._kernels.arrays import memory
+from towercore._kernels.runtime import threads
 
 
 @pytest.mark.parametrize("shape", [(), 0, 5, (2, 0), [300, 300], np.array([2, 3])])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import towercore as tc
-from towercore._kernels import threads
+from towercore._kernels.runtime import threads
 
 KERNELS = Path(__file__).parents[2] / "src" / "towercore" / "_kernels"
 

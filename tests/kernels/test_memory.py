@@ -7,7 +7,7 @@ import pytest
 from support.layouts import refused
 
 import towercore as tc
-from towercore._kernels import memory
+from towercore._kernels.arrays import memory
 
 BYTE = np.dtype("u1")
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import towercore as tc
-from towercore._kernels.survey import survey
+from towercore._kernels.ops.survey import survey
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -12,7 +12,7 @@ import pytest
 from support.machines import run_python
 
 import towercore as tc
-from towercore._kernels.sync import Meeting
+from towercore._kernels.runtime.sync import Meeting
 from towercore.devices._layout import usable_cores
 
 pytestmark = [

@@ -14,7 +14,7 @@ from job import LAST, RANK, SIZE, WORLD, assert_same_bits, check, check_on_sever
 from mpi4py import MPI
 
 import towercore as tc
-from towercore._kernels.trees import map_leaves
+from towercore._kernels.arrays.trees import map_leaves
 from towercore.distribute.mpi import _channel, _exchange, _reduction
 
 

@@ -7,7 +7,7 @@ import os
 def _load() -> None:
     # With OMP_PROC_BIND, OMP_PLACES or GOMP_CPU_AFFINITY set, loading libgomp binds this thread.
     mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-    threads = importlib.import_module("towercore._kernels.threads")
+    threads = importlib.import_module("towercore._kernels.runtime.threads")
     if mask is not None and os.sched_getaffinity(0) != mask:
         os.sched_setaffinity(0, mask)
     if isa := os.environ.get("TOWERCORE_ISA"):

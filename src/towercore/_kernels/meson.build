@@ -48,26 +48,13 @@ foreach isa, flags : isas
   )
 endforeach
 
+subdir('drivers')
+
 # The extension modules share one copy, since it holds the pool and each thread's team.
 libtowercore = build_target(
   'towercore',
-  'drivers/lanes.c',
-  'drivers/matmul.c',
-  'drivers/overlap.c',
-  'drivers/pack.c',
-  'drivers/partition.c',
-  'drivers/plain.c',
-  'drivers/ranges.c',
-  'drivers/recurrent.c',
-  'drivers/reduce.c',
-  'drivers/reduce_leaf.c',
-  'drivers/reduce_rules.c',
-  'drivers/relay.c',
-  'drivers/status.c',
-  'drivers/strided.c',
-  'drivers/team.c',
-  'drivers/training.c',
-  'drivers/transfer.c',
+  array_drivers,
+  nn_drivers,
   'simd/select.c',
   'system/affinity.c',
   'system/allocator.c',
@@ -105,45 +92,21 @@ cython_args = [
   '-X', 'freethreading_compatible=True',
 ]
 
-foreach name : [
-  'arrays',
-  'capi',
-  'matmul',
-  'memory',
-  'operands',
-  'pack',
-  'pack_general',
-  'partition',
-  'plain',
-  'plans',
-  'recurrent',
-  'reduce',
-  'reduce_general',
-  'survey',
-  'sync',
-  'threads',
-  'training',
-  'trees',
-]
-  py.extension_module(
-    name,
-    name + '.pyx',
-    c_args: ['-isystem', numpy_include, '-DNPY_NO_DEPRECATED_API=NPY_2_0_API_VERSION', '-DNPY_TARGET_VERSION=NPY_2_0_API_VERSION'],
-    cython_args: cython_args,
-    include_directories: kernel_includes,
-    link_with: libtowercore,
-    override_options: ['optimization=2'],
-    install: true,
-    install_rpath: host_machine.system() == 'darwin' ? '@loader_path' : '$ORIGIN',
-    subdir: 'towercore/_kernels',
-  )
-  py.install_sources(name + '.pyi', subdir: 'towercore/_kernels')
+extension = {
+  'c_args': [
+    '-isystem', numpy_include,
+    '-DNPY_NO_DEPRECATED_API=NPY_2_0_API_VERSION',
+    '-DNPY_TARGET_VERSION=NPY_2_0_API_VERSION',
+  ],
+  'cython_args': cython_args,
+  'include_directories': kernel_includes,
+  'link_with': libtowercore,
+  'override_options': ['optimization=2'],
+  'install': true,
+  'install_rpath': host_machine.system() == 'darwin' ? '@loader_path/..' : '$ORIGIN/..',
+}
+foreach folder : ['arrays', 'nn', 'ops', 'runtime']
+  subdir(folder)
 endforeach
 
-py.install_sources(
-  '__init__.py',
-  'aliasing.py',
-  'foreign.py',
-  'sparse.py',
-  subdir: 'towercore/_kernels',
-)
+py.install_sources('__init__.py', 'plans.py', 'sparse.py', 'trees.py', subdir: 'towercore/_kernels')

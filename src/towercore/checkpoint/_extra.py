@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays import as_array
-from towercore._kernels.sparse import IndexedSlices
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.sparse import IndexedSlices
 from towercore.checkpoint._file import storable
 from towercore.errors import InvalidArgumentError
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays import as_integer
-from towercore._kernels.sparse import working_dtype
-from towercore._kernels.sync import set_attributes
-from towercore._kernels.trees import flatten
+from towercore import _checks
+from towercore._kernels.arrays.sparse import working_dtype
+from towercore._kernels.arrays.trees import flatten
+from towercore._kernels.runtime.sync import set_attributes
 from towercore.checkpoint import _extra, _file
 from towercore.distribute._context import current_context, current_strategy, current_tower_context
 from towercore.distribute._variables import Variable
@@ -185,7 +185,7 @@ def _restore_optimizer(
     for key, updates in saved["updates"].items():
         if key not in variables:
             raise InvalidArgumentError(f"the optimizer's model has no trainable parameter {key!r}")
-        if as_integer(updates, f"the update count of {key!r}") < 1:
+        if _checks.integer(updates, f"the update count of {key!r}") < 1:
             raise InvalidArgumentError(f"the update count of {key!r} is {updates}")
         shape, dtype = variables[key].shape, working_dtype(variables[key].dtype)
         moments = [_fitting(tensors, f"optimizer/{name}/{key}", shape, dtype) for name in names]

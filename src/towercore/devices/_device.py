@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, Self
 
-from towercore._kernels.arrays import as_integer
-from towercore._kernels.threads import Placement
+from towercore import _checks
+from towercore._kernels.runtime.threads import Placement
 from towercore.devices._machine import topology
 from towercore.devices._spec import DeviceSpec
 from towercore.devices._topology import Topology, format_list
@@ -55,7 +55,7 @@ class Device:
     ) -> None:
         machine = topology()
         name = _own_name(name)
-        if node is not None and (node := as_integer(node, "node")) not in machine.memory_of:
+        if node is not None and (node := _checks.integer(node, "node")) not in machine.memory_of:
             raise DeviceError(f"no node {node}: the nodes are {format_list(machine.memory_of)}")
         if cpus is None:
             cpus = () if node is None else machine.nodes.get(node, ())
@@ -188,7 +188,7 @@ def _own_cpus(cpus: Iterable[int], machine: Topology) -> tuple[int, ...]:
         raise InvalidArgumentError(f"cpus must be a list of CPU numbers, got {cpus!r}")
     usable, chosen = set(machine.cpus), set()
     for value in cpus:
-        if (cpu := as_integer(value, "each of cpus")) not in usable:
+        if (cpu := _checks.integer(value, "each of cpus")) not in usable:
             raise DeviceError(f"this process may use CPUs {format_list(usable)}, not {cpu}")
         chosen.add(cpu)
     return tuple(sorted(chosen))
@@ -252,6 +252,6 @@ def simulated_devices(count: int) -> list[Device]:
     >>> [device.name for device in tc.simulated_devices(2)]
     ['/device:SIM:0', '/device:SIM:1']
     """
-    if not 1 <= (count := as_integer(count, "count")) <= MAX_SIMULATED:
+    if not 1 <= (count := _checks.integer(count, "count")) <= MAX_SIMULATED:
         raise InvalidArgumentError(f"expected from 1 to {MAX_SIMULATED} devices, got {count}")
     return [new_device(f"/device:SIM:{index}", (), None) for index in range(count)]

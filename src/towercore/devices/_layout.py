@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from towercore._kernels.arrays import as_integer
-from towercore._kernels.threads import default_threads
+from towercore import _checks
+from towercore._kernels.runtime.threads import default_threads
 from towercore.devices._device import Device, list_devices, made, simulated_devices
 from towercore.devices._machine import topology
 from towercore.devices._scope import resolve
@@ -99,7 +99,9 @@ def _choose(devices: object, nodes: list[list[_Core]]) -> list[Device]:
         )
     if np.iterable(devices):
         return _listed(devices)
-    count = min(num_cores, usable_cores()) if devices is None else as_integer(devices, "devices")
+    count = (
+        min(num_cores, usable_cores()) if devices is None else _checks.integer(devices, "devices")
+    )
     if count < 1:
         raise InvalidArgumentError(f"devices must be at least 1, got {count}")
     if count > num_cores:

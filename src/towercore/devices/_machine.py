@@ -3,7 +3,8 @@
 import math
 import threading
 
-from towercore._kernels import memory, threads
+from towercore._kernels.arrays import memory
+from towercore._kernels.runtime import threads
 from towercore.devices._topology import Topology, memory_bytes, process_cpus, read_topology
 
 _MAX_POOL_BYTES = 2 << 30

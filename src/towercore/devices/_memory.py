@@ -8,8 +8,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from towercore._kernels import arrays, memory, trees
-from towercore._kernels.threads import Placement
+from towercore import _checks
+from towercore._kernels.arrays import memory, trees
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.ops.copy import copy
+from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
 from towercore.devices._scope import resolve
 from towercore.errors import InvalidArgumentError
@@ -44,7 +47,7 @@ def empty(
     (2, 3)
     """
     sizes: Iterable[object] = shape if np.iterable(shape) else [shape]
-    dims = [arrays.as_integer(size, "shape") for size in sizes]
+    dims = [_checks.integer(size, "shape") for size in sizes]
     try:
         element = np.empty(0, dtype)  # settles the size of "U", and unfolds "(2,)f4"
     except (TypeError, ValueError) as error:
@@ -65,10 +68,10 @@ def to_device(tree: Any, device: str | Device) -> Any:
     placement = _placement(device)
     leaves, structure = trees.flatten(tree, True)
     sources = [
-        None if leaf is None else arrays.as_array(leaf, structure.name("tree", index))
+        None if leaf is None else as_array(leaf, structure.name("tree", index))
         for index, leaf in enumerate(leaves)
     ]
-    return structure.rebuild([x if x is None else arrays.copy(x, placement) for x in sources])
+    return structure.rebuild([x if x is None else copy(x, placement) for x in sources])
 
 
 def memory_node(array: Any) -> int | None:
@@ -82,7 +85,7 @@ def memory_node(array: Any) -> int | None:
     >>> tc.memory_node(np.empty(0)) is None
     True
     """
-    array = arrays.as_array(array, "array")
+    array = as_array(array, "array")
     if not array.nbytes:
         return None
     low, high = byte_bounds(array)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels import threads
+from towercore._kernels.runtime import threads
 from towercore.devices._device import list_devices
 from towercore.devices._libraries import prepare_thread
 from towercore.devices._machine import topology

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from towercore._kernels.threads import Binding
+from towercore._kernels.runtime.threads import Binding
 from towercore.devices._device import Device, find
 from towercore.devices._libraries import prepare_thread
 from towercore.devices._spec import DeviceSpec, OpSpecification

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from towercore._kernels.arrays import as_integer
+from towercore import _checks
 from towercore.errors import DeviceError, InvalidArgumentError
 
 _WORD = "[a-z][a-z0-9_]*"
@@ -49,7 +49,7 @@ class DeviceSpec:
                 raise InvalidArgumentError(f"{field} must be a word or None, got {word!r}")
         for field in ("replica", "task", "device_index"):
             number = getattr(self, field)
-            if number is not None and as_integer(number, field) < 0:
+            if number is not None and _checks.integer(number, field) < 0:
                 raise InvalidArgumentError(f"{field} must not be negative, got {number}")
         if self.device_type:
             object.__setattr__(self, "device_type", self.device_type.upper())

@@ -3,8 +3,8 @@
 from types import ModuleType
 from typing import ClassVar
 
-from towercore._kernels import threads
-from towercore._kernels.arrays import as_integer
+from towercore import _checks
+from towercore._kernels.runtime import threads
 from towercore.devices import _imports
 from towercore.devices._machine import topology
 from towercore.errors import InvalidArgumentError
@@ -40,7 +40,7 @@ def set_num_threads(count: int | None) -> None:
     1
     >>> tc.set_num_threads(None)
     """
-    if count is not None and not 1 <= (count := as_integer(count, "count")) <= _MAX_THREADS:
+    if count is not None and not 1 <= (count := _checks.integer(count, "count")) <= _MAX_THREADS:
         raise InvalidArgumentError(f"expected from 1 to {_MAX_THREADS} threads, got {count}")
     threads.request_threads(count or 0)
 

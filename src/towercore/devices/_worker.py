@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from towercore._kernels import threads
-from towercore._kernels.sync import Event
+from towercore._kernels.runtime import threads
+from towercore._kernels.runtime.sync import Event
 from towercore.devices import _libraries, _scope
 from towercore.devices._device import Device
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from towercore._kernels.operands import as_weight
+from towercore import _checks
 from towercore.distribute import _shards
 from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError
@@ -51,5 +51,5 @@ def mean_gradients(group: Group, payloads: list[Any]) -> dict[str, Any]:
 
 
 def check_lone_weight(weight: Any) -> None:
-    if weight is not None and as_weight(weight, "weight") == 0:
+    if weight is not None and _checks.weight(weight, "weight") == 0:
         raise InvalidArgumentError("the weights of a mean must not be all 0, got [0]")

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from towercore._kernels.arrays import as_integer
-from towercore._kernels.operands import check_op
+from towercore import _checks
+from towercore._kernels.ops.operands import check_op
 from towercore.devices._device import Device
 from towercore.devices._layout import cores_of
 from towercore.distribute import _collectives
@@ -118,7 +118,7 @@ class InTowerContext(DistributionContext):
         object.__setattr__(self, "tower_id", self._as_tower(self.tower_id, "tower_id"))
 
     def _as_tower(self, value: Any, name: str) -> int:
-        tower = as_integer(value, name)
+        tower = _checks.integer(value, name)
         if not 0 <= tower < self.num_towers:
             raise InvalidArgumentError(f"{name} must be in [0, {self.num_towers - 1}], got {tower}")
         return tower
@@ -218,8 +218,7 @@ class InTowerContext(DistributionContext):
         the result, or its own part of any `PerDevice` in it.
         """
         run, outer, local = self._enter("merge_call")
-        if not callable(fn):
-            raise InvalidArgumentError(f"fn: expected a function, got a {type(fn).__name__}")
+        _checks.function(fn, "fn")
         label, code = _code_of(fn)
         arguments = "".join([", ..."] * len(args) + [f", {key}=..." for key in sorted(kwargs)])
         call = Call(f"merge_call({label}{arguments})", code, (fn, args, kwargs))

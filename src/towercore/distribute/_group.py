@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays import as_array
-from towercore._kernels.reduce import Reduction
-from towercore._kernels.sparse import IndexedSlices
-from towercore._kernels.survey import Survey, survey
-from towercore._kernels.threads import Placement
-from towercore._kernels.trees import flatten
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.sparse import IndexedSlices
+from towercore._kernels.arrays.trees import flatten
+from towercore._kernels.ops.reduce import Reduction
+from towercore._kernels.ops.survey import Survey, survey
+from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
 from towercore.distribute._mismatch import ValuesMismatch
 from towercore.errors import InvalidArgumentError

@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from towercore._kernels.operands import as_weight
-from towercore._kernels.sync import Event
-from towercore._kernels.threads import unscoped_threads
+from towercore import _checks
+from towercore._kernels.runtime.sync import Event
+from towercore._kernels.runtime.threads import unscoped_threads
 from towercore.devices import _libraries
 from towercore.devices._device import Device
 from towercore.devices._layout import tower_devices, usable_cores
@@ -135,7 +135,7 @@ def check_options(packer: Packer | None, timeout: Any) -> float | None:
         raise InvalidArgumentError(f"packer: expected a Packer, got a {type(packer).__name__}")
     if timeout is None or timeout == math.inf:
         return None
-    seconds = as_weight(timeout, "timeout")
+    seconds = _checks.weight(timeout, "timeout")
     if seconds <= 0:
         raise InvalidArgumentError(f"timeout must be more than 0 seconds, got {timeout}")
     return seconds

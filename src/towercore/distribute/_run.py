@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from towercore import tracing
-from towercore._kernels.sync import Event, Meeting, set_attributes
+from towercore._kernels.runtime.sync import Event, Meeting, set_attributes
 from towercore.devices._worker import POLL_SECONDS
 from towercore.distribute._group import Group
 from towercore.errors import TowerMismatchError, TowerTimeoutError

@@ -5,18 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays import as_array, as_integer, copy
-from towercore._kernels.partition import partition, unpartition
-from towercore._kernels.sparse import IndexedSlices
-from towercore._kernels.threads import Placement
-from towercore._kernels.trees import Structure, flatten
+from towercore import _checks
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.sparse import IndexedSlices
+from towercore._kernels.arrays.trees import Structure, flatten
+from towercore._kernels.ops.copy import copy
+from towercore._kernels.ops.partition import partition, unpartition
+from towercore._kernels.runtime.threads import Placement
 from towercore.distribute._mismatch import ValuesMismatch
 from towercore.errors import InvalidArgumentError
 
 
 def _axes(axis: Any, structure: Structure) -> list[Any]:
     if not isinstance(axis, tuple | list | dict):
-        return [as_integer(axis, "axis")] * structure.num_leaves
+        return [_checks.integer(axis, "axis")] * structure.num_leaves
     return structure.flatten(axis, "axis", lenient=True)
 
 
@@ -107,7 +109,7 @@ def _cut(leaf: IndexedSlices, axis: int, outlines: list[Any]) -> list[IndexedSli
 
 
 def _join_sparse(parts: list[IndexedSlices], axis: Any, name: str) -> IndexedSlices:
-    shape, axis = list(parts[0].dense_shape), as_integer(axis, "axis")
+    shape, axis = list(parts[0].dense_shape), _checks.integer(axis, "axis")
     if not -len(shape) <= axis < len(shape):
         raise InvalidArgumentError(
             f"{name.format(0)}: axis {axis} is out of range for {len(shape)} dimensions"

@@ -11,12 +11,11 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from towercore import tracing
-from towercore._kernels.arrays import as_integer
-from towercore._kernels.sparse import working_dtype
-from towercore._kernels.sync import Event, set_attributes
-from towercore._kernels.threads import place_new_arrays
-from towercore._kernels.trees import flatten, map_leaves
+from towercore import _checks, tracing
+from towercore._kernels.arrays.sparse import working_dtype
+from towercore._kernels.arrays.trees import flatten, map_leaves
+from towercore._kernels.runtime.sync import Event, set_attributes
+from towercore._kernels.runtime.threads import place_new_arrays
 from towercore.devices import _libraries, simulated_devices
 from towercore.devices._device import Device
 from towercore.distribute import _collectives, _context, _shards
@@ -29,13 +28,6 @@ from towercore.distribute._variables import TowerLocalVariable, Variable
 from towercore.errors import InvalidArgumentError
 
 _T = TypeVar("_T")
-
-
-def _count(value: Any, name: str) -> int:
-    number = as_integer(value, name)
-    if number < 0:
-        raise InvalidArgumentError(f"{name} must be at least 0, got {number}")
-    return number
 
 
 class DistributionStrategy:
@@ -52,7 +44,7 @@ class DistributionStrategy:
 
     def _set_up(self, group: Group, seed: int | None) -> None:
         self._group = group
-        self._streams = Streams(0 if seed is None else _count(seed, "seed"), 0)
+        self._streams = Streams(0 if seed is None else _checks.at_least(seed, 0, "seed"), 0)
         self._identity = os.urandom(16)  # survives pickling, so that a copy equals its original
         self._entered: dict[int, list[Any]] = {}  # the scopes of open `with` blocks, by thread
 
@@ -79,7 +71,7 @@ class DistributionStrategy:
     @step.setter
     def step(self, step: int) -> None:
         _context.refuse_in_one_tower_of_several("assigning to step")
-        self._streams = Streams(self.seed, _count(step, "step"))
+        self._streams = Streams(self.seed, _checks.at_least(step, 0, "step"))
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[Self]:
@@ -116,8 +108,7 @@ class DistributionStrategy:
         a tower raises, the others are released from their collectives and the error is raised here.
         """
         refuse_in_tower("for_each_tower")
-        if not callable(fn):
-            raise InvalidArgumentError(f"fn: expected a function, got a {type(fn).__name__}")
+        _checks.function(fn, "fn")
         count = len(self._group.devices)
         columns = [unwrap(arg, count) for arg in args]
         named = {key: unwrap(value, count) for key, value in kwargs.items()}
@@ -216,8 +207,7 @@ class DistributionStrategy:
         refuse_in_tower("update")
         if not isinstance(variable, Variable):
             raise InvalidArgumentError(f"expected a Variable, got a {type(variable).__name__}")
-        if not callable(fn):
-            raise InvalidArgumentError(f"fn: expected a function, got a {type(fn).__name__}")
+        _checks.function(fn, "fn")
         version = variable.version
         result = fn(variable, *map(self.fetch, args))
         if result is not None and variable.version == version:
@@ -236,7 +226,9 @@ class DistributionStrategy:
         return own
 
     def _restore(self, step: int, random_state: Any) -> list[tuple[object, str, object]]:
-        return [(self, "_streams", Streams.restored(_count(step, "step"), random_state))]
+        return [
+            (self, "_streams", Streams.restored(_checks.at_least(step, 0, "step"), random_state))
+        ]
 
     def _write_once(self, function: Callable[[], object]) -> None:
         self._group.once(function)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from towercore._kernels.trees import flatten
+from towercore._kernels.arrays.trees import flatten
 from towercore.devices._device import Device
 from towercore.devices._scope import resolve
 from towercore.errors import InvalidArgumentError

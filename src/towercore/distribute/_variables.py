@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays import as_array, copy
-from towercore._kernels.reduce import Reduction
-from towercore._kernels.threads import Placement, current_node
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.ops.copy import copy
+from towercore._kernels.ops.reduce import Reduction
+from towercore._kernels.runtime.threads import Placement, current_node
 from towercore.devices import _scope
 from towercore.devices._device import Device
 from towercore.distribute._context import (

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays import copy
-from towercore._kernels.trees import map_leaves
+from towercore._kernels.arrays.trees import map_leaves
+from towercore._kernels.ops.copy import copy
 from towercore.nn._gradients import add_gradients, add_trees
 from towercore.nn._keywords import SHARED
 from towercore.nn._layer import Layer, Mode, Pullback, combinators

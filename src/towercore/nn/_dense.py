@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from towercore._kernels.arrays import as_array, as_integer, copy
-from towercore._kernels.matmul import Panels, matmul, outer_sums
-from towercore._kernels.memory import empty
-from towercore._kernels.threads import active_isa, current_node
-from towercore._kernels.training import add_rows
+from towercore import _checks
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.memory import empty
+from towercore._kernels.nn.matmul import Panels, matmul, outer_sums
+from towercore._kernels.nn.training import add_rows
+from towercore._kernels.ops.copy import copy
+from towercore._kernels.runtime.threads import active_isa, current_node
 from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
 from towercore.nn._layer import Layer, Mode, Pullback
@@ -21,7 +23,7 @@ _REALS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 def _size(layer: Layer, value: int, label: str) -> int:
-    size = as_integer(value, f"{layer._label()}: {label}")
+    size = _checks.integer(value, f"{layer._label()}: {label}")
     if size < 1:
         raise layer._error(f"{label} must be at least 1, got {size}")
     return size

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.pack import pack_tree
+from towercore._kernels.ops.pack import pack_tree
 from towercore.distribute._variables import Variable
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.sparse import IndexedSlices
-from towercore._kernels.trees import flatten
+from towercore._kernels.arrays.sparse import IndexedSlices
+from towercore._kernels.arrays.trees import flatten
 
 
 def add_leaves(a: Any, b: Any) -> Any:

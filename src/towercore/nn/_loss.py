@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays import as_array, copy
-from towercore._kernels.memory import empty
-from towercore._kernels.training import cross_entropy
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.memory import empty
+from towercore._kernels.nn.training import cross_entropy
+from towercore._kernels.ops.copy import copy
 from towercore.errors import InvalidArgumentError
 
 

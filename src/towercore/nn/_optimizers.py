@@ -3,16 +3,16 @@
 import math
 import warnings
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels import training
-from towercore._kernels.arrays import as_array
-from towercore._kernels.memory import empty
-from towercore._kernels.sparse import IndexedSlices, working_dtype
+from towercore import _checks
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays.sparse import IndexedSlices, working_dtype
+from towercore._kernels.nn import training
 from towercore.distribute._context import current_strategy
 from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
@@ -27,15 +27,6 @@ _UPDATED_IN: dict[str, np.dtype[Any]] = {
     **dict.fromkeys(("float16", "bfloat16", "float32"), np.dtype(np.float32)),
     "float64": np.dtype(np.float64),
 }
-
-
-def _number(value: Any, label: str, *, positive: bool = False, below: float = math.inf) -> float:
-    if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value)
-        if (number > 0 if positive else number >= 0) and number < below:
-            return number
-    interval = f"{'(' if positive else '['}0, {below})"
-    raise InvalidArgumentError(f"{label} must be a number in {interval}, got {value!r}")
 
 
 def _dense(gradient: Any, variable: Variable, label: str) -> NDArray[Any]:
@@ -87,7 +78,7 @@ class Optimizer:
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
-        self._learning_rate = _number(value, "learning_rate")
+        self._learning_rate = _checks.rate(value, "learning_rate")
 
     @property
     def clip_norm(self) -> float | None:
@@ -95,7 +86,7 @@ class Optimizer:
 
     @clip_norm.setter
     def clip_norm(self, value: float | None) -> None:
-        self._clip_norm = None if value is None else _number(value, "clip_norm", positive=True)
+        self._clip_norm = None if value is None else _checks.rate(value, "clip_norm", positive=True)
 
     def apply(
         self, grads: Mapping[str, Any], *, weight: float | None = None, reduced: bool = False
@@ -267,7 +258,7 @@ class Optimizer:
     def _restore(self, slots: Mapping[str, Slot], learning_rate: float) -> list[Assignment]:
         """Assignments that put back what `_slots` gave."""
         return [
-            (self, "_learning_rate", _number(learning_rate, "learning_rate")),
+            (self, "_learning_rate", _checks.rate(learning_rate, "learning_rate")),
             (self, "_states", self._packed(_groups(self.model._index()[0]), slots)),
         ]
 
@@ -315,7 +306,7 @@ class SGD(Optimizer):
         clip_norm: float | None = None,
     ) -> None:
         super().__init__(model, learning_rate, clip_norm)
-        self._momentum = _number(momentum, "momentum")
+        self._momentum = _checks.rate(momentum, "momentum")
         self._moment_names = ("velocity",) if self._momentum else ()
 
     @property
@@ -359,9 +350,9 @@ class Adam(Optimizer):
         clip_norm: float | None = None,
     ) -> None:
         super().__init__(model, learning_rate, clip_norm)
-        self._beta1 = _number(beta1, "beta1", below=1)
-        self._beta2 = _number(beta2, "beta2", below=1)
-        self._epsilon = _number(epsilon, "epsilon")
+        self._beta1 = _checks.rate(beta1, "beta1", below=1)
+        self._beta2 = _checks.rate(beta2, "beta2", below=1)
+        self._epsilon = _checks.rate(epsilon, "epsilon")
 
     @property
     def beta1(self) -> float:

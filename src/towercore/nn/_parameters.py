@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays import as_array, as_integer
+from towercore import _checks
+from towercore._kernels.arrays.convert import as_array
 from towercore.distribute._context import current_strategy
 from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
@@ -91,7 +92,7 @@ def as_dtype(dtype: Any, path: str) -> np.dtype[Any]:
 
 def as_shape(shape: Any, path: str) -> tuple[int, ...]:
     sizes = shape if isinstance(shape, Iterable) else (shape,)
-    result = tuple(as_integer(size, f"{path}: a size") for size in sizes)
+    result = tuple(_checks.integer(size, f"{path}: a size") for size in sizes)
     if result and min(result) < 0:
         raise InvalidArgumentError(f"{path}: expected no negative size, got shape {result}")
     return result

@@ -17,7 +17,7 @@ from support.cells import (
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels import threads
+from towercore._kernels.runtime import threads
 
 kinds = pytest.mark.parametrize("kind", BUILT_IN)
 

@@ -15,7 +15,7 @@ from support.cells import (
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.trees import flatten, map_leaves
+from towercore._kernels.arrays.trees import flatten, map_leaves
 from towercore.nn.cells import _fused, _pipeline, _sweep
 
 WRAPPERS = {

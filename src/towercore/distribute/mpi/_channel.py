@@ -19,8 +19,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from towercore._kernels.memory import empty
-from towercore._kernels.threads import Placement, team_threads
+from towercore._kernels.arrays.memory import empty
+from towercore._kernels.runtime.threads import Placement, team_threads
 from towercore.devices._layout import usable_cores
 from towercore.devices._machine import topology
 from towercore.distribute._context import refuse_in_tower

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.plain import address_of, copy_past_cache
-from towercore._kernels.reduce import finish
+from towercore._kernels.ops.plain import address_of, copy_past_cache
+from towercore._kernels.ops.reduce import finish
 from towercore.distribute.mpi._channel import Channel
 from towercore.distribute.mpi._library import library
 

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
-from towercore import tracing
-from towercore._kernels.arrays import as_integer
-from towercore._kernels.pack import pack_tree, unpack_tree
-from towercore._kernels.trees import flatten
+from towercore import _checks, tracing
+from towercore._kernels.arrays.trees import flatten
+from towercore._kernels.ops.pack import pack_tree, unpack_tree
 from towercore.distribute import _shards
 from towercore.distribute._context import _axis_text
 from towercore.distribute._mirrored import check_options
@@ -125,7 +124,7 @@ def broadcast(
     timeout = checked_timeout(channel, "broadcast", timeout)
     with channel.turn(timeout), _span(channel, "broadcast"):
         with channel.preparing("broadcast"):
-            root = as_integer(root, "root")
+            root = _checks.integer(root, "root")
             if not 0 <= root < channel.size:
                 raise InvalidArgumentError(f"root must be in [0, {channel.size - 1}], got {root}")
         call = f"broadcast(root={root})"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from towercore._kernels.threads import Placement
+from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
 from towercore.distribute._group import Group
 from towercore.distribute.mpi._channel import Channel, digest_of

@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Any
 
-from towercore._kernels.sync import yield_core
+from towercore._kernels.runtime.sync import yield_core
 from towercore.errors import TowercoreError
 
 _EAGER_TESTS = 16  # before the first yield: enough for a peer that is already there

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays import as_array
+from towercore._kernels.arrays.convert import as_array
 from towercore.errors import InvalidArgumentError, TowercoreError
 
 Bytes = NDArray[np.uint8]

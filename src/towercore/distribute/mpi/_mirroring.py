@@ -6,8 +6,8 @@ import zlib
 
 import numpy as np
 
-from towercore._kernels.arrays import copy
-from towercore._kernels.sync import set_attributes
+from towercore._kernels.ops.copy import copy
+from towercore._kernels.runtime.sync import set_attributes
 from towercore.distribute import _variables
 from towercore.distribute._variables import Variable
 from towercore.distribute.mpi._channel import Channel, digest_of

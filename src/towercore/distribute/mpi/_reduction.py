@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays import copy, copy_into
-from towercore._kernels.memory import empty
-from towercore._kernels.operands import as_weight
-from towercore._kernels.reduce import Reduction, finish
-from towercore._kernels.sparse import IndexedSlices
-from towercore._kernels.survey import Survey, survey
-from towercore._kernels.threads import Placement
-from towercore._kernels.trees import flatten
+from towercore import _checks
+from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays.sparse import IndexedSlices
+from towercore._kernels.arrays.trees import flatten
+from towercore._kernels.ops.copy import copy, copy_into
+from towercore._kernels.ops.reduce import Reduction, finish
+from towercore._kernels.ops.survey import Survey, survey
+from towercore._kernels.runtime.threads import Placement
 from towercore.distribute._mismatch import ValuesMismatch
 from towercore.distribute.mpi._channel import Channel, digest_of
 from towercore.distribute.mpi._exchange import Pair, exchange
@@ -161,7 +161,7 @@ class RankReduction:
         if isinstance(weights, Iterator):
             weights = list(weights)
         self._local(weights, True)  # checks the op and the weights
-        self._weights = None if weights is None else [as_weight(w, "weight") for w in weights]
+        self._weights = None if weights is None else [_checks.weight(w, "weight") for w in weights]
         leaves, self._structure = flatten(trees[0])
         names = [f"{self._label} {self._first + local}" for local in range(len(trees))]
         self._columns = [leaves] + [

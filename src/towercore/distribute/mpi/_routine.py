@@ -8,11 +8,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from towercore._kernels.memory import empty
-from towercore._kernels.operands import as_weight
-from towercore._kernels.plans import PackInformation
-from towercore._kernels.reduce import Reduction
-from towercore._kernels.survey import Survey
+from towercore import _checks
+from towercore._kernels.arrays.memory import empty
+from towercore._kernels.ops.plans import PackInformation
+from towercore._kernels.ops.reduce import Reduction
+from towercore._kernels.ops.survey import Survey
 from towercore.distribute.mpi._exchange import Pair
 from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
@@ -70,7 +70,7 @@ class Routine:
         if not self._takes_weight or type(weights) is not list or len(weights) != 1:
             return 0
         try:
-            weight = as_weight(weights[0], "weight")
+            weight = _checks.weight(weights[0], "weight")
         except InvalidArgumentError:
             return 0
         return weight if adds_exactly(weight) else 0
@@ -95,6 +95,6 @@ def remember(routine: Routine) -> None:
 def recall(tree: Survey, op: object) -> Routine | None:
     for routine in tuple(_recent) if type(op) is str else ():
         fits = routine.layout == tree.layout and routine.op == op
-        if fits and routine.structure.matches(tree.structure):
+        if fits and routine.structure.outline() == tree.structure.outline():
             return routine
     return None

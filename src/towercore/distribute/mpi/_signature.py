@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from towercore._kernels.arrays import as_array
-from towercore._kernels.plain import fingerprint
-from towercore._kernels.sparse import IndexedSlices
-from towercore._kernels.trees import Structure, flatten
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.sparse import IndexedSlices
+from towercore._kernels.arrays.trees import Structure, flatten
+from towercore._kernels.ops.plain import fingerprint
 from towercore.distribute._mismatch import ValuesMismatch
 from towercore.distribute.mpi._channel import Channel, digest_of
 from towercore.distribute.mpi._keys import with_plain_keys
@@ -78,7 +78,7 @@ def signature_of(structure: Structure, columns: list[list[Any]], dense: bool) ->
     """Of the towers' leaves together. `dense` says that the first tower's are all arrays."""
     own = fingerprint(columns[0]) if dense else None
     for known in tuple(_recent) if own else ():
-        if known.fingerprint == own and known.structure.matches(structure):
+        if known.fingerprint == own and known.structure.outline() == structure.outline():
             return known
     sparse: list[int] = []
     if dense:
@@ -96,7 +96,7 @@ def signature_of(structure: Structure, columns: list[list[Any]], dense: bool) ->
     for known in tuple(_recent):
         # The shapes tell None from a dtype, which NumPy would take for float64.
         same = known.shapes == shapes and known.given_dtypes == dtypes and known.sparse == sparse
-        if same and known.structure.matches(structure):
+        if same and known.structure.outline() == structure.outline():
             return known
     signature = Signature(structure, shapes, dtypes, sparse)
     signature.fingerprint = own

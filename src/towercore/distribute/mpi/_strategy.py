@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from towercore._kernels.arrays import as_array, as_integer
-from towercore._kernels.trees import flatten
+from towercore import _checks
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.trees import flatten
 from towercore.devices._device import Device, simulated_devices
 from towercore.devices._layout import _cores_by_node, _share_out, tower_devices, usable_cores
 from towercore.distribute._context import refuse_in_tower
 from towercore.distribute._mirrored import ThreadedStrategy, check_options
 from towercore.distribute._shards import _axes
-from towercore.distribute._strategy import _count
 from towercore.distribute._values import PerDevice
 from towercore.distribute.mpi._channel import channel_of
 from towercore.distribute.mpi._functions import checked_timeout
@@ -30,7 +30,7 @@ def rank_devices(devices: Any, position: int, num_ranks: int) -> tuple[Device, .
         own = _share_out(nodes, num_ranks)[position]
     else:
         own = [cores[position % len(cores)]]
-        if not isinstance(devices, Iterable | Device) and as_integer(devices, "devices") == 1:
+        if not isinstance(devices, Iterable | Device) and _checks.integer(devices, "devices") == 1:
             devices = simulated_devices(1)  # pinned, some cores would have more ranks than others
     return tower_devices(devices, [cpu for core in own for cpu in core])
 
@@ -97,7 +97,7 @@ class MPIStrategy(ThreadedStrategy):
                     raise InvalidArgumentError(
                         f"sequential must be True or False, got {sequential!r}"
                     )
-                seed = 0 if seed is None else _count(seed, "seed")
+                seed = 0 if seed is None else _checks.at_least(seed, 0, "seed")
                 own = rank_devices(devices, neighbours.index(channel.rank), len(neighbours))
             counts, seeds = zip(*channel.gather(call, (len(own), seed)), strict=True)
             self._next_variable = mirror_variables(channel, call, 0)

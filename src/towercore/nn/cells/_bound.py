@@ -5,7 +5,7 @@ from typing import Any
 
 from towercore.devices._device import Device
 from towercore.errors import InvalidArgumentError
-from towercore.nn.cells import _checks
+from towercore.nn.cells import _inputs
 from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Shape
 
 
@@ -72,8 +72,8 @@ class SweepingCell(BoundCell):
         return output[0], sweep.finish(), (plan, sweep)
 
     def step(self, x: Array, state: Any) -> tuple[Array, Any, Any]:
-        x = _checks.real_input(x, self._label, ("batch",))
-        _checks.shaped(x, (len(x), *self._input_shape), self._label, "an input")
+        x = _inputs.real_input(x, self._label, ("batch",))
+        _inputs.shaped(x, (len(x), *self._input_shape), self._label, "an input")
         return self._step(x, state, keep=True)
 
     def step_backward(
@@ -81,7 +81,7 @@ class SweepingCell(BoundCell):
     ) -> tuple[Array, Any, Gradients]:
         plan, forward = saved
         shape = (plan.batch, *self.output_shape)
-        d_output = _checks.gradient(d_output, shape, plan.dtype, self._label, "d_output")
+        d_output = _inputs.gradient(d_output, shape, plan.dtype, self._label, "d_output")
         sweep = forward.reverse(d_state)
         dx = plan.sequence(self._input_shape)
         sweep.run(0, d_output[None], dx)

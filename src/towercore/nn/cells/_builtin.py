@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from towercore._kernels.threads import active_isa, current_node
+from towercore import _checks
+from towercore._kernels.runtime.threads import active_isa, current_node
 from towercore.distribute._variables import Variable
 from towercore.nn._layer import Mode, input_dtype
 from towercore.nn._parameters import zeros
 from towercore.nn._tuples import LSTMState
-from towercore.nn.cells import _checks
+from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import BoundCell
 from towercore.nn.cells._cell import RNNCell
 from towercore.nn.cells._fused import FusedCell
@@ -34,10 +35,10 @@ class _BuiltInCell(RNNCell):
     ) -> None:
         super().__init__(name)
         label = self._label()
-        self.units = _checks.at_least(units, 1, f"{label}: units")
+        self.units = _checks.extent(units, 1, f"{label}: units")
         self.use_bias = _checks.flag(use_bias, f"{label}: use_bias")
         self.recurrent_bias = _checks.flag(recurrent_bias, f"{label}: recurrent_bias")
-        self.dtype = None if dtype is None else _checks.real_dtype(dtype, label)
+        self.dtype = None if dtype is None else _inputs.real_dtype(dtype, label)
         self._cache = WeightCache()
 
     @abstractmethod
@@ -105,7 +106,7 @@ class _BuiltInCell(RNNCell):
             if inputs != input_shape[0]:
                 raise self._error(f"expected an input of {inputs} features, got {input_shape[0]}")
         elif dtype is None:
-            dtype = _checks.FLOAT32 if given is None else _checks.real_dtype(given, self._label())
+            dtype = _inputs.FLOAT32 if given is None else _inputs.real_dtype(given, self._label())
         if given is not None and given != dtype:
             raise self._error(f"expected an input of {dtype}, got {given}")
         return {
@@ -206,7 +207,7 @@ class LSTMCell(_BuiltInCell):
         label = self._label()
         self.peepholes = _checks.flag(peepholes, f"{label}: peepholes")
         self.projection = (
-            None if projection is None else _checks.at_least(projection, 1, f"{label}: projection")
+            None if projection is None else _checks.extent(projection, 1, f"{label}: projection")
         )
         self.cell_clip = self._limit(cell_clip, "cell_clip")
         self.projection_clip = self._limit(projection_clip, "projection_clip")

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from towercore import _checks
 from towercore.errors import InvalidArgumentError
 from towercore.nn._frames import is_watched
 from towercore.nn._layer import Layer, Mode, Pullback
 from towercore.nn._parameters import creation
 from towercore.nn._tuples import RNNTuple
-from towercore.nn.cells import _checks
+from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._quick import Step, new_tuple
 from towercore.nn.cells._scoped import ScopedCell
@@ -76,14 +77,14 @@ class RNNCell(Layer):
             raise self._error(f"mode must be a tc.nn.Mode, got {mode!r}")
         shape = as_shape(input_shape, f"{label}: a size in input_shape")
         return self._create(
-            mode, shape, None if dtype is None else _checks.real_dtype(dtype, label)
+            mode, shape, None if dtype is None else _inputs.real_dtype(dtype, label)
         )
 
     def zero_state(self, batch_size: int, dtype: DTypeLike | None = None) -> Any:
         """A state of zeros. `dtype` defaults to that of the parameters, or else float32."""
         label = self._label()
-        batch = _checks.at_least(batch_size, 0, f"{label}: batch_size")
-        checked = None if dtype is None else _checks.real_dtype(dtype, label)
+        batch = _checks.extent(batch_size, 0, f"{label}: batch_size")
+        checked = None if dtype is None else _inputs.real_dtype(dtype, label)
         scope = self._scope()
         scope.label = None
         with scope:
@@ -117,7 +118,7 @@ class RNNCell(Layer):
 
         def pullback(d_output: Any, d_state: Any = None) -> tuple[Any, ...]:
             if isinstance(d_output, tuple) and d_state is None:
-                d_output, d_state = _checks.parts(d_output, 2, cell._label, "an RNNTuple")
+                d_output, d_state = _inputs.parts(d_output, 2, cell._label, "an RNNTuple")
             dx, d_state, grads = cell.step_backward(saved, d_output, d_state)
             return RNNTuple(dx, d_state), grads
 
@@ -130,8 +131,8 @@ class RNNCell(Layer):
                 "expected an RNNTuple(input, state), got an array; "
                 "to run a cell over a sequence, put it in a tc.nn.RNN"
             )
-        x, state = _checks.parts(input, 2, label, "an RNNTuple(input, state)")
-        x = _checks.real_input(x, label, ("batch",))
+        x, state = _inputs.parts(input, 2, label, "an RNNTuple(input, state)")
+        x = _inputs.real_input(x, label, ("batch",))
         with self._scope(x.dtype), self._home():
             cell = self._bind(mode, x.shape[1:])
             output, state, saved = cell._step(x, state, keep)
@@ -158,7 +159,7 @@ class RNNCell(Layer):
     def _zeros(self, batch: int, dtype: np.dtype[Any] | None) -> Any:
         if dtype is None:
             dtypes = [variable.dtype for variable in self.parameters().values()]
-            dtype = next((d for d in dtypes if d in _checks.REALS), _checks.FLOAT32)
+            dtype = next((d for d in dtypes if d in _inputs.REALS), _inputs.FLOAT32)
         return zeros_of(self._state_shape(), batch, dtype, self._label())
 
     def _state_shape(self) -> Any:

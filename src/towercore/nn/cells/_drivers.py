@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays import as_array
-from towercore._kernels.memory import empty
+from towercore import _checks
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.memory import empty
 from towercore.nn._frames import is_watched
 from towercore.nn._gradients import add_gradients
 from towercore.nn._layer import Layer, Mode, Pullback
 from towercore.nn._tuples import RNNTuple
-from towercore.nn.cells import _checks
+from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.cells._stages import run_together
@@ -73,7 +74,7 @@ class _Driver(Layer):
         ) -> tuple[Any, ...]:
             if isinstance(d_output, RNNTuple) and d_state is None:
                 d_output, d_state = d_output
-            d_output = _checks.gradient(d_output, shape, plan.dtype, label, "d_output")
+            d_output = _inputs.gradient(d_output, shape, plan.dtype, label, "d_output")
             gradients = backward(self._by_time(d_output), d_state)
             return gradients if wrt_state else gradients[:2]
 
@@ -98,12 +99,12 @@ class _Driver(Layer):
     def _plan(self, input: Any, lengths: Any, resets: Any, keep: bool) -> tuple[Array, Plan]:
         label = self._label()
         axes = ("batch", "time") if self.batch_first else ("time", "batch")
-        given = _checks.real_input(input, label, axes)
+        given = _inputs.real_input(input, label, axes)
         x = self._by_time(given)
         steps, batch = x.shape[:2]
         active = None
         if lengths is not None:
-            lengths = _checks.shaped(self._listed(lengths, "lengths"), (batch,), label, "lengths")
+            lengths = _inputs.shaped(self._listed(lengths, "lengths"), (batch,), label, "lengths")
             if batch and lengths.dtype.kind not in "iu":
                 raise self._error(f"expected lengths of integers, got {lengths.dtype}")
             wrong = np.flatnonzero((lengths < 0) | (lengths > steps))
@@ -114,7 +115,7 @@ class _Driver(Layer):
             if (lengths < steps).any():
                 active = np.arange(steps)[:, None] < lengths
         if resets is not None:
-            resets = _checks.shaped(
+            resets = _inputs.shaped(
                 self._listed(resets, "resets"), given.shape[:2], label, "resets"
             )
             if resets.dtype.kind not in "biu" or (resets.astype(bool) != resets).any():
@@ -229,7 +230,7 @@ class BidirectionalRNN(_Driver):
 
     def _unroll(self, x: Array, mode: Mode, plan: Plan, state: Any) -> tuple[RNNTuple, Pullback]:
         label = self._label()
-        states = _checks.parts(state, 2, label, "a pair of states")
+        states = _inputs.parts(state, 2, label, "a pair of states")
         cells = (
             self.forward_cell._create(mode, x.shape[2:], plan.dtype),
             self.backward_cell._create(mode, x.shape[2:], plan.dtype),
@@ -248,7 +249,7 @@ class BidirectionalRNN(_Driver):
         )
 
         def backward(dy: Array, d_state: Any) -> tuple[Any, ...]:
-            d_ahead, d_back = _checks.parts(d_state, 2, label, "a pair of states' gradients")
+            d_ahead, d_back = _inputs.parts(d_state, 2, label, "a pair of states' gradients")
             dx, more = (self._result(plan, cells[0]._input_shape) for _ in cells)
             targets = self._by_time(dx), self._by_time(more)[::-1]
             (d_ahead, grads), (d_back, more_grads) = _run_both(

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays import copy_into
-from towercore._kernels.matmul import matmul, outer_sums
-from towercore._kernels.memory import empty
+from towercore._kernels.arrays.memory import empty
+from towercore._kernels.nn.matmul import matmul, outer_sums
+from towercore._kernels.ops.copy import copy_into
 from towercore.errors import InvalidArgumentError
 from towercore.nn._tuples import LSTMState
-from towercore.nn.cells import _checks
+from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import SweepingCell
 from towercore.nn.cells._stages import steps_between_checks, stop_if_cancelled
 from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Shape, Sweep
@@ -62,7 +62,7 @@ class _State:
         weights = cell._weights
         self.c = None
         if cell._has_c:
-            state, c = _checks.parts(state, 2, cell._label, "an LSTMState(h, c)")
+            state, c = _inputs.parts(state, 2, cell._label, "an LSTMState(h, c)")
             self.c = self._padded(c, weights.equations.units, weights.padded_units, "c")
         self.h = self._padded(state, weights.equations.outputs, weights.padded_outputs, "h")
 
@@ -74,9 +74,9 @@ class _State:
         if value is None:
             return padded
         if self._is_gradient:
-            value = _checks.gradient(value, (plan.batch, width), plan.dtype, label, f"d_{name}")
+            value = _inputs.gradient(value, (plan.batch, width), plan.dtype, label, f"d_{name}")
         else:
-            value = _checks.shaped(value, (plan.batch, width), label, f"a state {name}")
+            value = _inputs.shaped(value, (plan.batch, width), label, f"a state {name}")
             # The zero state of a cell that has seen no input may be of the other float type.
             if value.dtype.type is not plan.dtype.type and (value.dtype.kind != "f" or value.any()):
                 raise InvalidArgumentError(

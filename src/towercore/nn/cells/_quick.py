@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.memory import empty
+from towercore._kernels.arrays.memory import empty
 from towercore.nn._tuples import LSTMState
 from towercore.nn.cells._sweep import Array
 from towercore.nn.cells._weights import Weights

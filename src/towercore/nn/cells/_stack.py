@@ -7,7 +7,7 @@ import numpy as np
 
 from towercore.nn._gradients import add_gradients
 from towercore.nn._layer import Mode
-from towercore.nn.cells import _checks
+from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.cells._pipeline import Chain, Link
@@ -75,7 +75,7 @@ class _BoundStack(SweepingCell):
 
     def _parts(self, state: Any) -> Any:
         count = len(self._cells)
-        return _checks.parts(state, count, self._label, f"a tuple of {count} states")
+        return _inputs.parts(state, count, self._label, f"a tuple of {count} states")
 
     def _begin(self, plan: Plan, state: Any) -> ForwardSweep:
         states = zip(self._cells, self._parts(state), strict=True)

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.trees import flatten
+from towercore import _checks
+from towercore._kernels.arrays.trees import flatten
 from towercore.errors import InvalidArgumentError
 from towercore.nn._gradients import add_gradients
 from towercore.nn._tuples import LSTMState
-from towercore.nn.cells import _checks
+from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._stages import stop_if_cancelled
 from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Shape, Sweep
@@ -28,7 +29,7 @@ class _Leaf:
 def as_shape(shape: object, name: str) -> Shape:
     """A sequence of sizes, or one size, as a tuple."""
     sizes = shape if isinstance(shape, (tuple, list)) else (shape,)
-    return tuple([_checks.at_least(size, 0, name) for size in sizes])
+    return tuple([_checks.extent(size, 0, name) for size in sizes])
 
 
 def _outline(shapes: Any, name: str, is_memory: bool = False) -> Any:
@@ -110,7 +111,7 @@ class StepwiseCell(SweepingCell):
             name = self._structure.name(what, index)
             if leaf is None:
                 raise InvalidArgumentError(f"{self._label}: expected None for {name}")
-            leaves.append(_checks.shaped(value, (batch, *leaf.shape), self._label, name))
+            leaves.append(_inputs.shaped(value, (batch, *leaf.shape), self._label, name))
         return leaves
 
     def _begin(self, plan: Plan, state: Any) -> ForwardSweep:
@@ -165,7 +166,7 @@ class _Forward(ForwardSweep):
             # The step may save its input or make it the state, and chunks are not ours to keep.
             output, state, saved = _three(cell._cell.step(x[rows].copy(), state), cell, "step")
             shape = (count, *cell.output_shape)
-            target[step - start, rows] = _checks.shaped(output, shape, cell._label, "an output")
+            target[step - start, rows] = _inputs.shaped(output, shape, cell._label, "an output")
             leaves = cell._flatten(state, count, plan.dtype, "the new state")
             self._state = _put(self._state, rows, leaves)
             if plan.keep:
@@ -204,7 +205,7 @@ class _Backward(Sweep):
                     f"empty if there are no parameters, got a {type(grads).__name__}"
                 )
             shape = (count, *cell._input_shape)
-            target[step - start, rows] = _checks.gradient(dx, shape, dtype, cell._label, "dx")
+            target[step - start, rows] = _inputs.gradient(dx, shape, dtype, cell._label, "dx")
             leaves = cell._flatten(d_state, count, dtype, "d_state")
             self._d_state = _put(self._d_state, rows, forward.masked(leaves, step, rows))
             add_gradients(self._grads, grads)
@@ -215,4 +216,4 @@ class _Backward(Sweep):
 
 def _three(result: Any, cell: StepwiseCell, method: str) -> Any:
     what = f"three values from {method}"
-    return _checks.parts(() if result is None else result, 3, cell._label, what)
+    return _inputs.parts(() if result is None else result, 3, cell._label, what)

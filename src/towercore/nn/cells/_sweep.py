@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.memory import empty
+from towercore._kernels.arrays.memory import empty
 from towercore.devices import _scope
 from towercore.devices._device import Device
 

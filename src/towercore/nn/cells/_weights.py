@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from towercore._kernels import recurrent
-from towercore._kernels.matmul import Panels
+from towercore._kernels.nn import recurrent
+from towercore._kernels.nn.matmul import Panels
 from towercore.distribute._variables import Variable
 from towercore.nn.cells._sweep import Array
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.memory import empty
+from towercore import _checks
+from towercore._kernels.arrays.memory import empty
 from towercore.distribute._context import current_strategy
 from towercore.nn._layer import Mode
-from towercore.nn.cells import _checks
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.cells._quick import Step

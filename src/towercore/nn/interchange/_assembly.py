@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from towercore._kernels.arrays import as_array
+from towercore._kernels.arrays.convert import as_array
 from towercore.errors import InvalidArgumentError
 from towercore.nn._combinators import Sequential
 from towercore.nn._layer import Layer
 from towercore.nn.cells import RNN, BasicRNNCell, BidirectionalRNN, GRUCell, LSTMCell, StackedCell
-from towercore.nn.cells._checks import real_dtype
+from towercore.nn.cells._inputs import real_dtype
 
 Array = NDArray[Any]
 

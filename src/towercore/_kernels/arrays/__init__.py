@@ -1,0 +1,1 @@
+"""Trees of arrays: reading them, describing them and allocating them."""

@@ -1,0 +1,6 @@
+foreach name : ['convert', 'memory', 'trees']
+  py.extension_module(name, name + '.pyx', kwargs: extension, subdir: 'towercore/_kernels/arrays')
+  py.install_sources(name + '.pyi', subdir: 'towercore/_kernels/arrays')
+endforeach
+
+py.install_sources('__init__.py', 'aliasing.py', 'foreign.py', 'sparse.py', subdir: 'towercore/_kernels/arrays')

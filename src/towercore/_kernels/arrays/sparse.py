@@ -1,0 +1,115 @@
+"""Row-sparse leaves."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from towercore import _checks
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.trees import SparseLeaf
+from towercore.errors import InvalidArgumentError
+
+
+class IndexedSlices(SparseLeaf):
+    """An array that is zero outside some of its rows, such as an embedding's gradient.
+
+    Parameters
+    ----------
+    indices : array of integers, shape (n,)
+        Row numbers, in any order. Rows that are listed more than once add up.
+    values : array, shape (n, *dense_shape[1:])
+    dense_shape : tuple of int
+
+    Examples
+    --------
+    >>> tc.IndexedSlices([2, 2], [[1.0], [4.0]], (3, 1)).to_dense().ravel()
+    array([0., 0., 5.])
+    """
+
+    indices: NDArray[Any]
+    values: NDArray[Any]
+    dense_shape: tuple[int, ...]
+
+    def __init__(self, indices: Any, values: Any, dense_shape: Sequence[int]) -> None:
+        rows = as_array(indices, "indices")
+        self.indices = rows if rows.size else rows.astype(np.int64)
+        self.values = as_array(values, "values")
+        if not isinstance(dense_shape, Sequence) and np.ndim(dense_shape) != 1:
+            raise InvalidArgumentError(f"dense_shape must be a tuple, got {dense_shape!r}")
+        self.dense_shape = tuple(_checks.integer(n, "dense_shape") for n in dense_shape)
+        self._check()
+
+    @classmethod
+    def _of(cls, indices: Any, values: Any, dense_shape: tuple[int, ...]) -> Self:
+        """Without checks."""
+        self = cls.__new__(cls)
+        self.indices, self.values, self.dense_shape = indices, values, dense_shape
+        return self
+
+    def _check(self) -> None:
+        if not self.dense_shape or min(self.dense_shape) < 0:
+            raise InvalidArgumentError(f"dense_shape must have rows, got {self.dense_shape}")
+        if self.indices.ndim != 1 or self.indices.dtype.kind not in "iu":
+            raise InvalidArgumentError(
+                "indices: expected a 1-D array of integers, "
+                f"got shape {self.indices.shape} and dtype {self.indices.dtype}"
+            )
+        expected = (len(self.indices), *self.dense_shape[1:])
+        if self.values.shape != expected:
+            raise InvalidArgumentError(
+                f"values: expected shape {expected}, got {self.values.shape}"
+            )
+        outside = self.indices[(self.indices < 0) | (self.indices >= self.dense_shape[0])]
+        if outside.size:
+            raise InvalidArgumentError(
+                f"indices: expected rows in [0, {self.dense_shape[0]}), got {outside[0]}"
+            )
+
+    def to_dense(self) -> NDArray[Any]:
+        """The array of shape `dense_shape` that this stands for."""
+        self._check()
+        total = _spread(self, self.indices, self.dense_shape[0])
+        return total.astype(self.values.dtype, copy=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._of, (self.indices, self.values, self.dense_shape)
+
+    def __repr__(self) -> str:
+        return (
+            f"IndexedSlices(indices={self.indices!r}, values={self.values!r}, "
+            f"dense_shape={self.dense_shape})"
+        )
+
+
+def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """What values of `dtype` are added in."""
+    half = dtype.name in ("float16", "bfloat16")
+    return np.dtype(np.float32) if half else dtype.newbyteorder("=")
+
+
+def _spread(leaf: IndexedSlices, rows: NDArray[Any], num_rows: int) -> NDArray[Any]:
+    total = np.zeros((num_rows, *leaf.dense_shape[1:]), working_dtype(leaf.values.dtype))
+    np.add.at(total, rows, leaf.values.astype(total.dtype, copy=False))
+    return total
+
+
+def densify(leaves: Sequence[Any]) -> tuple[list[Any], NDArray[Any] | None]:
+    """Dense stand-ins, in their working dtype, for leaves of one shape of which some are sparse.
+
+    If none is dense, the stand-ins have only the rows that some leaf has, which are returned too.
+    """
+    sparse = [leaf for leaf in leaves if isinstance(leaf, IndexedSlices)]
+    rows = None
+    if all(leaf is None or isinstance(leaf, IndexedSlices) for leaf in leaves):
+        rows = np.unique(np.concatenate([leaf.indices.astype(np.int64) for leaf in sparse]))
+
+    def stand_in(leaf: Any) -> Any:
+        if not isinstance(leaf, IndexedSlices):
+            return None if leaf is None else leaf.astype(working_dtype(leaf.dtype), copy=False)
+        if rows is None:
+            return _spread(leaf, leaf.indices, leaf.dense_shape[0])
+        return _spread(leaf, np.searchsorted(rows, leaf.indices.astype(np.int64)), len(rows))
+
+    return [stand_in(leaf) for leaf in leaves], rows

@@ -1,0 +1,552 @@
+"""Trees: nested tuples, lists, mappings, named tuples and dataclasses.
+
+A mapping's leaves are listed in the order of its sorted keys, so that equal trees flatten alike
+however they were built. A rebuilt mapping has its original order.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.buffer cimport PyObject_CheckBuffer
+from cpython.dict cimport PyDict_Next
+from cpython.list cimport PyList_GET_ITEM
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport PyObject, PyObject_GenericSetAttr
+from cpython.tuple cimport PyTuple_GET_ITEM
+
+import dataclasses
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping
+from numbers import Integral, Real
+
+import numpy as np
+
+from towercore.errors import InvalidArgumentError
+
+cnp.import_array()
+
+cdef extern from *:
+    """
+    static inline int same_text(PyObject *a, PyObject *b) {
+        Py_ssize_t length = PyUnicode_GET_LENGTH(a);
+        return length == PyUnicode_GET_LENGTH(b) && PyUnicode_KIND(a) == PyUnicode_KIND(b) &&
+               !memcmp(PyUnicode_DATA(a), PyUnicode_DATA(b), (size_t)length * PyUnicode_KIND(a));
+    }
+    """
+    # For two strings that have been hashed. `==` would take several calls to get to the same.
+    bint same_text(PyObject *a, PyObject *b)
+    void *type_at "Py_TYPE"(PyObject *)
+
+cdef enum:
+    LEAF, LIST, TUPLE, NAMED, MAPPING, SPARSE, RECORD
+
+cdef enum:
+    MAX_DEPTH = 100
+    MAX_NODES = 1 << 22
+    MAX_REMEMBERED = 256
+
+cdef tuple ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__")
+
+
+cdef class SparseLeaf:
+    """The base of `IndexedSlices`, which has `indices`, `values`, `dense_shape` and `_of`."""
+
+
+class _Mismatch(Exception):
+    """Carries what was expected and what came, and collects the path on its way out."""
+
+    def __init__(self, expected, got):
+        self.expected, self.got, self.path = expected, got, ""
+
+    def error(self, kind, label):
+        where = f"{label} at {self.path}" if self.path else label
+        return kind(f"{where}: expected {self.expected}, got {self.got}")
+
+
+def literal_key(key):
+    """The built-in value that equals `key`, such as "w" for ``np.str_("w")``, or else `key`."""
+    if isinstance(key, str):
+        return str.__str__(key)  # `str` would give an enum's name
+    if isinstance(key, Integral):
+        return int(key)
+    if isinstance(key, (float, np.float32, np.float16)):
+        return int(key) if float(key).is_integer() else float(key)
+    return tuple(map(literal_key, key)) if isinstance(key, tuple) else key
+
+
+cdef bint is_literal(key) except -1:
+    if type(key) is tuple:
+        for part in <tuple>key:
+            if type(part) is not str and type(part) is not int:
+                return False
+    return type(key) is str or type(key) is int or type(key) is tuple
+
+
+cdef inline bint is_key(PyObject *key, PyObject *expected) except -1:
+    """Comparing literal keys runs no Python code, so their dict cannot change meanwhile."""
+    if key == expected:
+        return True
+    if type(<object>key) is str and type(<object>expected) is str:
+        return same_text(key, expected)
+    return (is_literal(<object>key) and is_literal(<object>expected)
+            and <object>key == <object>expected)
+
+
+cdef tuple sort_key(key):
+    """Orders keys of any types. Those with no order of their own go by their repr."""
+    if isinstance(key, str):
+        return (1, key)
+    if isinstance(key, Real):
+        return (0, key)
+    if isinstance(key, tuple):
+        return (2, [sort_key(part) for part in key])
+    return (3, repr(key))
+
+
+@cython.final
+cdef class KeyOrder:
+    """A mapping's keys, with each one's rank in sorted order and the inverse of that."""
+
+    def __cinit__(self, tuple keys):
+        cdef Py_ssize_t rank, position, count = len(keys)
+        cdef bint all_text = all([type(key) is str for key in keys])
+        sortable = keys if all_text else [sort_key(key) for key in keys]
+        self.keys = keys
+        self.is_literal = all_text or all([is_literal(key) for key in keys])
+        self.code = <uint64_t>hash(keys) if self.is_literal else 0
+        self.rank, self.by_rank = np.empty((2, count), np.intp)
+        for rank, position in enumerate(sorted(range(count), key=sortable.__getitem__)):
+            self.rank[position] = rank
+            self.by_rank[rank] = position
+
+
+# A loop flattens mappings with the same keys again and again, and sorting would cost more than
+# packing. So the latest orders are kept, a few for each size and first key.
+cdef dict recent_orders = {}
+# Whether each class is a mapping or a dataclass, which is slow to find out.
+cdef dict known_kinds = {}
+
+
+cdef bint append_values(dict node, KeyOrder order, list nodes) except -1:
+    """Append the values in sorted order. False, with none appended, if the keys are others."""
+    cdef Py_ssize_t i, position = 0, count = len(order.keys)
+    cdef tuple keys = order.keys
+    cdef PyObject *key
+    cdef PyObject *value
+    cdef PyObject **ordered = <PyObject **>PyMem_Malloc(count * sizeof(PyObject *))
+    if ordered == NULL:
+        raise MemoryError()
+    try:
+        with cython.critical_section(node):
+            if len(node) != count:
+                return False
+            for i in range(count):
+                if not (PyDict_Next(node, &position, &key, &value)
+                        and is_key(key, PyTuple_GET_ITEM(keys, i))):
+                    return False
+                ordered[order.rank[i]] = value
+            for i in range(count):
+                nodes.append(<object>ordered[i])
+    finally:
+        PyMem_Free(ordered)
+    return True
+
+
+cdef dict as_dict(mapping):
+    return mapping if type(mapping) is dict else dict(mapping.items())
+
+
+cdef KeyOrder append_sorted(dict node, list nodes):
+    """Append the values in the order of their keys, and return that order."""
+    cdef KeyOrder order
+    cdef tuple known = ()
+    slot = None
+    for key in node:
+        slot = (len(node), key)
+        break
+    known = recent_orders.get(slot, ())
+    for order in known:
+        if append_values(node, order, nodes):
+            return order
+    node = node.copy()  # which no other thread can change
+    order = KeyOrder(tuple(node))
+    append_values(node, order, nodes)
+    if order.is_literal:
+        if len(recent_orders) >= MAX_REMEMBERED:
+            recent_orders.clear()
+        recent_orders[slot] = (order, *known[:3])
+    return order
+
+
+cdef int kind_of_class(node) except -1:
+    cdef int kind = LEAF
+    if isinstance(node, Mapping):
+        kind = MAPPING
+    elif hasattr(type(node), "__dataclass_fields__"):
+        kind = RECORD
+    if len(known_kinds) >= MAX_REMEMBERED:
+        known_kinds.clear()
+    known_kinds[type(node)] = kind
+    return kind
+
+
+cdef bint is_array_like(node) except -1:
+    return PyObject_CheckBuffer(node) or any([hasattr(node, name) for name in ARRAY_PROTOCOLS])
+
+
+cdef inline int kind_of(node) except -1:
+    if cnp.PyArray_CheckExact(node) or node is None or isinstance(node, (int, float)):
+        return LEAF
+    if isinstance(node, list):
+        return LIST
+    if isinstance(node, tuple):
+        return NAMED if type(node) is not tuple and hasattr(node, "_fields") else TUPLE
+    if isinstance(node, dict):
+        return MAPPING
+    known = known_kinds.get(type(node))
+    cdef int kind = kind_of_class(node) if known is None else known
+    return LEAF if kind == RECORD and is_array_like(node) else kind
+
+
+def is_record(node):
+    """Whether `node` is a dataclass that counts as a tree."""
+    return kind_of(node) == RECORD
+
+
+cdef tuple fields_of(node, int kind):
+    if kind == NAMED:
+        return tuple(node._fields)
+    return tuple([field.name for field in dataclasses.fields(node)])
+
+
+cdef int append_children(node, int kind, list nodes) except -1:
+    """For any container but a mapping."""
+    if kind == SPARSE:
+        nodes.extend((node.indices, node.values))
+    elif kind != RECORD:
+        nodes.extend(node)
+    else:
+        for name in fields_of(node, kind):
+            if not hasattr(node, name):
+                raise InvalidArgumentError(
+                    f"the field {name!r} of a {type(node).__name__} has no value")
+            nodes.append(getattr(node, name))
+    return 0
+
+
+cdef bint only_leaves_from(list nodes, Py_ssize_t first, bint open_sparse) except -1:
+    cdef void *known = <void *>cnp.ndarray
+    cdef PyObject *node
+    cdef Py_ssize_t i
+    for i in range(first, len(nodes)):
+        node = PyList_GET_ITEM(nodes, i)
+        if type_at(node) != known:
+            if (kind_of(<object>node) != LEAF
+                    or open_sparse and isinstance(<object>node, SparseLeaf)):
+                return False
+            known = type_at(node)
+    return True
+
+
+cdef list cut_from(list nodes, Py_ssize_t first):
+    cdef list rest = nodes[first:]
+    del nodes[first:]
+    return rest
+
+
+cdef str describe(node):
+    cdef int kind = kind_of(node)
+    if kind == LEAF:
+        return "None" if node is None else f"a leaf ({type(node).__name__})"
+    return f"a {type(node).__name__} of {len(fields_of(node, kind) if kind == RECORD else node)}"
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Structure:
+    """A tree without its leaves. `children` is None if they are all leaves."""
+
+    cpdef list flatten(self, tree, label, error=InvalidArgumentError, bint lenient=False):
+        """The leaves of a tree of this structure. If `lenient`, any sequence matches any other."""
+        cdef list leaves = []
+        try:
+            self.collect(tree, leaves, lenient, False)
+        except _Mismatch as found:
+            raise found.error(error, label) from None
+        return leaves
+
+    def spread(self, prefix, label):
+        """A value for each leaf, from a tree in which one value may stand for a whole subtree."""
+        cdef list values = []
+        try:
+            self.collect(prefix, values, True, True)
+        except _Mismatch as found:
+            raise found.error(InvalidArgumentError, label) from None
+        return values
+
+    cdef int append_matching(self, tree, list nodes, bint lenient) except -1:
+        """Append the children of a container that is like this one."""
+        cdef int kind = kind_of(tree)
+        cdef Py_ssize_t i, first = len(nodes)
+        cdef dict mapping
+        if self.kind == SPARSE and isinstance(tree, SparseLeaf):
+            kind = SPARSE
+            if tree.dense_shape != self.detail[1]:
+                raise _Mismatch(f"dense_shape {self.detail[1]}", tree.dense_shape)
+        if kind != self.kind and not (lenient and LIST <= min(kind, self.kind)
+                                      and max(kind, self.kind) <= NAMED):
+            raise _Mismatch(str(self), describe(tree))
+        if (kind == self.kind and (kind == NAMED or kind == RECORD)
+                and type(tree) is not self.detail
+                and fields_of(tree, kind) != fields_of(self.detail, kind)):
+            raise _Mismatch(f"the fields {fields_of(self.detail, kind)}", fields_of(tree, kind))
+        if kind != MAPPING:
+            append_children(tree, kind, nodes)
+            if len(nodes) - first != self.size:
+                raise _Mismatch(str(self), describe(tree))
+            return 0
+        mapping, keys = as_dict(tree), self.order.keys
+        if append_values(mapping, self.order, nodes):
+            return 0
+        for key in keys:
+            if key not in mapping:
+                raise _Mismatch(f"the key {key!r}", "a mapping without it")
+        if len(mapping) != self.size:
+            known = set(keys)
+            extra = [key for key in mapping if key not in known]
+            raise _Mismatch(f"no key {extra[0]!r}", "a mapping with it")
+        for i in range(self.size):
+            nodes.append(mapping[keys[self.order.by_rank[i]]])
+        return 0
+
+    cdef int collect(self, tree, list leaves, bint lenient, bint spreads) except -1:
+        cdef Py_ssize_t i, first = len(leaves)
+        if spreads and kind_of(tree) == LEAF:
+            leaves.extend([tree] * self.num_leaves)
+            return 0
+        if self.kind == LEAF:
+            # A dataclass may have been made a leaf by `is_leaf`.
+            if kind_of(tree) not in (LEAF, RECORD):
+                raise _Mismatch(str(self), describe(tree))
+            leaves.append(tree)
+            return 0
+        self.append_matching(tree, leaves, lenient)
+        if self.children is None and only_leaves_from(leaves, first, False):
+            return 0
+        cdef list nodes = cut_from(leaves, first)
+        for i in range(self.size):
+            try:
+                (leaf if self.children is None else <Structure>self.children[i]).collect(
+                    nodes[i], leaves, lenient, spreads)
+            except _Mismatch as found:
+                found.path = self.key_at(i) + found.path
+                raise
+        return 0
+
+    cpdef rebuild(self, list leaves):
+        """The tree with these leaves. It may be the very list, which the caller gives up."""
+        if len(leaves) != self.num_leaves:
+            raise InvalidArgumentError(f"expected {self.num_leaves} leaves, got {len(leaves)}")
+        if self.kind == LIST and self.children is None:
+            return leaves
+        return self.build(leaves, 0)
+
+    cdef build(self, list leaves, Py_ssize_t start):
+        cdef list nodes
+        cdef Structure child
+        cdef Py_ssize_t i
+        if self.kind == LEAF:
+            return leaves[start]
+        if self.children is None:
+            nodes = leaves[start:start + self.size]
+        else:
+            nodes = []
+            for child in self.children:
+                nodes.append(child.build(leaves, start))
+                start += child.num_leaves
+        if self.kind == LIST:
+            return nodes
+        if self.kind == TUPLE:
+            return tuple(nodes)
+        if self.kind == NAMED:
+            return self.detail._make(nodes)
+        if self.kind == SPARSE:
+            return self.detail[0]._of(nodes[0], nodes[1], self.detail[1])
+        if self.kind == RECORD:
+            # Its constructor might convert the values a second time, or check their lengths.
+            record = object.__new__(self.detail)
+            for name, node in zip(fields_of(record, RECORD), nodes):
+                PyObject_GenericSetAttr(record, name, node)
+            return record
+        mapping = {self.order.keys[i]: nodes[self.order.rank[i]] for i in range(self.size)}
+        return mapping if self.detail is None else self.detail[0](*self.detail[1:], mapping)
+
+    cdef key_at(self, Py_ssize_t position):
+        if self.kind == NAMED or self.kind == RECORD:
+            return f".{fields_of(self.detail, self.kind)[position]}"
+        if self.kind == SPARSE:
+            return (".indices", ".values")[position]
+        if self.kind == MAPPING:
+            return f"[{literal_key(self.order.keys[self.order.by_rank[position]])!r}]"
+        return f"[{position}]"
+
+    cpdef str path(self, Py_ssize_t index):
+        """The subscripts that reach a leaf, such as "['w'][0]"."""
+        cdef Structure child
+        cdef Py_ssize_t position
+        if not 0 <= index < self.num_leaves:
+            raise IndexError(index)
+        if self.children is None:
+            return "" if self.kind == LEAF else self.key_at(index)
+        for position, child in enumerate(self.children):
+            if index < child.num_leaves:
+                return self.key_at(position) + child.path(index)
+            index -= child.num_leaves
+
+    cpdef str name(self, label, Py_ssize_t index):
+        """A leaf of the tree called `label`, for a message."""
+        path = self.path(index)
+        return f"{label} at {path}" if path else str(label)
+
+    cdef bint same(self, Structure other) except -1:
+        """Whether either can stand in for the other, in rebuilding too."""
+        cdef Py_ssize_t i
+        if self is other:
+            return True
+        if (self.code != other.code or self.kind != other.kind or self.size != other.size
+                or (self.children is None) != (other.children is None)
+                or self.detail is not other.detail and self.detail != other.detail):
+            return False
+        for i in range(0 if self.order is other.order else self.size):
+            if not is_key(PyTuple_GET_ITEM(self.order.keys, i),
+                          PyTuple_GET_ITEM(other.order.keys, i)):
+                return False
+        for i in range(0 if self.children is None else self.size):
+            if not (<Structure>self.children[i]).same(<Structure>other.children[i]):
+                return False
+        return True
+
+    def outline(self):
+        """Nested tuples that are equal for trees that match, in any process."""
+        cdef Py_ssize_t i
+        names = None
+        if self.kind in (NAMED, MAPPING, RECORD):
+            names = tuple([self.key_at(i) for i in range(self.size)])
+        if self.children is None:
+            return (self.kind, self.size, names, None)
+        return (self.kind, self.size, names, tuple([child.outline() for child in self.children]))
+
+    def __str__(self):
+        if self.kind == LEAF or self.kind == SPARSE:
+            return "a leaf" if self.kind == LEAF else "IndexedSlices"
+        name = {LIST: "list", TUPLE: "tuple", MAPPING: "mapping"}.get(self.kind)
+        return f"a {name or self.detail.__name__} of {self.size}"
+
+    def __reduce__(self):
+        # As a tree of Nones, so that loading one is a walk, which trusts nothing.
+        return _structure_of, (self.rebuild([None] * self.num_leaves),)
+
+
+cdef Structure new_structure(int kind, Py_ssize_t size):
+    """A container of leaves, until the caller says more."""
+    cdef Structure structure = Structure.__new__(Structure)
+    structure.kind, structure.is_literal = kind, True
+    structure.size = structure.num_leaves = structure.num_nodes = size
+    structure.code = mix(kind, size)
+    return structure
+
+
+cdef Structure leaf = new_structure(LEAF, 0)
+leaf.num_leaves = 1
+
+
+cdef Structure leaf_structure():
+    return leaf
+
+
+cdef Structure list_structure(Py_ssize_t size):
+    return new_structure(LIST, size)
+
+
+cdef struct Walk:
+    PyObject *ancestors[MAX_DEPTH]
+    Py_ssize_t num_nodes
+    bint open_sparse
+
+
+cdef Structure walk(node, list leaves, Walk *state, is_leaf, int depth):
+    cdef int d, kind = kind_of(node)
+    if kind == LEAF and state.open_sparse and isinstance(node, SparseLeaf):
+        kind = SPARSE
+    if kind == LEAF or is_leaf is not None and is_leaf(node):
+        leaves.append(node)
+        return leaf
+    for d in range(depth):
+        if state.ancestors[d] == <PyObject *>node:
+            raise InvalidArgumentError(
+                f"the tree contains itself: {describe(node)} is its own part")
+    if depth == MAX_DEPTH:
+        raise InvalidArgumentError(f"the tree is nested more than {MAX_DEPTH} deep")
+    state.ancestors[depth] = <PyObject *>node
+    if kind < SPARSE and state.num_nodes + len(node) > MAX_NODES:
+        raise InvalidArgumentError(f"the tree has more than {MAX_NODES} nodes")
+
+    cdef Py_ssize_t first = len(leaves), first_node = state.num_nodes
+    cdef KeyOrder order = None
+    if kind == MAPPING:
+        order = append_sorted(as_dict(node), leaves)
+    else:
+        append_children(node, kind, leaves)
+    cdef Structure child, structure = new_structure(kind, len(leaves) - first)
+    state.num_nodes += structure.size
+    if kind == NAMED or kind == RECORD:
+        structure.detail = type(node)
+        if state.num_nodes > MAX_NODES:
+            raise InvalidArgumentError(f"the tree has more than {MAX_NODES} nodes")
+    elif kind == SPARSE:
+        structure.detail = (type(node), node.dense_shape)
+    elif kind == MAPPING:
+        structure.order, structure.is_literal = order, order.is_literal
+        structure.code = mix(structure.code, order.code)
+        if type(node) is not dict and isinstance(node, defaultdict):
+            structure.detail = (defaultdict, node.default_factory)
+            structure.is_literal &= isinstance(node.default_factory, type)
+        elif type(node) is not dict and isinstance(node, OrderedDict):
+            structure.detail = (OrderedDict,)
+    if only_leaves_from(leaves, first, state.open_sparse):
+        return structure
+    cdef list children = cut_from(leaves, first)
+    cdef Py_ssize_t i
+    for i in range(len(children)):
+        children[i] = child = walk(children[i], leaves, state, is_leaf, depth + 1)
+        if child is not leaf:
+            structure.children = children
+            structure.code = mix(structure.code, child.code + i)
+            structure.is_literal &= child.is_literal
+    structure.num_leaves, structure.num_nodes = len(leaves) - first, state.num_nodes - first_node
+    return structure
+
+
+cdef Structure walk_tree(tree, list leaves, bint open_sparse, is_leaf=None):
+    """Append the leaves. With `open_sparse`, an IndexedSlices gives its two arrays."""
+    cdef Walk state
+    state.num_nodes = 0
+    state.open_sparse = open_sparse
+    return walk(tree, leaves, &state, is_leaf, 0)
+
+
+def _structure_of(tree):
+    return walk_tree(tree, [], True)
+
+
+def flatten(tree, bint open_sparse=False, is_leaf=None):
+    """The leaves of a tree, and its structure. `is_leaf(container)` can keep one whole."""
+    cdef list leaves = []
+    structure = walk_tree(tree, leaves, open_sparse, is_leaf)
+    return leaves, structure
+
+
+def map_leaves(function, tree, is_leaf=None):
+    """The tree with `function` applied to each leaf but None."""
+    cdef list leaves = []
+    structure = walk_tree(tree, leaves, False, is_leaf)
+    return structure.rebuild([None if value is None else function(value) for value in leaves])

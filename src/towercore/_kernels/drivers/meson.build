@@ -1,0 +1,22 @@
+array_drivers = files(
+  'overlap.c',
+  'pack.c',
+  'partition.c',
+  'plain.c',
+  'ranges.c',
+  'reduce.c',
+  'reduce_leaf.c',
+  'reduce_rules.c',
+  'status.c',
+  'strided.c',
+  'team.c',
+  'transfer.c',
+)
+
+nn_drivers = files(
+  'lanes.c',
+  'matmul.c',
+  'recurrent.c',
+  'relay.c',
+  'training.c',
+)

@@ -1,0 +1,128 @@
+"""Matrix products over (time, batch, features) arrays of float32 or float64.
+
+The layers check what users give them. The checks here only keep the kernels within their arrays.
+"""
+
+cimport cython
+
+from towercore cimport tc_status, tc_team
+from towercore._kernels.arrays.convert cimport check_status
+from towercore._kernels.library cimport tc_current_place, tc_current_team, tc_place
+
+from towercore._kernels.arrays.memory import empty
+
+cnp.import_array()
+
+
+cdef extern from "drivers/matmul.h" nogil:
+    ctypedef struct tc_rows:
+        size_t steps, batch, itemsize
+        const unsigned char *active
+        bint flush_denormals
+
+    size_t tc_panel_cols(size_t itemsize)
+    void tc_pack_matrix(const tc_team *, size_t, void *, const char *, ptrdiff_t, ptrdiff_t, size_t,
+                        size_t)
+    tc_status tc_matmul(const tc_team *, const tc_rows *, tc_sequence, size_t, const void *,
+                        const void *, size_t, tc_sequence)
+    tc_status tc_outer_sums(const tc_team *, const tc_rows *, tc_sequence, size_t, tc_sequence,
+                            size_t, void *, size_t, void *, bint, const tc_place *)
+
+
+cdef bint is_real(cnp.ndarray array, Py_ssize_t itemsize) noexcept:
+    return (cnp.PyArray_TYPE(array) == <int>(cnp.NPY_FLOAT if itemsize == 4 else cnp.NPY_DOUBLE)
+            and cnp.PyArray_ITEMSIZE(array) == itemsize and cnp.PyArray_ISBEHAVED_RO(array))
+
+
+cdef tc_sequence sequence_of(cnp.ndarray array, Py_ssize_t steps, Py_ssize_t batch,
+                             Py_ssize_t features, Py_ssize_t itemsize) except *:
+    if array is None:
+        return tc_sequence(NULL, 0, 0)
+    if (not is_real(array, itemsize) or array.ndim != 3 or array.shape[0] != steps
+            or array.shape[1] != batch or array.shape[2] != features
+            or (features > 1 and steps * batch and array.strides[2] != itemsize)):
+        raise ValueError(f"expected contiguous rows of shape {(steps, batch, features)}, "
+                         f"got {(<object>array).shape} of {array.descr}")
+    return tc_sequence(array.data, array.strides[0], array.strides[1])
+
+
+cdef void *flat_data(cnp.ndarray array, Py_ssize_t size, Py_ssize_t itemsize) except? NULL:
+    """NULL for None. An `itemsize` of 1 stands for bools."""
+    if array is None:
+        return NULL
+    if (not (cnp.PyArray_TYPE(array) == cnp.NPY_BOOL if itemsize == 1 else is_real(array, itemsize))
+            or not cnp.PyArray_IS_C_CONTIGUOUS(array) or cnp.PyArray_SIZE(array) != size):
+        raise ValueError(f"expected {size} contiguous values of {itemsize} bytes, "
+                         f"got {(<object>array).shape} of {array.descr}")
+    return array.data
+
+
+@cython.final
+cdef class Panels:
+    """A matrix, packed to be the right side of products."""
+
+    def __cinit__(self, cnp.ndarray matrix not None):
+        cdef Py_ssize_t itemsize = cnp.PyArray_ITEMSIZE(matrix)
+        cdef tc_team team = tc_current_team()
+        if matrix.ndim != 2 or not is_real(matrix, itemsize):
+            raise ValueError("expected a matrix of float32 or float64")
+        self.depth, self.cols = matrix.shape[0], matrix.shape[1]
+        self.panel_cols = tc_panel_cols(itemsize)
+        self.values = empty((self.depth * self.padded_cols,), matrix.descr, aligned=True)
+        with nogil:
+            tc_pack_matrix(&team, itemsize, self.values.data, matrix.data, matrix.strides[0],
+                           matrix.strides[1], self.depth, self.cols)
+
+    @property
+    def padded_cols(self):
+        return (self.cols + self.panel_cols - 1) // self.panel_cols * self.panel_cols
+
+    cdef const void *checked(self, Py_ssize_t itemsize, Py_ssize_t depth,
+                             Py_ssize_t cols) except NULL:
+        if (cnp.PyArray_ITEMSIZE(self.values) != itemsize or self.depth != depth
+                or self.cols != cols or self.panel_cols != tc_panel_cols(itemsize)):
+            raise ValueError("the matrix was packed for another shape, dtype or instruction set")
+        return self.values.data
+
+
+cdef tc_rows rows_of(cnp.ndarray a, cnp.ndarray active, bint flush) except *:
+    if a.ndim != 3:
+        raise ValueError(f"expected three dimensions, got {a.ndim}")
+    return tc_rows(a.shape[0], a.shape[1], cnp.PyArray_ITEMSIZE(a),
+                   <unsigned char *>flat_data(active, a.shape[0] * a.shape[1], 1), flush)
+
+
+def matmul(cnp.ndarray a not None, Panels b not None, cnp.ndarray out not None,
+           cnp.ndarray bias=None, cnp.ndarray active=None, bint flush=False):
+    """out = a @ b + bias, in the active rows. `bias` has `b.padded_cols` values."""
+    cdef tc_rows rows = rows_of(a, active, flush)
+    cdef tc_sequence left = sequence_of(a, rows.steps, rows.batch, b.depth, rows.itemsize)
+    cdef tc_sequence result = sequence_of(out, rows.steps, rows.batch, b.cols, rows.itemsize)
+    cdef const void *panels = b.checked(rows.itemsize, b.depth, b.cols)
+    cdef const void *offsets = flat_data(bias, b.padded_cols, rows.itemsize)
+    cdef tc_team team = tc_current_team()
+    cdef tc_status status
+    with nogil:
+        status = tc_matmul(&team, &rows, left, b.depth, panels, offsets, b.cols, result)
+    check_status(status)
+
+
+def outer_sums(cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray out not None,
+               cnp.ndarray b_sums=None, cnp.ndarray active=None, bint flush=False,
+               bint accumulate=False):
+    """out = a.T @ b and b_sums = b's sum, both over the active rows. `accumulate` makes it +=."""
+    cdef tc_rows rows = rows_of(a, active, flush)
+    if out.ndim != 2:
+        raise ValueError(f"expected a matrix, got {out.ndim} dimensions")
+    cdef size_t a_cols = out.shape[0], b_cols = out.shape[1]
+    cdef tc_sequence left = sequence_of(a, rows.steps, rows.batch, a_cols, rows.itemsize)
+    cdef tc_sequence right = sequence_of(b, rows.steps, rows.batch, b_cols, rows.itemsize)
+    cdef tc_sequence result = sequence_of(out.reshape(1, a_cols, b_cols), 1, a_cols, b_cols,
+                                          rows.itemsize)
+    cdef void *sums = flat_data(b_sums, b_cols, rows.itemsize)
+    cdef tc_team team = tc_current_team()
+    cdef tc_status status
+    with nogil:
+        status = tc_outer_sums(&team, &rows, left, a_cols, right, b_cols, result.data, result.row,
+                               sums, accumulate, tc_current_place())
+    check_status(status)

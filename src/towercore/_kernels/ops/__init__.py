@@ -1,0 +1,1 @@
+"""Pack, copy, partition and reduce, on trees that have been read."""

@@ -1,0 +1,29 @@
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from towercore._kernels.runtime.threads import Placement
+
+def partition(
+    x: object,
+    num_splits: object,
+    axis: object,
+    uneven: object,
+    copy: bool,
+    placements: list[Placement | None] | None,
+    out: object,
+    memory_bytes: Callable[[], int] | None = None,
+) -> list[NDArray[Any]]: ...
+def replicate(
+    array: NDArray[Any], count: int, out: object, memory_bytes: Callable[[], int] | None = None
+) -> list[NDArray[Any]]: ...
+def unpartition(
+    parts: list[Any],
+    axis: object,
+    num_splits: object,
+    shape: object,
+    out: object,
+    placement: Placement | None = None,
+    label: str = ...,
+) -> NDArray[Any]: ...

@@ -1,0 +1,1 @@
+"""Threads, meetings and the C API's capsule."""

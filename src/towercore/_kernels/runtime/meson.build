@@ -1,0 +1,6 @@
+foreach name : ['capi', 'sync', 'threads']
+  py.extension_module(name, name + '.pyx', kwargs: extension, subdir: 'towercore/_kernels/runtime')
+  py.install_sources(name + '.pyi', subdir: 'towercore/_kernels/runtime')
+endforeach
+
+py.install_sources('__init__.py', subdir: 'towercore/_kernels/runtime')

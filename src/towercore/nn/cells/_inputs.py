@@ -1,0 +1,63 @@
+"""Checks of the arrays and states that cells and drivers get. Messages start with a path."""
+
+from typing import Any
+
+import numpy as np
+
+from towercore._kernels.arrays.convert import as_array
+from towercore.errors import InvalidArgumentError
+from towercore.nn.cells._sweep import Array, Shape
+
+FLOAT32 = np.dtype(np.float32)
+REALS = (FLOAT32, np.dtype(np.float64))
+
+
+def real_dtype(dtype: Any, label: str) -> np.dtype[Any]:
+    """`dtype` as float32 or float64."""
+    try:
+        checked: np.dtype[Any] = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise InvalidArgumentError(f"{label}: expected a dtype, got {dtype!r}") from None
+    if checked not in REALS:
+        raise InvalidArgumentError(f"{label}: expected float32 or float64, got {checked}")
+    return checked
+
+
+def real_input(value: object, label: str, axes: tuple[str, ...]) -> Array:
+    """A float32 or float64 array with the named axes, and perhaps more."""
+    x = as_array(value, f"{label}: the input")
+    if x.dtype not in REALS:
+        x = x.astype(real_dtype(x.dtype.newbyteorder("="), f"{label}: the input"))
+    if x.ndim < len(axes):
+        raise InvalidArgumentError(
+            f"{label}: expected an input of shape ({', '.join(axes)}, features), got {x.shape}"
+        )
+    return x
+
+
+def shaped(value: object, shape: Shape, label: str, what: str) -> Array:
+    """`value` as an array of exactly this shape."""
+    array = value if type(value) is np.ndarray else as_array(value, f"{label}: {what}")
+    if array.shape != shape:
+        raise InvalidArgumentError(f"{label}: expected {what} of shape {shape}, got {array.shape}")
+    return array
+
+
+def gradient(value: object, shape: Shape, dtype: np.dtype[Any], label: str, what: str) -> Array:
+    """A gradient of any real type as `dtype`. None stands for zeros."""
+    if value is None:
+        return np.broadcast_to(np.zeros(shape[-1:], dtype), shape)
+    array = shaped(value, shape, label, what)
+    if array.dtype.kind not in "fiu":
+        raise InvalidArgumentError(f"{label}: expected {what} of {dtype}, got {array.dtype}")
+    return array.astype(dtype, copy=False)
+
+
+def parts(state: Any, count: int, label: str, what: str) -> Any:
+    """The `count` parts of a state that is a tuple. None stands for that many of None."""
+    if state is None:
+        return (None,) * count
+    if not isinstance(state, (tuple, list)) or len(state) != count:
+        size = f" of {len(state)}" if isinstance(state, (tuple, list)) else ""
+        raise InvalidArgumentError(f"{label}: expected {what}, got a {type(state).__name__}{size}")
+    return state
