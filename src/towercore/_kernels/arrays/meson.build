@@ -3,4 +3,4 @@ foreach name : ['convert', 'memory', 'trees']
   py.install_sources(name + '.pyi', subdir: 'towercore/_kernels/arrays')
 endforeach
 
-py.install_sources('__init__.py', 'aliasing.py', 'foreign.py', 'sparse.py', subdir: 'towercore/_kernels/arrays')
+py.install_sources('__init__.py', 'aliasing.py', 'bare.py', 'foreign.py', 'meaning.py', 'sparse.py', subdir: 'towercore/_kernels/arrays')

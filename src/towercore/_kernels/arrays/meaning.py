@@ -1,0 +1,336 @@
+"""What gives values their meaning: labels, names of dimensions and units.
+
+Values are combined by position and results are bare, so inputs must agree in these beforehand.
+"""
+
+import dataclasses
+import datetime
+import functools
+import hashlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from numbers import Integral
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from towercore._kernels.arrays.bare import bare_values, family_of
+from towercore.errors import InvalidArgumentError
+
+__all__ = ["Labelled", "Meaning", "bare_values", "compare", "meaning_of"]
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+
+
+class _Labels:
+    """The labels along one axis. They are read only if needed, and pickled without pandas."""
+
+    def __init__(self, index: Any) -> None:
+        self._index = index
+
+    @functools.cached_property
+    def keys(self) -> Sequence[Hashable]:
+        """Built-in values, in one form for equal labels: evenly spaced integers are a range."""
+        index = self._index
+        if isinstance(index, sys.modules["pandas"].RangeIndex) and len(index) > 1:
+            return range(index.start, index.start + len(index) * index.step, index.step)
+        keys = _keys_of(index)
+        if len(keys) > 1 and type(keys[0]) is type(keys[1]) is int and keys[0] != keys[1]:
+            step = keys[1] - keys[0]
+            even = range(keys[0], keys[0] + len(keys) * step, step)
+            if keys[-1] == even[-1] and keys == list(even):
+                return even
+        return keys
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Labels):
+            return NotImplemented
+        ours, theirs = self._index, other._index
+        are_alike = ours is not None and theirs is not None and ours.dtype == theirs.dtype
+        return (are_alike and ours.equals(theirs)) or self.keys == other.keys
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_index": None, "keys": self.keys}
+
+
+class _Axis(NamedTuple):
+    """`names` has the dimension's name, or one for each level of a MultiIndex, or None."""
+
+    names: tuple[Hashable, ...]
+    labels: _Labels | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unit:
+    """Units are equal if their definitions are, as a newton's and kg m / s2's."""
+
+    definition: str
+    text: str = dataclasses.field(compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Meaning:
+    """The labels and the unit of one leaf.
+
+    `unit` is None for pure numbers. `stated_unit` is xarray's attribute "units", which is only
+    text, and which arithmetic may drop.
+    """
+
+    axes: tuple[_Axis, ...] = ()
+    unit: _Unit | None = None
+    stated_unit: str | None = None
+
+    def digest_text(self) -> str:
+        """A short string that is equal for equal meanings, in any process."""
+        axes = [(axis.names, axis.labels and axis.labels.keys) for axis in self.axes]
+        text = ascii((axes, self.unit and self.unit.definition, self.stated_unit))
+        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+class Labelled:
+    """An array with its meaning, which is how another library's array reaches another process."""
+
+    def __init__(self, array: NDArray[Any], meaning: Meaning) -> None:
+        self.array, self.meaning = array, meaning
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.array, dtype, copy=copy)
+
+
+def meaning_of(value: Any) -> Meaning | None:
+    """Return the meaning of a leaf, or None if it has no labels, named dimensions or unit."""
+    family = family_of(value)
+    if family is None:
+        return value.meaning if type(value) is Labelled else None
+    if family in ("frame", "series"):
+        return Meaning(tuple(map(_axis_of, value.axes)))
+    if family == "xarray":
+        axes = tuple(_dimension_of(value, name) for name in value.dims)
+        stated = value.attrs.get("units")
+        return Meaning(axes, _unit_of(value.data), None if stated is None else str(stated))
+    unit = _unit_of(value)
+    return None if unit is None else Meaning(unit=unit)
+
+
+def _axis_of(index: Any) -> _Axis:
+    return _Axis(tuple(map(_key_of, index.names)), _Labels(index))
+
+
+def _dimension_of(array: Any, name: Hashable) -> _Axis:
+    if name not in getattr(array, "coords", ()) or array.coords[name].dims != (name,):
+        return _Axis((_key_of(name),), None)
+    return _axis_of(array.coords[name].to_index())
+
+
+def _keys_of(index: Any) -> list[Any]:
+    if index.nlevels > 1:
+        levels = [_keys_of(index.get_level_values(level)) for level in range(index.nlevels)]
+        return list(zip(*levels, strict=True))
+    if isinstance(index, sys.modules["pandas"].DatetimeIndex):
+        times = index if index.tz is None else index.tz_convert(None)
+        keys: list[Any] = _time_keys(times.to_numpy(), index.tz).tolist()
+        return [None if key == "NaT" else key for key in keys] if index.hasnans else keys
+    return [label if type(label) in (str, int) else _key_of(label) for label in index.tolist()]
+
+
+def _time_keys(times: Any, zone: object) -> Any:
+    """The shortest text of each time, so that neither resolution nor zone tells two apart."""
+    return np.datetime_as_string(times, "auto", "naive" if zone is None else "UTC")
+
+
+def _key_of(label: Any) -> Hashable:
+    """A built-in value that stands for a label. All kinds of missing label are None."""
+    pandas = sys.modules["pandas"]
+    if isinstance(label, str):
+        return str.__str__(label)  # `str` would give an enum's name
+    if isinstance(label, tuple):
+        return tuple(map(_key_of, label))
+    if isinstance(label, frozenset):
+        return f"{{{', '.join(sorted(repr(_key_of(part)) for part in label))}}}"
+    if pandas.isna(label) is True:
+        return None
+    if isinstance(label, float | np.floating):
+        return int(label) if label.is_integer() else float(label)
+    if isinstance(label, Integral | np.bool_):
+        return int(label)
+    if isinstance(label, datetime.date | np.datetime64):
+        time = pandas.Timestamp(label)
+        return str(_time_keys(time.to_datetime64(), time.tz))
+    if isinstance(label, pandas.Interval):
+        return (_key_of(label.left), _key_of(label.right), label.closed)
+    return repr(label)
+
+
+def _unit_of(value: Any) -> _Unit | None:
+    family = family_of(value) or ""
+    if family == "pint":
+        kind: type = type(value)
+        return _pint_unit(kind, value.to_tuple()[1])
+    if family == "astropy table":
+        units = {name: _astropy_unit_of(value.columns[name]) for name in value.colnames}
+        known = {name: unit for name, unit in units.items() if unit is not None}
+        definition = repr({name: unit.definition for name, unit in known.items()})
+        text = ", ".join(f"{name}: {unit.text}" for name, unit in known.items())
+        return _Unit(definition, text) if known else None
+    return _astropy_unit_of(value) if family.startswith("astropy") else None
+
+
+def _astropy_unit_of(value: Any) -> _Unit | None:
+    unit = getattr(value, "unit", None)
+    if unit is None:
+        return None
+    if not isinstance(unit, sys.modules["astropy.units"].UnitBase):  # logarithmic or structured
+        return _Unit(str(unit), str(unit))
+    base = unit.decompose()
+    powers = [(part.name, power) for part, power in zip(base.bases, base.powers, strict=True)]
+    return _defined_unit(str(unit), 0, base.scale, powers)
+
+
+@functools.lru_cache(256)
+def _pint_unit(kind: Any, powers: tuple[tuple[str, float], ...]) -> _Unit | None:
+    zero, one = (kind.from_tuple((magnitude, powers)) for magnitude in (0, 1))
+    scale, root_powers = one.to_root_units().to_tuple()
+    return _defined_unit(str(one.units), zero.to_root_units().magnitude, scale, root_powers)
+
+
+def _defined_unit(
+    text: str, zero: float, one: float, powers: Sequence[tuple[str, float]]
+) -> _Unit | None:
+    """A unit, from what 0 and 1 of it are in base units. Twelve digits hide rounding errors."""
+    bases = sorted((name, float(power)) for name, power in powers)
+    definition = f"{float(zero):.12g} {float(one):.12g} {bases}"
+    return None if definition == "0 1 []" else _Unit(definition, text)
+
+
+def compare(
+    meanings: list[Meaning | None],
+    names: Callable[[int], str],
+    *,
+    joined_axes: tuple[int, ...] = (),
+    product: bool = False,
+) -> None:
+    """Refuse corresponding leaves that cannot be combined by position, or warn of a doubt.
+
+    None stands for a bare array, which fits any labels and is a pure number. So the caller leaves
+    out the leaves that bring no values: absent ones, empty pieces and those of weight 0.
+    `names` gives the name of the leaf at a position in `meanings`.
+    """
+    known = {number: meaning for number, meaning in enumerate(meanings) if meaning is not None}
+    if not known:
+        return
+    if not product:
+        _compare_units({n: m.unit if m else None for n, m in enumerate(meanings)}, names)
+        stated = {n: m.stated_unit for n, m in known.items() if m.stated_unit is not None}
+        _compare_units({n: _Unit(text, text) for n, text in stated.items()}, names)
+    axes = {number: meaning.axes for number, meaning in known.items() if meaning.axes}
+    ndims = set(map(len, axes.values()))
+    if len(axes) < 2 or len(ndims) > 1:  # the caller refuses shapes that differ
+        return
+    doubts = [_compare_dimensions(axes, names, joined_axes)]
+    for axis in range(ndims.pop()):
+        if axis not in joined_axes:
+            labels = {n: found for n, own in axes.items() if (found := own[axis].labels)}
+            doubts.append(_compare_labels(labels, names, axis))
+    if doubt := next(filter(None, doubts), None):
+        _warn(f"{doubt}; values are combined by position, so pass .to_numpy() if that is meant")
+
+
+def _compare_units(units: dict[int, _Unit | None], names: Callable[[int], str]) -> None:
+    def describe(number: int) -> str:
+        unit = units[number]
+        return "no unit" if unit is None else f"the unit {unit.text!r}"
+
+    first = next(iter(units), 0)
+    for number, unit in units.items():
+        if unit != units[first]:
+            raise InvalidArgumentError(
+                f"{names(number)} has {describe(number)}, but {names(first)} has "
+                f"{describe(first)}; convert them to the same units first, as with .to()"
+            )
+
+
+def _compare_dimensions(
+    axes: dict[int, tuple[_Axis, ...]], names: Callable[[int], str], joined_axes: tuple[int, ...]
+) -> str | None:
+    """Refuse a name that has moved, and return a description of any other difference."""
+    axes_by_name: dict[Hashable, tuple[int, list[int]]] = {}
+    first_named: dict[int, int] = {}
+    doubt = None
+    for number, own in axes.items():
+        for axis, (levels, _) in enumerate(own):
+            named = [name for name in levels if name is not None]
+            if not named:
+                continue
+            for name in named:
+                places = [place for place, each in enumerate(own) if name in each.names]
+                other, expected = axes_by_name.setdefault(name, (number, places))
+                if set(places).isdisjoint(expected):
+                    raise InvalidArgumentError(
+                        f"the dimension {name!r} is axis {axis} of {names(number)}, but axis "
+                        f"{expected[0]} of {names(other)}; use .transpose() to give them one order"
+                    )
+            other = first_named.setdefault(axis, number)
+            theirs = axes[other][axis].names
+            if levels == theirs:
+                continue
+            difference = (
+                f"axis {axis} is named {', '.join(map(repr, levels))} in {names(number)}, "
+                f"but {', '.join(map(repr, theirs))} in {names(other)}"
+            )
+            if not any(
+                name in theirs and theirs.index(name) != levels.index(name) for name in named
+            ):
+                doubt = doubt or difference
+            elif axis not in joined_axes:
+                raise InvalidArgumentError(f"{difference}; use .reorder_levels() on one of them")
+    return doubt
+
+
+def _compare_labels(
+    labels: dict[int, _Labels], names: Callable[[int], str], axis: int
+) -> str | None:
+    """Refuse a label that has moved, and return a description of any other difference."""
+    first = next(iter(labels), 0)
+    others = [number for number, own in labels.items() if number != first and own != labels[first]]
+    if not others:
+        return None
+    seen: dict[Hashable, tuple[int, list[int]]] = {}
+    for number in (first, *others):
+        positions: dict[Hashable, list[int]] = {}
+        for position, key in enumerate(labels[number].keys):
+            positions.setdefault(key, []).append(position)
+        for key, own in positions.items():
+            other, expected = seen.setdefault(key, (number, own))
+            if own != expected:
+                raise InvalidArgumentError(
+                    f"the label {key!r} on axis {axis} is at {_listed(own)} in {names(number)}, "
+                    f"but at {_listed(expected)} in {names(other)}; align them first, as with "
+                    ".reindex() or .sort_index(), or pass .to_numpy() to combine by position"
+                )
+    ours, theirs = labels[others[0]].keys, labels[first].keys
+    if len(ours) != len(theirs):  # the caller refuses shapes that differ
+        return None
+    at = next(position for position, key in enumerate(ours) if key != theirs[position])
+    return (
+        f"position {at} on axis {axis} has the label {ours[at]!r} in {names(others[0])}, "
+        f"but {theirs[at]!r} in {names(first)}"
+    )
+
+
+def _listed(positions: list[int]) -> str:
+    if len(positions) == 1:
+        return f"position {positions[0]}"
+    return f"positions {', '.join(map(str, positions[:8]))}{', ...' * (len(positions) > 8)}"
+
+
+def _warn(message: str) -> None:
+    """Warn at the innermost line that is not towercore's."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
