@@ -5,6 +5,7 @@
 
 import math
 import operator
+import os
 import sys
 from collections.abc import Callable, Sequence
 from numbers import Real
@@ -66,11 +67,26 @@ def count(value: object, most: int, name: str) -> int:
     return number
 
 
+def axis(value: object, ndim: int, name: str) -> int:
+    """An axis of the leaf `name`, counted from the front."""
+    number = value if type(value) is int else integer(value, f"{name}: axis")
+    if not -ndim <= number < ndim:
+        raise InvalidArgumentError(
+            f"{name}: axis {number} is out of range for an array of {ndim} dimensions"
+        )
+    return number % ndim
+
+
 def flag(value: object, name: str) -> bool:
     """True or False, and nothing that merely converts to one."""
     if not isinstance(value, (bool, np.bool_)):
         raise _refusal(name, "True or False", value)
     return bool(value)
+
+
+def bit(value: object, name: str) -> bool:
+    """A flag for which 1 and 0 also serve."""
+    return flag(bool(value) if value in (0, 1) else value, name)
 
 
 def number(value: object, name: str) -> float:
@@ -122,6 +138,25 @@ def one_of(value: object, words: Sequence[str], name: str) -> str:
     if len(words) > 3:
         raise _refusal(name, f"one of {', '.join(quoted)}", value)
     raise _refusal(name, f"{', '.join(quoted[:-1])} or {quoted[-1]}", value)
+
+
+def text(value: object, name: str, *, optional: bool = False) -> None:
+    """A string that is not empty, or None if it is `optional`."""
+    if not (isinstance(value, str) and value) and not (optional and value is None):
+        raise _refusal(name, f"a non-empty string{' or None' * optional}", value)
+
+
+def file_name(value: Any, name: str) -> str:
+    """A path that does not end in a separator."""
+    if not isinstance(value, str | bytes | os.PathLike) or not os.path.basename(value):
+        raise _refusal(name, "a file's name", value)
+    return os.fsdecode(value)
+
+
+def callback(value: object, name: str, rule: str = "a function") -> None:
+    """An option that is None or can be called."""
+    if value is not None and not callable(value):
+        raise _refusal(name, rule, value)
 
 
 def function(value: _Function, name: str) -> _Function:

@@ -5,8 +5,9 @@ import threading
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
+from towercore import _checks
 from towercore.devices._scope import current_device
-from towercore.errors import ContextError, InvalidArgumentError
+from towercore.errors import ContextError
 
 __all__ = ["Trace", "TraceEvent", "trace"]
 
@@ -55,9 +56,7 @@ class Trace:
     """What `trace` records. Print it for a table, or `save` it for a timeline."""
 
     def __init__(self, max_events: int = 1_000_000) -> None:
-        if isinstance(max_events, bool) or not isinstance(max_events, int) or max_events < 1:
-            raise InvalidArgumentError(f"max_events must be at least 1, got {max_events!r}")
-        self._max_events = max_events
+        self._max_events = _checks.at_least(max_events, 1, "max_events")
         self._events: list[TraceEvent] = []
         self._dropped = 0
         self._origin = 0.0
@@ -122,8 +121,7 @@ class Trace:
         """Write Chrome trace JSON, which https://ui.perfetto.dev opens."""
         import json
 
-        if not isinstance(path, str | os.PathLike):
-            raise InvalidArgumentError(f"path must be a file name, got {path!r}")
+        path = _checks.file_name(path, "path")
         events, pid = self.events, os.getpid()
         tracks = {e.thread: f"tower {e.tower} {e.device}" for e in events if e.kind == "tower"}
         records: list[dict[str, Any]] = [

@@ -1,15 +1,26 @@
 """The compiled kernels. Importing this package loads them, and the OpenMP runtime."""
 
+import contextlib
 import importlib
 import os
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def keeping_mask() -> Iterator[None]:
+    """Restore this thread's affinity mask, if an OpenMP runtime changes it inside the block."""
+    mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    try:
+        yield
+    finally:
+        if mask is not None and os.sched_getaffinity(0) != mask:
+            os.sched_setaffinity(0, mask)
 
 
 def _load() -> None:
     # With OMP_PROC_BIND, OMP_PLACES or GOMP_CPU_AFFINITY set, loading libgomp binds this thread.
-    mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-    threads = importlib.import_module("towercore._kernels.runtime.threads")
-    if mask is not None and os.sched_getaffinity(0) != mask:
-        os.sched_setaffinity(0, mask)
+    with keeping_mask():
+        threads = importlib.import_module("towercore._kernels.runtime.threads")
     if isa := os.environ.get("TOWERCORE_ISA"):
         try:
             threads.select_isa(isa.strip().lower())

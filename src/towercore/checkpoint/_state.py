@@ -39,6 +39,7 @@ def save(
     optimizer : SGD, Adam or None
     extra : tree, optional
         Arrays, numbers and strings of your own, such as carried state, which `load` returns.
+        A dataclass comes back as its own class if that class's module has been imported.
 
     Examples
     --------
@@ -126,8 +127,7 @@ def _checked(
 ) -> tuple[str, dict[str, Variable]]:
     if current_tower_context() is not None:
         raise ContextError(f"checkpoint.{verb} must be called outside for_each_tower")
-    if not isinstance(path, str | bytes | os.PathLike) or not os.path.basename(path):
-        raise InvalidArgumentError(f"path must be a file's name, got {path!r}")
+    name = _checks.file_name(path, "path")
     if not isinstance(model, Layer):
         raise InvalidArgumentError(f"model must be a Layer, got {type(model).__name__}")
     if optimizer is not None and not isinstance(optimizer, Optimizer):
@@ -141,7 +141,7 @@ def _checked(
             "call model.build(example) first"
         )
     _file.require_safetensors()
-    return os.fsdecode(path), variables
+    return name, variables
 
 
 def _fitting(
@@ -185,8 +185,7 @@ def _restore_optimizer(
     for key, updates in saved["updates"].items():
         if key not in variables:
             raise InvalidArgumentError(f"the optimizer's model has no trainable parameter {key!r}")
-        if _checks.integer(updates, f"the update count of {key!r}") < 1:
-            raise InvalidArgumentError(f"the update count of {key!r} is {updates}")
+        _checks.at_least(updates, 1, f"the update count of {key!r}")
         shape, dtype = variables[key].shape, working_dtype(variables[key].dtype)
         moments = [_fitting(tensors, f"optimizer/{name}/{key}", shape, dtype) for name in names]
         slots[key] = Slot(updates, moments)

@@ -59,8 +59,7 @@ class Device:
             raise DeviceError(f"no node {node}: the nodes are {format_list(machine.memory_of)}")
         if cpus is None:
             cpus = () if node is None else machine.nodes.get(node, ())
-        if not isinstance(strict, bool):
-            raise InvalidArgumentError(f"strict must be True or False, got {strict!r}")
+        strict = _checks.flag(strict, "strict")
         self._fill(name, _own_cpus(cpus, machine), node, strict, 0)
         if strict and self._node is None:
             raise InvalidArgumentError(f"strict=True needs a node, and {name} has none")
@@ -252,6 +251,5 @@ def simulated_devices(count: int) -> list[Device]:
     >>> [device.name for device in tc.simulated_devices(2)]
     ['/device:SIM:0', '/device:SIM:1']
     """
-    if not 1 <= (count := _checks.integer(count, "count")) <= MAX_SIMULATED:
-        raise InvalidArgumentError(f"expected from 1 to {MAX_SIMULATED} devices, got {count}")
+    count = _checks.count(count, MAX_SIMULATED, "the number of devices")
     return [new_device(f"/device:SIM:{index}", (), None) for index in range(count)]

@@ -99,11 +99,9 @@ def _choose(devices: object, nodes: list[list[_Core]]) -> list[Device]:
         )
     if np.iterable(devices):
         return _listed(devices)
-    count = (
-        min(num_cores, usable_cores()) if devices is None else _checks.integer(devices, "devices")
-    )
-    if count < 1:
-        raise InvalidArgumentError(f"devices must be at least 1, got {count}")
+    if devices is None:
+        devices = min(num_cores, usable_cores())
+    count = _checks.at_least(devices, 1, "devices")
     if count > num_cores:
         return simulated_devices(count)
     # Under a quota the towers still share out all cores: were each container on a host to pin

@@ -9,9 +9,9 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from towercore._kernels import keeping_mask
 from towercore.devices import _imports
 
 
@@ -47,7 +47,9 @@ def _scan() -> _Loaded:
     blas = [each for each in found if each.user_api == "blas"]
     mkl = [each for each in blas if each.internal_api == "mkl"]
     on_openmp = [b for b in blas if b.internal_api == "openblas" and b.threading_layer == "openmp"]
-    if [each.get_num_threads() for each in mkl]:  # MKL loads its OpenMP on first use
+    for each in mkl:
+        each.get_num_threads()  # MKL loads its OpenMP on first use
+    if mkl:
         found = ThreadpoolController().lib_controllers
     return _Loaded(
         num_modules,
@@ -56,16 +58,6 @@ def _scan() -> _Loaded:
         tuple(each for each in found if each.internal_api == "openmp"),
         bool(on_openmp),
     )
-
-
-@contextlib.contextmanager
-def _keeping_mask() -> Iterator[None]:
-    mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-    try:
-        yield
-    finally:
-        if mask is not None and os.sched_getaffinity(0) != mask:
-            os.sched_setaffinity(0, mask)
 
 
 def _can_pin() -> bool:
@@ -106,7 +98,7 @@ def prepare_thread() -> None:
     global _loaded
     if _thread.prepared_for == len(sys.modules):
         return
-    with _keeping_mask():
+    with keeping_mask():
         loaded = _loaded
         if loaded.num_modules != len(sys.modules):
             # With no file descriptor free, or at shutdown, the last scan has to serve.

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from towercore import _checks
 from towercore._kernels.runtime.threads import Binding
 from towercore.devices._device import Device, find
 from towercore.devices._libraries import prepare_thread
@@ -91,8 +92,7 @@ class device:
     def __init__(
         self, name: str | Device | DeviceSpec = "", device_function: DeviceFunction | None = None
     ) -> None:
-        if device_function is not None and not callable(device_function):
-            raise InvalidArgumentError(f"device_function must be callable, got {device_function!r}")
+        _checks.callback(device_function, "device_function")
         self._name = name
         self._function = device_function
 

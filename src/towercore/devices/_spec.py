@@ -49,8 +49,8 @@ class DeviceSpec:
                 raise InvalidArgumentError(f"{field} must be a word or None, got {word!r}")
         for field in ("replica", "task", "device_index"):
             number = getattr(self, field)
-            if number is not None and _checks.integer(number, field) < 0:
-                raise InvalidArgumentError(f"{field} must not be negative, got {number}")
+            if number is not None:
+                _checks.at_least(number, 0, field)
         if self.device_type:
             object.__setattr__(self, "device_type", self.device_type.upper())
 

@@ -7,7 +7,6 @@ from towercore import _checks
 from towercore._kernels.runtime import threads
 from towercore.devices import _imports
 from towercore.devices._machine import topology
-from towercore.errors import InvalidArgumentError
 
 _MAX_THREADS = 4096
 
@@ -40,8 +39,8 @@ def set_num_threads(count: int | None) -> None:
     1
     >>> tc.set_num_threads(None)
     """
-    if count is not None and not 1 <= (count := _checks.integer(count, "count")) <= _MAX_THREADS:
-        raise InvalidArgumentError(f"expected from 1 to {_MAX_THREADS} threads, got {count}")
+    if count is not None:
+        count = _checks.count(count, _MAX_THREADS, "the number of threads")
     threads.request_threads(count or 0)
 
 

@@ -1,7 +1,6 @@
 """Towers on pinned threads."""
 
 import functools
-import math
 import os
 import threading
 import weakref
@@ -80,7 +79,7 @@ class ThreadedStrategy(DistributionStrategy):
         self, group: Group, seed: int | None, timeout: float | None, sequential: bool
     ) -> None:
         self._set_up(group, seed)
-        self._timeout, self._sequential = timeout, bool(sequential)
+        self._timeout, self._sequential = timeout, sequential
         self._crew = _Crew(group)
         weakref.finalize(self, self._crew.close)
 
@@ -130,15 +129,10 @@ class ThreadedStrategy(DistributionStrategy):
 
 
 def check_options(packer: Packer | None, timeout: Any) -> float | None:
-    """Returns the timeout in seconds."""
+    """Check a packer and a timeout, and return the timeout in seconds."""
     if packer is not None and not isinstance(packer, Packer):
         raise InvalidArgumentError(f"packer: expected a Packer, got a {type(packer).__name__}")
-    if timeout is None or timeout == math.inf:
-        return None
-    seconds = _checks.weight(timeout, "timeout")
-    if seconds <= 0:
-        raise InvalidArgumentError(f"timeout must be more than 0 seconds, got {timeout}")
-    return seconds
+    return _checks.timeout(timeout)
 
 
 class MirroredStrategy(ThreadedStrategy):
@@ -178,8 +172,7 @@ class MirroredStrategy(ThreadedStrategy):
         sequential: bool = False,
     ) -> None:
         timeout = check_options(packer, timeout)
-        if sequential not in (True, False):
-            raise InvalidArgumentError(f"sequential must be True or False, got {sequential!r}")
+        sequential = _checks.bit(sequential, "sequential")
         self._set_up_threads(Group(tower_devices(devices), packer), seed, timeout, sequential)
 
     def _configuration(self) -> dict[str, Any]:

@@ -22,13 +22,6 @@ from towercore.nn._parameters import as_dtype, zeros
 _REALS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
-def _size(layer: Layer, value: int, label: str) -> int:
-    size = _checks.integer(value, f"{layer._label()}: {label}")
-    if size < 1:
-        raise layer._error(f"{label} must be at least 1, got {size}")
-    return size
-
-
 def _read(layer: Layer, value: Any, label: str) -> NDArray[Any]:
     if type(value) is np.ndarray:
         return value
@@ -84,8 +77,10 @@ class Embedding(Layer):
         self, name: str | None, num_embeddings: int, dim: int, dtype: DTypeLike = np.float32
     ) -> None:
         super().__init__(name)
-        self.num_embeddings = _size(self, num_embeddings, "num_embeddings")
-        self.dim = _size(self, dim, "dim")
+        self.num_embeddings = _checks.at_least(
+            num_embeddings, 1, f"{self._label()}: num_embeddings"
+        )
+        self.dim = _checks.at_least(dim, 1, f"{self._label()}: dim")
         self.dtype = as_dtype(dtype, self._label())
         if self.dtype not in _REALS:
             raise self._error(f"dtype must be float32 or float64, got {self.dtype}")
@@ -156,10 +151,8 @@ class Linear(Layer):
 
     def __init__(self, name: str | None, units: int, use_bias: bool = True) -> None:
         super().__init__(name)
-        self.units = _size(self, units, "units")
-        if not isinstance(use_bias, (bool, np.bool_)):
-            raise self._error(f"use_bias must be True or False, got {use_bias!r}")
-        self.use_bias = bool(use_bias)
+        self.units = _checks.at_least(units, 1, f"{self._label()}: units")
+        self.use_bias = _checks.flag(use_bias, f"{self._label()}: use_bias")
         self._packed_by_node: dict[int, _Packed] = {}
 
     def __getstate__(self) -> dict[str, Any]:

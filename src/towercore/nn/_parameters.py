@@ -107,9 +107,8 @@ def create_parameter(
     trainable: bool,
     collections: Iterable[str],
 ) -> Parameter:
-    for label, function in ("initializer", initializer), ("regularizer", regularizer):
-        if function is not None and not callable(function):
-            raise InvalidArgumentError(f"{path}: {label} must be a function, got {function!r}")
+    _checks.callback(initializer, f"{path}: initializer")
+    _checks.callback(regularizer, f"{path}: regularizer")
     names = frozenset([collections] if isinstance(collections, str) else collections)
     seed = np.random.SeedSequence(current_strategy().seed, spawn_key=tuple(path.encode()))
     made = (initializer or glorot)(shape, dtype, np.random.default_rng(seed))
