@@ -207,7 +207,7 @@ def test_fetch_takes_one_copy_of_equal_values(strategy):
         (lambda s: tc.CrossTowerContext("s"), "expected a DistributionStrategy"),
         (lambda s: s.distribute((np.ones(3), np.ones(4)), 0), r"\[1\]: expected length 3.*got 4"),
         (lambda s: s.distribute({"x": np.ones(3)}, 1), r"\['x'\]: axis 1 is out of range"),
-        (lambda s: s.distribute(np.ones(3), None), "axis must be an integer"),
+        (lambda s: s.distribute(np.ones(3), "0"), "axis must be an integer"),
         (lambda s: s.distribute_batches(3, 0), "expected an iterable"),
         (lambda s: s.for_each_tower(print, tc.PerDevice([1])), "3 values, one for each tower"),
         (lambda s: s.for_each_tower(3), "expected a function"),

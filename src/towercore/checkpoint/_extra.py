@@ -1,5 +1,7 @@
 """The user's own tree, as JSON that refers to tensors. Reading it imports and calls nothing."""
 
+import dataclasses
+import inspect
 import math
 import sys
 from collections import OrderedDict, namedtuple
@@ -11,7 +13,9 @@ from numpy.typing import NDArray
 
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.sparse import IndexedSlices
+from towercore._kernels.arrays.trees import is_record
 from towercore.checkpoint._file import storable
+from towercore.distribute._records import field_names, new_record, stand_in
 from towercore.errors import InvalidArgumentError
 
 _Plain = int | float | complex | str | bytes | None
@@ -36,6 +40,11 @@ def encode(node: Any, tensors: dict[str, NDArray[Any]], label: str = "extra") ->
             origin = [_public(type(node).__module__), type(node).__name__, node._fields]
             return {"kind": "named", "type": origin, "items": items}
         return {"kind": "list" if isinstance(node, list) else "tuple", "items": items}
+    if is_record(node):
+        fields = field_names(node)
+        items = [encode(getattr(node, name), tensors, f"{label}.{name}") for name in fields]
+        origin = [type(node).__module__, type(node).__qualname__, fields]
+        return {"kind": "dataclass", "type": origin, "items": items}
     tensors[label] = storable(as_array(node, label), label)
     return {"kind": "scalar" if isinstance(node, np.generic) else "array", "tensor": label}
 
@@ -86,6 +95,9 @@ def decode(node: Any, tensors: Mapping[str, NDArray[Any]]) -> Any:
         if len(items) != len(fields):
             raise ValueError(f"{name} has {len(fields)} fields and {len(items)} items")
         return tuple.__new__(_named_tuple(module, name, tuple(fields)), items)
+    if kind == "dataclass":
+        module, name, fields = node["type"]
+        return _record(module, name, tuple(fields), items)
     containers: dict[str, Any] = {
         "list": list,
         "tuple": tuple,
@@ -102,3 +114,21 @@ def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
     if is_tuple and getattr(found, "_fields", None) == fields:
         return found
     return namedtuple(name, fields, rename=True)
+
+
+def _record(module: str, name: str, fields: tuple[str, ...], items: list[Any]) -> Any:
+    """Of the original class if its module is already imported, or else of one with its fields."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = vars(found).get(part) if inspect.ismodule(found) or inspect.isclass(found) else None
+    is_dataclass = isinstance(found, type) and dataclasses.is_dataclass(found)
+    if is_dataclass and field_names(found) == fields and not _runs_setters(found, fields):
+        return new_record(found, items)
+    return stand_in(name.rpartition(".")[2], fields, items)
+
+
+def _runs_setters(kind: type, fields: tuple[str, ...]) -> bool:
+    attributes = (inspect.getattr_static(kind, name, None) for name in fields)
+    return any(
+        inspect.isdatadescriptor(a) and not inspect.ismemberdescriptor(a) for a in attributes
+    )

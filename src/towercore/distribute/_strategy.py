@@ -12,22 +12,23 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from towercore import _checks, tracing
-from towercore._kernels.arrays.sparse import working_dtype
-from towercore._kernels.arrays.trees import flatten, map_leaves
 from towercore._kernels.runtime.sync import Event, set_attributes
 from towercore._kernels.runtime.threads import place_new_arrays
 from towercore.devices import _libraries, simulated_devices
 from towercore.devices._device import Device
 from towercore.distribute import _collectives, _context, _shards
 from towercore.distribute._context import CrossTowerContext, refuse_in_tower
+from towercore.distribute._fetch import fetch
 from towercore.distribute._group import Group
+from towercore.distribute._outline import Outline
 from towercore.distribute._random import Streams
 from towercore.distribute._run import Call, Run
 from towercore.distribute._values import Mirrored, PerDevice, unwrap
-from towercore.distribute._variables import TowerLocalVariable, Variable
+from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
 
 _T = TypeVar("_T")
+_NOTHING_TO_COMPARE = contextlib.nullcontext()
 
 
 class DistributionStrategy:
@@ -110,8 +111,9 @@ class DistributionStrategy:
         refuse_in_tower("for_each_tower")
         _checks.function(fn, "fn")
         count = len(self._group.devices)
-        columns = [unwrap(arg, count) for arg in args]
-        named = {key: unwrap(value, count) for key, value in kwargs.items()}
+        outlines: list[Outline] = []
+        columns = [unwrap(arg, count, outlines) for arg in args]
+        named = {key: unwrap(value, count, outlines) for key, value in kwargs.items()}
 
         def tower(local: int) -> _T:
             place_new_arrays()
@@ -127,7 +129,8 @@ class DistributionStrategy:
                     tower_id = self._group.tower_ids[local]
                     tracing._record("tower", name, start, perf_counter(), 0.0, tower_id)
 
-        return self._per_device(self._run_towers(tower))
+        with self._comparing(outlines):
+            return self._per_device(self._run_towers(tower))
 
     def _run_towers(self, tower: Callable[[int], Any]) -> list[Any]:
         run = Run(self._group, Event(), 0, 1, False)
@@ -138,31 +141,58 @@ class DistributionStrategy:
     def _per_device(self, values: Iterable[_T]) -> PerDevice[_T]:
         return PerDevice._of(values, self._group.devices, self._group.tower_ids)
 
-    def _own_values(self, value: Any, name: str) -> list[Any]:
+    def _comparing(self, outlines: list[Outline]) -> contextlib.AbstractContextManager[None]:
+        """The next collective call in this block compares these global batches between ranks."""
+        return _NOTHING_TO_COMPARE
+
+    def _outline_of(self, batch: _shards.Batch) -> Outline | None:
+        """What other ranks must also have, if there are any."""
+        return None
+
+    def _own_values(self, value: Any, name: str) -> tuple[list[Any], list[Outline]]:
         refuse_in_tower(name)
-        values = unwrap(value, len(self.devices))
+        outlines: list[Outline] = []
+        values = unwrap(value, len(self.devices), outlines)
         if values[0] is value and self.num_towers > 1:
             raise InvalidArgumentError(f"{name} expects a PerDevice, got a {type(value).__name__}")
-        return values
+        return values, outlines
 
-    def distribute(self, tree: Any, axis: Any, *, per_rank: bool = False) -> PerDevice[Any]:
+    def distribute(
+        self, tree: Any, axis: Any, *, per_rank: bool = False, copy: bool = True
+    ) -> PerDevice[Any]:
         """Cut a batch into balanced shards, each in its tower's memory.
 
         Parameters
         ----------
         tree : tree
-            Its leaves must have one length along their axes.
-        axis : int or tree of int
+            Its leaves must have one length along their axes. A SciPy sparse matrix gives sparse
+            shards, and a list of only numbers, strings or paths gives lists.
+        axis : int, None or tree of them
+            An entry may stand for a whole subtree. With None every tower gets all of it.
         per_rank : bool
             Whether each process brings its own batch, and not the one that all have.
+        copy : bool
+            If false, the shards of arrays are views, so a memmap stays on disk.
+
+        Examples
+        --------
+        >>> batch = {"x": np.ones((5, 3)), "names": ["a", "b", "c"], "scale": 0.5}
+        >>> with tc.MirroredStrategy(2) as strategy:
+        ...     shard = strategy.distribute(batch, {"x": 1, "names": 0, "scale": None}).values[0]
+        >>> shard["x"].shape, shard["names"], shard["scale"]
+        ((5, 2), ['a', 'b'], 0.5)
         """
         refuse_in_tower("distribute")
-        group = self._group
+        copy = _checks.flag(copy, "copy")
+        group, batch = self._group, _shards.Batch(tree, axis)
         count, first = (len(group.devices), 0) if per_rank else (group.size, group.tower_ids[0])
-        return self._per_device(_shards.split(tree, axis, count, first, group.placements))
+        shards = self._per_device(batch.shards(count, first, group.placements, copy))
+        if not per_rank and (outline := self._outline_of(batch)):
+            shards._outline = outline
+        return shards
 
     def distribute_batches(
-        self, iterable: Iterable[Any], axis: Any, *, per_rank: bool = False
+        self, iterable: Iterable[Any], axis: Any, *, per_rank: bool = False, copy: bool = True
     ) -> Iterator[PerDevice[Any]]:
         """`distribute` each batch as it is needed, the last short one included."""
         refuse_in_tower("distribute_batches")
@@ -172,20 +202,26 @@ class DistributionStrategy:
             raise InvalidArgumentError(
                 f"expected an iterable of batches, got a {type(iterable).__name__}"
             ) from None
-        return (self.distribute(batch, axis, per_rank=per_rank) for batch in batches)
+        # A subclass's `distribute` need not take `copy`.
+        options = {} if _checks.flag(copy, "copy") else {"copy": False}
+        return (self.distribute(batch, axis, per_rank=per_rank, **options) for batch in batches)
 
     def gather(self, value: Any, axis: Any) -> Any:
         """Join the towers' trees along `axis`: the inverse of `distribute`."""
-        return _shards.join(self._group.all_values(self._own_values(value, "gather")), axis)
+        trees, outlines = self._own_values(value, "gather")
+        with self._comparing(outlines):
+            trees = self._group.all_values(trees)
+        return _shards.join(trees, axis)
 
     def reduce(self, value: Any, op: str = "sum", *, weights: Any = None) -> Any:
         """Reduce the towers' trees to one, as `tc.reduce` does.
 
         `weights` is a `PerDevice`, or has a number for each tower of this process.
         """
-        trees = self._own_values(value, "reduce")
+        trees, outlines = self._own_values(value, "reduce")
         weights = weights.values if isinstance(weights, PerDevice) else weights
-        return self._group.reduce(trees, op, weights, [None])[0]
+        with self._comparing(outlines):
+            return self._group.reduce(trees, op, weights, [None])[0]
 
     def broadcast(self, tree: Any) -> Mirrored[Any]:
         """Give each tower a copy of the tree, which under MPI is the first process's."""
@@ -197,7 +233,7 @@ class DistributionStrategy:
     def fetch(self, value: Any) -> Any:
         """One copy of each variable, and of each value that is the same on all towers."""
         refuse_in_tower("fetch")
-        return map_leaves(_one_copy, value)
+        return fetch(value)
 
     def update(self, variable: Variable, fn: Callable[..., Any], /, *args: Any) -> None:
         """Change a variable on all towers, by calling ``fn(variable, *args)`` once.
@@ -285,27 +321,6 @@ def _unpickle(
     strategy = kind(**configuration)
     strategy._identity = identity
     return strategy
-
-
-def _one_copy(value: Any) -> Any:
-    if isinstance(value, Variable | TowerLocalVariable):
-        return value.value
-    if not isinstance(value, PerDevice):
-        return value
-    leaves, structure = flatten(value.values[0], True)
-    others = () if isinstance(value, Mirrored) else value.values[1:]
-    for tower, tree in zip(value.tower_ids[1:], others, strict=False):
-        for index, leaf in enumerate(structure.flatten(tree, f"tower {tower}")):
-            ours, theirs = np.asarray(leaves[index]), np.asarray(leaf)
-            has_nan = working_dtype(ours.dtype).kind in "fcmM" and ours.dtype == theirs.dtype
-            if not np.array_equal(ours, theirs, equal_nan=has_nan):
-                raise InvalidArgumentError(
-                    f"expected a mirrored value, but {structure.name(f'tower {tower}', index)} "
-                    "differs from the first tower's; use reduce, gather or .values"
-                )
-    first = value.values[0]
-    holds_variable = any(isinstance(leaf, Variable | TowerLocalVariable) for leaf in leaves)
-    return map_leaves(_one_copy, first) if holds_variable else first
 
 
 _context.default_strategy.append(DistributionStrategy())

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from towercore._kernels.arrays.trees import flatten
+from towercore._kernels.runtime.search import Search
 from towercore.devices._device import Device
 from towercore.devices._scope import resolve
+from towercore.distribute._outline import Outline
 from towercore.errors import InvalidArgumentError
 
 _T = TypeVar("_T")
@@ -30,7 +31,10 @@ class PerDevice(Generic[_T]):
     (3, 2)
     """
 
-    __slots__ = ("_devices", "_tower_ids", "_values")
+    __slots__ = ("_devices", "_outline", "_tower_ids", "_values")
+
+    # Of the global batch that the values were cut from. It is unset unless ranks must compare it.
+    _outline: Outline
 
     def __init__(
         self,
@@ -95,6 +99,8 @@ class PerDevice(Generic[_T]):
             self._of([value[key] for value in values], self._devices, self._tower_ids)
             for key in _keys(first)
         ]
+        for column in columns if hasattr(self, "_outline") else ():
+            column._outline = self._outline
         return _like(first, columns)
 
     def __iter__(self) -> NoReturn:
@@ -132,23 +138,25 @@ def _like(node: Any, children: list[Any]) -> Any:
     return node._make(children) if hasattr(node, "_make") else tuple(children)
 
 
-def _has_per_device(node: Any) -> bool:
-    try:
-        return any(issubclass(kind, PerDevice) for kind in set(map(type, flatten(node)[0])))
-    except InvalidArgumentError:  # not a tree, such as a list that holds itself
-        return False
+_search = Search(PerDevice, Mapping)
 
 
-def unwrap(node: Any, num_towers: int) -> list[Any]:
-    """What each tower sees of `node`. A container with no `PerDevice` in it is shared."""
+def unwrap(node: Any, num_towers: int, outlines: list[Outline] | None = None) -> list[Any]:
+    """What each tower sees of `node`. A container with no `PerDevice` in it is shared.
+
+    The outlines of the global batches among the values are added to `outlines`.
+    """
     if isinstance(node, PerDevice):
-        if len(node.values) != num_towers:
+        if len(node._values) != num_towers:
             raise InvalidArgumentError(
                 f"expected a PerDevice of {num_towers} values, one for each tower, "
-                f"got {len(node.values)}"
+                f"got {len(node._values)}"
             )
+        if outlines is not None and (outline := getattr(node, "_outline", None)):
+            outlines.append(outline)
         return list(node.values)
-    if not isinstance(node, tuple | list | Mapping) or not _has_per_device(node):
+    found = _search.run(node)
+    if found is None:
         return [node] * num_towers
-    columns = [unwrap(node[key], num_towers) for key in _keys(node)]
-    return [_like(node, list(row)) for row in zip(*columns, strict=True)]
+    columns = [unwrap(value, num_towers, outlines) for value in found.instances]
+    return found.replaced(columns, num_towers)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.trees import map_leaves
+from towercore import _checks
+from towercore._kernels.arrays.trees import is_record, map_leaves
 from towercore._kernels.ops.copy import copy
 from towercore.nn._gradients import add_gradients, add_trees
 from towercore.nn._keywords import SHARED
@@ -139,8 +140,9 @@ class Map(Layer):
         self, layer: Layer, fn: Callable[[Any], Any], vjp: Callable[[Any, Any], Any] | None
     ) -> None:
         super().__init__(None)
-        if not callable(fn) or not (vjp is None or callable(vjp)):
-            raise layer._error(f"map takes functions, got fn={fn!r} and vjp={vjp!r}")
+        label = f"{layer._label()}: map takes functions"
+        _checks.function(fn, f"{label}; fn")
+        _checks.callback(vjp, f"{label}; vjp")
         self.layer, self._fn, self._fn_vjp = layer, fn, vjp
 
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
@@ -149,7 +151,7 @@ class Map(Layer):
     def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
         value, layer_pullback = self.layer.vjp(input, mode, **options)
         # `fn` may write to its argument, or return it to a caller who does.
-        saved = None if self._fn_vjp is None else map_leaves(_frozen_copy, value)
+        saved = None if self._fn_vjp is None else map_leaves(_frozen_copy, value, is_record)
 
         def pullback(d_output: Any) -> tuple[Any, ...]:
             if self._fn_vjp is None:

@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from towercore import _checks
+from towercore._kernels.runtime.search import Search
 from towercore.devices._scope import current_device, resolve
 from towercore.devices._spec import OpSpecification
 from towercore.distribute._context import current_strategy, current_tower_context
@@ -92,10 +94,7 @@ class Layer:
             cls.layer_type = cls.__name__
 
     def __init__(self, name: str | None) -> None:
-        if name is not None and not (isinstance(name, str) and name):
-            raise InvalidArgumentError(
-                f"{self.layer_type}: name must be a non-empty string or None, got {name!r}"
-            )
+        _checks.text(name, f"{self.layer_type}: name", optional=True)
         self.name = name
         self._parameters: dict[str, Parameter] = {}
 
@@ -213,8 +212,7 @@ class Layer:
         )
         if caching_device is None:
             return variable.value
-        if not callable(caching_device):
-            raise self._error(f"caching_device must be a device function, got {caching_device!r}")
+        _checks.callback(caching_device, f"{self._label()}: caching_device", "a device function")
         op = OpSpecification(join(self._path(), name), "Variable", current_device())
         place = resolve(caching_device(op) or "")
         return variable.value if place is None else variable._copy_on(place)
@@ -316,13 +314,12 @@ class Layer:
         reuse: Reuse = Reuse.REUSE_OR_CREATE,
         collections: Iterable[str] = (),
     ) -> Variable:
-        if not (isinstance(name, str) and name):
-            raise self._error(f"a parameter's name must be a non-empty string, got {name!r}")
-        found = self._parameters.get(name)
+        found = self._parameters.get(name) if isinstance(name, str) else None
         if found is not None and reuse is Reuse.REUSE_OR_CREATE and type(shape) is tuple:
             variable = found.variable
             if variable.shape == shape and variable.dtype == dtype:
                 return variable
+        _checks.text(name, f"{self._label()}: a parameter's name")
         path = join(self._path(), name)
         dtype, shape = as_dtype(dtype, path), as_shape(shape, path)
         if not isinstance(reuse, Reuse):
@@ -359,7 +356,8 @@ class Layer:
         """This layer and those under it, with their paths, once for each place they are in."""
         path, ancestors = join(outer, self.name), (*ancestors, id(self))
         yield path, self
-        for layer in _layers_in(vars(self), ()):
+        found = _sublayers.run(vars(self))
+        for layer in () if found is None else found.instances:
             if id(layer) not in ancestors:
                 yield from layer._walk(path, ancestors)
 
@@ -391,10 +389,4 @@ class Layer:
         return grads
 
 
-def _layers_in(container: Any, ancestors: tuple[int, ...]) -> Iterator[Layer]:
-    ancestors = (*ancestors, id(container))
-    for value in list(container.values() if isinstance(container, dict) else container):
-        if isinstance(value, Layer):
-            yield value
-        elif isinstance(value, (list, tuple, dict)) and id(value) not in ancestors:
-            yield from _layers_in(value, ancestors)
+_sublayers = Search(Layer, dict, proxies=True)

@@ -24,6 +24,8 @@ from towercore._kernels.runtime.threads import Placement, team_threads
 from towercore.devices._layout import usable_cores
 from towercore.devices._machine import topology
 from towercore.distribute._context import refuse_in_tower
+from towercore.distribute._mismatch import ValuesMismatch
+from towercore.distribute._outline import Outline, difference
 from towercore.distribute.mpi._library import abort, completes, is_running, library
 from towercore.distribute.mpi._messages import Bytes, Failure, encode
 from towercore.errors import (
@@ -36,19 +38,20 @@ from towercore.errors import (
 MAX_MESSAGE_BYTES = 1 << 26  # far below the 2**31 that MPI's counts can hold
 
 _BYTE = np.dtype(np.uint8)
-_RECORD = struct.Struct("<qqqd")
+_RECORD = struct.Struct("<qqqdq")
 _READY, _FAILED, _EXITED = range(3)
 _HURRIED_SECONDS = 0.5  # how long a rank that was interrupted waits to tell the others
 _SUPERVISED_EXIT_SECONDS = 5.0
 
 
 class Record(NamedTuple):
-    """What a rank brings to an agreement. The caller gives meaning to the last two."""
+    """What a rank brings to an agreement. The caller gives meaning to `digest` and `amount`."""
 
     state: int
     call: int
     digest: int
     amount: float
+    batches: int  # the digest of the global batches in the call's arguments, or 0
 
 
 def digest_of(text: str) -> int:
@@ -94,6 +97,7 @@ class Channel:
         self._call = "the first call"
         self._max_threads = 1
         self._num_runs = 0
+        self._outlines: list[Outline] = []
         self._ending: BaseException | None = None
 
     @contextlib.contextmanager
@@ -143,6 +147,16 @@ class Channel:
             if not self._num_runs:
                 self._ending = None
 
+    @contextlib.contextmanager
+    def comparing(self, outlines: list[Outline]) -> Iterator[None]:
+        """Have the first agreement in this block compare these global batches. It needs no turn."""
+        with self._lock:
+            self._outlines = sorted({each.digest: each for each in outlines}.values())
+            try:
+                yield
+            finally:
+                self._outlines = []
+
     def transfer(self) -> _OnFailure:
         """Messages that the other ranks count on, so that stopping midway breaks the channel."""
         return _OnFailure(self._cut_short)
@@ -166,14 +180,16 @@ class Channel:
         table, byte = bytearray(_RECORD.size * self.size), library().BYTE
         return self.comm.Iallgather([_RECORD.pack(*record), byte], [table, byte]), table
 
-    def _swap(self, state: int, call: str, digest: int, amount: float) -> list[Record]:
+    def _swap(
+        self, state: int, call: str, digest: int, amount: float, batches: int = 0
+    ) -> list[Record]:
         if self._ending is not None:
             raise self._ending
         if self.broken:
             raise ContextError(f"the ranks are out of step for good, because {self.broken}")
         self._call = call
         with self.transfer():
-            request, table = self.post(state, _call_digest(call), digest, amount)
+            request, table = self.post(state, _call_digest(call), digest, amount, batches)
             start = perf_counter()
             self.wait([request])
             self.waited_seconds += perf_counter() - start
@@ -193,11 +209,17 @@ class Channel:
         describe: Callable[[], list[str]] | None = None,
     ) -> list[Record]:
         """Every rank's record. Raises on all if one has failed, or makes another call."""
-        records = self._swap(_READY, call, digest, amount)
+        outlines, self._outlines = self._outlines, []
+        batches = sum(each.digest for each in outlines) % (1 << 63) if outlines else 0
+        records = self._swap(_READY, call, digest, amount, batches)
         expected = (_READY, records[0].call)
         for record in records:
             if record[:2] != expected:
                 self._disagree(records, describe() if describe else [f"called {call}"])
+        for rank, record in enumerate(records):
+            if record.batches != records[0].batches:
+                phrases = [phrase for outline in outlines for phrase in outline.describe()]
+                raise ValuesMismatch(difference(self._reports(phrases), rank))
         return records
 
     def _disagree(self, records: list[Record], lines: list[str]) -> NoReturn:
@@ -297,7 +319,7 @@ def _say_farewell() -> None:
             print(f"towercore: ending the job, because {channel.broken}", file=sys.stderr)
             abort()
             return
-    requests = [channel.post(_EXITED, 0, 0, 0)[0] for channel in channels if channel.comm]
+    requests = [channel.post(_EXITED, 0, 0, 0, 0)[0] for channel in channels if channel.comm]
     # `python -m mpi4py` may be about to abort the job, which a wait here would hold up.
     completes(requests, _SUPERVISED_EXIT_SECONDS if "mpi4py.run" in sys.modules else None)
 

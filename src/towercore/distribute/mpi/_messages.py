@@ -7,12 +7,16 @@ import pickle
 import sys
 import traceback
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from towercore._kernels.arrays.bare import family_of
 from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.meaning import Labelled, meaning_of
+from towercore._kernels.arrays.trees import is_record
+from towercore.distribute._records import field_names, stand_in
 from towercore.errors import InvalidArgumentError, TowercoreError
 
 Bytes = NDArray[np.uint8]
@@ -37,6 +41,26 @@ def _can_pickle(value: object) -> bool:
     return True
 
 
+class _Unreadable:
+    """Stands for an array that was refused, so that its reader refuses it under its own path."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise InvalidArgumentError(self._reason)
+
+
+def _reduce_array(value: Any) -> tuple[Any, ...]:
+    """Another library's array travels as NumPy's, with its labels and its unit."""
+    try:
+        array = as_array(value, "tree")
+    except InvalidArgumentError as error:
+        return _Unreadable, (str(error).removeprefix("tree: "),)
+    meaning = meaning_of(value)
+    return (np.asarray, (array,)) if meaning is None else (Labelled, (array, meaning))
+
+
 class _Pickler(pickle.Pickler):
     """Also takes the parts of a tree that pickle refuses."""
 
@@ -44,7 +68,13 @@ class _Pickler(pickle.Pickler):
         kind = type(value)
         if kind is np.ndarray or isinstance(value, np.generic | np.ndarray):
             return NotImplemented
-        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        if kind in (Labelled, _Unreadable) or family_of(value) == "scipy sparse":
+            return NotImplemented
+        if is_record(value):
+            if not _can_pickle(kind):
+                fields = field_names(value)
+                return stand_in, (kind.__name__, fields, [getattr(value, name) for name in fields])
+        elif isinstance(value, tuple) and hasattr(kind, "_fields"):
             if getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is not kind:
                 return _named_tuple, (kind.__name__, kind._fields, tuple(value))
         elif isinstance(value, collections.defaultdict):
@@ -57,7 +87,7 @@ class _Pickler(pickle.Pickler):
             base = list if isinstance(value, list) else tuple
             return base, (base(value),)
         elif kind is memoryview or hasattr(kind, "__dlpack__") or hasattr(kind, "__array__"):
-            return np.asarray, (as_array(value, "tree"),)
+            return _reduce_array(value)
         return NotImplemented
 
 

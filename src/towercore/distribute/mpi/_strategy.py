@@ -1,22 +1,22 @@
 """Towers on pinned threads, in each of several ranks."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from towercore import _checks
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.trees import flatten
 from towercore.devices._device import Device, simulated_devices
 from towercore.devices._layout import _cores_by_node, _share_out, tower_devices, usable_cores
 from towercore.distribute._context import refuse_in_tower
 from towercore.distribute._mirrored import ThreadedStrategy, check_options
-from towercore.distribute._shards import _axes
+from towercore.distribute._outline import Outline
+from towercore.distribute._shards import Batch
 from towercore.distribute._values import PerDevice
-from towercore.distribute.mpi._channel import channel_of
+from towercore.distribute.mpi._channel import channel_of, digest_of
 from towercore.distribute.mpi._functions import checked_timeout
 from towercore.distribute.mpi._group import RankGroup
 from towercore.distribute.mpi._mirroring import mirror_variables
-from towercore.errors import ContextError, InvalidArgumentError
+from towercore.errors import ContextError
 from towercore.packing import Packer
 
 
@@ -33,16 +33,6 @@ def rank_devices(devices: Any, position: int, num_ranks: int) -> tuple[Device, .
         if not isinstance(devices, Iterable | Device) and _checks.integer(devices, "devices") == 1:
             devices = simulated_devices(1)  # pinned, some cores would have more ranks than others
     return tower_devices(devices, [cpu for core in own for cpu in core])
-
-
-def _without_rows(batch: Any, axis: Any) -> Any:
-    leaves, structure = flatten(batch)
-    return structure.rebuild(
-        [
-            None if leaf is None else as_array(leaf, "tree").take([], along)
-            for leaf, along in zip(leaves, _axes(axis, structure), strict=True)
-        ]
-    )
 
 
 class MPIStrategy(ThreadedStrategy):
@@ -93,10 +83,7 @@ class MPIStrategy(ThreadedStrategy):
             neighbours = channel.neighbours()
             with channel.preparing(call):
                 check_options(packer, None)
-                if sequential not in (True, False):
-                    raise InvalidArgumentError(
-                        f"sequential must be True or False, got {sequential!r}"
-                    )
+                sequential = _checks.bit(sequential, "sequential")
                 seed = 0 if seed is None else _checks.at_least(seed, 0, "seed")
                 own = rank_devices(devices, neighbours.index(channel.rank), len(neighbours))
             counts, seeds = zip(*channel.gather(call, (len(own), seed)), strict=True)
@@ -128,15 +115,24 @@ class MPIStrategy(ThreadedStrategy):
                 )
             return super()._run_towers(tower)
 
+    def _outline_of(self, batch: Batch) -> Outline | None:
+        if self.num_ranks == 1:
+            return None
+        digest = digest_of(repr((batch.structure.outline(), batch.shapes, batch.axes)))
+        return Outline(digest, batch.structure, batch.shapes, batch.axes)
+
+    def _comparing(self, outlines: list[Outline]) -> contextlib.AbstractContextManager[None]:
+        return self._channel.comparing(outlines) if outlines else super()._comparing(outlines)
+
     def distribute_batches(
-        self, iterable: Iterable[Any], axis: Any, *, per_rank: bool = False
+        self, iterable: Iterable[Any], axis: Any, *, per_rank: bool = False, copy: bool = True
     ) -> Iterator[PerDevice[Any]]:
         """`distribute` each batch as it is needed, the last short one included.
 
         With `per_rank`, a rank that has run out gets shards of no rows until all have.
         """
         refuse_in_tower("distribute_batches")
-        shards = super().distribute_batches(iterable, axis, per_rank=per_rank)
+        shards = super().distribute_batches(iterable, axis, per_rank=per_rank, copy=copy)
         return self._until_all_run_out(shards, axis) if per_rank else shards
 
     def _until_all_run_out(
@@ -153,7 +149,7 @@ class MPIStrategy(ThreadedStrategy):
                 if not all(have):
                     lender, model = have.index(1), None
                     if shards is not None and channel.rank == lender:
-                        model = _without_rows(shards.values[0], axis)
+                        model = Batch(shards.values[0], axis).without_rows()
                     model = channel.gather(call, model)[lender]
             yield self.distribute(model, axis, per_rank=True) if shards is None else shards
 
