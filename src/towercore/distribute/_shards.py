@@ -43,8 +43,8 @@ def is_batch_leaf(container: Any) -> bool:
     return is_sparse(container) if isinstance(container, dict) else _is_column(container)
 
 
-def _is_shard_leaf(container: Any) -> bool:
-    """A tower's piece of a column may be empty."""
+def is_shard_leaf(container: Any) -> bool:
+    """Like `is_batch_leaf`, for a shard, whose piece of a column may be an empty list."""
     return (isinstance(container, list) and not container) or is_batch_leaf(container)
 
 
@@ -171,14 +171,14 @@ class _Boxed:
 
 def _rows_of(trees: list[Any], label: str) -> tuple[list[list[Any]], Structure]:
     """The leaves of each tree, and the structure that all must have."""
-    leaves, structure = flatten(trees[0], False, _is_shard_leaf)
+    leaves, structure = flatten(trees[0], False, is_shard_leaf)
     has_boxes = any(issubclass(kind, (list, dict)) for kind in set(map(type, leaves)))
     if has_boxes:
         found = (leaf for tree in trees for leaf in flatten(tree, False, is_batch_leaf)[0])
         has_columns = any(isinstance(leaf, list) for leaf in found)
         boxed = []
         for tree in trees:
-            own, shape = flatten(tree, False, _is_shard_leaf if has_columns else is_batch_leaf)
+            own, shape = flatten(tree, False, is_shard_leaf if has_columns else is_batch_leaf)
             boxed.append(shape.rebuild(list(map(_Boxed, own))))
         trees = boxed
         leaves, structure = flatten(trees[0])
