@@ -1,12 +1,28 @@
 """An extension that calls towercore's reduction without the GIL."""
 
 cimport towercore as tc
+from towercore cimport views
 
 cdef const tc.tc_api *api = tc.import_towercore()
 
 
+cdef int check(tc.tc_status status) except -1:
+    if status != tc.TC_OK:
+        raise ValueError(api.status_message(status).decode())
+    return 0
+
+
+def average_rows(const double[:, :] rows, double[:] out):
+    """out = the mean of the rows, on the cores of the current device."""
+    cdef tc.tc_team team = api.current_team()
+    cdef tc.tc_status status
+    with nogil:
+        status = views.reduce[double](api, &team, tc.TC_MEAN, rows, out, None)
+    check(status)
+
+
 def average(const double[::1] a, const double[::1] b, double[::1] out):
-    """out = (a + b) / 2, on the cores of the current device. `out` may be `a` or `b`."""
+    """out = (a + b) / 2, for arrays that lie apart. `out` may be `a` or `b`."""
     if not 0 < a.shape[0] == b.shape[0] == out.shape[0]:
         raise ValueError("expected three arrays of one length")
     cdef ptrdiff_t length = a.shape[0]
@@ -24,5 +40,4 @@ def average(const double[::1] a, const double[::1] b, double[::1] out):
     with nogil:
         team = api.current_team()
         status = api.reduce(&team, &mean)
-    if status != tc.TC_OK:
-        raise ValueError(api.status_message(status).decode())
+    check(status)

@@ -10,6 +10,7 @@ py.install_sources(
   'py.typed',
   'reduction.py',
   'tracing.py',
+  'views.pxd',
   subdir: 'towercore',
 )
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from towercore import _checks
 from towercore._kernels.ops.pack import pack_grouped, pack_tree, unpack_grouped, unpack_tree
-from towercore._kernels.ops.plans import PackInformation
+from towercore._kernels.ops.pack_plan import PackInformation
 
 __all__ = ["AggregateSmallTensorsPacker", "PackInformation", "Packer", "pack", "unpack"]
 

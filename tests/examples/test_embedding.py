@@ -1,9 +1,11 @@
+import importlib
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -27,9 +29,49 @@ def test_the_cython_extension(tmp_path):
         "import numpy as np, averaging\n"
         "a = np.arange(1e6)\n"
         "averaging.average(a, 3 * a, a)\n"
-        "print((a == 2 * np.arange(1e6)).all())"
+        "averaging.average_rows(np.stack([a, 3 * a]), a)\n"
+        "print((a == 4 * np.arange(1e6)).all())"
     )
     assert run(sys.executable, "-c", script, cwd=tmp_path) == "True\n"
+
+
+def test_the_memoryview_forms(tmp_path, monkeypatch):
+    shutil.copy(Path(__file__).with_name("memoryviews.pyx"), tmp_path)
+    project = (ROOT / "examples/cython_extension/meson.build").read_text()
+    (tmp_path / "meson.build").write_text(project.replace("averaging", "memoryviews"))
+    run("meson", "setup", "build", "-Doptimization=0", cwd=tmp_path)
+    run("meson", "compile", "-C", "build", cwd=tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "build")
+    views = importlib.import_module("memoryviews")
+    ok, mismatch, unsupported = 0, 2, 3
+
+    rows, buffer = np.arange(6, dtype="f4").reshape(3, 2).T, np.zeros(8, "f4")[::2]
+    assert views.pack(rows, buffer, np.array([1, 3])) == ok
+    assert buffer.tolist() == [0, 1, 3, 5]
+    assert views.unpack(rows, buffer, np.array([3, 1])) == ok
+    assert rows.tolist() == [[0, 1, 3], [5, 3, 5]]
+    assert views.pack(rows[:, :2], buffer, None) == ok
+    assert buffer.tolist() == [0, 1, 5, 3]
+    for lengths in ([4, 0], [4], [1, 1]):
+        assert views.pack(rows, buffer, np.array(lengths)) == mismatch
+
+    whole, parts = np.arange(1, 7, dtype="i2").reshape(2, 3), np.ones((2, 2, 2), "i2")
+    assert views.partition(whole, 1, parts) == ok
+    assert parts.tolist() == [[[1, 2], [4, 5]], [[3, 0], [6, 0]]]
+    back = np.zeros((3, 2), "i2").T
+    assert views.unpartition(back, 1, parts) == ok
+    assert back.tolist() == whole.tolist()
+
+    total, mean, maximum = 0, 1, 3
+    for dtype in ("i2", "u1", "f4", "c16"):
+        rows = np.array([[1, 200], [3, 4]], dtype)
+        assert views.reduce(total, rows, rows[0], np.array([1.0, 2.0])) == ok
+        assert rows[0].tolist() == [7, 208]
+        assert views.reduce(mean, rows, rows[0], np.ones(3)) == mismatch
+    for dtype, largest in [("i2", 1), ("u1", 255)]:
+        rows = np.array([[1], [-1]]).astype(dtype)
+        assert views.reduce(mean, rows, rows[0], None) == unsupported
+        assert (views.reduce(maximum, rows, rows[0], None), rows[0, 0]) == (ok, largest)
 
 
 def test_the_c_program_as_a_meson_superproject(tmp_path):

@@ -15,7 +15,7 @@ from mpi4py import MPI
 
 import towercore as tc
 from towercore._kernels.arrays.trees import map_leaves
-from towercore.distribute.mpi import _channel, _exchange, _reduction
+from towercore.distribute.mpi import _buckets, _channel, _exchange, _reduction
 
 
 def like_reduce(make, op="sum", weights=None, in_place=True, **options):
@@ -66,7 +66,7 @@ def plain_tree(seed, dtypes, way=0):
 
 
 @check
-def a_repeated_call_takes_the_short_way_whatever_the_other_ranks_take():
+def a_repeated_call_compares_only_digests_whatever_the_strides():
     whole, fractional = [rank + 2 for rank in range(SIZE)], [1] * LAST + [0.5]
     cases = [("sum", None, "f2 i1 bfloat16"), ("max", None, "f4 ?"), ("mean", None, "f2 c8")]
     cases += [("mean", weights, "f4 f8") for weights in (whole, fractional, [3] + [0] * LAST)]
@@ -78,7 +78,7 @@ def a_repeated_call_takes_the_short_way_whatever_the_other_ranks_take():
 
         like_reduce(make, op, weights)
     tree = plain_tree(RANK, "f4 f8")
-    with mock.patch.object(_reduction, "signature_of", side_effect=AssertionError):
+    with mock.patch.object(_reduction, "reconcile", side_effect=AssertionError):
         tc.mpi.all_reduce(tree, "mean", weight=2, out=tree)
 
 
@@ -124,7 +124,7 @@ def a_packers_aggregates_are_reduced_in_place():
 
 @check
 def a_tied_array_may_be_both_aggregated_and_left_alone():
-    with mock.patch.object(_reduction, "_DEFAULT_PACKER", tc.AggregateSmallTensorsPacker(999, 2)):
+    with mock.patch.object(_buckets, "_DEFAULT_PACKER", tc.AggregateSmallTensorsPacker(999, 2)):
         tied = np.ones(13, np.int16)
         for _ in range(2):
             got = tc.mpi.all_reduce({"tied": [tied, 2 * tied, tied]})
@@ -169,6 +169,17 @@ def weights():
     assert tc.mpi.all_reduce(np.float16(60000), "mean", weight=8) == 60000
     with pytest.raises(tc.InvalidArgumentError, match="must not be all 0"):
         tc.mpi.all_reduce(1.0, "mean", weight=0)
+
+
+@check
+def a_rank_of_weight_zero_may_have_another_dtype():
+    def make(rank):
+        return {"loss": np.float32(2.5) if rank == LAST else 0.0, "n": np.full(2, rank)}
+
+    for packer in (None, Reversing()):
+        each = [0] * LAST + [3]
+        got = tc.mpi.all_reduce(make(RANK), "mean", weight=each[RANK], packer=packer)
+        assert_same_bits(got, {"loss": np.array(2.5, "f4"), "n": np.full(2, float(LAST))})
 
 
 @check

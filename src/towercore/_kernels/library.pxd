@@ -1,6 +1,6 @@
 # The functions of the C library that several extension modules call.
 
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 from towercore cimport tc_array, tc_reduction, tc_status, tc_team
 
@@ -22,8 +22,37 @@ cdef extern from "drivers/team.h" nogil:
     tc_team tc_exported_team()
     void tc_set_current_team(tc_team team)
 
+cdef extern from "drivers/leaves.h" nogil:
+    ctypedef struct tc_layout:
+        size_t count
+        const ptrdiff_t *ends
+        const ptrdiff_t *itemsizes
+        const ptrdiff_t *ndims
+        const ptrdiff_t *shape_at
+        const ptrdiff_t *shapes
+
+    ctypedef struct tc_steps:
+        const ptrdiff_t *strides
+        ptrdiff_t step
+        int swap_bytes
+
+    ctypedef struct tc_site:
+        char *data
+        const tc_steps *steps
+
+    size_t tc_start_of(const tc_layout *, size_t)
+    tc_array tc_array_at(const tc_layout *, size_t, tc_site, ptrdiff_t *)
+
+cdef extern from "drivers/transfer.h" nogil:
+    void tc_transfer(const tc_team *, const tc_layout *, const tc_site *, const tc_site *)
+    void tc_find_slots(const tc_layout *, const ptrdiff_t *, const ptrdiff_t *, const tc_site *,
+                       tc_site *)
+    bint tc_same_site(const tc_layout *, size_t, tc_site, tc_site)
+    void tc_copy_past_cache(char *, const char *, size_t)
+
 cdef extern from "drivers/overlap.h" nogil:
     ctypedef struct tc_span:
+        uintptr_t low, high
         uint32_t id
         bint written
 

@@ -9,9 +9,9 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from towercore import _checks
-from towercore._kernels.arrays import memory, trees
+from towercore._kernels.arrays import memory
 from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.ops.copy import copy
+from towercore._kernels.ops.copy import copy_tree
 from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
 from towercore.devices._scope import resolve
@@ -65,13 +65,7 @@ def to_device(tree: Any, device: str | Device) -> Any:
     >>> tc.to_device({"w": np.arange(3), "b": None}, "/cpu:0")
     {'w': array([0, 1, 2]), 'b': None}
     """
-    placement = _placement(device)
-    leaves, structure = trees.flatten(tree, True)
-    sources = [
-        None if leaf is None else as_array(leaf, structure.name("tree", index))
-        for index, leaf in enumerate(leaves)
-    ]
-    return structure.rebuild([x if x is None else copy(x, placement) for x in sources])
+    return copy_tree(tree, [_placement(device)])[0]
 
 
 def memory_node(array: Any) -> int | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from towercore import _checks
+from towercore._kernels.ops.copy import copy_tree
 from towercore.distribute import _shards
 from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError
@@ -17,10 +18,8 @@ def _weights(weights: tuple[Any, ...]) -> list[Any] | None:
 
 
 def all_reduce(group: Group, op: str, payloads: list[Any]) -> list[Any]:
-    trees, weights, outs, surveys = zip(*payloads, strict=True)
+    trees, weights, outs = zip(*payloads, strict=True)
     targets = None if outs[0] is None else list(outs)
-    if targets and surveys[0] and group.reduce_surveyed(surveys, op, _weights(weights)):
-        return targets
     return list(group.reduce(list(trees), op, _weights(weights), group.placements, targets))
 
 
@@ -31,11 +30,11 @@ def reduce_scatter(group: Group, op: str, axis: Any, payloads: list[Any]) -> lis
 
 
 def all_gather(group: Group, axis: Any, trees: list[Any]) -> list[Any]:
-    return _shards.replicate(_shards.join(group.all_values(trees), axis), group.placements)
+    return copy_tree(_shards.join(group.all_values(trees), axis), group.placements)
 
 
 def broadcast(group: Group, root: int, trees: list[Any]) -> list[Any]:
-    return _shards.replicate(group.all_values(trees)[root], group.placements)
+    return copy_tree(group.all_values(trees)[root], group.placements)
 
 
 def mean_gradients(group: Group, payloads: list[Any]) -> dict[str, Any]:

@@ -6,14 +6,16 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import Context, ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.ops.operands import check_op
+from towercore._kernels.arrays.leaves import read
+from towercore._kernels.arrays.trees import literal_key
+from towercore._kernels.ops.reduce_plan import OPS
 from towercore.devices._device import Device
 from towercore.devices._layout import cores_of
 from towercore.distribute import _collectives
@@ -115,13 +117,9 @@ class InTowerContext(DistributionContext):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "tower_id", self._as_tower(self.tower_id, "tower_id"))
-
-    def _as_tower(self, value: Any, name: str) -> int:
-        tower = _checks.integer(value, name)
-        if not 0 <= tower < self.num_towers:
-            raise InvalidArgumentError(f"{name} must be in [0, {self.num_towers - 1}], got {tower}")
-        return tower
+        object.__setattr__(
+            self, "tower_id", _checks.position(self.tower_id, self.num_towers, "tower_id")
+        )
 
     @property
     def num_towers(self) -> int:
@@ -185,14 +183,16 @@ class InTowerContext(DistributionContext):
         out : tree, optional
             Receives the result; `out=tree` is in place. All towers give one, or none does.
         """
-        check_op(op)
+        op = _checks.one_of(op, OPS, "op")
         name = f"all_reduce({op!r}{given(weight, 'weight')}{given(out, 'out')})"
-        surveys = None if out is None else self.strategy._group.survey(tree, out)
-        return self._meet(name, (tree, weight, out, surveys), _collectives.all_reduce, op)
+        leaves = _read_early(tree)
+        targets = None if out is None else leaves if out is tree else _read_early(out)
+        result = self._meet(name, (leaves, weight, targets), _collectives.all_reduce, op)
+        return result if out is None else out
 
     def reduce_scatter(self, tree: Any, axis: Any, op: str = "sum", *, weight: Any = None) -> Any:
         """Reduce over all towers, and return this tower's balanced shard along `axis`."""
-        check_op(op)
+        op = _checks.one_of(op, OPS, "op")
         name = f"reduce_scatter(axis={_axis_text(axis)}, {op!r}{given(weight, 'weight')})"
         return self._meet(name, (tree, weight), _collectives.reduce_scatter, op, axis)
 
@@ -203,7 +203,7 @@ class InTowerContext(DistributionContext):
 
     def broadcast(self, tree: Any, root: int = 0) -> Any:
         """A copy of tower `root`'s tree. The other towers' trees are not read."""
-        root = self._as_tower(root, "root")
+        root = _checks.position(root, self.num_towers, "root")
         payload = tree if root == self.tower_id else None
         return self._meet(f"broadcast(root={root})", payload, _collectives.broadcast, root)
 
@@ -254,14 +254,26 @@ def tower_contexts(strategy: DistributionStrategy, run: Run) -> list[Context]:
     return copies
 
 
+def _read_early(tree: Any) -> Any:
+    """A tower reads its own tree before it meets the others, since its core has those objects.
+
+    If that fails, the tower that leads reads it again, and so all towers get the error.
+    """
+    try:
+        return read(tree, "tree{at}")
+    except Exception:
+        return tree
+
+
 def given(value: Any, name: str) -> str:
     return "" if value is None else f", {name}=..."
 
 
 def _axis_text(axis: Any) -> str:
     """The same for equal trees of axes."""
-    if isinstance(axis, dict):
-        return "{" + ", ".join(sorted(f"{k!r}: {_axis_text(v)}" for k, v in axis.items())) + "}"
+    if isinstance(axis, Mapping):
+        items = (f"{literal_key(key)!r}: {_axis_text(part)}" for key, part in axis.items())
+        return "{" + ", ".join(sorted(items)) + "}"
     if isinstance(axis, tuple | list):
         return f"({', '.join(map(_axis_text, axis))})"
     return str(axis)

@@ -1,22 +1,17 @@
 """The towers of a strategy, and the ways in which they combine values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.sparse import IndexedSlices
-from towercore._kernels.arrays.trees import flatten
-from towercore._kernels.ops.reduce import Reduction
-from towercore._kernels.ops.survey import Survey, survey
+from towercore._kernels.arrays.leaves import read
+from towercore._kernels.ops.copy import copy_leaves, copy_tree
+from towercore._kernels.ops.reduce import Reduction, compare_meanings
 from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
 from towercore.distribute._mismatch import ValuesMismatch
-from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
-
-Surveys = tuple[Survey | None, Survey | None]
 
 
 class Group:
@@ -49,42 +44,29 @@ class Group:
         outs: list[Any] | None = None,
     ) -> list[Any]:
         """The reduction over all towers, once for each of `placements`."""
+        reduction = self._reduction(op, weights)
         if self.packer is None:
-            return self._reduction(op, weights).run(trees, placements, outs)
-        try:
-            total = self._reduce_packed(self.packer, trees, op, weights)
-        except InvalidArgumentError:
-            # A packer knows values by number. If they are at fault, this names tower and path.
-            self._reduction(op, weights).run(trees, [None])
-            raise
-        if outs is None and placements == [None]:
-            return [total]
-        return Reduction("prod", None, 1).run([total], placements, outs)  # of one input: a copy
-
-    def survey(self, tree: Any, out: Any) -> Surveys | None:
-        """What a tower can do for `reduce_surveyed` before it meets the others, if that helps."""
-        if self.packer is not None or self.spans_processes:
-            return None
-        found = survey(tree)
-        return found, found if out is tree or found is None else survey(out)
-
-    def reduce_surveyed(self, surveys: Sequence[Surveys], op: str, weights: Any) -> bool:
-        """The short way into the towers' outs. False, with nothing done, if `reduce` is needed."""
-        inputs, outputs = map(list, zip(*surveys, strict=True))
-        return self._reduction(op, weights).run_surveyed(inputs, outputs)
+            return reduction.run(trees, placements, outs)
+        reduction.read_inputs(trees)  # This names towers and paths, which a packer cannot.
+        outputs = None if outs is None else reduction.read_outs(outs)
+        if outputs is not None:
+            reduction.check_outputs(outputs)
+        compare_meanings(op, reduction.meanings(outputs))
+        packed, info = self.packer.pack(_in_result_dtypes(reduction))
+        totals = self._reduction(op, reduction.weights).run(list(packed), [None])
+        result = reduction.plan.result
+        total = result.structure.rebuild(list(self.packer.unpack(totals, info)[0]))
+        if outs is None or outputs is None:
+            return [total] if placements == [None] else copy_tree(total, placements)
+        leaves = read(total, "the packer's result{at}")
+        leaves.check_fit(result, "the packer's result{at}")
+        for output in outputs:
+            copy_leaves(output, leaves)
+        return outs
 
     def _reduction(self, op: str, weights: Any) -> Reduction:
         first, count = self.tower_ids[0], len(self.devices)
-        return Reduction(op, weights, count, label="tower", first=first, mismatch=ValuesMismatch)
-
-    def _reduce_packed(self, packer: Packer, trees: list[Any], op: str, weights: Any) -> Any:
-        leaves, structure = flatten(trees[0])
-        grouped = [leaves, *(structure.flatten(tree, "tree") for tree in trees[1:])]
-        if op == "mean":  # unpack expects the dtypes that pack was given
-            grouped = [[_as_mean_dtype(leaf) for leaf in leaves] for leaves in grouped]
-        packed, info = packer.pack(grouped)
-        total = self._reduction(op, weights).run(list(packed), [None])
-        return structure.rebuild(list(packer.unpack(total, info)[0]))
+        return Reduction(op, weights, count, noun="tower", first=first, mismatch=ValuesMismatch)
 
     def all_values(self, values: list[Any]) -> list[Any]:
         """The values of all towers, in every process, in order of tower."""
@@ -105,8 +87,17 @@ class Group:
         function()
 
 
-def _as_mean_dtype(leaf: Any) -> Any:
-    if leaf is None or isinstance(leaf, IndexedSlices):
-        return leaf
-    array = as_array(leaf, "tree")
-    return array.astype(np.float64) if array.dtype.kind in "biu" else array
+def _in_result_dtypes(reduction: Reduction) -> list[list[Any]]:
+    """Each input's values. A packer expects one dtype on all devices, and the same at unpack."""
+    result = reduction.plan.result
+    grouped = [list(leaves.values) for leaves in reduction.inputs]
+    for tower, leaves in enumerate(reduction.inputs):
+        if leaves.layout is result:
+            continue
+        counts = reduction.weights is None or reduction.weights[tower] != 0
+        forms = zip(leaves.layout.forms(), result.forms(), strict=True)
+        for index, (own, wanted) in enumerate(forms):
+            if own and wanted and not own.is_sparse and own.dtype != wanted.dtype:
+                array = leaves.array(index) if counts else np.zeros(own.shape)
+                grouped[tower][index] = array.astype(wanted.dtype)
+    return grouped

@@ -3,12 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.ops.pack import pack_tree
+from towercore._kernels.ops.pack import pack_tree, unpack_tree
+from towercore._kernels.ops.pack_plan import PackInformation, plan_of
 from towercore.distribute._variables import Variable
 
 
@@ -28,11 +30,15 @@ def zeros_like(variable: Variable, dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.broadcast_to(dtype.type(0), variable.shape)
 
 
+def plan_for(variables: dict[str, Variable], dtype: np.dtype[Any]) -> PackInformation:
+    return plan_of([zeros_like(variable, dtype) for variable in variables.values()])
+
+
 class FlatState(NamedTuple):
     """The state of the parameters that are updated in one dtype. No buffer is ever rewritten."""
 
     variables: dict[str, Variable]
-    bounds: list[int]
+    info: PackInformation  # of each buffer
     updates: list[int]
     moments: list[NDArray[Any]]
     # The variables' values, for as long as their versions are these.
@@ -52,17 +58,16 @@ class FlatState(NamedTuple):
             slots.get(path) or Slot(0, [zeros_like(variable, dtype)] * num_moments)
             for path, variable in variables.items()
         ]
-        sizes = (math.prod(variable.shape) for variable in variables.values())
         return cls(
             variables,
-            list(itertools.accumulate(sizes, initial=0)),
+            plan_for(variables, dtype),
             [slot.updates for slot in own],
             [flatten([slot.moments[i] for slot in own], dtype) for i in range(num_moments)],
         )
 
     def views(self, buffer: NDArray[Any]) -> list[NDArray[Any]]:
-        spans = zip(itertools.pairwise(self.bounds), self.variables.values(), strict=True)
-        return [buffer[start:end].reshape(variable.shape) for (start, end), variable in spans]
+        views: list[NDArray[Any]] = unpack_tree(buffer, self.info, None)
+        return views
 
     def slots(self) -> dict[str, Slot]:
         views = [self.views(moment) for moment in self.moments]
@@ -79,8 +84,9 @@ class FlatState(NamedTuple):
 
     def runs(self, keys: Sequence[int]) -> Iterator[tuple[int, slice]]:
         """The spans of neighbouring parameters that have the same key."""
-        first = 0
-        for key, members in itertools.groupby(keys):
-            last = first + len(list(members))
-            yield key, slice(self.bounds[first], self.bounds[last])
-            first = last
+        start = 0
+        pairs = zip(keys, self.variables.values(), strict=True)
+        for key, members in itertools.groupby(pairs, itemgetter(0)):
+            stop = start + sum(math.prod(variable.shape) for _, variable in members)
+            yield key, slice(start, stop)
+            start = stop

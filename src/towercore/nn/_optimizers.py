@@ -16,7 +16,7 @@ from towercore._kernels.nn import training
 from towercore.distribute._context import current_strategy
 from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
-from towercore.nn._flat_state import FlatState, Slot, flatten, zeros_like
+from towercore.nn._flat_state import FlatState, Slot, flatten, plan_for, zeros_like
 from towercore.nn._layer import Layer
 from towercore.nn._parameters import Parameter
 
@@ -71,6 +71,14 @@ class Optimizer:
     def __getstate__(self) -> dict[str, Any]:
         states = {dtype: state._replace(weights=None) for dtype, state in self._states.items()}
         return {**vars(self), "_states": states}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        # Pickles of release 0.1.0 have offsets in place of the plan.
+        self._states = {
+            dtype: state._replace(info=plan_for(state.variables, dtype))
+            for dtype, state in self._states.items()
+        }
 
     @property
     def learning_rate(self) -> float:

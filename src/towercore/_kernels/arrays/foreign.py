@@ -1,11 +1,12 @@
 """Turns whatever counts as an array into a NumPy array, without a copy."""
 
-import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from towercore._kernels.arrays.dlpack import from_dlpack
+from towercore._kernels.arrays.meaning import bare_values
 from towercore.errors import InvalidArgumentError
 
 _DLPACK_HOST_MEMORY = (1, 3, 11)  # CPU, and the pinned host memory of CUDA and ROCm
@@ -13,35 +14,32 @@ _DLPACK_HOST_MEMORY = (1, 3, 11)  # CPU, and the pinned host memory of CUDA and 
 
 def to_array(value: Any) -> NDArray[Any]:
     """Convert one value, or say in an `InvalidArgumentError` why not."""
-    masked = sys.modules.get("numpy.ma")
-    if masked is not None and isinstance(value, masked.MaskedArray):
-        raise InvalidArgumentError(
-            "expected an array, got a masked array, whose mask would be lost; use .filled()"
-        )
     try:
-        array = _convert(value)
+        array = _convert(bare_values(value))
     except InvalidArgumentError:
         raise
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise InvalidArgumentError(
             f"cannot read a {type(value).__name__} as an array: {error}"
         ) from error
-    if array.dtype.hasobject or array.dtype.kind == "T":
-        raise InvalidArgumentError(
-            f"expected a fixed-size dtype, got {array.dtype}, which holds objects"
-        )
+    check_fixed_size(array.dtype)
     return array
 
 
-def to_output(value: Any) -> NDArray[Any]:
-    """Like `to_array`, for a value that is to be written, and so must not have been copied."""
-    array = to_array(value)
-    if isinstance(value, np.ndarray):
-        return array
+def check_fixed_size(dtype: np.dtype[Any]) -> None:
+    if dtype.hasobject or dtype.kind == "T":
+        raise InvalidArgumentError(f"expected a fixed-size dtype, got {dtype}, which holds objects")
+
+
+def check_is_view(value: Any, address: int) -> None:
+    """Refuse to write to a value whose array, at `address`, is only a copy of it."""
     is_number = isinstance(value, np.generic | int | float | complex)
-    if is_number or (array.size and array.ctypes.data != to_array(value).ctypes.data):
+    if not is_number:
+        again = to_array(value)
+        if not again.flags.writeable:
+            raise InvalidArgumentError("expected a writable array, got a read-only one")
+    if is_number or (again.size and again.ctypes.data != address):
         raise InvalidArgumentError(f"expected a writable array, got a {type(value).__name__}")
-    return array
 
 
 def _convert(value: Any) -> NDArray[Any]:
@@ -53,25 +51,19 @@ def _convert(value: Any) -> NDArray[Any]:
         value.__dlpack_device__()[0] not in _DLPACK_HOST_MEMORY
     ):
         raise InvalidArgumentError("expected an array on the CPU, got one on another device")
-    if str(getattr(value, "dtype", "")) == "torch.bfloat16":
-        return _torch_bfloat16(value)
+    if hasattr(value, "resolve_neg"):  # PyTorch negates and conjugates lazily.
+        value = value.resolve_neg().resolve_conj()
     if any(hasattr(value, name) for name in ("__array__", "__array_interface__")):
-        return np.asarray(value)
+        try:
+            return np.asarray(value)
+        except TypeError:  # PyTorch gives bfloat16 and float8 only through DLPack.
+            if not hasattr(value, "__dlpack__"):
+                raise
     if hasattr(value, "__dlpack__"):
-        return np.from_dlpack(value)
+        return from_dlpack(value)
     try:
         buffer = memoryview(value)
     except TypeError:
         got = "None" if value is None else f"a {type(value).__name__}"
         raise InvalidArgumentError(f"expected an array, got {got}") from None
     return np.asarray(buffer)
-
-
-def _torch_bfloat16(tensor: Any) -> NDArray[Any]:
-    try:
-        import ml_dtypes
-    except ImportError:
-        raise InvalidArgumentError("bfloat16 needs the ml_dtypes package") from None
-    bits = np.asarray(tensor.view(sys.modules["torch"].int16))
-    array: NDArray[Any] = bits.view(ml_dtypes.bfloat16)
-    return array

@@ -1,6 +1,24 @@
-foreach name : ['convert', 'memory', 'trees']
+foreach name : [
+  'convert',
+  'dlpack',
+  'dtypes',
+  'layout',
+  'leaves',
+  'memory',
+  'overlap',
+  'results',
+  'trees',
+]
   py.extension_module(name, name + '.pyx', kwargs: extension, subdir: 'towercore/_kernels/arrays')
   py.install_sources(name + '.pyi', subdir: 'towercore/_kernels/arrays')
 endforeach
 
-py.install_sources('__init__.py', 'aliasing.py', 'bare.py', 'foreign.py', 'meaning.py', 'sparse.py', subdir: 'towercore/_kernels/arrays')
+py.install_sources(
+  '__init__.py',
+  'aliasing.py',
+  'bare.py',
+  'foreign.py',
+  'meaning.py',
+  'sparse.py',
+  subdir: 'towercore/_kernels/arrays',
+)

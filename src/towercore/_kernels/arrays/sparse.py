@@ -95,21 +95,28 @@ def _spread(leaf: IndexedSlices, rows: NDArray[Any], num_rows: int) -> NDArray[A
     return total
 
 
-def densify(leaves: Sequence[Any]) -> tuple[list[Any], NDArray[Any] | None]:
-    """Dense stand-ins, in their working dtype, for leaves of one shape of which some are sparse.
+def densify(
+    leaves: Sequence[Any], dtype: np.dtype[Any], counted: Sequence[bool] | None
+) -> tuple[list[Any], NDArray[Any] | None]:
+    """Dense stand-ins, in the working dtype, for leaves of one shape of which some are sparse.
 
     If none is dense, the stand-ins have only the rows that some leaf has, which are returned too.
+    A leaf that is not `counted` may be of any dtype, and is not read.
     """
     sparse = [leaf for leaf in leaves if isinstance(leaf, IndexedSlices)]
     rows = None
     if all(leaf is None or isinstance(leaf, IndexedSlices) for leaf in leaves):
         rows = np.unique(np.concatenate([leaf.indices.astype(np.int64) for leaf in sparse]))
 
-    def stand_in(leaf: Any) -> Any:
+    shape = sparse[0].dense_shape if rows is None else (len(rows), *sparse[0].dense_shape[1:])
+
+    def stand_in(leaf: Any, counts: bool) -> Any:
+        if leaf is not None and not counts:
+            return np.broadcast_to(np.zeros((), working_dtype(dtype)), shape)
         if not isinstance(leaf, IndexedSlices):
-            return None if leaf is None else leaf.astype(working_dtype(leaf.dtype), copy=False)
+            return None if leaf is None else leaf.astype(working_dtype(dtype), copy=False)
         if rows is None:
             return _spread(leaf, leaf.indices, leaf.dense_shape[0])
         return _spread(leaf, np.searchsorted(rows, leaf.indices.astype(np.int64)), len(rows))
 
-    return [stand_in(leaf) for leaf in leaves], rows
+    return list(map(stand_in, leaves, counted or [True] * len(leaves))), rows

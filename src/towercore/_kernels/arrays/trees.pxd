@@ -20,6 +20,7 @@ cdef class Structure:
     cdef uint64_t code  # a hash, which is equal for structures that are the `same`
 
     cpdef list flatten(self, tree, label, error=*, bint lenient=*)
+    cdef append_leaves(self, tree, list leaves, bint lenient)
     cpdef rebuild(self, list leaves)
     cpdef str path(self, Py_ssize_t index)
     cpdef str name(self, label, Py_ssize_t index)

@@ -268,11 +268,17 @@ cdef class Structure:
     cpdef list flatten(self, tree, label, error=InvalidArgumentError, bint lenient=False):
         """The leaves of a tree of this structure. If `lenient`, any sequence matches any other."""
         cdef list leaves = []
+        problem = self.append_leaves(tree, leaves, lenient)
+        if problem is not None:
+            raise problem.error(error, label)
+        return leaves
+
+    cdef append_leaves(self, tree, list leaves, bint lenient):
+        """Returns the mismatch, if there is one, for the caller to name."""
         try:
             self.collect(tree, leaves, lenient, False)
         except _Mismatch as found:
-            raise found.error(error, label) from None
-        return leaves
+            return found.with_traceback(None)
 
     def spread(self, prefix, label):
         """A value for each leaf, from a tree in which one value may stand for a whole subtree."""

@@ -34,25 +34,8 @@ static inline void tc_fill_strides(ptrdiff_t *strides, const ptrdiff_t *given, i
     }
 }
 
-/* The unit whose bytes a copy between the two must reverse, or 0. */
-static inline int tc_swap_between(const tc_array *a, const tc_array *b) {
-    return a->swap_bytes == b->swap_bytes ? 0 : TC_MAX(a->swap_bytes, b->swap_bytes);
-}
-
-/* The first of `count` items whose end is past `position`. The ends never fall, and lie
- * `stride` bytes apart. */
-static inline size_t tc_find_item(const size_t *ends, size_t stride, size_t count,
-                                  size_t position) {
-    size_t low = 0, high = count && *ends > position ? 0 : count;
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if (*(const size_t *)((const char *)ends + middle * stride) > position)
-            high = middle;
-        else
-            low = middle + 1;
-    }
-    return low;
-}
+/* The unit whose bytes a copy must reverse, or 0, given those of its two sides. */
+static inline int tc_swap_between(int a, int b) { return a == b ? 0 : TC_MAX(a, b); }
 
 /* Where byte `at` of `bytes` falls among `extent` slices. Neighbouring shares round alike. */
 static inline size_t tc_slice_at(size_t at, size_t bytes, size_t extent) {

@@ -1,8 +1,8 @@
 array_drivers = files(
+  'api.c',
+  'leaves.c',
   'overlap.c',
-  'pack.c',
   'partition.c',
-  'plain.c',
   'ranges.c',
   'reduce.c',
   'reduce_leaf.c',

@@ -38,7 +38,7 @@ static tc_status check_parts(grid *g) {
         tc_status status = tc_count(part, &count);
         if (status)
             return status;
-        if (__builtin_add_overflow(total, count * part->itemsize, &total))
+        if (__builtin_add_overflow(total, count * part->itemsize, &total) || total > PTRDIFF_MAX)
             return TC_TOO_LARGE;
         if (part->ndim != whole->ndim || part->itemsize != whole->itemsize)
             return TC_SHAPE_MISMATCH;
@@ -54,7 +54,7 @@ static tc_status check_parts(grid *g) {
         for (int d = 0; d < whole->ndim; d++)
             if (part->shape[d] != expected[d])
                 return TC_SHAPE_MISMATCH;
-        g->contiguous &= !part->strides && !tc_swap_between(part, whole);
+        g->contiguous &= !part->strides && !tc_swap_between(part->swap_bytes, whole->swap_bytes);
     }
     for (int k = 0; k < g->num_axes; k++) {
         ptrdiff_t length = 0;
@@ -126,84 +126,71 @@ static tc_status run_narrow(const tc_team *team, const grid *g) {
     return TC_OK;
 }
 
-typedef struct transfer_list {
-    tc_transfer *items;
-    ptrdiff_t *numbers; /* free room for shapes and strides */
-    size_t count, bytes;
-} transfer_list;
-
-/* Adds the copy of a box of `shape`, whose two corners are `offset` bytes into their arrays. */
-static void add(transfer_list *list, const ptrdiff_t *shape, const tc_array *dst,
-                ptrdiff_t dst_offset, const tc_array *src, ptrdiff_t src_offset) {
-    size_t bytes = dst->itemsize;
-    for (int d = 0; d < dst->ndim; d++)
-        bytes *= (size_t)(list->numbers[d] = shape[d]);
-    if (!bytes)
-        return;
-    list->items[list->count++] = (tc_transfer){
-        .dst = (char *)dst->data + dst_offset,
-        .src = src ? (const char *)src->data + src_offset : NULL,
-        .shape = list->numbers,
-        .dst_strides = dst->strides,
-        .src_strides = src ? src->strides : NULL,
-        .itemsize = dst->itemsize,
-        .end = list->bytes += bytes,
-        .ndim = dst->ndim,
-        .swap_bytes = src ? tc_swap_between(dst, src) : 0,
-    };
-    list->numbers += dst->ndim;
+/* Adds the copy of a box of `shape`, whose two corners are `offset` bytes into their arrays. With
+ * no `src`, it writes zeros. */
+static void add_box(tc_listing *boxes, const ptrdiff_t *shape, tc_array dst, ptrdiff_t dst_offset,
+                    const tc_array *src, ptrdiff_t src_offset) {
+    const size_t box = boxes->layout.count;
+    for (int d = 0; d < dst.ndim; d++)
+        if (!shape[d] || !dst.itemsize)
+            return;
+    tc_array from = src ? *src : (tc_array){.ndim = -1};
+    dst.shape = shape;
+    dst.data = (char *)dst.data + dst_offset;
+    from.data = src ? (char *)from.data + src_offset : NULL;
+    tc_list_leaf(boxes, &dst);
+    tc_list_site(boxes, 0, box, &dst);
+    tc_list_site(boxes, 1, box, &from);
 }
 
-static tc_array with_strides(transfer_list *list, const tc_array *a) {
-    tc_array result = *a;
-    tc_fill_strides(list->numbers, a->strides, a->ndim, a->shape, (ptrdiff_t)a->itemsize);
-    result.strides = list->numbers;
-    list->numbers += a->ndim;
-    return result;
+static tc_array with_strides(tc_array a, ptrdiff_t *strides) {
+    tc_fill_strides(strides, a.strides, a.ndim, a.shape, (ptrdiff_t)a.itemsize);
+    a.strides = strides;
+    return a;
 }
 
-static void add_part(transfer_list *list, const grid *g, const tc_array *whole, size_t p,
+static void add_part(tc_listing *boxes, const grid *g, tc_array whole, tc_array part,
                      const ptrdiff_t *corner) {
-    tc_array part = with_strides(list, g->parts + p);
     ptrdiff_t shape[TC_MAX_DIMS], offset = 0;
     for (int d = 0; d < part.ndim; d++)
         shape[d] = part.shape[d];
     for (int k = 0; k < g->num_axes; k++) {
         int axis = g->axes[k];
-        ptrdiff_t start = TC_MIN(corner[k], whole->shape[axis]);
-        ptrdiff_t inside = TC_MIN(shape[axis], whole->shape[axis] - start);
+        ptrdiff_t start = TC_MIN(corner[k], whole.shape[axis]);
+        ptrdiff_t inside = TC_MIN(shape[axis], whole.shape[axis] - start);
         shape[axis] -= inside;
-        if (g->splitting && shape[axis])
-            add(list, shape, &part, inside * part.strides[axis], NULL, 0);
+        if (g->splitting)
+            add_box(boxes, shape, part, inside * part.strides[axis], NULL, 0);
         shape[axis] = inside;
-        offset += start * whole->strides[axis];
+        offset += start * whole.strides[axis];
     }
     if (g->splitting)
-        add(list, shape, &part, 0, whole, offset);
+        add_box(boxes, shape, part, 0, &whole, offset);
     else
-        add(list, shape, whole, offset, &part, 0);
+        add_box(boxes, shape, whole, offset, &part, 0);
 }
 
-static tc_status run_transfers(const tc_team *team, const grid *g) {
-    size_t per_part = 1 + (g->padded ? (size_t)g->num_axes : 0), most = g->num_parts * per_part;
-    size_t numbers = (most + g->num_parts + 1) * (size_t)g->whole->ndim;
-    tc_transfer *items = malloc(most * sizeof *items + numbers * sizeof(ptrdiff_t));
-    if (!items)
-        return TC_NO_MEMORY;
-    transfer_list list = {items, (ptrdiff_t *)(items + most), 0, 0};
-    tc_array whole = with_strides(&list, g->whole);
-    ptrdiff_t corner[TC_MAX_DIMS];
+static tc_status run_boxes(const tc_team *team, const grid *g) {
+    const size_t ndim = (size_t)g->whole->ndim;
+    const size_t most = g->num_parts * (1 + (g->padded ? (size_t)g->num_axes : 0));
+    /* The strides of each array lie after the boxes' shapes. */
+    tc_listing boxes;
+    const tc_status status = tc_open_listing(&boxes, most, (most + g->num_parts + 1) * ndim, 2);
+    if (status)
+        return status;
+    ptrdiff_t *strides = boxes.numbers + (4 + ndim) * most, corner[TC_MAX_DIMS];
+    const tc_array whole = with_strides(*g->whole, strides);
     memset(corner, 0, (size_t)g->num_axes * sizeof *corner);
     for (size_t p = 0; p < g->num_parts; p++) {
-        add_part(&list, g, &whole, p, corner);
+        add_part(&boxes, g, whole, with_strides(g->parts[p], strides += ndim), corner);
         int k = g->num_axes - 1;
         for (; k >= 0 && (p + 1) / g->part_step[k] % g->num_splits[k] == 0; k--)
             corner[k] = 0;
         if (k >= 0)
             corner[k] += g->parts[p].shape[g->axes[k]];
     }
-    tc_transfer_all(team, list.count, items);
-    free(items);
+    tc_transfer(team, &boxes.layout, tc_column(&boxes, 0), tc_column(&boxes, 1));
+    free(boxes.numbers);
     return TC_OK;
 }
 
@@ -225,7 +212,7 @@ static tc_status run(const tc_team *team, const tc_array *whole, int num_axes, c
         (status = check_parts(&g)))
         return status;
     g.bytes *= whole->itemsize;
-    return are_columns(&g) ? run_narrow(team, &g) : run_transfers(team, &g);
+    return are_columns(&g) ? run_narrow(team, &g) : run_boxes(team, &g);
 }
 
 tc_status tc_partition(const tc_team *team, const tc_array *whole, int num_axes, const int *axes,

@@ -1,94 +1,127 @@
-/* Checks a reduction, chooses each leaf's loops, and shares the leaves out by bytes. */
+/* Shares a reduction's leaves out by bytes, and chooses the loops for each. */
+#include "reduce.h"
+
 #include <stdlib.h>
 
 #include "ranges.h"
 #include "reduce_rules.h"
 
+/* A pair's result stays in L1 while it is divided and copied. */
+#define PAIR_STEP_BYTES 4096
+#define LEAVES_AHEAD 16
+
 typedef struct job {
-    const tc_reduction *r;
+    tc_tree_reduction r;
     tc_weighing weighing;
-    size_t *ends, *counts; /* [leaf]; the ends count the bytes of all outputs so far */
+    size_t scale; /* a byte of the layout counts as this many bytes of work */
     bool stream;
 } job;
 
-static tc_status describe(const job *j, size_t index, tc_leaf *leaf) {
-    const tc_reduction *r = j->r;
-    const tc_dtype *output = r->output_dtypes ? r->output_dtypes + index : NULL;
-    tc_status status = tc_choose_loops(r, &j->weighing, r->input_dtypes[index], output, leaf);
-    leaf->inputs = r->inputs + index * r->num_inputs;
-    leaf->outputs = r->outputs + index * r->num_outputs;
-    return status;
+static bool is_pair_sum(const tc_leaf *leaf) {
+    return leaf->num_outputs == 2 && leaf->combine == leaf->work->add && leaf->divisor == 1;
 }
 
-static tc_status check_operand(const tc_array *a, const tc_array *model, size_t itemsize) {
-    if (a->ndim != model->ndim || a->itemsize != itemsize)
-        return TC_SHAPE_MISMATCH;
-    if ((a->ndim && !a->shape) || a->swap_bytes < 0 ||
-        (a->swap_bytes && itemsize % (size_t)a->swap_bytes))
-        return TC_INVALID_ARGUMENT;
-    bool empty = false;
-    for (int d = 0; d < a->ndim; d++) {
-        if (a->shape[d] != model->shape[d])
-            return TC_SHAPE_MISMATCH;
-        empty |= a->shape[d] == 0;
-    }
-    return a->data || empty ? TC_OK : TC_INVALID_ARGUMENT;
+/* Two inputs that need no conversion need none of the buffers that tiles pass through. */
+static bool is_pair(const tc_leaf *leaf) {
+    return leaf->num_inputs == 2 && !leaf->weights && leaf->input == leaf->output &&
+           (leaf->input == leaf->work || is_pair_sum(leaf));
 }
 
-static tc_status check_leaves(const job *j) {
-    const tc_reduction *r = j->r;
-    for (size_t index = 0, bytes = 0, more; index < r->num_leaves; index++) {
-        tc_leaf leaf;
-        tc_status status = describe(j, index, &leaf);
-        if (status || (status = tc_count(leaf.outputs, &j->counts[index])))
-            return status;
-        for (size_t i = 0; !status && i < r->num_outputs; i++)
-            status = check_operand(leaf.outputs + i, leaf.outputs, leaf.output->itemsize);
-        for (size_t i = 0; !status && i < r->num_inputs; i++)
-            if (leaf.inputs[i].ndim != -1 || r->op > TC_MEAN)
-                status = check_operand(leaf.inputs + i, leaf.outputs, leaf.input->itemsize);
-        if (status)
-            return status;
-        if (__builtin_mul_overflow(j->counts[index] * leaf.output->itemsize,
-                                   TC_MAX(r->num_inputs, r->num_outputs), &more) ||
-            __builtin_add_overflow(bytes, more, &bytes))
-            return TC_TOO_LARGE;
-        j->ends[index] = bytes;
+static inline bool are_contiguous(const tc_site *const *sites, size_t num_trees, size_t index) {
+    for (size_t tree = 0; tree < num_trees; tree++)
+        if (sites[tree][index].steps || !sites[tree][index].data)
+            return false;
+    return true;
+}
+
+static inline void reduce_pair(const tc_leaf *leaf, size_t index, size_t from, size_t to) {
+    const tc_site *const *sites = leaf->sites;
+    const int shift = __builtin_ctzl(leaf->input->itemsize);
+    const char *a = sites[0][index].data, *b = sites[1][index].data;
+    char *result = sites[2][index].data;
+    if (is_pair_sum(leaf)) {
+        leaf->input->add_twice(result + from, sites[3][index].data + from, a + from, b + from,
+                               (to - from) >> shift);
+        return;
     }
-    return TC_OK;
+    for (; from < to; from += PAIR_STEP_BYTES) {
+        const size_t bytes = TC_MIN(PAIR_STEP_BYTES, to - from);
+        leaf->combine(result + from, a + from, b + from, bytes >> shift);
+        if (leaf->divisor != 1)
+            leaf->work->divide(result + from, result + from, leaf->divisor, bytes >> shift);
+        for (size_t tree = 3; tree < 2 + leaf->num_outputs; tree++)
+            if (sites[tree][index].data != result)
+                tc_active->copy->run(sites[tree][index].data + from, result + from, bytes, false);
+    }
+}
+
+/* The hardware cannot guess where the next small leaf is, and another core may have its lines. */
+static inline void fetch_ends(const tc_tree_reduction *r, const ptrdiff_t *ends, size_t index) {
+    const uintptr_t last = (uintptr_t)(ends[index] - ends[index - 1] - 1);
+    for (size_t tree = 0; tree < r->num_inputs; tree++) {
+        const char *data = r->sites[tree][index].data;
+        __builtin_prefetch(data, 1);
+        __builtin_prefetch((const void *)((uintptr_t)data + last), 1);
+    }
+}
+
+/* If so, streaming stores would gain nothing: the output's lines are in the cache already. */
+static bool is_in_place(const tc_tree_reduction *r, size_t index) {
+    for (size_t tree = 0; tree < r->num_inputs; tree++)
+        if (r->sites[tree][index].data == r->sites[r->num_inputs][index].data)
+            return true;
+    return false;
 }
 
 static void reduce_range(const void *argument, size_t begin, size_t end) {
-    const job *j = argument;
-    size_t count = j->r->num_leaves, i = tc_find_item(j->ends, sizeof *j->ends, count, begin);
-    for (size_t start = i ? j->ends[i - 1] : 0; i < count && start < end; start = j->ends[i++]) {
-        tc_leaf leaf;
-        if (start == j->ends[i] || describe(j, i, &leaf) != TC_OK)
+    const job j = *(const job *)argument;
+    const tc_layout layout = *j.r.layout;
+    tc_leaf leaf = {0};
+    ptrdiff_t input = -1, output = -1;
+    bool has_pair = false;
+    /* Neighbouring ranges round alike. */
+    begin /= j.scale, end /= j.scale;
+    size_t index = tc_leaf_at(&layout, begin);
+    for (size_t start = tc_start_of(&layout, index), stop; start < end; start = stop, index++) {
+        stop = (size_t)layout.ends[index];
+        const size_t from = TC_MAX(begin, start) - start, to = TC_MIN(end, stop) - start;
+        const size_t bytes = stop - start, lines = ~(size_t)(TC_LINE_BYTES - 1);
+        if (bytes < PAIR_STEP_BYTES && index + LEAVES_AHEAD < layout.count)
+            fetch_ends(&j.r, layout.ends, index + LEAVES_AHEAD);
+        if (from == to)
             continue;
-        leaf.count = j->counts[i];
-        leaf.stream = j->stream && !tc_is_in_place(&leaf);
-        tc_reduce_leaf(&leaf, TC_MAX(begin, start) - start, TC_MIN(end, j->ends[i]) - start,
-                       j->ends[i] - start);
+        if (input != j.r.input_dtypes[index] || output != j.r.output_dtypes[index]) {
+            input = j.r.input_dtypes[index], output = j.r.output_dtypes[index];
+            tc_choose_loops(j.r.op, &j.weighing, (tc_dtype)input, (tc_dtype)output, &leaf);
+            leaf.sites = j.r.sites;
+            leaf.num_inputs = j.r.num_inputs, leaf.num_outputs = j.r.num_outputs;
+            has_pair = is_pair(&leaf);
+        }
+        const bool stream = j.stream && !is_in_place(&j.r, index);
+        if (has_pair && !stream && are_contiguous(j.r.sites, 2 + j.r.num_outputs, index)) {
+            reduce_pair(&leaf, index, from & lines, to == bytes ? to : to & lines);
+            continue;
+        }
+        leaf.index = index, leaf.stream = stream;
+        leaf.ndim = (int)layout.ndims[index], leaf.shape = layout.shapes + layout.shape_at[index];
+        leaf.count = bytes >> __builtin_ctzl((size_t)layout.itemsizes[index]);
+        tc_reduce_leaf(&leaf, from, to, bytes);
     }
 }
 
-tc_status tc_reduce(const tc_team *team, const tc_reduction *r) {
-    if (!r || (unsigned)r->op > TC_PROD || !r->num_inputs || !r->num_outputs ||
-        (r->num_leaves && (!r->inputs || !r->outputs || !r->input_dtypes)))
-        return TC_INVALID_ARGUMENT;
-    if (r->num_inputs > TC_MAX_INPUTS || r->num_leaves > PTRDIFF_MAX / 32)
+tc_status tc_reduce_trees(const tc_team *team, const tc_tree_reduction *r) {
+    job j = {.r = *r, .scale = TC_MAX(r->num_inputs, r->num_outputs)};
+    size_t work;
+    if (__builtin_mul_overflow(tc_total_bytes(r->layout), j.scale, &work))
         return TC_TOO_LARGE;
-    double *weights = malloc(r->num_inputs * sizeof *weights + 2 * r->num_leaves * sizeof(size_t));
-    if (!weights)
+    double *weights = r->weights ? malloc(r->num_inputs * sizeof *weights) : NULL;
+    if (r->weights && !weights)
         return TC_NO_MEMORY;
-    job j = {.r = r, .ends = (size_t *)(weights + r->num_inputs)};
-    j.counts = j.ends + r->num_leaves;
-    tc_status status = tc_weigh(r, weights, &j.weighing);
-    if (!status && !(status = check_leaves(&j)) && r->num_leaves) {
-        size_t bytes = j.ends[r->num_leaves - 1];
-        j.stream = tc_streams(bytes);
-        tc_run_ranges(team, bytes, reduce_range, &j);
-    }
+    const tc_status status =
+        tc_weigh(r->op, r->weights, r->num_inputs, r->divisor, weights, &j.weighing);
+    j.stream = tc_streams(work);
+    if (!status)
+        tc_run_ranges(team, work, reduce_range, &j);
     free(weights);
     return status;
 }

@@ -38,16 +38,32 @@ static char *level_buffer(const walk *w, int level) {
     return w->buffers + (size_t)(level + 1) * w->tile_bytes;
 }
 
-static bool takes_part(const tc_leaf *leaf, size_t input) {
-    return leaf->inputs[input].ndim >= 0 && (!leaf->weights || leaf->weights[input] != 0);
+/* One of the leaf's arrays. */
+typedef struct operand {
+    char *data; /* NULL for an input that takes no part */
+    const tc_steps *steps;
+    size_t itemsize, alignment;
+} operand;
+
+/* The inputs come first, and then the outputs. */
+static inline operand operand_at(const tc_leaf *leaf, size_t tree) {
+    const tc_site site = leaf->sites[tree][leaf->index];
+    const bool is_input = tree < leaf->num_inputs;
+    const tc_reduce_loops *type = is_input ? leaf->input : leaf->output;
+    const bool is_left_out = is_input && leaf->weights && leaf->weights[tree] == 0;
+    return (operand){is_left_out ? NULL : site.data, site.steps, type->itemsize, type->alignment};
 }
 
-static ptrdiff_t stride(const walk *w, const tc_array *a, int axis) {
-    return a->strides ? a->strides[axis] : w->c_order[axis] * (ptrdiff_t)a->itemsize;
+static int swap_of(const operand *a) { return a->steps ? a->steps->swap_bytes : 0; }
+
+static ptrdiff_t stride(const walk *w, const operand *a, int axis) {
+    if (a->steps && a->steps->strides)
+        return a->steps->strides[axis];
+    return w->c_order[axis] * (a->steps ? a->steps->step : (ptrdiff_t)a->itemsize);
 }
 
 /* Finds the tile's corner in `a`. Returns whether the tile lies there as it would in a buffer. */
-static bool locate(const walk *w, const tc_array *a, size_t alignment, char **corner) {
+static bool locate(const walk *w, const operand *a, size_t alignment, char **corner) {
     *corner = a->data;
     if (w->flat) {
         *corner += w->start * a->itemsize;
@@ -60,13 +76,13 @@ static bool locate(const walk *w, const tc_array *a, size_t alignment, char **co
         *corner += (ptrdiff_t)d->index * stride(w, a, d->axis);
         contiguous &= d->count == 1 || stride(w, a, d->axis) == step;
     }
-    return contiguous && !a->swap_bytes && !((uintptr_t)*corner & (alignment - 1));
+    return contiguous && !swap_of(a) && !((uintptr_t)*corner & (alignment - 1));
 }
 
 /* Copies the tile from `a` to a buffer, or if `storing`, the other way. */
-static void copy_tile(const walk *w, const tc_array *a, char *dst, const char *src, bool storing) {
+static void copy_tile(const walk *w, const operand *a, char *dst, const char *src, bool storing) {
     tc_strided copy;
-    tc_begin_strided(&copy, dst, src, a->itemsize, a->swap_bytes, storing && w->leaf->stream);
+    tc_begin_strided(&copy, dst, src, a->itemsize, swap_of(a), storing && w->leaf->stream);
     copy.ndim = w->ndim;
     ptrdiff_t step = (ptrdiff_t)a->itemsize;
     for (int d = w->ndim - 1; d >= 0; step *= (ptrdiff_t)w->dims[d--].count) {
@@ -76,15 +92,18 @@ static void copy_tile(const walk *w, const tc_array *a, char *dst, const char *s
     tc_copy_strided(&copy, 0, 1, 1);
 }
 
-/* The tile of one input, widened and weighted: in place if possible, and otherwise in `buffer`. */
+/* The tile of one input, widened and weighted: in place if possible, and otherwise in `buffer`.
+ * NULL if the input takes no part. */
 static const char *load(const walk *w, size_t input, char *buffer) {
     const tc_leaf *leaf = w->leaf;
-    const tc_array *a = leaf->inputs + input;
+    const operand a = operand_at(leaf, input);
+    if (!a.data)
+        return NULL;
     bool widen = leaf->input != leaf->work;
     char *values;
-    if (!locate(w, a, leaf->input->alignment, &values)) {
+    if (!locate(w, &a, a.alignment, &values)) {
         char *copy = widen ? w->buffers : buffer;
-        copy_tile(w, a, copy, values, false);
+        copy_tile(w, &a, copy, values, false);
         values = copy;
     }
     if (widen) {
@@ -104,7 +123,7 @@ static const char *subtree(const walk *w, size_t first, size_t span, int level, 
     if (first >= w->leaf->num_inputs)
         return NULL;
     if (span == 1)
-        return takes_part(w->leaf, first) ? load(w, first, level_buffer(w, level)) : NULL;
+        return load(w, first, level_buffer(w, level));
     const char *left = subtree(w, first, span / 2, level, level_buffer(w, level));
     level += left != NULL;
     const char *right = subtree(w, first + span / 2, span / 2, level, level_buffer(w, level));
@@ -114,7 +133,7 @@ static const char *subtree(const walk *w, size_t first, size_t span, int level, 
     return target;
 }
 
-static void store(const walk *w, const tc_array *a, const char *result) {
+static void store(const walk *w, const operand *a, const char *result) {
     char *to;
     const bool contiguous = locate(w, a, 1, &to);
     if (to == result) /* it was written in place, or is an input's memory in the same view */
@@ -130,7 +149,8 @@ static void reduce_tile(const walk *w) {
     const size_t n = w->values;
     const bool narrow = leaf->output != leaf->work;
     char *target = level_buffer(w, 0), *rounded = w->buffers, *output;
-    if (!leaf->stream && locate(w, leaf->outputs, leaf->output->alignment, &output))
+    operand out = operand_at(leaf, leaf->num_inputs);
+    if (!leaf->stream && locate(w, &out, out.alignment, &output))
         *(narrow ? &rounded : &target) = output;
     const char *result = subtree(w, 0, w->span, 0, target);
     if (!result) {
@@ -143,32 +163,26 @@ static void reduce_tile(const walk *w) {
         leaf->output->narrow(rounded, result, n);
         result = rounded;
     }
-    for (size_t i = 0; i < leaf->num_outputs; i++)
-        store(w, leaf->outputs + i, result);
-}
-
-/* The outputs, and then the inputs; NULL for an input that takes no part. */
-static const tc_array *operand(const tc_leaf *leaf, size_t i) {
-    if (i < leaf->num_outputs)
-        return leaf->outputs + i;
-    i -= leaf->num_outputs;
-    return takes_part(leaf, i) ? leaf->inputs + i : NULL;
+    for (size_t i = 0; i < leaf->num_outputs; i++) {
+        out = operand_at(leaf, leaf->num_inputs + i);
+        store(w, &out, result);
+    }
 }
 
 static bool is_flat(const tc_leaf *leaf) {
-    for (size_t i = 0; i < leaf->num_outputs + leaf->num_inputs; i++) {
-        const tc_array *a = operand(leaf, i);
-        size_t alignment = (i < leaf->num_outputs ? leaf->output : leaf->input)->alignment;
-        if (a && (a->strides || a->swap_bytes || (uintptr_t)a->data & (alignment - 1)))
+    for (size_t tree = 0; tree < leaf->num_inputs + leaf->num_outputs; tree++) {
+        const operand a = operand_at(leaf, tree);
+        if (a.data && a.steps)
             return false;
     }
     return true;
 }
 
 static bool continues(const walk *w, dim outer, dim inner) {
-    for (size_t i = 0; i < w->leaf->num_outputs + w->leaf->num_inputs; i++) {
-        const tc_array *a = operand(w->leaf, i);
-        if (a && stride(w, a, outer.axis) != (ptrdiff_t)inner.extent * stride(w, a, inner.axis))
+    for (size_t tree = 0; tree < w->leaf->num_inputs + w->leaf->num_outputs; tree++) {
+        const operand a = operand_at(w->leaf, tree);
+        if (a.data &&
+            stride(w, &a, outer.axis) != (ptrdiff_t)inner.extent * stride(w, &a, inner.axis))
             return false;
     }
     return true;
@@ -177,17 +191,17 @@ static bool continues(const walk *w, dim outer, dim inner) {
 /* Orders the dimensions as the first output's memory, and merges those that every operand allows.
  */
 static void order_dims(walk *w) {
-    const tc_array *out = w->leaf->outputs;
+    const operand first_output = operand_at(w->leaf, w->leaf->num_inputs), *out = &first_output;
     dim *dims = w->dims;
     int count = 0;
-    tc_fill_strides(w->c_order, NULL, out->ndim, out->shape, 1);
-    for (int axis = 0; axis < out->ndim; axis++) {
-        if (out->shape[axis] == 1)
+    tc_fill_strides(w->c_order, NULL, w->leaf->ndim, w->leaf->shape, 1);
+    for (int axis = 0; axis < w->leaf->ndim; axis++) {
+        if (w->leaf->shape[axis] == 1)
             continue;
         int at = count++;
         for (; at && tc_abs(stride(w, out, dims[at - 1].axis)) < tc_abs(stride(w, out, axis)); at--)
             dims[at] = dims[at - 1];
-        dims[at] = (dim){.extent = (size_t)out->shape[axis], .axis = axis};
+        dims[at] = (dim){.extent = (size_t)w->leaf->shape[axis], .axis = axis};
     }
     w->ndim = count > 0;
     for (int d = 1; d < count; d++) {
@@ -204,11 +218,11 @@ static void order_dims(walk *w) {
 static uint64_t fastest_dims(const walk *w) {
     uint64_t found = 0;
     for (size_t i = 0; i < w->leaf->num_outputs + w->leaf->num_inputs; i++) {
-        const tc_array *a = operand(w->leaf, i);
+        const operand a = operand_at(w->leaf, i);
         ptrdiff_t least = PTRDIFF_MAX;
         uint64_t bit = 0;
-        for (int d = w->ndim - 1; a && d >= 0; d--) {
-            const ptrdiff_t step = tc_abs(stride(w, a, w->dims[d].axis));
+        for (int d = w->ndim - 1; a.data && d >= 0; d--) {
+            const ptrdiff_t step = tc_abs(stride(w, &a, w->dims[d].axis));
             if (step && step < least && w->dims[d].step < w->dims[d].extent)
                 least = step, bit = (uint64_t)1 << d;
         }
@@ -288,7 +302,9 @@ static void walk_flat(walk *w, size_t begin, size_t end, size_t total) {
     size_t step = w->tile_bytes >> __builtin_ctzl(leaf->work->itemsize);
     size_t first = 0, last = leaf->count;
     size_t lead =
-        leaf->count <= step ? 0 : ((uintptr_t)leaf->outputs->data % TC_LINE_BYTES) >> shift;
+        leaf->count <= step
+            ? 0
+            : ((uintptr_t)operand_at(leaf, leaf->num_inputs).data % TC_LINE_BYTES) >> shift;
     if (end - begin < total) {
         size_t num_tiles = tc_ceil_div(leaf->count + lead, step);
         first = tc_slice_at(begin, total, num_tiles) * step;

@@ -2,12 +2,15 @@
 #ifndef TC_REDUCE_LEAF_H
 #define TC_REDUCE_LEAF_H
 
-#include "arrays.h"
+#include "leaves.h"
 
 /* Checked arguments, and the loops that they call for. */
 typedef struct tc_leaf {
-    const tc_array *inputs, *outputs;
-    size_t num_inputs, num_outputs, count;
+    const tc_site *const *sites; /* [tree][index]: the inputs, and then the outputs */
+    size_t index, num_inputs, num_outputs;
+    const ptrdiff_t *shape;
+    int ndim;
+    size_t count;          /* of values */
     const double *weights; /* or NULL */
     double divisor;
     const tc_reduce_loops *input, *work, *output; /* of the three dtypes */

@@ -11,18 +11,14 @@ typedef struct tc_weighing {
 } tc_weighing;
 
 /* `room` has a number for each input, and becomes the weights if there are any. */
-tc_status tc_weigh(const tc_reduction *r, double *room, tc_weighing *weighing);
+tc_status tc_weigh(tc_op op, const double *weights, size_t num_inputs, double divisor, double *room,
+                   tc_weighing *weighing);
 
-/* Fills in all of `leaf` but its arrays and its count. `output` is NULL for the usual dtype. */
-tc_status tc_choose_loops(const tc_reduction *r, const tc_weighing *weighing, tc_dtype input,
-                          const tc_dtype *output, tc_leaf *leaf);
+/* The result's dtype, unless the reduction is one stage of several. */
+tc_dtype tc_usual_output(tc_op op, tc_dtype input);
 
-/* If so, streaming stores would gain nothing: the output's lines are in the cache already. */
-static inline bool tc_is_in_place(const tc_leaf *leaf) {
-    for (size_t i = 0; i < leaf->num_inputs; i++)
-        if (leaf->inputs[i].data == leaf->outputs->data)
-            return true;
-    return false;
-}
+/* Fills in the leaf's weights, divisor and loops. */
+tc_status tc_choose_loops(tc_op op, const tc_weighing *weighing, tc_dtype input, tc_dtype output,
+                          tc_leaf *leaf);
 
 #endif

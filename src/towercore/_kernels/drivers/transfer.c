@@ -3,44 +3,92 @@
 #include "ranges.h"
 #include "strided.h"
 
-typedef struct batch {
-    const tc_transfer *transfers;
-    size_t count;
-    bool stream;
-} batch;
+/* The hardware cannot guess where the next small leaves are. */
+#define LEAVES_AHEAD 16
 
-static void transfer_strided(const tc_transfer *t, size_t begin, size_t end, size_t bytes,
-                             bool stream) {
+typedef struct job {
+    tc_layout layout;
+    const tc_site *targets, *sources;
+    bool stream;
+} job;
+
+static void strides_of(const tc_layout *layout, size_t leaf, tc_site site, ptrdiff_t *strides) {
+    tc_fill_strides(strides, site.steps ? site.steps->strides : NULL, (int)layout->ndims[leaf],
+                    layout->shapes + layout->shape_at[leaf],
+                    site.steps ? site.steps->step : layout->itemsizes[leaf]);
+}
+
+bool tc_same_site(const tc_layout *layout, size_t leaf, tc_site a, tc_site b) {
+    if (a.data != b.data || tc_swap_of(a) != tc_swap_of(b))
+        return false;
+    if (a.steps == b.steps)
+        return true;
+    ptrdiff_t first[TC_MAX_DIMS], second[TC_MAX_DIMS];
+    strides_of(layout, leaf, a, first);
+    strides_of(layout, leaf, b, second);
+    for (ptrdiff_t d = 0; d < layout->ndims[leaf]; d++)
+        if (layout->shapes[layout->shape_at[leaf] + d] > 1 && first[d] != second[d])
+            return false;
+    return true;
+}
+
+static void copy_strided(const job *j, size_t leaf, size_t begin, size_t end, size_t bytes) {
+    const tc_layout *layout = &j->layout;
+    const tc_site target = j->targets[leaf], source = j->sources[leaf];
+    if (target.data == source.data && tc_same_site(layout, leaf, target, source))
+        return;
+    const ptrdiff_t *shape = layout->shapes + layout->shape_at[leaf];
+    const int swap = source.data ? tc_swap_between(tc_swap_of(target), tc_swap_of(source)) : 0;
     ptrdiff_t dst[TC_MAX_DIMS], src[TC_MAX_DIMS];
-    tc_fill_strides(dst, t->dst_strides, t->ndim, t->shape, t->dst_step);
-    tc_fill_strides(src, t->src_strides, t->ndim, t->shape, t->src_step);
+    strides_of(layout, leaf, target, dst);
+    strides_of(layout, leaf, source, src);
     tc_strided copy;
-    tc_begin_strided(&copy, t->dst, t->src, t->itemsize, t->swap_bytes, stream);
-    for (; copy.ndim < t->ndim; copy.ndim++)
-        copy.axes[copy.ndim] = (tc_axis){t->shape[copy.ndim], dst[copy.ndim], src[copy.ndim]};
+    tc_begin_strided(&copy, target.data, source.data, (size_t)layout->itemsizes[leaf], swap,
+                     j->stream);
+    for (; copy.ndim < layout->ndims[leaf]; copy.ndim++)
+        copy.axes[copy.ndim] = (tc_axis){shape[copy.ndim], dst[copy.ndim], src[copy.ndim]};
     tc_copy_strided(&copy, begin, end, bytes);
 }
 
-static void transfer_range(const void *job, size_t begin, size_t end) {
-    const batch *b = job;
-    const tc_transfer *all = b->transfers;
-    size_t i = tc_find_item(&all->end, sizeof *all, b->count, begin);
-    for (size_t start = i ? all[i - 1].end : 0; i < b->count && start < end; start = all[i++].end) {
-        const tc_transfer *t = all + i;
-        size_t from = TC_MAX(begin, start) - start, to = TC_MIN(end, t->end) - start;
-        ptrdiff_t size = (ptrdiff_t)t->itemsize;
+static void copy_range(const void *argument, size_t begin, size_t end) {
+    const job j = *(const job *)argument;
+    void (*copy)(char *, const char *, size_t, bool) = tc_active->copy->run;
+    size_t leaf = tc_leaf_at(&j.layout, begin);
+    for (size_t start = tc_start_of(&j.layout, leaf), stop; start < end; start = stop, leaf++) {
+        stop = (size_t)j.layout.ends[leaf];
+        const size_t from = TC_MAX(begin, start) - start, to = TC_MIN(end, stop) - start;
+        const tc_site target = j.targets[leaf], source = j.sources[leaf];
+        if (leaf + LEAVES_AHEAD < j.layout.count) {
+            __builtin_prefetch(j.sources[leaf + LEAVES_AHEAD].data);
+            __builtin_prefetch(j.targets[leaf + LEAVES_AHEAD].data, 1);
+        }
         if (from == to)
             continue;
-        if (t->dst_strides || t->src_strides || t->dst_step != size || t->src_step != size ||
-            t->swap_bytes || !t->src)
-            transfer_strided(t, from, to, t->end - start, b->stream);
-        else
-            tc_active->copy->run(t->dst + from, t->src + from, to - from, b->stream);
+        if (target.steps || source.steps || !source.data)
+            copy_strided(argument, leaf, from, to, stop - start);
+        else if (target.data != source.data)
+            copy(target.data + from, source.data + from, to - from, j.stream);
     }
 }
 
-void tc_transfer_all(const tc_team *team, size_t count, const tc_transfer *transfers) {
-    size_t bytes = count ? transfers[count - 1].end : 0;
-    batch b = {transfers, count, tc_streams(bytes)};
-    tc_run_ranges(team, bytes, transfer_range, &b);
+void tc_transfer(const tc_team *team, const tc_layout *layout, const tc_site *targets,
+                 const tc_site *sources) {
+    const size_t bytes = tc_total_bytes(layout);
+    tc_run_ranges(team, bytes, copy_range, &(job){*layout, targets, sources, tc_streams(bytes)});
+}
+
+void tc_find_slots(const tc_layout *layout, const ptrdiff_t *buffer_of, const ptrdiff_t *offsets,
+                   const tc_site *buffers, tc_site *slots) {
+    const ptrdiff_t *itemsizes = layout->itemsizes;
+    for (size_t leaf = 0, count = layout->count; leaf < count; leaf++) {
+        tc_site slot = {NULL, NULL};
+        if (buffer_of[leaf] >= 0 && (slot = buffers[buffer_of[leaf]]).data)
+            slot.data += offsets[leaf] * (slot.steps ? slot.steps->step : itemsizes[leaf]);
+        slots[leaf] = slot;
+    }
+}
+
+void tc_copy_past_cache(char *dst, const char *src, size_t bytes) {
+    tc_active->copy->run(dst, src, bytes, true);
+    tc_active->copy->fence();
 }

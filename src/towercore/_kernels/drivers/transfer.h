@@ -1,21 +1,22 @@
-/* The copy engine under pack and partition: many copies of any layout, as one job. */
+/* The copy engine under pack and partition: the leaves of one tree to those of another. */
 #ifndef TC_TRANSFER_H
 #define TC_TRANSFER_H
 
-#include "arrays.h"
+#include "leaves.h"
 
-typedef struct tc_transfer {
-    char *dst;
-    const char *src; /* NULL writes zeros */
-    const ptrdiff_t *shape;
-    const ptrdiff_t *dst_strides,
-        *src_strides; /* NULL for C order, with this step between values */
-    ptrdiff_t dst_step, src_step;
-    size_t itemsize;
-    size_t end; /* the bytes of this transfer and of all before it */
-    int ndim, swap_bytes;
-} tc_transfer;
+/* A leaf whose two sites are the same is left alone. Nothing else that is written may overlap. */
+void tc_transfer(const tc_team *team, const tc_layout *layout, const tc_site *targets,
+                 const tc_site *sources);
 
-void tc_transfer_all(const tc_team *team, size_t count, const tc_transfer *transfers);
+/* Writes the site of each leaf's slot, which starts `offsets[leaf]` values into the 1-D buffer
+ * `buffer_of[leaf]`. A leaf whose buffer is negative has no slot. */
+void tc_find_slots(const tc_layout *layout, const ptrdiff_t *buffer_of, const ptrdiff_t *offsets,
+                   const tc_site *buffers, tc_site *slots);
+
+/* Whether each value of a leaf is the same memory, read the same way, at both sites. */
+bool tc_same_site(const tc_layout *layout, size_t leaf, tc_site a, tc_site b);
+
+/* Copies on the calling thread, and leaves `dst` in no cache. */
+void tc_copy_past_cache(char *dst, const char *src, size_t bytes);
 
 #endif

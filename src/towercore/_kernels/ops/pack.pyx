@@ -1,25 +1,151 @@
-"""Pack and unpack, for one tree or for a list of values on each device: the entry points, and the
-short way for plain arrays."""
+"""Pack and unpack, for one tree or for a list of values on each device."""
 
 cimport numpy as cnp
-from cpython.pyport cimport PY_SSIZE_T_MAX
 
 from towercore cimport TC_MAX_DIMS
-from towercore._kernels.arrays.convert cimport check_fit, read
-from towercore._kernels.arrays.memory cimport LINE_BYTES, Allocator, Block, allocator_for, view_of
-from towercore._kernels.ops.pack_general cimport (
-    buffer_name, is_dense, move_general, read_buffers, value_name
-)
-from towercore._kernels.ops.plain cimport (
-    cleared_twin, copy_runs, fetch_ahead, item_at, new_words, plain_data, remember_cleared, tc_run,
-    tc_runs_apart
-)
-from towercore._kernels.ops.plans cimport Entry, PackInformation, new_plan
-from towercore._kernels.arrays.trees cimport Structure, walk_tree
+from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE, Draft, Layout
+from towercore._kernels.arrays.leaves cimport UNTOUCHED, Leaves, read, read_list
+from towercore._kernels.arrays.memory cimport Block, allocator_for, view_of
+from towercore._kernels.arrays.overlap cimport OverlapSearch, overlap_search
+from towercore._kernels.arrays.results cimport allocate_together
+from towercore._kernels.library cimport tc_same_site
+from towercore._kernels.ops.copy cimport transfer
+from towercore._kernels.ops.pack_plan cimport PackInformation, packer_plan, tree_plan
 
+from towercore._kernels.ops.copy import copy_into
 from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
+
+cdef str MISFIT = " does not fit the PackInformation"
+cdef str GROUPED = "grouped[{n}][{0}] (device {n}, value {0})"
+cdef str OUT_VALUE = "out[{n}][{0}] (device {n}, value {0})"
+cdef str OUT = "out[{n}][{0}]", PACKED = "packed[{n}][{0}]"
+
+
+cdef Leaves read_packed(PackInformation plan, list packed, str label, Py_ssize_t device):
+    """`packed` has the right length."""
+    cdef Leaves leaves = read_list(packed, label, device, plan.packed)
+    if leaves.layout is not plan.packed:
+        leaves.check_fit(plan.packed, label + MISFIT, device, True)
+    return leaves
+
+
+cdef list views_in(PackInformation plan, Leaves packed):
+    cdef Layout layout = plan.layout
+    cdef list values = [None] * layout.count
+    cdef Py_ssize_t leaf, step, current = -1
+    cdef cnp.npy_intp strides[TC_MAX_DIMS]
+    cdef cnp.ndarray buffer = None
+    cdef int d
+    for leaf in range(layout.count):
+        if plan.buffer_of[leaf] >= plan.num_buffers:
+            values[leaf] = packed.values[plan.buffer_of[leaf]]
+        elif plan.buffer_of[leaf] >= 0:
+            if plan.buffer_of[leaf] != current:
+                current = plan.buffer_of[leaf]
+                buffer = packed.array(current).view()  # which no other thread can reshape
+                if buffer.ndim != 1 or buffer.shape[0] != plan.packed.shape_at(current)[0] or (
+                        buffer.descr.itemsize != layout.tables.itemsizes[leaf]):
+                    raise InvalidArgumentError("a buffer changed while it was being read")
+            step = buffer.strides[0]
+            for d in reversed(range(layout.ndim_at(leaf))):
+                strides[d] = step
+                step *= max(layout.shape_at(leaf)[d], 1)
+            values[leaf] = view_of(
+                buffer, buffer.data + plan.offsets[leaf] * buffer.strides[0], buffer.descr,
+                layout.ndim_at(leaf), layout.shape_at(leaf),
+                NULL if cnp.PyArray_IS_C_CONTIGUOUS(buffer) else strides,
+                cnp.PyArray_ISWRITEABLE(buffer))
+    return values
+
+
+cdef list tree_buffers(buffers, PackInformation plan, str label):
+    cdef list listed = list(buffers) if isinstance(buffers, (list, tuple)) else [buffers]
+    if len(listed) != plan.num_buffers:
+        raise InvalidArgumentError(
+            f"{label}: expected {plan.num_buffers} buffers, one for each dtype, got {len(listed)}")
+    return listed
+
+
+cdef PackInformation as_plan(info, bint of_tree):
+    if not isinstance(info, PackInformation):
+        raise InvalidArgumentError(f"info: expected a PackInformation, got a {type(info).__name__}")
+    if (<PackInformation>info).of_tree != of_tree:
+        expected = "tc.pack" if of_tree else "a packer's pack"
+        raise InvalidArgumentError(f"info: expected a PackInformation that {expected} made")
+    return <PackInformation>info
+
+
+def pack_tree(tree, out):
+    cdef Leaves buffers, values = read(tree, "tree{at}", 0, None, None, False, True)
+    cdef PackInformation plan = tree_plan(values.layout)
+    if out is None:
+        buffers = allocate_together(plan.packed, plan.num_buffers)
+        transfer(plan.layout, plan.slots_in(buffers), values)
+        return buffers.values, plan
+    buffers = read_packed(plan, tree_buffers(out, plan, "out"), "out[{0}]", 0)
+    buffers.check_writable("out[{0}]")
+    cdef Leaves slots = plan.slots_in(buffers)
+    cdef OverlapSearch search = overlap_search(plan)
+    search.add(buffers, True, "out[{0}]", 0)
+    search.add(values, False, "tree{at}", 0, slots)
+    search.run()
+    transfer(plan.layout, slots, values)
+    return (out if isinstance(out, (list, tuple)) else buffers.values), plan
+
+
+def unpack_tree(buffers, info, out):
+    cdef PackInformation plan = as_plan(info, True)
+    cdef list listed = tree_buffers(buffers, plan, "buffers")
+    cdef Leaves packed = read_packed(plan, listed, "buffers[{0}]", 0)
+    if out is None:
+        return plan.layout.structure.rebuild(views_in(plan, packed))
+    cdef Leaves slots = plan.slots_in(packed)
+    cdef Leaves values = read(out, "out{at}", 0, plan.layout, None, True)
+    values.check_writable("out{at}")
+    values.check_fit(plan.layout, "out{at}")
+    cdef OverlapSearch search = overlap_search(plan)
+    search.add(values, True, "out{at}", 0, slots)
+    search.add(packed, False, "buffers[{0}]", 0)
+    search.run()
+    transfer(plan.layout, values, slots)
+    return out
+
+
+def new_packed(PackInformation plan not None, Leaves lender, list buffers=None):
+    """A packer's list for one device: `buffers` or else new ones, and room for each value that
+    passes through. That is the array of `lender` if it is contiguous and of the plan's dtype."""
+    cdef Layout layout = plan.layout
+    cdef Py_ssize_t i, leaf
+    cdef list packed = new_aggregates(plan) if buffers is None else buffers[:plan.num_buffers]
+    for i in range(plan.passing.shape[0]):
+        leaf = plan.passing[i]
+        if layout.kind_at(leaf) != DENSE:
+            packed.append(None)
+        elif (lender is not None and lender.sites[leaf].steps == NULL
+              and lender.misfit(leaf, layout, leaf) is None):
+            packed.append(lender.array(leaf))
+        else:
+            packed.append(allocator_for(None).new(layout.dtype_at(leaf), layout.ndim_at(leaf),
+                                                  layout.shape_at(leaf), NULL))
+    return packed
+
+
+cdef list new_aggregates(PackInformation plan):
+    """Views of one marked block, by which `unpack` can tell an aggregate."""
+    return allocate_together(plan.packed, plan.num_buffers, True).values[:plan.num_buffers]
+
+
+def slots_of(PackInformation plan not None, packed):
+    """Each value's place in a packer's list for one device."""
+    return plan.slots_in(read_packed(plan, as_lists([packed], "packed", 1, plan.packed.count)[0],
+                                     PACKED, 0))
+
+
+def views_of(PackInformation plan not None, packed):
+    """The values in a packer's list for one device."""
+    return views_in(plan, (<Leaves>slots_of(plan, packed)).owner)
 
 
 cdef list as_list(values, str label):
@@ -43,246 +169,132 @@ cdef list as_lists(nested, str label, Py_ssize_t num_devices, Py_ssize_t length)
     return lists
 
 
-cdef int fill_plan(PackInformation plan, list devices, str label) except -1:
-    """A value is packed only if it is dense on every device."""
-    cdef Py_ssize_t index = 0, device = 0, num_devices = len(devices)
-    cdef cnp.ndarray first, array
-    cdef bint dense
-    while devices and index < len(<list>devices[0]):
-        first, dense = None, True
-        try:
-            for device in range(num_devices):
-                value = (<list>devices[device])[index]
-                if not is_dense(value):
-                    dense = False
-                elif first is None:
-                    first = read(value)
-                else:
-                    array = read(value)
-                    check_fit(array, first.descr, first.ndim, first.shape)
-        except InvalidArgumentError as error:
-            name = value_name(plan, label, device, index)
-            raise InvalidArgumentError(f"{name}: {error}") from error.__cause__
-        if dense:
-            plan.add(first.descr, first.ndim, first.shape)
+cdef Layout shared_layout(list devices, str label):
+    """The first device's layout, with None for each value that is not dense on all of them."""
+    cdef Leaves leaves
+    cdef Layout first = (<Leaves>devices[0]).layout
+    cdef Draft draft = Draft.__new__(Draft)
+    cdef Py_ssize_t leaf
+    cdef bint is_dense
+    if all([leaves.layout is first for leaves in devices]):
+        return first
+    for leaf in range(first.count):
+        is_dense = True
+        for leaves in devices:
+            is_dense &= leaves.layout.kind_at(leaf) == DENSE
+        if is_dense:
+            draft.add_same(first, leaf)
         else:
-            plan.add(None, -1, NULL)
-        index = plan.add_like_last(devices[0]) if num_devices == 1 else index + 1
-    return plan.assign_buffers()
+            draft.add_absent()
+    cdef Layout shared = draft.finish(first.structure, first)
+    for device, leaves in enumerate(devices):
+        leaves.check_fit(shared, label, device, True)
+    return shared
 
 
-cdef size_t buffer_lines(PackInformation plan, Py_ssize_t index) except? 0:
-    cdef size_t size = plan.buffer_sizes[index]
-    return (size * (<cnp.dtype>plan.buffer_dtypes[index]).itemsize + LINE_BYTES - 1) // LINE_BYTES
-
-
-cdef list new_buffers(PackInformation plan):
-    """Views of one marked block, by which `unpack` can tell an aggregate."""
-    cdef Allocator allocator = allocator_for(None)
-    cdef cnp.npy_intp size
-    cdef Py_ssize_t index
-    cdef size_t start = 0, total = 0
-    for index in range(len(plan.buffer_sizes)):
-        total += buffer_lines(plan, index)
-        if total > <size_t>PY_SSIZE_T_MAX // LINE_BYTES:
-            raise InvalidArgumentError("the values are too large to pack")
-    cdef Block block = allocator.block(total * LINE_BYTES)
-    block.holds_aggregates = plan.structure is None
-    cdef list buffers = []
-    for index in range(len(plan.buffer_sizes)):
-        size = plan.buffer_sizes[index]
-        buffers.append(view_of(block, block.data + start * LINE_BYTES,
-                               <cnp.dtype>plan.buffer_dtypes[index], 1, &size, NULL, True))
-        start += buffer_lines(plan, index)
-    return buffers
-
-
-cdef list views(PackInformation plan, list packed, str label, Py_ssize_t device):
-    cdef list buffers = read_buffers(plan, packed, label, device, False)
-    cdef list values = [None] * plan.num_values
-    cdef Py_ssize_t index, step, at = len(buffers)
-    cdef cnp.npy_intp strides[TC_MAX_DIMS]
-    cdef const cnp.npy_intp *shape
-    cdef Entry *entry
-    cdef cnp.ndarray buffer
-    cdef int d
-    for index in range(plan.num_values):
-        entry = plan.entries + index
-        shape = plan.shapes + entry.shape_at
-        if entry.buffer >= 0:
-            buffer = <cnp.ndarray>buffers[entry.buffer]
-            step = buffer.strides[0]
-            for d in reversed(range(0 if cnp.PyArray_IS_C_CONTIGUOUS(buffer) else entry.ndim)):
-                strides[d] = step
-                step *= max(shape[d], 1)
-            values[index] = view_of(
-                buffer, buffer.data + (entry.offset * buffer.strides[0] if entry.count else 0),
-                buffer.descr, entry.ndim, shape,
-                NULL if cnp.PyArray_IS_C_CONTIGUOUS(buffer) else strides,
-                cnp.PyArray_ISWRITEABLE(buffer))
-        elif plan.structure is None:
-            values[index] = packed[at]
-            check_passing(plan, index, packed, label, device, at)
-            at += 1
-    return values
-
-
-cdef int check_passing(PackInformation plan, Py_ssize_t index, list packed, str label,
-                       Py_ssize_t device, Py_ssize_t at) except -1:
-    cdef Entry *entry = plan.entries + index
-    if entry.ndim >= 0:
-        try:
-            check_fit(read(packed[at]), <cnp.dtype>plan.dtypes[entry.dtype], entry.ndim,
-                      plan.shapes + entry.shape_at)
-        except InvalidArgumentError as error:
-            name = buffer_name(plan, label, device, at)
-            raise InvalidArgumentError(
-                f"{name} does not fit the PackInformation: {error}") from error.__cause__
+cdef int pass_through(PackInformation plan, Leaves values, Leaves packed, bint packing,
+                      Py_ssize_t device, list copies) except -1:
+    """Check that the written side has room for each value that passes through. One that is there
+    already is left alone, and the others are listed in `copies`."""
+    cdef Leaves source = values if packing else packed, target = packed if packing else values
+    cdef Py_ssize_t i, read_at, written_at
+    for i in range(plan.passing.shape[0]):
+        read_at, written_at = plan.passing[i], plan.num_buffers + i
+        if not packing:
+            read_at, written_at = written_at, read_at
+        problem = target.misfit(written_at, source.layout, read_at)
+        if problem is not None:
+            raise InvalidArgumentError(f"{target.name(OUT, device, written_at)}: {problem}")
+        if source.layout.kind_at(read_at) == ABSENT or (
+                source.values[read_at] is target.values[written_at]):
+            target.doubts[written_at] = UNTOUCHED
+        elif source.layout.kind_at(read_at) == SPARSE:
+            copies.append((target.values[written_at], source.values[read_at], True))
+        elif tc_same_site(&source.layout.tables, read_at, source.sites[read_at],
+                          target.sites[written_at]):
+            target.doubts[written_at] = UNTOUCHED
+        else:
+            copies.append((target.array(written_at), source.array(read_at), False))
     return 0
 
 
-cdef list passing_indices(PackInformation plan):
-    cdef Py_ssize_t index
-    return [index for index in range(plan.num_values) if plan.entries[index].buffer < 0]
-
-
-cdef PackInformation as_plan(info, bint of_tree):
-    if not isinstance(info, PackInformation):
-        raise InvalidArgumentError(f"info: expected a PackInformation, got a {type(info).__name__}")
-    if ((<PackInformation>info).structure is not None) != of_tree:
-        expected = "tc.pack" if of_tree else "a packer's pack"
-        raise InvalidArgumentError(f"info: expected a PackInformation that {expected} made")
-    return <PackInformation>info
-
-
-cdef list tree_buffers(buffers, PackInformation plan, str label):
-    cdef list listed = list(buffers) if isinstance(buffers, (list, tuple)) else [buffers]
-    if len(listed) != len(plan.buffer_sizes):
-        raise InvalidArgumentError(
-            f"{label}: expected {len(plan.buffer_sizes)} buffers, one for each dtype, "
-            f"got {len(listed)}")
-    return listed
-
-
-cdef bint fill_runs(tc_run *runs, size_t end, PackInformation plan, list values, list buffers,
-                    bint packing, bint into_out) except -1:
-    """A run for each of a device's values. False unless they and the buffers are plain."""
-    cdef int readable = cnp.NPY_ARRAY_C_CONTIGUOUS, written = readable | cnp.NPY_ARRAY_WRITEABLE
-    cdef const Entry *entry
-    cdef const cnp.npy_intp *shapes = plan.shapes
-    cdef Py_ssize_t index, current = -1
-    cdef size_t itemsize = 0
-    cdef cnp.npy_intp size
-    cdef void *dtype = NULL
-    cdef char *start = NULL
-    cdef char *value = NULL
-    cdef char *slot = NULL
-    for index in range(plan.num_values):
-        entry = plan.entries + index
-        if entry.buffer < 0:
-            if into_out and (entry.ndim >= 0 or plan.structure is None
-                             or item_at(values, index) != <void *>None):
-                return False
-            runs[index] = tc_run(NULL, NULL, end)
-            continue
-        if entry.buffer != current:
-            current = entry.buffer
-            dtype, size = item_at(plan.buffer_dtypes, current), plan.buffer_sizes[current]
-            itemsize = (<cnp.dtype>dtype).itemsize
-            start = plain_data(item_at(buffers, current), dtype, 1, &size,
-                               written if packing else readable)
-        fetch_ahead(values, index)
-        value = plain_data(item_at(values, index), dtype, entry.ndim, shapes + entry.shape_at,
-                           readable if packing else written)
-        if start == NULL or value == NULL:
-            return False
-        slot = start + entry.offset * itemsize
-        end += entry.count * itemsize
-        runs[index].dst = slot if packing else value
-        runs[index].src = value if packing else slot
-        runs[index].end = end
-    return True
-
-
-cdef int move(PackInformation plan, list values, list buffers, bint packing, bint into_out,
-              str value_label, str buffer_label) except -1:
-    """Takes a list of values and a list of buffers for each device."""
-    cdef size_t count = 0
-    cdef bytes table = new_words(len(values) * plan.num_values * sizeof(tc_run))
-    cdef tc_run *runs = <tc_run *><char *>table
+cdef int move_grouped(PackInformation plan, list devices, list packed, bint packing) except -1:
+    """Between each device's values and its packed list, of which one side is the caller's `out`."""
+    cdef Leaves values, buffers
+    cdef OverlapSearch search = overlap_search(plan)
     cdef Py_ssize_t device
-    for device in range(len(values)):
-        if not fill_runs(runs + count, runs[count - 1].end if count else 0, plan, values[device],
-                         buffers[device], packing, into_out):
-            return move_general(plan, values, buffers, packing, into_out, value_label, buffer_label)
-        count += plan.num_values
-    cdef bytes twin = cleared_twin(table) if into_out else table
-    if twin is not None:
-        copy_runs(count, <tc_run *><char *>twin)
-        return 0
-    if tc_runs_apart(count, runs):
-        copy_runs(count, runs)
-    else:
-        move_general(plan, values, buffers, packing, into_out, value_label, buffer_label)
-    return remember_cleared(table)
+    cdef list copies = [], slots = []
+    for device in range(len(devices)):
+        values, buffers = devices[device], packed[device]
+        pass_through(plan, values, buffers, packing, device, copies)
+        (buffers if packing else values).check_writable(OUT if packing else OUT_VALUE, device)
+        slots.append(plan.slots_in(buffers))
+        search.add(buffers, packing, OUT if packing else PACKED, device)
+        search.add(values, not packing, GROUPED if packing else OUT_VALUE, device, slots[device])
+    search.run()
+    for device in range(len(devices)):
+        values, buffers = devices[device], slots[device]
+        transfer(plan.moved, buffers if packing else values, values if packing else buffers)
+    for target, source, is_sparse in copies:
+        if is_sparse:
+            vars(target).update(vars(source))
+        else:
+            copy_into(target, source)
+    return 0
 
 
-def pack_tree(tree, out):
-    cdef list leaves = []
-    cdef Structure structure = walk_tree(tree, leaves, True)
-    cdef PackInformation plan = new_plan(len(leaves), structure, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX)
-    fill_plan(plan, [leaves], "tree")
-    buffers = new_buffers(plan) if out is None else tree_buffers(out, plan, "out")
-    move(plan, [leaves], [buffers], True, out is not None, "tree", "out")
-    return (out if isinstance(out, (list, tuple)) else buffers), plan
-
-
-def unpack_tree(buffers, info, out):
-    cdef PackInformation plan = as_plan(info, True)
-    cdef list listed = tree_buffers(buffers, plan, "buffers")
-    if out is None:
-        return plan.structure.rebuild(views(plan, listed, "buffers", 0))
-    leaves = plan.structure.flatten(out, "out", InvalidArgumentError, True)
-    move(plan, [leaves], [listed], False, True, "out", "buffers")
-    return out
+cdef list read_devices(list lists, str label, Layout like):
+    cdef list devices = []
+    for device in range(len(lists)):
+        devices.append(read_list(lists[device], label, device, like))
+        like = (<Leaves>devices[0]).layout
+    return devices
 
 
 def pack_grouped(grouped, Py_ssize_t max_bytes, Py_ssize_t max_groups, out):
-    cdef list devices = as_lists(grouped, "grouped", -1, -1), values
-    cdef PackInformation plan = new_plan(len(devices[0]) if devices else 0, None, max_bytes,
-                                         max_groups)
-    fill_plan(plan, devices, "grouped")
-    passing = passing_indices(plan)
+    cdef list devices = read_devices(as_lists(grouped, "grouped", -1, -1), GROUPED, None), packed
+    cdef Leaves values
+    cdef Py_ssize_t i
+    if not devices:
+        as_lists([] if out is None else out, "out", 0, -1)
+        return ([] if out is None else out), None
+    cdef PackInformation plan = packer_plan(shared_layout(devices, GROUPED), max_bytes, max_groups)
     if out is None:
-        packed = [new_buffers(plan) + [values[i] for i in passing] for values in devices]
+        out = []
+        for values in devices:
+            packed = new_aggregates(plan)
+            packed += [values.values[plan.passing[i]] for i in range(plan.passing.shape[0])]
+            transfer(plan.moved, plan.slots_in(read_list(packed, PACKED, 0, plan.packed)), values)
+            out.append(packed)
     else:
-        packed = as_lists(out, "out", len(devices), len(plan.buffer_sizes) + len(passing))
-    move(plan, devices, packed, True, out is not None, "grouped", "out")
-    return (packed if out is None else out), (plan if plan.buffer_sizes else None)
+        packed = as_lists(out, "out", len(devices), plan.packed.count)
+        move_grouped(plan, devices, [read_packed(plan, packed[i], OUT, i)
+                                     for i in range(len(packed))], True)
+    return out, (plan if plan.num_buffers else None)
 
 
 def unpack_grouped(packed, info, out):
-    cdef PackInformation plan
-    cdef list devices
-    cdef Py_ssize_t device, index, at
-    if info is None:
-        devices = as_lists(packed, "packed", -1, -1)
+    cdef PackInformation plan = None if info is None else as_plan(info, False)
+    cdef list devices = as_lists(packed, "packed", -1, -1 if info is None else plan.packed.count)
+    cdef Leaves leaves
+    cdef Py_ssize_t i
+    if info is not None:
+        devices = [read_packed(plan, devices[i], PACKED, i) for i in range(len(devices))]
+    else:
         refuse_aggregates(devices)
         if out is None:
             return devices
-        plan = new_plan(len(devices[0]) if devices else 0, None, -1, 1)
-        fill_plan(plan, devices, "packed")
-    else:
-        plan = as_plan(info, False)
-        devices = as_lists(packed, "packed", -1,
-                           len(plan.buffer_sizes) + len(passing_indices(plan)))
+        devices = read_devices(devices, PACKED, None)
+        plan = packer_plan(shared_layout(devices, PACKED), -1, 1) if devices else None
     if out is None:
-        return [views(plan, devices[device], "packed", device) for device in range(len(devices))]
-    for at, index in enumerate(passing_indices(plan), len(plan.buffer_sizes)):
-        for device in range(len(devices)):
-            check_passing(plan, index, devices[device], "packed", device, at)
-    targets = as_lists(out, "out", len(devices), plan.num_values)
-    move(plan, targets, devices, False, True, "out", "packed")
+        return [views_in(plan, leaves) for leaves in devices]
+    targets = as_lists(out, "out", len(devices), plan.layout.count if devices else -1)
+    if devices:
+        targets = read_devices(targets, OUT_VALUE, plan.layout)
+        for i, leaves in enumerate(targets):
+            if leaves.layout is not plan.layout:
+                leaves.check_fit(plan.moved, OUT_VALUE, i, True)
+        move_grouped(plan, targets, devices, False)
     return out
 
 

@@ -19,7 +19,7 @@ def replicate(
     array: NDArray[Any], count: int, out: object, memory_bytes: Callable[[], int] | None = None
 ) -> list[NDArray[Any]]: ...
 def unpartition(
-    parts: list[Any],
+    values: list[Any],
     axis: object,
     num_splits: object,
     shape: object,

@@ -1,201 +1,113 @@
 """Partition and unpartition."""
 
-cimport cython
 cimport numpy as cnp
-from cpython.pyport cimport PY_SSIZE_T_MAX
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 
-from towercore cimport TC_MAX_DIMS, tc_status, tc_team
-from towercore._kernels.arrays.convert cimport (
-    GIL_BYTES, Table, as_array, as_integer, check_fit, check_status, copy_table, find_overlap,
-    new_table, read, writable
+from towercore cimport tc_array, tc_status, tc_team
+from towercore._kernels.arrays.convert cimport GIL_BYTES, as_array, check_status
+from towercore._kernels.arrays.dtypes cimport same_values
+from towercore._kernels.arrays.layout cimport DENSE, Layout
+from towercore._kernels.arrays.leaves cimport Leaves, places_in, read_array, read_list
+from towercore._kernels.arrays.memory cimport view_of
+from towercore._kernels.arrays.overlap cimport OverlapSearch, overlap_search
+from towercore._kernels.arrays.results cimport allocate, allocate_each, allocate_together
+from towercore._kernels.library cimport (
+    tc_array_at, tc_current_team, tc_partition, tc_unpartition
 )
-from towercore._kernels.library cimport tc_current_team, tc_partition, tc_unpartition
-from towercore._kernels.arrays.memory cimport LINE_BYTES, Allocator, Block, allocator_for, view_of
-from towercore._kernels.ops.plain cimport TC_MAX_PLAIN_OPERANDS, tc_split_plain
+from towercore._kernels.ops.copy cimport transfer
+from towercore._kernels.ops.partition_plan cimport Grid, copying_plan, cutting_plan, joining_plan
 
 import numpy as np
 
+from towercore import _checks
+from towercore._kernels.arrays.meaning import compare
 from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
 
 cdef enum:
-    MAX_PARTS = 1 << 20
-    SMALL_BYTES = 64 << 10
-    SURELY_FITS_BYTES = 64 << 20  # under this, the size of memory is not worth looking up
+    SMALL_BYTES = 64 << 10  # An allocation for each part of this would cost more than the copy.
+    SURELY_FITS_BYTES = 64 << 20  # Under this, the size of memory is not worth looking up.
 
 
-cdef tuple as_tuple(value):
-    return tuple(value) if isinstance(value, (tuple, list)) else (value,)
+cdef int run(Grid grid, Leaves whole, Leaves parts, bint splitting) except -1:
+    cdef tc_team team = tc_current_team()
+    cdef tc_status status
+    cdef Py_ssize_t part, count = grid.num_parts
+    cdef int num_axes = <int>grid.axes.shape[0]
+    cdef const int *axes = &grid.axes[0] if num_axes else NULL
+    cdef const size_t *num_splits = &grid.num_splits[0] if num_axes else NULL
+    # After each array comes room for the stride of one that is 1-D.
+    cdef tc_array *arrays = <tc_array *>PyMem_Malloc(
+        (count + 1) * (sizeof(tc_array) + sizeof(ptrdiff_t)))
+    if arrays == NULL:
+        raise MemoryError()
+    cdef ptrdiff_t *strides = <ptrdiff_t *>(arrays + count + 1)
+    for part in range(count):
+        arrays[part] = tc_array_at(&parts.layout.tables, part, parts.sites[part], strides + part)
+    arrays[count] = tc_array_at(&whole.layout.tables, 0, whole.sites[0], strides + count)
+    function = tc_partition if splitting else tc_unpartition
+    if grid.parts.nbytes < GIL_BYTES:
+        status = function(&team, arrays + count, num_axes, axes, num_splits, arrays)
+    else:
+        with nogil:
+            status = function(&team, arrays + count, num_axes, axes, num_splits, arrays)
+    PyMem_Free(arrays)
+    return check_status(status)
 
 
-@cython.final
-@cython.freelist(4)
-cdef class Grid:
-    """The axes that are cut, and into how many parts."""
-
-    cdef int num_axes
-    cdef int axes[TC_MAX_DIMS]
-    cdef size_t num_splits[TC_MAX_DIMS]
-    cdef Py_ssize_t num_parts
-
-    cdef int parse(self, num_splits, axis, int ndim) except -1:
-        cdef tuple counts = as_tuple(num_splits), axes = as_tuple(axis)
-        cdef Py_ssize_t k, j, count, given
-        if len(counts) != len(axes):
-            raise InvalidArgumentError(
-                f"num_splits and axis must have one length, got {num_splits} and {axis}")
-        self.num_parts = 1
-        for k in range(len(axes)):
-            count, given = as_integer(counts[k], "num_splits"), as_integer(axes[k], "axis")
-            if count < 1:
-                raise InvalidArgumentError(f"num_splits must be at least 1, got {count}")
-            if count > MAX_PARTS // self.num_parts:
-                raise InvalidArgumentError(
-                    f"num_splits may make at most {MAX_PARTS} parts, got {num_splits}")
-            if not -ndim <= given < ndim:
-                raise InvalidArgumentError(
-                    f"axis {given} is out of range for an array of {ndim} dimensions")
-            given += ndim if given < 0 else 0
-            for j in range(k):
-                if self.axes[j] == given:
-                    raise InvalidArgumentError(f"axis {given} is repeated in {axis}")
-            self.axes[k], self.num_splits[k] = <int>given, count
-            self.num_parts *= count
-        self.num_axes = <int>len(axes)
-        return 0
-
-    cdef Py_ssize_t part_shape(self, cnp.ndarray whole, Py_ssize_t part, bint pad,
-                               cnp.npy_intp *shape) noexcept:
-        """Write a part's shape. Returns its offset in bytes, which holds unless it is padded."""
-        cdef Py_ssize_t k, index, count, length, offset = 0
-        cdef int axis
-        for axis in range(whole.ndim):
-            shape[axis] = whole.shape[axis]
-        for k in reversed(range(self.num_axes)):
-            axis, count = self.axes[k], self.num_splits[k]
-            index, length = part % count if k else part, whole.shape[axis]
-            part = part // count if k else 0
-            shape[axis] = length // count + (length % count > (0 if pad else index))
-            offset += (index * (length // count) + min(index, length % count)) * whole.strides[axis]
-        return offset
-
-    cdef int run(self, Table whole, Table parts, bint splitting) except -1:
-        cdef tc_team team = tc_current_team()
-        cdef tc_status status
-        function = tc_partition if splitting else tc_unpartition
-        if parts.nbytes < GIL_BYTES:
-            status = function(&team, whole.items, self.num_axes, self.axes, self.num_splits,
-                              parts.items)
-        else:
-            with nogil:
-                status = function(&team, whole.items, self.num_axes, self.axes, self.num_splits,
-                                  parts.items)
-        return check_status(status)
-
-
-cdef cnp.ndarray output(value, cnp.ndarray like, const cnp.npy_intp *shape, index):
-    cdef cnp.ndarray array
-    try:
-        array = writable(value)
-        check_fit(array, like.descr, like.ndim, shape)
-    except InvalidArgumentError as error:
-        name = "out" if index is None else f"out[{index}]"
-        raise InvalidArgumentError(f"{name}: {error}") from error.__cause__
-    return array
-
-
-cdef list output_list(out, Py_ssize_t count):
+cdef Leaves given_parts(Grid grid, Leaves whole, out):
     if not isinstance(out, (list, tuple)):
         raise InvalidArgumentError(f"out: expected a list of arrays, got a {type(out).__name__}")
-    cdef list arrays = list(out)
-    if len(arrays) != count:
-        raise InvalidArgumentError(f"out: expected {count} arrays, got {len(arrays)}")
-    return arrays
+    cdef list listed = list(out)
+    if len(listed) != grid.num_parts:
+        raise InvalidArgumentError(f"out: expected {grid.num_parts} arrays, got {len(listed)}")
+    cdef Leaves parts = read_list(listed, "out[{0}]", 0, grid.parts)
+    parts.check_writable("out[{0}]")
+    parts.check_fit(grid.parts, "out[{0}]")
+    cdef OverlapSearch search = overlap_search(grid)
+    search.add(parts, True, "out[{0}]", 0)
+    search.add(whole, False, "the input", 0)
+    search.run()
+    return parts
 
 
-cdef int refuse_overlap(Table parts, Table whole) except -1:
-    found = find_overlap(parts, whole, NULL, 0, 0)
-    if found is not None:
-        other = f"out[{found[1]}]" if found[1] < parts.count else "the input"
-        raise InvalidArgumentError(f"out[{found[0]}] overlaps {other}")
-    return 0
-
-
-cdef int check_room(cnp.ndarray like, const cnp.npy_intp *shape, Py_ssize_t count,
-                    memory_bytes) except -1:
+cdef Leaves new_parts(Grid grid, list placements, memory_bytes):
     """Padding and replicating multiply the input. Each part's allocation would succeed, and the
     process would be killed while filling them."""
-    cdef double nbytes = <double>count * cnp.PyArray_ITEMSIZE(like)
-    cdef int d
-    for d in range(like.ndim):
-        nbytes *= shape[d]
-    if nbytes > <double>SURELY_FITS_BYTES and memory_bytes is not None and nbytes > memory_bytes():
-        raise InvalidArgumentError(
-            f"num_splits: {count} parts would take {nbytes:.0f} bytes, "
-            f"and there are {memory_bytes()} bytes of memory")
-    return 0
+    cdef Py_ssize_t nbytes = grid.parts.nbytes
+    if (nbytes > max(grid.whole.nbytes, SURELY_FITS_BYTES) and memory_bytes is not None
+            and nbytes > memory_bytes()):
+        raise InvalidArgumentError(f"num_splits: {grid.num_parts} parts would take {nbytes} bytes, "
+                                   f"and there are {memory_bytes()} bytes of memory")
+    if placements is not None:
+        return allocate_each(grid.parts, placements)
+    if nbytes <= SMALL_BYTES:
+        return allocate_together(grid.parts, grid.num_parts)
+    return allocate(grid.parts)
 
 
-cdef list split_small(cnp.ndarray array, Py_ssize_t count, Py_ssize_t axis):
-    """The short way to equal parts of a small contiguous array, or None.
-
-    The parts lie in one block, since an allocation for each would cost more than the copy.
-    """
-    cdef cnp.npy_intp shape[TC_MAX_DIMS]
-    cdef char *starts[TC_MAX_PLAIN_OPERANDS]
-    cdef int d, ndim = array.ndim
-    cdef size_t rows = 1, width = cnp.PyArray_ITEMSIZE(array), step
-    cdef Py_ssize_t p
-    axis += ndim if axis < 0 else 0
-    if not (0 <= axis < ndim and 1 <= count <= TC_MAX_PLAIN_OPERANDS
-            and cnp.PyArray_IS_C_CONTIGUOUS(array) and array.shape[axis] % count == 0):
-        return None
-    for d in range(ndim):
-        shape[d] = array.shape[d] // count if d == axis else array.shape[d]
-        if d < axis:
-            rows *= shape[d]
-        else:
-            width *= shape[d]
-    if not 0 < rows * width * count <= SMALL_BYTES:
-        return None
-    cdef cnp.dtype dtype = array.descr
-    cdef char *data = array.data
-    step = (rows * width + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES
-    cdef Block block = allocator_for(None).block(count * step)
-    for p in range(count):
-        starts[p] = block.data + p * step
-    tc_split_plain(data, rows, count, width, starts)
-    return [view_of(block, starts[p], dtype, ndim, shape, NULL, True) for p in range(count)]
+cdef list views_of(Grid grid, cnp.ndarray whole):
+    cdef Py_ssize_t k, part, offset
+    cdef list views = []
+    for part in range(grid.num_parts):
+        offset = 0
+        for k in range(grid.axes.shape[0]):
+            offset += grid.corners[part, k] * whole.strides[grid.axes[k]]
+        views.append(view_of(whole, whole.data + offset, whole.descr, whole.ndim,
+                             grid.parts.shape_at(part), whole.strides,
+                             cnp.PyArray_ISWRITEABLE(whole)))
+    return views
 
 
 def partition(x, num_splits, axis, uneven, copy, list placements, out, memory_bytes=None):
     """`memory_bytes` is a function that gives the most that padded parts may take."""
-    cdef cnp.ndarray array = as_array(x, "x"), part
-    cdef list parts = None
-    if not isinstance(uneven, str) or uneven not in ("error", "balanced", "pad"):
-        raise InvalidArgumentError(f"uneven must be 'error', 'balanced' or 'pad', got {uneven!r}")
-    if copy is not True and not isinstance(copy, (bool, np.bool_)):
-        raise InvalidArgumentError(f"copy must be True or False, got {copy!r}")
-    if copy and out is None and placements is None and type(num_splits) is type(axis) is int:
-        parts = split_small(array, as_integer(num_splits, "num_splits"), as_integer(axis, "axis"))
-    if parts is not None:
-        return parts
-    cdef Grid grid = Grid.__new__(Grid)
-    cdef cnp.npy_intp shape[TC_MAX_DIMS]
-    cdef Py_ssize_t k, p, offset
-    parts = []
-    grid.parse(num_splits, axis, array.ndim)
-    cdef bint pad = uneven == "pad"
-    for k in range(grid.num_axes):
-        if array.shape[grid.axes[k]] % grid.num_splits[k] == 0:
-            continue
-        if uneven == "error":
-            raise InvalidArgumentError(
-                f"axis {grid.axes[k]} has length {array.shape[grid.axes[k]]}, which is not "
-                f"divisible by num_splits={grid.num_splits[k]}; pass uneven='balanced' or 'pad'")
-        if pad and not copy:
-            raise InvalidArgumentError("padded parts cannot be views; pass copy=True")
+    if copy is not True and not _checks.flag(copy, "copy"):
+        x = as_array(x, "x").view()  # which no other thread can reshape
+    cdef Leaves whole = read_array(x, "x")
+    cdef Grid grid = cutting_plan(whole.layout, num_splits, axis, uneven)
+    if grid.is_padded and not copy:
+        raise InvalidArgumentError("padded parts cannot be views; pass copy=True")
     if placements is not None and len(placements) != grid.num_parts:
         raise InvalidArgumentError(
             f"devices: expected {grid.num_parts}, one for each part, got {len(placements)}")
@@ -203,129 +115,82 @@ def partition(x, num_splits, axis, uneven, copy, list placements, out, memory_by
         raise InvalidArgumentError(
             "copy=False, devices= and out= each say where the parts are; pass only one")
     if not copy:
-        for p in range(grid.num_parts):
-            offset = grid.part_shape(array, p, False, shape)
-            parts.append(view_of(array, array.data + offset, array.descr, array.ndim, shape,
-                                 array.strides, cnp.PyArray_ISWRITEABLE(array)))
-        return parts
-
-    cdef Table whole = new_table(1), table = new_table(grid.num_parts)
-    cdef Allocator allocator = allocator_for(None)
-    cdef list targets = None if out is None else output_list(out, grid.num_parts)
-    if pad and out is None:
-        grid.part_shape(array, 0, True, shape)
-        check_room(array, shape, grid.num_parts, memory_bytes)
-    whole.add(array)
-    for p in range(grid.num_parts):
-        grid.part_shape(array, p, pad, shape)
-        if targets is not None:
-            part = output(targets[p], array, shape, p)
-        else:
-            if placements is not None:
-                allocator = allocator_for(placements[p])
-            part = allocator.new(array.descr, array.ndim, shape, NULL)
-            parts.append(part)
-        table.add(part)
-    if targets is not None:
-        refuse_overlap(table, whole)
-    grid.run(whole, table, True)
-    return parts if out is None else out
+        return views_of(grid, x)
+    cdef Leaves parts = (new_parts(grid, placements, memory_bytes) if out is None else
+                         given_parts(grid, whole, out))
+    run(grid, whole, parts, True)
+    return parts.values if out is None else out
 
 
-def replicate(cnp.ndarray array not None, Py_ssize_t count, out, memory_bytes=None):
+def replicate(array, count, out, memory_bytes=None):
     """`count` copies."""
-    if not 1 <= count <= MAX_PARTS:
-        raise InvalidArgumentError(f"num_splits must be from 1 to {MAX_PARTS}, got {count}")
-    if out is None:
-        check_room(array, array.shape, count, memory_bytes)
-    cdef Table sources = new_table(count), targets = new_table(count)
-    cdef Allocator allocator = allocator_for(None)
-    cdef Py_ssize_t p
-    cdef list parts = [] if out is None else output_list(out, count)
-    for p in range(count):
-        if out is None:
-            parts.append(allocator.new(array.descr, array.ndim, array.shape, NULL))
-        targets.add(output(parts[p], array, array.shape, p))
-        sources.add(read(array))
-    if out is not None:
-        refuse_overlap(targets, sources)
-    copy_table(targets, sources, 0, 0)
-    return parts
+    cdef Leaves whole = read_array(array, "inputs")
+    cdef Grid grid = copying_plan(whole.layout, count)
+    cdef Leaves sources = places_in(whole, grid.parts)
+    cdef Leaves parts = (new_parts(grid, None, memory_bytes) if out is None else
+                         given_parts(grid, whole, out))
+    cdef Py_ssize_t part
+    for part in range(grid.num_parts):
+        sources.sites[part] = whole.sites[0]
+    transfer(grid.parts, parts, sources)
+    return parts.values
 
 
-cdef int joined_shape(Grid grid, list parts, cnp.npy_intp *shape, label) except -1:
-    """Check that the parts form a grid, and write the shape of the whole."""
-    cdef cnp.ndarray first = parts[0], leader
-    cdef Py_ssize_t k, p, step
-    cdef cnp.npy_intp expected[TC_MAX_DIMS]
-    cdef int axis
-    for axis in range(first.ndim):
-        shape[axis] = expected[axis] = first.shape[axis]
-    for p in range(1, grid.num_parts):
-        step = 1
-        for k in reversed(range(grid.num_axes)):
-            axis = grid.axes[k]
-            leader = parts[p // step % <Py_ssize_t>grid.num_splits[k] * step]
-            if leader.ndim == first.ndim:
-                expected[axis] = leader.shape[axis]
-            if p % step == 0 and p // step < <Py_ssize_t>grid.num_splits[k]:
-                if expected[axis] > PY_SSIZE_T_MAX - shape[axis]:
-                    raise InvalidArgumentError("the parts are too large for one array")
-                shape[axis] += expected[axis]
-            step *= grid.num_splits[k]
-        try:
-            check_fit(parts[p], first.descr, first.ndim, expected)
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"{label.format(p)}: {error}") from None
+cdef Leaves in_one_dtype(Leaves parts, label):
+    """Empty parts take the others' dtype, and strings the width of the widest."""
+    cdef Layout layout = parts.layout
+    cdef Py_ssize_t part
+    filled = [part for part in range(layout.count) if 0 not in layout.shape(part)] or [0]
+    dtypes = [layout.dtype_at(part) for part in filled]
+    is_text = dtypes[0].kind in "SU" and all([each.kind == dtypes[0].kind for each in dtypes])
+    dtype = max(dtypes, key=lambda each: each.itemsize) if is_text else dtypes[0]
+    values = list(parts.values)
+    for part in range(layout.count):
+        if 0 in layout.shape(part):
+            values[part] = np.empty(layout.shape(part), dtype)
+        elif is_text and not same_values(layout.dtype_at(part), dtype):
+            values[part] = parts.array(part).astype(dtype)
+    return read_list(values, label)
+
+
+cdef int compare_meanings(Grid grid, Leaves parts, Leaves whole, label) except -1:
+    """Refuse parts whose labels or units disagree, with each other or with those of `out`."""
+    cdef Py_ssize_t part, count = parts.layout.count
+    found = parts.meanings()
+    given = whole.meanings() if whole is not None else {}
+    if found:
+        # An empty tower may give a bare array.
+        known = [part for part in range(count)
+                 if part in found or 0 not in parts.layout.shape(part)]
+        names = [label.format(part) for part in known] + ["out"]
+        compare([found.get(part) for part in known] + list(given.values()), names.__getitem__,
+                joined_axes=tuple(grid.axes))
     return 0
 
 
-cdef int trim(Grid grid, cnp.npy_intp *joined, int ndim, shape) except -1:
-    wanted = [as_integer(length, "shape") for length in as_tuple(shape)]
-    whole = tuple([joined[d] for d in range(ndim)])
-    cut = [grid.axes[k] for k in range(grid.num_axes)]
-    if len(wanted) != ndim or not all([
-        0 <= wanted[d] <= whole[d] if d in cut else wanted[d] == whole[d] for d in range(ndim)
-    ]):
-        raise InvalidArgumentError(
-            f"shape: expected {whole}, or less along the axes {cut}, got {tuple(wanted)}")
-    for d in range(ndim):
-        joined[d] = wanted[d]
-    return 0
-
-
-def unpartition(list parts not None, axis, num_splits, shape, out, placement=None,
+def unpartition(list values not None, axis, num_splits, shape, out, placement=None,
                 label="parts[{}]"):
-    """`parts` is a list that this call may change."""
-    cdef Grid grid = Grid.__new__(Grid)
-    cdef cnp.npy_intp joined[TC_MAX_DIMS]
-    cdef Py_ssize_t p
-    cdef Table whole = new_table(1), table = new_table(len(parts))
-    if not parts:
+    """`values` is a list that the caller gives up. `label` has a field for a part's number."""
+    cdef Py_ssize_t part
+    if not values:
         raise InvalidArgumentError("parts: expected at least one array, got none")
-    for p in range(len(parts)):
-        try:
-            parts[p] = read(parts[p])
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"{label.format(p)}: {error}") from error.__cause__
-        table.add(parts[p])
-    cdef cnp.ndarray first = parts[0], result
-    if num_splits is None and len(as_tuple(axis)) != 1:
-        raise InvalidArgumentError(f"a grid over the axes {axis} needs num_splits")
-    grid.parse(len(parts) if num_splits is None else num_splits, axis, first.ndim)
-    if grid.num_parts != len(parts):
-        raise InvalidArgumentError(
-            f"parts: expected {grid.num_parts} for num_splits={num_splits}, got {len(parts)}")
-    joined_shape(grid, parts, joined, label)
-    if shape is not None:
-        trim(grid, joined, first.ndim, shape)
+    cdef Leaves given = read_list(values, label), whole = None
+    for part in range(len(values)):
+        if given.layout.kind_at(part) != DENSE:
+            as_array(values[part], label.format(part))  # which says what is wrong
+    cdef Leaves parts = in_one_dtype(given, label) if len(given.layout.dtypes) > 1 else given
+    cdef Grid grid = joining_plan(parts.layout, num_splits, axis, shape, label)
+    cdef OverlapSearch search = overlap_search(grid)
+    if out is not None:
+        whole = read_list([out], "out")
+        whole.check_writable("out")
+        whole.check_fit(grid.whole, "out")
+        search.add(whole, True, "out", 0)
+        search.add(given, False, label, 0)
+        search.run()
+    if given.converted is not None:
+        compare_meanings(grid, given, whole, label)
     if out is None:
-        result = allocator_for(placement).new(first.descr, first.ndim, joined, NULL)
-    else:
-        result = output(out, first, joined, None)
-    whole.add(result)
-    found = None if out is None else find_overlap(whole, table, NULL, 0, 0)
-    if found is not None:
-        raise InvalidArgumentError(f"out overlaps {label.format(found[1] - 1)}")
-    grid.run(whole, table, False)
-    return result if out is None else out
+        whole = allocate(grid.whole, placement)
+    run(grid, whole, parts, False)
+    return whole.values[0]

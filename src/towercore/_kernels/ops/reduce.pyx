@@ -1,197 +1,275 @@
-"""Reductions over trees: the entry points, and the short way for plain arrays."""
+"""Reductions over trees."""
 
 cimport cython
 cimport numpy as cnp
-from cpython.bytes cimport PyBytes_AS_STRING
-from cpython.object cimport PyObject
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.math cimport fabs, floor, isfinite
 
-from towercore cimport tc_dtype, tc_op, tc_reduction, tc_status, tc_team
-from towercore._kernels.arrays.convert cimport GIL_BYTES, Table, check_status, new_table, read, writable
-from towercore._kernels.library cimport tc_current_team
-from towercore._kernels.arrays.memory cimport Allocator
-from towercore._kernels.ops.operands cimport Operands, check_op, code_of
-from towercore._kernels.ops.plain cimport (
-    TC_MAX_PLAIN_OPERANDS, cleared_twin, item_at, new_words, plain_data, remember_cleared,
-    tc_leaves_apart, tc_reduce_plain, tc_word
-)
-from towercore._kernels.ops.reduce_general cimport execute, run_general
-from towercore._kernels.ops.survey cimport Extent, Survey, next_extent
-from towercore._kernels.arrays.trees cimport walk_tree
+from towercore cimport TC_MAX_INPUTS, TC_MEAN, TC_SUM, tc_op, tc_status, tc_team
+from towercore._kernels.arrays.convert cimport GIL_BYTES, check_status
+from towercore._kernels.arrays.dtypes cimport code_of
+from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE, Layout
+from towercore._kernels.arrays.leaves cimport Leaves, read, read_list
+from towercore._kernels.arrays.overlap cimport OverlapSearch, overlap_search
+from towercore._kernels.arrays.results cimport allocate
+from towercore._kernels.library cimport tc_current_team, tc_layout, tc_site
+from towercore._kernels.ops.copy cimport put_leaf
+from towercore._kernels.ops.reduce_plan cimport ReducePlan, reduce_plan
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 
+import numpy as np
+
+from towercore import _checks
+from towercore._kernels.arrays.meaning import compare
+from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays.sparse import IndexedSlices, densify
+from towercore._kernels.ops.reduce_plan import OPS
 from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
 
-# The placements of results that stay on the calling thread's node, by their number.
-cdef list HERE = [[None] * count for count in range(9)]
+
+cdef extern from "drivers/reduce.h" nogil:
+    ctypedef struct tc_tree_reduction:
+        tc_op op
+        const double *weights
+        double divisor
+        const tc_layout *layout
+        const ptrdiff_t *input_dtypes
+        const ptrdiff_t *output_dtypes
+        size_t num_inputs, num_outputs
+        const tc_site *const *sites
+
+    tc_status tc_reduce_trees(const tc_team *, const tc_tree_reduction *)
+
+cdef dict OP_CODES = {name: code for code, name in enumerate(OPS)}
+cdef dict LABELS = {noun: (f"{noun} {{n}}{{at}}", f"the out of {noun} {{n}}{{at}}")
+                    for noun in ("input", "tower", "rank")}
+
+
+cdef tc_op op_code(op) except *:
+    code = OP_CODES.get(op) if type(op) is str else None
+    return <tc_op><int>(OP_CODES[_checks.one_of(op, OPS, "op")] if code is None else code)
+
+
+cdef int execute(const tc_tree_reduction *r) except -1:
+    cdef tc_team team = tc_current_team()
+    cdef tc_status status
+    if not r.layout.count or <size_t>r.layout.ends[r.layout.count - 1] < GIL_BYTES // r.num_inputs:
+        status = tc_reduce_trees(&team, r)
+    else:
+        with nogil:
+            status = tc_reduce_trees(&team, r)
+    return check_status(status)
+
+
+cdef int reduce_leaves(tc_op op, const double *weights, double divisor, Layout layout, list inputs,
+                       list outputs) except -1:
+    """Reduce the leaves that are dense in `layout`, which is that of the inputs."""
+    cdef Py_ssize_t i, n = len(inputs), m = len(outputs)
+    cdef Layout result = (<Leaves>outputs[0]).layout
+    cdef const tc_site **sites = <const tc_site **>PyMem_Malloc((n + m) * sizeof(void *))
+    if sites == NULL:
+        raise MemoryError()
+    for i in range(n + m):
+        sites[i] = (<Leaves>(inputs[i] if i < n else outputs[i - n])).sites
+    cdef tc_tree_reduction r = tc_tree_reduction(op, weights, divisor, &layout.tables,
+                                                 &layout.codes[0], &result.codes[0], n, m, sites)
+    try:
+        return execute(&r)
+    finally:
+        PyMem_Free(sites)
 
 
 @cython.final
 @cython.no_gc
-cdef class Reduction(Operands):
-    """One reduction. Call `run` once.
+cdef class Reduction:
+    """One reduction: `run` it, or else `read_inputs` and `write` the result.
 
-    Input i is called `label` and `first + i` in messages, and a disagreement among the inputs
-    raises `mismatch`. A `partial` reduction is the first stage of a longer one: it keeps half types
-    in float32 and does not divide a mean.
+    Messages call input i `noun` and `first + i`, and inputs that do not fit each other raise
+    `mismatch`. If it `is_first_stage` of a longer one, it does not divide a mean.
     """
 
-    def __init__(self, op, weights, Py_ssize_t num_inputs, *, label="input", Py_ssize_t first=0,
-                 mismatch=InvalidArgumentError, bint partial=False):
-        self.set_up(op, weights, num_inputs, label, first, mismatch, partial)
+    cdef tc_op op
+    cdef Py_ssize_t num_inputs, first
+    cdef str noun
+    cdef object mismatch
+    cdef bint is_first_stage, has_whole_weights
+    cdef readonly list weights, inputs
+    cdef readonly ReducePlan plan
+    cdef double[::1] factors  # the weights
+    cdef tuple counted
+    cdef list trees
 
-    cdef list leaves_of(self, tree, Py_ssize_t i, bint is_out):
-        if is_out:
-            return self.structure.flatten(tree, self.output_name(i), InvalidArgumentError, True)
-        return self.structure.flatten(tree, self.input_name(i), self.mismatch)
+    def __init__(self, op, weights, Py_ssize_t num_inputs, *, str noun="input", Py_ssize_t first=0,
+                 mismatch=InvalidArgumentError, bint is_first_stage=False):
+        self.first, self.is_first_stage = first, is_first_stage
+        self.set_up(op, weights, num_inputs, noun, mismatch)
 
-    cpdef list run(self, list trees, list placements, list outs=None):
-        """Returns a tree for each of `placements`: `outs`, or else new ones there."""
-        cdef Py_ssize_t i, n = self.r.num_inputs, m = len(placements)
-        cdef list leaves = []
-        if self.structure is not None or len(trees) != n or (outs is not None and len(outs) != m):
-            raise AssertionError("a Reduction runs once, on the inputs that it was made for")
-        self.r.num_outputs, self.placements = m, placements
-        self.structure = walk_tree(trees[0], leaves, False)
-        self.columns = [leaves] * n
-        for i in range(1, n):
-            self.columns[i] = self.leaves_of(trees[i], i, False)
-        if outs is None:
-            self.make_room()
-        elif outs is trees:
-            self.targets = self.columns
+    cdef int set_up(self, op, weights, Py_ssize_t num_inputs, str noun, mismatch) except -1:
+        self.op, self.num_inputs, self.noun, self.mismatch = op_code(op), num_inputs, noun, mismatch
+        if not 1 <= num_inputs <= TC_MAX_INPUTS:
+            raise InvalidArgumentError(f"expected 1 to {TC_MAX_INPUTS} inputs, got {num_inputs}")
+        self.has_whole_weights = True
+        return 0 if weights is None else self.read_weights(weights)
+
+    cdef int read_weights(self, weights) except -1:
+        cdef double total = 0, weight
+        cdef Py_ssize_t i
+        if self.op > TC_MEAN:
+            raise InvalidArgumentError(f"only a sum or a mean takes weights, not {OPS[self.op]!r}")
+        # These can be iterated too, but would give keys, bytes, or numbers in no order.
+        cdef bint misleads = (not isinstance(weights, (list, tuple))
+                              and isinstance(weights, (Mapping, Set, bytes, bytearray)))
+        try:
+            listed = None if misleads else list(weights)
+        except TypeError:
+            listed = None
+        if listed is None or len(listed) != self.num_inputs:
+            raise InvalidArgumentError(f"weights: expected {self.num_inputs} numbers, "
+                                       f"one for each {self.noun}, got {weights!r}")
+        self.weights = [_checks.weight(value, f"the weight of {self.noun} {self.first + i}")
+                        for i, value in enumerate(listed)]
+        self.factors = np.array(self.weights)
+        if 0 in self.weights:
+            self.counted = tuple(map(bool, self.weights))
+        for i in range(self.num_inputs):
+            weight = self.factors[i]
+            total += weight
+            self.has_whole_weights &= weight == floor(weight) and fabs(weight) <= 2.0 ** 53
+        if self.op == TC_MEAN and not self.is_first_stage and (total == 0 or not isfinite(total)):
+            raise InvalidArgumentError(
+                f"the weights of a mean must not be all 0 or sum to {total:g}, got {listed}")
+        return 0
+
+    def name(self, Py_ssize_t i, Py_ssize_t leaf):
+        return (<Leaves>self.inputs[0]).name(LABELS[self.noun][0], self.first + i, leaf)
+
+    cdef str out_label(self, list outs):
+        return "out{at}" if len(outs) == 1 else LABELS[self.noun][1]
+
+    cpdef int read_inputs(self, list trees) except -1:
+        """Each tree may be `Leaves` that were read from it."""
+        cdef Leaves leaves
+        cdef Layout like = None
+        cdef list layouts = []
+        cdef Py_ssize_t i
+        if len(trees) != self.num_inputs:
+            raise AssertionError("the reduction was made for another number of inputs")
+        label = LABELS[self.noun][0]
+        self.trees, self.inputs = trees, []
+        for i in range(self.num_inputs):
+            leaves = read(trees[i], label, self.first + i, like, self.mismatch)
+            like = leaves.layout if like is None else like
+            self.inputs.append(leaves)
+            layouts.append(leaves.layout)
+        self.plan = reduce_plan(self.op, layouts, self.counted, self.name, self.mismatch)
+        if self.op == TC_SUM and not self.has_whole_weights and self.plan.first_integer >= 0:
+            raise InvalidArgumentError(
+                f"{self.name(0, self.plan.first_integer)}: a sum keeps its dtype, "
+                f"{self.plan.result.dtype_at(self.plan.first_integer)}, "
+                "so its weights must be whole numbers up to 2**53")
+        return 0
+
+    cpdef list read_outs(self, list outs):
+        """An `out` that is its input is not read again."""
+        cdef Py_ssize_t i
+        label = self.out_label(outs)
+        return [self.inputs[i] if i < self.num_inputs and outs[i] is self.trees[i] else
+                read(outs[i], label, self.first + i, self.plan.result, None, True)
+                for i in range(len(outs))]
+
+    cpdef dict meanings(self, list outputs):
+        """For each leaf that has labels or units anywhere, those of each input that counts and of
+        each output that has any, by name."""
+        cdef Leaves leaves
+        cdef dict found = {}
+        for leaves in self.inputs:
+            if leaves.converted is not None:
+                break
         else:
-            self.targets = [
-                self.columns[i] if i < n and outs[i] is trees[i] else
-                self.leaves_of(outs[i], i, True) for i in range(m)
-            ]
-        cdef bytes table = self.plain_table()
-        if table is None or not self.run_plain(table, outs is not None):
-            run_general(self)
-            remember_cleared(table)
+            return found
+        known = [leaves.meanings() for leaves in self.inputs]
+        for leaf in sorted(set().union(*known)):
+            found[leaf] = {
+                self.name(i, leaf): known[i].get(leaf) for i in range(self.num_inputs)
+                if (self.counted is None or self.counted[i])
+                and (<Leaves>self.inputs[i]).layout.kind_at(leaf) != ABSENT}
+        for i, leaves in enumerate(outputs or ()):
+            for leaf, meaning in (() if leaves in self.inputs else leaves.meanings().items()):
+                if leaf in found:
+                    name = leaves.name(self.out_label(outputs), self.first + i, leaf)
+                    found[leaf][name] = meaning
+        return found
+
+    cpdef int write(self, list outputs) except -1:
+        """Reduce the leaves that are dense in all inputs into outputs that have been checked."""
+        return reduce_leaves(self.op, NULL if self.weights is None else &self.factors[0],
+                             self.is_first_stage, self.plan.common, self.inputs, outputs)
+
+    cpdef int check_outputs(self, list outputs) except -1:
+        """An input that is also an output of its leaf is read before it is written."""
+        cdef OverlapSearch search = overlap_search(self.plan, True)
+        cdef Leaves leaves
+        cdef Py_ssize_t i
+        label = self.out_label(outputs)
+        for i, leaves in enumerate(outputs):
+            leaves.check_writable(label, self.first + i)
+            leaves.check_fit(self.plan.result, label, self.first + i)
+            search.add(leaves, True, label, self.first + i)
+        label = LABELS[self.noun][0]
+        for i, leaves in enumerate(self.inputs):
+            search.add(leaves, False, label, self.first + i, outputs[min(i, len(outputs) - 1)])
+        return search.run()
+
+    cdef reduce_sparse(self, Py_ssize_t leaf):
+        """The result for a leaf that is sparse in some input."""
+        cdef Leaves leaves
+        values = []
+        for i, leaves in enumerate(self.inputs):
+            kind = leaves.layout.kind_at(leaf)
+            values.append(leaves.array(leaf) if kind == DENSE else leaves.values[leaf])
+            try:
+                if kind == SPARSE:
+                    values[i]._check()
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"{self.name(i, leaf)}: {error}") from None
+        values, rows = densify(values, self.plan.common.dtype_at(leaf), self.counted)
+        inputs = [read_list([value], "a stand-in") for value in values]
+        cdef Leaves model = inputs[[value is None for value in values].index(False)]
+        total = empty(model.layout.shape(0), self.plan.result.dtype_at(leaf))
+        reduce_leaves(self.op, NULL if self.weights is None else &self.factors[0], 0, model.layout,
+                      inputs, [read_list([total], "the total")])
+        shape = self.plan.result.shape(leaf)
+        return total if rows is None else IndexedSlices._of(rows, total, shape)
+
+    cpdef list run(self, list trees, placements, list outs=None):
+        """Returns a tree for each of `placements`: `outs`, or else new ones there."""
+        cdef list outputs = None
+        cdef Leaves leaves
+        self.read_inputs(trees)
+        if outs is not None:
+            outputs = self.read_outs(outs)
+            self.check_outputs(outputs)
+        compare_meanings(OPS[self.op], self.meanings(outputs))
+        totals = [self.reduce_sparse(leaf) for leaf in self.plan.sparse]
+        if outs is None:
+            outputs = [allocate(self.plan.result, each, self.inputs) for each in placements]
+        self.write(outputs)
+        for i, leaf in enumerate(self.plan.sparse):
+            for leaves, placement in zip(outputs, placements):
+                put_leaf(leaves, leaf, totals[i], placement)
         if outs is not None:
             return outs
-        return [self.structure.rebuild(leaves) for leaves in self.results]
+        return [self.plan.result.structure.rebuild(leaves.values) for leaves in outputs]
 
-    def run_surveyed(self, list inputs not None, list outputs not None):
-        """Like `run` with `outs`, for their surveys. False, with nothing done, unless all match."""
-        cdef Py_ssize_t i, leaf, n = self.r.num_inputs, m = len(outputs)
-        cdef list surveys = inputs + outputs
-        if len(inputs) != n or not m or n + m > TC_MAX_PLAIN_OPERANDS or None in surveys:
-            return False
-        cdef Survey other, model = surveys[0]
-        cdef char **columns[TC_MAX_PLAIN_OPERANDS]
-        for i, other in enumerate(surveys):
-            if (other.layout != model.layout or not model.structure.same(other.structure)
-                    or i >= n and not other.is_writable):
-                return False
-            columns[i] = other.data
-        self.structure, self.r.num_outputs = model.structure, m
-        cdef bytes table = self.new_plain_table()
-        cdef tc_word *at = <tc_word *><char *>table + 2
-        cdef const Extent *extent = <const Extent *><char *>model.layout
-        cdef int type_number = -1
-        cdef size_t code = 0
-        for leaf in range(model.structure.num_leaves):
-            if extent.type_number != type_number:
-                type_number = extent.type_number
-                if not self.keeps_dtype(cnp.PyArray_DescrFromType(type_number)):
-                    return False
-                code = self.code
-            at[0].number, at[1].number = extent.end, code
-            for i in range(n + m):
-                at[2 + i].data = columns[i][leaf]
-            at, extent = at + 2 + n + m, next_extent(extent)
-        return self.run_plain(table, True)
 
-    cdef bint keeps_dtype(self, cnp.dtype dtype) except -1:
-        try:
-            self.adopt_dtype(dtype)
-        except InvalidArgumentError:
-            return False
-        return self.result_dtype is self.dtype
-
-    cdef bytes new_plain_table(self):
-        """The two counts, and then room for `tc_reduce_plain`'s leaves."""
-        cdef size_t n = self.r.num_inputs, m = self.r.num_outputs
-        cdef bytes table = new_words(
-            (2 + self.structure.num_leaves * (2 + n + m)) * sizeof(tc_word))
-        cdef tc_word *counts = <tc_word *><char *>table
-        counts[0].number, counts[1].number = n, m
-        return table
-
-    cdef bytes plain_table(self):
-        """None unless all leaves are plain."""
-        cdef Py_ssize_t i, leaf, n = self.r.num_inputs, m = self.r.num_outputs
-        cdef Py_ssize_t count = self.structure.num_leaves
-        if n + m > TC_MAX_PLAIN_OPERANDS:
-            return None
-        cdef bytes table = self.new_plain_table()
-        cdef tc_word *at = <tc_word *><char *>table + 2
-        cdef PyObject *lists[TC_MAX_PLAIN_OPERANDS]
-        cdef PyObject *model
-        cdef void *dtype = NULL
-        cdef const cnp.npy_intp *shape
-        cdef char *data
-        cdef size_t nbytes, end = 0, itemsize = 0, code = 0
-        cdef int d, ndim, flags = cnp.NPY_ARRAY_C_CONTIGUOUS | cnp.NPY_ARRAY_ALIGNED
-        cdef bint fresh = self.targets is None
-        cdef bint in_place = not fresh and n == m
-        for i in range(n + m):
-            lists[i] = item_at(self.columns, i) if i < n else item_at(
-                self.results if fresh else self.targets, i - n)
-            in_place &= i < n or lists[i] == lists[i - n]
-        for leaf in range(count):
-            model = item_at(<list>lists[0], leaf)
-            if not cnp.PyArray_CheckExact(<object>model):
-                return None
-            if <void *>cnp.PyArray_DESCR(<cnp.ndarray>model) != dtype:
-                if not self.keeps_dtype((<cnp.ndarray>model).descr):
-                    return None
-                dtype, itemsize, code = <void *>self.dtype, self.dtype.itemsize, self.code
-            ndim, shape = cnp.PyArray_NDIM(<cnp.ndarray>model), cnp.PyArray_DIMS(<cnp.ndarray>model)
-            nbytes = itemsize
-            for d in range(ndim):
-                nbytes *= shape[d]
-            end += nbytes
-            at[0].number, at[1].number = end, code
-            for i in range(n if fresh or in_place else n + m):
-                data = plain_data(item_at(<list>lists[i], leaf), dtype, ndim, shape,
-                                  flags | (cnp.NPY_ARRAY_WRITEABLE if in_place or i >= n else 0))
-                if data == NULL:
-                    return None
-                at[2 + i].data = data
-                if in_place:
-                    at[2 + n + i].data = data
-            for i in range(m if fresh else 0):
-                result = (<Allocator>self.allocators[i]).new(self.dtype, ndim, shape, NULL)
-                (<list>lists[n + i])[leaf] = result
-                at[2 + n + i].data = result.data
-            at += 2 + n + m
-        return table
-
-    cdef bint run_plain(self, bytes table, bint may_overlap) except -1:
-        """False, with nothing done, if the general way has to look at an overlap."""
-        cdef tc_team team = tc_current_team()
-        cdef tc_reduction r = self.r
-        cdef bytes twin = cleared_twin(table) if may_overlap else table
-        cdef const tc_word *leaves = <const tc_word *>PyBytes_AS_STRING(twin or table) + 2
-        cdef size_t width = 2 + r.num_inputs + r.num_outputs
-        cdef tc_status status
-        r.num_leaves = self.structure.num_leaves
-        if twin is None:
-            if not tc_leaves_apart(&r, leaves):
-                return False
-            remember_cleared(table)
-        if not r.num_leaves or leaves[(r.num_leaves - 1) * width].number * r.num_inputs < GIL_BYTES:
-            status = tc_reduce_plain(&team, &r, leaves)
-        else:
-            with nogil:
-                status = tc_reduce_plain(&team, &r, leaves)
-        check_status(status)
-        return True
+cpdef int compare_meanings(op, dict meanings) except -1:
+    """Refuse labels or units that disagree, given what `Reduction.meanings` returns."""
+    for named in meanings.values():
+        compare(list(named.values()), list(named).__getitem__, product=op == "prod")
+    return 0
 
 
 cdef list as_list(trees, str name):
@@ -203,14 +281,13 @@ cdef list as_list(trees, str name):
 
 cdef Reduction reduction_of(list inputs, op, weights):
     cdef Reduction reduction = Reduction.__new__(Reduction)
-    reduction.set_up(op, weights, len(inputs), "input", 0, InvalidArgumentError, False)
+    reduction.set_up(op, weights, len(inputs), "input", InvalidArgumentError)
     return reduction
 
 
 def reduce_trees(trees, op, weights, out):
     cdef list inputs = as_list(trees, "trees")
-    cdef list outs = None if out is None else [out]
-    return reduction_of(inputs, op, weights).run(inputs, HERE[1], outs)[0]
+    return reduction_of(inputs, op, weights).run(inputs, (None,), None if out is None else [out])[0]
 
 
 def all_reduce_trees(trees, op, weights, out):
@@ -220,25 +297,43 @@ def all_reduce_trees(trees, op, weights, out):
     if outs is not None and len(outs) != len(inputs):
         raise InvalidArgumentError(
             f"out: expected {len(inputs)} trees, one for each input, got {len(outs)}")
-    cdef Py_ssize_t count = len(inputs)
-    outs = reduction.run(inputs, HERE[count] if count < len(HERE) else [None] * count, outs)
+    outs = reduction.run(inputs, [None] * len(inputs), outs)
     return out if isinstance(out, list) else outs
 
 
-def finish(op, list partials not None, double divisor, cnp.ndarray out not None):
-    """The last stage after partial reductions: combine, divide and round into `out`.
+def round_into(op, list outputs not None, Leaves source not None):
+    """The last stage of a reduction: copy its total to outputs that have been checked, and round
+    the leaves that are of a half type there."""
+    reduce_leaves(op_code(op), NULL, 1, source.layout, [source], outputs)
+
+
+def combine(op, cnp.dtype dtype not None, partials, double divisor,
+            unsigned char[::1] out not None):
+    """Reduce flat, aligned buffers of `dtype` into `out`, and divide a mean by `divisor`.
 
     A partial may be None, or `out` itself. Nothing else may overlap.
     """
-    cdef Table inputs = new_table(len(partials)), outputs = new_table(1)
-    cdef tc_dtype result_code = code_of(out.descr), code = result_code
-    cdef tc_reduction r = tc_reduction(<tc_op>check_op(op), 1, len(partials), 1, NULL, NULL,
-                                       &code, &result_code, NULL, divisor)
-    for partial in partials:
-        if partial is None:
-            inputs.add_absent()
-        else:
-            inputs.add(read(partial))
-            code = code_of(partial.dtype)
-    outputs.add(writable(out))
-    execute(&r, inputs, outputs)
+    cdef const unsigned char[::1] partial
+    cdef ptrdiff_t nbytes = out.shape[0], itemsize = dtype.itemsize, code = code_of(dtype)
+    cdef ptrdiff_t ndim = 1, shape_at = 0, length = nbytes // itemsize
+    cdef tc_layout layout = tc_layout(1, &nbytes, &itemsize, &ndim, &shape_at, &length)
+    cdef Py_ssize_t i, n = len(partials)
+    cdef tc_site *sites = <tc_site *>PyMem_Malloc((n + 1) * (sizeof(tc_site) + sizeof(void *)))
+    if sites == NULL:
+        raise MemoryError()
+    cdef const tc_site **trees = <const tc_site **>(sites + n + 1)
+    cdef tc_tree_reduction r = tc_tree_reduction(TC_SUM, NULL, divisor, &layout, &code, &code, n, 1,
+                                                 trees)
+    try:
+        r.op = op_code(op)
+        for i in range(n + 1 if nbytes else 0):
+            partial = partials[i] if i < n else out
+            if partial is not None and partial.shape[0] != nbytes:
+                raise ValueError("expected buffers of one size")
+            trees[i], sites[i].data, sites[i].steps = sites + i, NULL, NULL
+            if partial is not None:
+                sites[i].data = <char *>&partial[0]
+        if nbytes:
+            execute(&r)
+    finally:
+        PyMem_Free(sites)

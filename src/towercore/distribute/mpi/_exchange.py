@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.ops.plain import address_of, copy_past_cache
-from towercore._kernels.ops.reduce import finish
+from towercore._kernels.arrays.memory import address_of
+from towercore._kernels.ops.copy import copy_past_cache
+from towercore._kernels.ops.reduce import combine
 from towercore.distribute.mpi._channel import Channel
 from towercore.distribute.mpi._library import library
 
@@ -51,7 +52,7 @@ class _Scratch:
         self._channel, self._used = channel, 0
 
     def beside(self, like: NDArray[Any], distance: int) -> NDArray[Any]:
-        """An array like this one, which starts about `distance` bytes further into its page."""
+        """As many bytes as `like`, which start about `distance` further into their page."""
         scratch, nbytes = self._channel.scratch, like.nbytes
         if self._used + nbytes + _PAGE_BYTES > scratch.size:  # earlier pieces keep the old one
             scratch = np.empty(2 * (self._used + nbytes + _PAGE_BYTES), _BYTE)
@@ -59,7 +60,7 @@ class _Scratch:
         place = address_of(like) // 16 * 16 + distance
         start = self._used + (place - address_of(scratch) - self._used) % _PAGE_BYTES
         self._used = start + nbytes
-        return np.ndarray(like.shape, like.dtype, scratch, start)
+        return scratch[start : start + nbytes]
 
 
 def exchange(
@@ -87,7 +88,7 @@ def exchange(
                     # host Linux may do the copy, which on Zen 3 is four times slower if the target
                     # is a few bytes further on.
                     arrival = partials[peer] = scratch.beside(own, _PAGE_BYTES // 2)
-                    requests.append(receive([arrival.view(_BYTE), byte], peer, _TO_ADD))
+                    requests.append(receive([arrival, byte], peer, _TO_ADD))
             if takes_part[rank]:
                 partials[rank] = own
                 if whole and own.nbytes >= _STAGED_BYTES:
@@ -96,22 +97,24 @@ def exchange(
                     sources = [scratch.beside(own, 0)] * size
                     copy_past_cache(sources[0], own)
                 for peer in peers:
-                    requests.append(send([sources[peer].view(_BYTE), byte], peer, _TO_ADD))
-            sums.append((partials, targets))
+                    requests.append(send([sources[peer], byte], peer, _TO_ADD))
+            sums.append((partials, targets, source.dtype))
         channel.wait(requests)
 
         requests = []
-        for partials, targets in sums:
-            finish(op, partials, divisor, targets[rank])
+        for partials, targets, dtype in sums:
+            combine(op, dtype, partials, divisor, targets[rank])
             for peer in () if whole else peers:
-                requests.append(receive([targets[peer].view(_BYTE), byte], peer, _ADDED))
-                requests.append(send([targets[rank].view(_BYTE), byte], peer, _ADDED))
+                requests.append(receive([targets[peer], byte], peer, _ADDED))
+                requests.append(send([targets[rank], byte], peer, _ADDED))
     if requests:
         channel.wait(requests)
 
 
 def _slices(chunk: NDArray[Any], count: int, whole: bool) -> list[NDArray[Any]]:
+    """The bytes that each rank adds up."""
+    data = chunk.view(_BYTE)
     if whole:
-        return [chunk] * count
-    share = -(-chunk.size // count)
-    return [chunk[at * share : (at + 1) * share] for at in range(count)]
+        return [data] * count
+    share = -(-chunk.size // count) * chunk.itemsize
+    return [data[at * share : (at + 1) * share] for at in range(count)]

@@ -6,15 +6,15 @@ from time import perf_counter
 from typing import Any
 
 from towercore import _checks, tracing
+from towercore._kernels.arrays.leaves import read
 from towercore._kernels.arrays.trees import flatten
+from towercore._kernels.ops.copy import check_outputs
 from towercore._kernels.ops.pack import pack_tree, unpack_tree
 from towercore.distribute import _shards
 from towercore.distribute._context import _axis_text
 from towercore.distribute._mirrored import check_options
 from towercore.distribute.mpi._channel import Channel, channel_of
-from towercore.distribute.mpi._keys import with_plain_keys
 from towercore.distribute.mpi._reduction import RankReduction
-from towercore.distribute.mpi._signature import check_target
 from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
 
@@ -22,7 +22,7 @@ from towercore.packing import Packer
 def checked_timeout(channel: Channel, call: str, timeout: Any) -> float | None:
     """In seconds. If one rank's is refused, all ranks raise."""
     try:
-        return check_options(None, timeout)
+        return _checks.timeout(timeout)
     except InvalidArgumentError as error:
         with channel.turn(None):
             channel.fail(error, call)
@@ -47,12 +47,11 @@ def _span(channel: Channel, name: str) -> contextlib.AbstractContextManager[None
 
 
 def _check_out(tree: Any, out: Any) -> None:
-    """Refuse an `out` that could not receive `tree`, and leave its values as they are."""
-    leaves, structure = flatten(tree, True)
-    targets = structure.flatten(out, "out", lenient=True)
-    for index, (leaf, target) in enumerate(zip(leaves, targets, strict=True)):
-        check_target(leaf, target, structure.name("out", index))
-    unpack_tree(*pack_tree(out, None), out)  # finds what is read-only, or overlaps
+    """Refuse an `out` that could not receive `tree`."""
+    layout = read(tree, "tree{at}", open_sparse=True).layout
+    targets = read(out, "out{at}", like=layout, lenient=True)
+    check_outputs([targets], "out{at}")
+    targets.check_fit(layout, "out{at}")
 
 
 def all_reduce(
@@ -124,9 +123,7 @@ def broadcast(
     timeout = checked_timeout(channel, "broadcast", timeout)
     with channel.turn(timeout), _span(channel, "broadcast"):
         with channel.preparing("broadcast"):
-            root = _checks.integer(root, "root")
-            if not 0 <= root < channel.size:
-                raise InvalidArgumentError(f"root must be in [0, {channel.size - 1}], got {root}")
+            root = _checks.position(root, channel.size, "root")
         call = f"broadcast(root={root})"
         with channel.preparing(call):
             packed = pack_tree(tree, None) if channel.rank == root else None
@@ -163,6 +160,6 @@ def all_gather(tree: Any, axis: Any, *, comm: Any = None, timeout: float | None 
         with channel.preparing("all_gather"):
             structure = flatten(tree)[1]
             _shards._axes(axis, structure)
-            call = f"all_gather(axis={_axis_text(with_plain_keys(axis))})"
+            call = f"all_gather(axis={_axis_text(axis)})"
         joined = _shards.join(channel.gather(call, tree), axis, "rank")
         return structure.rebuild(flatten(joined)[0])  # in this rank's own containers

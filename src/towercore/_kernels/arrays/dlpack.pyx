@@ -1,0 +1,153 @@
+"""Reads tensors through DLPack, with the types that NumPy's own reader lacks."""
+
+from cpython.exc cimport PyErr_Clear
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+
+from towercore._kernels.arrays.memory cimport view_of
+
+import importlib
+import sys
+
+import numpy as np
+
+from towercore.errors import InvalidArgumentError
+
+cnp.import_array()
+
+
+cdef extern from "arrays/dlpack.h":
+    ctypedef struct tc_dl_tensor:
+        char *data
+        int32_t device_type, ndim
+        uint8_t type_code, type_bits
+        uint16_t type_lanes
+        const int64_t *shape
+        const int64_t *strides
+        uint64_t byte_offset
+
+    ctypedef struct tc_dl_versioned:
+        uint32_t major
+        uint64_t flags
+        tc_dl_tensor tensor
+
+    ctypedef struct tc_dl_table:
+        uint32_t major
+        const tc_dl_table *older
+        int (*describe)(void *, tc_dl_tensor *) noexcept
+
+cdef enum:
+    CPU = 1
+    COMPLEX = 5
+    READ_ONLY = 1
+    MAX_REMEMBERED = 256
+
+# By DLPack's type code and number of bits.
+DTYPE_NAMES = {
+    **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{(2, bits): f"float{bits}" for bits in (16, 32, 64)},
+    (4, 16): "bfloat16",
+    **{(COMPLEX, bits): f"complex{bits}" for bits in (64, 128)},
+    (6, 8): "bool",
+    **{(code, 8): f"float8_{name}" for code, name in enumerate(
+        "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu".split(), 7)},
+}
+
+cdef dict dtypes = {}
+cdef dict readers = {}
+
+
+cdef class Reader:
+    """How to read the instances of one class. `table` is NULL for one that is no tensor."""
+
+    cdef const tc_dl_table *table
+    cdef bint is_torch
+
+    def __cinit__(self, kind):
+        capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+        if not PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
+            return
+        self.table = <tc_dl_table *>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
+        while self.table != NULL and (self.table.major != 1 or self.table.describe == NULL):
+            self.table = self.table.older
+        self.is_torch = issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+cdef cnp.dtype dtype_of(const tc_dl_tensor *found):
+    cdef int code = found.type_code, bits = found.type_bits
+    key = code << 8 | bits if found.type_lanes == 1 else -1
+    dtype = dtypes.get(key)
+    if dtype is not None:
+        return <cnp.dtype>dtype
+    name = DTYPE_NAMES.get((code, bits)) if key >= 0 else None
+    if name is None:
+        raise InvalidArgumentError(f"NumPy has no dtype for DLPack's type {code} of {bits} bits")
+    try:
+        dtype = getattr(np if hasattr(np, name) else importlib.import_module("ml_dtypes"), name)
+    except (AttributeError, ImportError):
+        raise InvalidArgumentError(f"{name} needs the ml_dtypes package") from None
+    return dtypes.setdefault(key, np.dtype(dtype))
+
+
+cdef cnp.dtype translate(const tc_dl_tensor *found, Tensor *tensor):
+    """Fill in `tensor`, and return its dtype; or None if it has no memory to read."""
+    cdef int d
+    cdef cnp.npy_intp size = found.type_bits // 8, dense = size
+    if found.ndim > TC_MAX_DIMS:
+        return None
+    tensor.data, tensor.ndim = found.data + found.byte_offset, found.ndim
+    tensor.is_contiguous = True
+    for d in reversed(range(found.ndim)):
+        tensor.shape[d] = found.shape[d]
+        tensor.strides[d] = dense if found.strides == NULL else found.strides[d] * size
+        tensor.is_contiguous &= tensor.strides[d] == dense or found.shape[d] == 1
+        dense *= found.shape[d]
+    return None if dense and found.data == NULL else dtype_of(found)
+
+
+cdef cnp.dtype describe_tensor(value, Tensor *tensor):
+    """Describe a tensor through its class's C table, and return its dtype.
+
+    None means that `value` has no table, or is not simply its memory. The table does not show that
+    PyTorch wants a gradient, or has yet to negate or conjugate the values.
+    """
+    cdef tc_dl_tensor found
+    known = readers.get(type(value))
+    if known is None:
+        if len(readers) >= MAX_REMEMBERED:
+            readers.clear()
+        known = readers[type(value)] = Reader(type(value))
+    cdef Reader reader = <Reader>known
+    if reader.table == NULL or reader.is_torch and (value.requires_grad or value.is_neg()):
+        return None
+    if reader.table.describe(<void *>value, &found):
+        PyErr_Clear()
+        return None
+    if found.device_type != CPU:
+        return None
+    tensor.is_writable = reader.is_torch
+    dtype = translate(&found, tensor)
+    return None if reader.is_torch and found.type_code == COMPLEX and value.is_conj() else dtype
+
+
+def from_dlpack(value):
+    """A view of anything with `__dlpack__` whose memory is the host's."""
+    cdef const tc_dl_versioned *versioned = NULL
+    cdef Tensor tensor
+    try:
+        capsule = value.__dlpack__(max_version=(1, 1))
+    except TypeError:  # The producer is older than DLPack 1.
+        capsule = value.__dlpack__()
+    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        versioned = <tc_dl_versioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        if versioned.major != 1:
+            raise InvalidArgumentError(f"expected version 1 of DLPack, got {versioned.major}")
+        dtype = translate(&versioned.tensor, &tensor)
+    else:
+        dtype = translate(<tc_dl_tensor *>PyCapsule_GetPointer(capsule, "dltensor"), &tensor)
+    if dtype is None:
+        raise InvalidArgumentError(f"the {type(value).__name__} has no memory that can be read")
+    # The capsule stays unused, so it frees the tensor along with the last view.
+    return view_of(capsule, tensor.data, dtype, tensor.ndim, tensor.shape, tensor.strides,
+                   versioned != NULL and not versioned.flags & READ_ONLY)

@@ -1,0 +1,138 @@
+/* tc_pack, tc_unpack and tc_reduce check a caller's arrays, list them as leaves, and run those. */
+#include <stdlib.h>
+
+#include "reduce.h"
+#include "reduce_rules.h"
+#include "transfer.h"
+
+/* Lists `count` arrays, `step` apart, as leaves, with their sites in the first column. */
+static tc_status list_arrays(tc_listing *listing, const tc_array *arrays, size_t count, size_t step,
+                             size_t num_columns) {
+    size_t num_dims = 0, values;
+    tc_status status = TC_OK;
+    for (size_t i = 0; !status && i < count; i++)
+        if (!(status = tc_count(arrays + i * step, &values)))
+            num_dims += (size_t)arrays[i * step].ndim;
+    if (!status)
+        status = tc_open_listing(listing, count, num_dims, num_columns);
+    for (size_t i = 0; !status && i < count; i++)
+        if (!(status = tc_list_leaf(listing, arrays + i * step)))
+            tc_list_site(listing, 0, i, arrays + i * step);
+    return status;
+}
+
+/* Gives each value its buffer and its offset there. `used` has a zero for each buffer. */
+static tc_status assign_slots(size_t num_values, const tc_array *values, const size_t *given,
+                              size_t num_buffers, const tc_array *buffers, ptrdiff_t *buffer_of,
+                              ptrdiff_t *offsets, ptrdiff_t *used) {
+    for (size_t i = 0, count = 0; i < num_values; i++) {
+        const size_t b = given ? given[i] : 0;
+        if (b >= num_buffers)
+            return TC_INVALID_ARGUMENT;
+        tc_count(values + i, &count);
+        if (buffers[b].ndim != 1 || values[i].itemsize != buffers[b].itemsize ||
+            count > (size_t)(buffers[b].shape[0] - used[b]))
+            return TC_SHAPE_MISMATCH;
+        buffer_of[i] = (ptrdiff_t)b, offsets[i] = used[b];
+        used[b] += (ptrdiff_t)count;
+    }
+    for (size_t b = 0; b < num_buffers; b++)
+        if (buffers[b].ndim != 1 || used[b] != buffers[b].shape[0])
+            return TC_SHAPE_MISMATCH;
+    return TC_OK;
+}
+
+static tc_status move(const tc_team *team, size_t num_values, const tc_array *values,
+                      const size_t *buffer_of, size_t num_buffers, const tc_array *buffers,
+                      bool packing) {
+    if ((num_values && !values) || (num_buffers && !buffers))
+        return TC_INVALID_ARGUMENT;
+    if (num_values > PTRDIFF_MAX / 1024 || num_buffers > PTRDIFF_MAX / 1024)
+        return TC_TOO_LARGE;
+    tc_listing leaves = {0}, flat = {0};
+    ptrdiff_t *table = calloc(2 * num_values + num_buffers + 1, sizeof *table);
+    tc_status status = table ? list_arrays(&flat, buffers, num_buffers, 1, 1) : TC_NO_MEMORY;
+    if (!status && !(status = list_arrays(&leaves, values, num_values, 1, 2)) &&
+        !(status = assign_slots(num_values, values, buffer_of, num_buffers, buffers, table,
+                                table + num_values, table + 2 * num_values))) {
+        tc_find_slots(&leaves.layout, table, table + num_values, flat.sites, tc_column(&leaves, 1));
+        tc_transfer(team, &leaves.layout, tc_column(&leaves, packing),
+                    tc_column(&leaves, !packing));
+    }
+    free(table);
+    free(leaves.numbers);
+    free(flat.numbers);
+    return status;
+}
+
+tc_status tc_pack(const tc_team *team, size_t num_values, const tc_array *values,
+                  const size_t *buffer_of, size_t num_buffers, const tc_array *buffers) {
+    return move(team, num_values, values, buffer_of, num_buffers, buffers, true);
+}
+
+tc_status tc_unpack(const tc_team *team, size_t num_values, const tc_array *values,
+                    const size_t *buffer_of, size_t num_buffers, const tc_array *buffers) {
+    return move(team, num_values, values, buffer_of, num_buffers, buffers, false);
+}
+
+static tc_status check_operand(const tc_array *a, const tc_array *model, size_t itemsize) {
+    size_t count;
+    if (a->ndim != model->ndim || a->itemsize != itemsize)
+        return TC_SHAPE_MISMATCH;
+    for (int d = 0; a->shape && d < a->ndim; d++)
+        if (a->shape[d] != model->shape[d])
+            return TC_SHAPE_MISMATCH;
+    return tc_count(a, &count);
+}
+
+/* Checks one leaf, and lists its dtypes, and its outputs and inputs in that order. */
+static tc_status list_operands(const tc_reduction *r, const tc_weighing *weighing, size_t index,
+                               tc_listing *listing, ptrdiff_t *dtypes) {
+    const tc_array *outputs = r->outputs + index * r->num_outputs;
+    const tc_dtype input = r->input_dtypes[index];
+    const tc_dtype output =
+        r->output_dtypes ? r->output_dtypes[index] : tc_usual_output(r->op, input);
+    tc_leaf leaf;
+    tc_status status = tc_choose_loops(r->op, weighing, input, output, &leaf);
+    dtypes[index] = input, dtypes[r->num_leaves + index] = output;
+    for (size_t i = 0; !status && i < r->num_outputs + r->num_inputs; i++) {
+        const bool is_output = i < r->num_outputs;
+        const tc_array *a =
+            is_output ? outputs + i : r->inputs + index * r->num_inputs + (i - r->num_outputs);
+        if (is_output || a->ndim != -1 || r->op > TC_MEAN)
+            status = check_operand(a, outputs, (is_output ? leaf.output : leaf.input)->itemsize);
+        if (!status)
+            tc_list_site(listing, i, index, a);
+    }
+    return status;
+}
+
+tc_status tc_reduce(const tc_team *team, const tc_reduction *r) {
+    if (!r || (unsigned)r->op > TC_PROD || !r->num_inputs || !r->num_outputs ||
+        (r->num_leaves && (!r->inputs || !r->outputs || !r->input_dtypes)))
+        return TC_INVALID_ARGUMENT;
+    if (r->num_inputs > TC_MAX_INPUTS || (r->num_leaves | r->num_outputs) > PTRDIFF_MAX / 1024)
+        return TC_TOO_LARGE;
+    const size_t n = r->num_inputs, m = r->num_outputs;
+    tc_listing listing = {0};
+    tc_weighing weighing;
+    double *weights = malloc(n * sizeof *weights + (n + m + 2 * r->num_leaves) * sizeof(void *));
+    if (!weights)
+        return TC_NO_MEMORY;
+    const tc_site **sites = (const tc_site **)(weights + n);
+    ptrdiff_t *dtypes = (ptrdiff_t *)(sites + n + m);
+    tc_status status = tc_weigh(r->op, r->weights, n, r->divisor, weights, &weighing);
+    if (!status)
+        status = list_arrays(&listing, r->outputs, r->num_leaves, m, n + m);
+    for (size_t index = 0; !status && index < r->num_leaves; index++)
+        status = list_operands(r, &weighing, index, &listing, dtypes);
+    for (size_t tree = 0; !status && tree < n + m; tree++)
+        sites[tree] = tc_column(&listing, (tree + m) % (n + m));
+    if (!status)
+        status = tc_reduce_trees(team, &(tc_tree_reduction){r->op, r->weights, r->divisor,
+                                                            &listing.layout, dtypes,
+                                                            dtypes + r->num_leaves, n, m, sites});
+    free(weights);
+    free(listing.numbers);
+    return status;
+}

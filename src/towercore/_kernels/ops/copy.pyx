@@ -1,0 +1,94 @@
+"""Copies of arrays and of trees."""
+
+from towercore cimport tc_team
+from towercore._kernels.arrays.convert cimport GIL_BYTES
+from towercore._kernels.arrays.layout cimport SPARSE, Plan
+from towercore._kernels.arrays.leaves cimport read, read_array
+from towercore._kernels.arrays.overlap cimport OverlapSearch, overlap_search
+from towercore._kernels.arrays.results cimport allocate
+from towercore._kernels.library cimport tc_copy_past_cache, tc_current_team, tc_transfer
+
+
+cpdef int transfer(Layout layout, Leaves targets, Leaves sources) except -1:
+    """Copy the leaves that are dense in `layout`. The caller has checked that both sides fit it,
+    and that the targets can be written."""
+    cdef tc_team team = tc_current_team()
+    if layout.nbytes < GIL_BYTES:
+        tc_transfer(&team, &layout.tables, targets.sites, sources.sites)
+    else:
+        with nogil:
+            tc_transfer(&team, &layout.tables, targets.sites, sources.sites)
+    return 0
+
+
+cpdef int put_leaf(Leaves target, Py_ssize_t leaf, source, placement) except -1:
+    """Copy an array or an IndexedSlices to a leaf that fits it.
+
+    An IndexedSlices that is there already is given new indices and values.
+    """
+    if target.layout.kind_at(leaf) != SPARSE:
+        copy_into(target.array(leaf), source)
+        return 0
+    result = source._of(copy(source.indices, placement), copy(source.values, placement),
+                        source.dense_shape)
+    if target.values[leaf] is None:
+        target.values[leaf] = result
+    else:
+        vars(target.values[leaf]).update(vars(result))
+    return 0
+
+
+cpdef int copy_leaves(Leaves target, Leaves source, placement=None) except -1:
+    """Copy all leaves to others that have been checked."""
+    cdef Py_ssize_t leaf
+    transfer(source.layout, target, source)
+    for leaf in range(source.layout.count):
+        if source.layout.kind_at(leaf) == SPARSE:
+            put_leaf(target, leaf, source.values[leaf], placement)
+    return 0
+
+
+def copy(source, placement=None):
+    """A C-contiguous copy, on the node of `placement` or else of the calling thread."""
+    cdef Leaves leaves = read_array(source, "the array")
+    cdef Leaves target = allocate(leaves.layout, placement)
+    transfer(leaves.layout, target, leaves)
+    return target.values[0]
+
+
+def copy_into(target, source):
+    """Copy between arrays of one shape and dtype that the caller knows not to overlap."""
+    cdef Leaves sources = read_array(source, "the source")
+    cdef Leaves targets = read_array(target, "the target")
+    targets.check_writable("the target")
+    targets.check_fit(sources.layout, "the target")
+    transfer(sources.layout, targets, sources)
+
+
+def copy_tree(tree, placements):
+    """A C-contiguous copy of the tree for each placement."""
+    cdef Leaves target, leaves = read(tree, "tree{at}")
+    copies = []
+    for placement in placements:
+        target = allocate(leaves.layout, placement)
+        copy_leaves(target, leaves, placement)
+        copies.append(leaves.layout.structure.rebuild(target.values))
+    return copies
+
+
+def check_outputs(list outs not None, label):
+    """Refuse trees that cannot all be written. One array may be the same leaf of several."""
+    cdef Leaves out = outs[0]
+    cdef Plan plan = out.layout.find("outputs") or out.layout.keep("outputs", Plan(), 0)
+    cdef OverlapSearch search = overlap_search(plan, True)
+    for out in outs:
+        out.check_writable(label)
+        search.add(out, True, label, 0)
+    search.run()
+
+
+def copy_past_cache(unsigned char[::1] target not None, const unsigned char[::1] source not None):
+    """For bytes that another core reads next. The two do not overlap."""
+    if target.shape[0] != source.shape[0] or not source.shape[0]:
+        raise ValueError("expected two buffers of one size, which is not 0")
+    tc_copy_past_cache(<char *>&target[0], <const char *>&source[0], source.shape[0])

@@ -1,6 +1,0 @@
-from typing import final
-
-@final
-class PackInformation: ...
-
-def _restore(state: object, structure: object, expected_checksum: int) -> PackInformation: ...

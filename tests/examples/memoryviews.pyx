@@ -1,0 +1,38 @@
+"""Calls each memoryview form of the C API, without the GIL."""
+
+from libc.stdint cimport int16_t, uint8_t
+
+cimport towercore as tc
+from towercore cimport views
+
+cdef const tc.tc_api *api = tc.import_towercore()
+
+ctypedef fused number:
+    int16_t
+    uint8_t
+    float
+    double complex
+
+
+def pack(const float[:, :] rows, float[:] buffer, const Py_ssize_t[::1] lengths):
+    cdef tc.tc_status status
+    with nogil:
+        status = views.pack(api, NULL, rows, buffer, lengths)
+    return status
+
+
+def unpack(float[:, :] rows, const float[:] buffer, const Py_ssize_t[::1] lengths):
+    return views.unpack(api, NULL, rows, buffer, lengths)
+
+
+def partition(const int16_t[:, :] whole, int axis, int16_t[:, :, ::1] parts):
+    return views.partition[int16_t](api, NULL, whole, axis, parts)
+
+
+def unpartition(int16_t[:, :] whole, int axis, const int16_t[:, :, :] parts):
+    return views.unpartition(api, NULL, whole, axis, parts)
+
+
+def reduce(tc.tc_op op, number[:, :] rows, number[:] out, const double[::1] weights):
+    cdef tc.tc_team team = api.current_team()
+    return views.reduce(api, &team, op, rows, out, weights)
