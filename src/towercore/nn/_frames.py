@@ -8,7 +8,7 @@ import numpy as np
 
 from towercore import tracing
 from towercore.devices._device import Device
-from towercore.devices._scope import device, has_device_function, place_op
+from towercore.devices._scope import device, place_op
 
 # The innermost layer that is running, its path, and the innermost dtype given to a scope.
 Frame = tuple[Any, str, np.dtype[Any] | None]
@@ -51,17 +51,13 @@ class Scope:
         return Scope(self.frame, self.place, f"{self.label} (backward)" if self.label else None)
 
 
-def is_watched() -> bool:
-    """Whether a trace or a device function must be told of each layer that runs."""
-    return bool(tracing._active) or has_device_function()
-
-
 def scope_of(layer: Any, dtype: np.dtype[Any] | None) -> Scope:
     running, path, outer_dtype = current_frame.get()
     if dtype is None:
         dtype = outer_dtype
     if running is layer:
         return Scope((layer, path, dtype), None, None)
-    path = join(path, layer.name)
-    label = path if layer.name else join(path, layer.layer_type)
+    label = join(path, layer.name or layer.layer_type)
+    if layer.name:
+        path = label
     return Scope((layer, path, dtype), place_op(path, layer.layer_type), label)

@@ -86,7 +86,8 @@ def test_float32_gradients_match_float64(kind, isa):
 
 @kinds
 @pytest.mark.parametrize("batch", [1, 2, 7, 30])
-def test_bits_do_not_depend_on_the_threads(kind, batch):
+@pytest.mark.parametrize("from_zeros", [False, True])
+def test_bits_do_not_depend_on_the_threads(kind, batch, from_zeros):
     rng = np.random.default_rng(3)
     rnn = nn.RNN("rnn", BUILT_IN[kind]("cell", 50))
     x = rng.standard_normal((9, batch, 11)).astype(np.float32)
@@ -95,6 +96,8 @@ def test_bits_do_not_depend_on_the_threads(kind, batch):
         "lengths": rng.integers(5, 10, batch),
         "resets": rng.random((9, batch)) < 0.2,
     }
+    if from_zeros:
+        options["initial_state"] = None
     before, results = threads.thresholds(), []
     threads.set_thresholds(1, 1, before["stream_bytes"])
     try:

@@ -1,3 +1,4 @@
+import itertools
 import os
 import threading
 
@@ -7,6 +8,7 @@ from support.cells import CELLS, BoundLeaky, Leaky, assert_close, assert_same, b
 
 import towercore as tc
 from towercore import nn
+from towercore._kernels.nn import recurrent
 from towercore.nn.cells import _fused, _stages
 
 pytestmark = pytest.mark.timeout(60)
@@ -219,9 +221,15 @@ def test_a_failing_direction_stops_the_other(other, phase, monkeypatch):
     if other == "pipeline":
         cell = nn.StackedCell(None, [cell, nn.DeviceWrapper(None, Leaky("c", 4), "SIM:2")])
     elif other == "fused":
-        cell, sweep = nn.GRUCell("b", 4), getattr(_fused, f"_{phase.title()}")
+        cell, checks = nn.GRUCell("b", 4), itertools.count()
+
+        def check(_):
+            _stages.stop_if_cancelled()
+            hold("forward" if next(checks) < len(X) // 4 else "backward")
+
         monkeypatch.setattr(_stages, "_ROWS_BETWEEN_CHECKS", 12)
-        monkeypatch.setattr(sweep, "_run", lambda *a, run=sweep._run: (hold(phase), run(*a)))
+        monkeypatch.setattr(recurrent, "SEGMENT_ROWS", 12)
+        monkeypatch.setattr(_fused.FusedCell, "_stop_if_cancelled", check)
     rnn = nn.BidirectionalRNN("rnn", *on_own_devices(Leaky("a", 4, fail), cell))
     with pytest.raises(ZeroDivisionError, match="in a direction"):
         both_ways(rnn, X)

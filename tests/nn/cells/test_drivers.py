@@ -16,7 +16,8 @@ from support.cells import (
 import towercore as tc
 from towercore import nn
 from towercore._kernels.arrays.trees import flatten, map_leaves
-from towercore.nn.cells import _fused, _pipeline, _sweep
+from towercore._kernels.nn import recurrent
+from towercore.nn.cells import _pipeline, _sweep
 
 WRAPPERS = {
     "bare": lambda make, name: make(name, 4),
@@ -153,7 +154,7 @@ def test_batch_first_swaps_inputs_outputs_and_resets(kind, driver):
     ],
 )
 def test_any_layout_gives_the_same_bits(layout, monkeypatch):
-    monkeypatch.setattr(_fused, "_COPY_ROWS", 6)
+    monkeypatch.setattr(recurrent, "COPY_ROWS", 6)
     rnn, x = build("lstm", "bare", "both"), np.random.default_rng(5).random((5, 3, 4))
     result, pullback = rnn.vjp(x, lengths=[5, 3, 1])
     assert_same(rnn(layout(x), lengths=[5, 3, 1]), result)
@@ -191,7 +192,7 @@ def test_a_pullback_outlives_changes_to_everything_around_it(kind, wrapper):
 def test_inference_buffers_do_not_grow_with_the_sequence(monkeypatch):
     monkeypatch.setattr(_pipeline, "_CHUNK_ROWS", 64)
     # tracemalloc sees only NumPy's own allocations.
-    monkeypatch.setattr(_sweep, "empty", lambda shape, dtype, aligned: np.empty(shape, dtype))
+    monkeypatch.setattr(_sweep, "empty", lambda shape, dtype, *_: np.empty(shape, dtype))
     for wrapper in "bare", "stack", "pipeline":
         rnn, x = build("lstm", wrapper, "reverse"), np.ones((4000, 8, 4))
         expected = rnn.vjp(x)[0]
@@ -201,6 +202,21 @@ def test_inference_buffers_do_not_grow_with_the_sequence(monkeypatch):
         tracemalloc.stop()
         assert peak < x.nbytes / 3
         assert_same(result, expected)
+
+
+def test_workspaces_do_not_grow_with_the_sequence():
+    cell = nn.LSTMCell("lstm", 4).create_cell(nn.Mode.INFERENCE, (4,), np.float64)._cell
+
+    def sizes(steps):
+        x, y = np.ones((2, steps, 8, 4))
+        ring, kept = (cell._begin(_sweep.Plan(steps, 8, x.dtype, keep), None) for keep in (0, 1))
+        ring.run(0, x, y)
+        kept.run(0, x, y)
+        back = kept.reverse(None, False)
+        back.run(0, x, y)
+        return ring.workspace.size, back.workspace.size
+
+    assert sizes(200) == sizes(400)
 
 
 @pytest.mark.parametrize(
@@ -267,7 +283,7 @@ def test_weight_gradients_are_summed_segment_by_segment(kind, segment_rows, monk
     piped = build(kind, "pipeline", "forward")
     state = randomize(piped, x, rng)
     at_once = both_ways(piped, x, initial_state=state, **options)
-    monkeypatch.setattr(_fused, "_SEGMENT_ROWS", segment_rows)
+    monkeypatch.setattr(recurrent, "SEGMENT_ROWS", segment_rows)
     got = both_ways(piped, x, initial_state=state, **options)
     assert_close(got, at_once)
     for wrapper in piped.cell.cells:  # without a pipeline the chunks differ, and the bits do not

@@ -88,7 +88,7 @@ static void product_chunk(const void *argument, size_t chunk, int share) {
     } else {
         p.c_offset = panel_start(loops, p.cols, chunk, j->chunks);
         p.cols = panel_start(loops, p.cols, chunk + 1, j->chunks) - p.c_offset;
-        p.panels = (const char *)p.panels + p.c_offset * p.depth * loops->itemsize;
+        p.panels = (const char *)p.panels + p.c_offset * p.panel_depth * loops->itemsize;
         p.bias = p.bias ? (const char *)p.bias + p.c_offset * loops->itemsize : NULL;
     }
     unsigned long mode = j->rows->flush_denormals ? tc_flush_denormals() : 0;
@@ -97,26 +97,18 @@ static void product_chunk(const void *argument, size_t chunk, int share) {
         tc_restore_denormals(mode);
 }
 
-tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, size_t depth,
-                    const void *panels, const void *bias, size_t cols, tc_sequence c) {
-    size_t count;
-    char **list = list_rows(rows, a, c, &count);
+tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, tc_sequence c,
+                    tc_product p) {
+    char **list = list_rows(rows, a, c, &p.rows);
     if (!list)
         return TC_NO_MEMORY;
-    tc_shares shares = tc_share_out(team, count * depth * cols, tc_tuning.products_per_thread);
-    const bool by_rows = count >= cols || count >= CHUNK_ROWS * (size_t)shares.count;
-    product_job job = {rows,
-                       {.a = list,
-                        .c = list + rows->steps * rows->batch,
-                        .rows = count,
-                        .depth = depth,
-                        .cols = cols,
-                        .panels = panels,
-                        .panel_depth = depth,
-                        .bias = bias},
-                       by_rows,
-                       by_rows ? count_chunks(shares, count, CHUNK_ROWS)
-                               : count_chunks(shares, cols, CHUNK_COLS)};
+    p.a = list;
+    p.c = list + rows->steps * rows->batch;
+    tc_shares shares = tc_share_out(team, p.rows * p.depth * p.cols, tc_tuning.products_per_thread);
+    const bool by_rows = p.rows >= p.cols || p.rows >= CHUNK_ROWS * (size_t)shares.count;
+    product_job job = {rows, p, by_rows,
+                       by_rows ? count_chunks(shares, p.rows, CHUNK_ROWS)
+                               : count_chunks(shares, p.cols, CHUNK_COLS)};
     tc_run_chunks(shares, job.chunks, product_chunk, &job);
     free(list);
     return TC_OK;
@@ -141,8 +133,6 @@ static void outer_chunk(const void *argument, size_t chunk, int share) {
     } else {
         s.b_offset = panel_start(loops, s.cols, chunk, j->chunks);
         s.cols = panel_start(loops, s.cols, chunk + 1, j->chunks) - s.b_offset;
-        s.c += s.b_offset * loops->itemsize;
-        s.b_sums = s.b_sums ? (char *)s.b_sums + s.b_offset * loops->itemsize : NULL;
     }
     unsigned long mode = j->rows->flush_denormals ? tc_flush_denormals() : 0;
     loops->outer_sum(&s);
@@ -150,19 +140,17 @@ static void outer_chunk(const void *argument, size_t chunk, int share) {
         tc_restore_denormals(mode);
 }
 
-tc_status tc_outer_sums(const tc_team *team, const tc_rows *rows, tc_sequence a, size_t a_cols,
-                        tc_sequence b, size_t b_cols, void *c, size_t c_row_bytes, void *b_sums,
-                        bool accumulate, const tc_place *place) {
-    size_t count;
-    char **list = list_rows(rows, a, b, &count);
-    tc_shares shares = tc_share_out(team, count * a_cols * b_cols, tc_tuning.products_per_thread);
+tc_status tc_outer_sums(const tc_team *team, const tc_place *place, const tc_rows *rows,
+                        tc_sequence a, tc_sequence b, tc_outer_sum s) {
+    char **list = list_rows(rows, a, b, &s.count);
+    tc_shares shares = tc_share_out(team, s.count * s.rows * s.cols, tc_tuning.products_per_thread);
     tc_pages scratch = tc_pool_take((size_t)shares.count * TC_OUTER_SCRATCH_BYTES, place);
     tc_status status = list && scratch.data ? TC_OK : TC_NO_MEMORY;
     if (status == TC_OK) {
-        outer_job job = {rows,
-                         {list, list + rows->steps * rows->batch, 0, 0, count, a_cols, b_cols, c,
-                          c_row_bytes, b_sums, scratch.data, accumulate},
-                         count_chunks(shares, TC_MAX(a_cols, b_cols), CHUNK_COLS)};
+        s.a = list;
+        s.b = list + rows->steps * rows->batch;
+        s.scratch = scratch.data;
+        outer_job job = {rows, s, count_chunks(shares, TC_MAX(s.rows, s.cols), CHUNK_COLS)};
         tc_run_chunks(shares, job.chunks, outer_chunk, &job);
     }
     if (scratch.data)

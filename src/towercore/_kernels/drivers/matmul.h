@@ -29,14 +29,12 @@ size_t tc_panel_cols(size_t itemsize);
 void tc_pack_matrix(const tc_team *team, size_t itemsize, void *panels, const char *matrix,
                     ptrdiff_t row, ptrdiff_t col, size_t depth, size_t cols);
 
-/* c = a @ panels + bias, where `bias` is NULL or padded like the panels. */
-tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, size_t depth,
-                    const void *panels, const void *bias, size_t cols, tc_sequence c);
-
-/* c = a.T @ b, and unless `b_sums` is NULL, b_sums = the sum of b's rows. `accumulate` adds to
- * both instead. Scratch memory comes from `place`. */
-tc_status tc_outer_sums(const tc_team *team, const tc_rows *rows, tc_sequence a, size_t a_cols,
-                        tc_sequence b, size_t b_cols, void *c, size_t c_row_bytes, void *b_sums,
-                        bool accumulate, const tc_place *place);
+/* Both of these fill in the rows of their last argument from the two sequences, and share it out.
+ */
+tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, tc_sequence c,
+                    tc_product product);
+/* Scratch memory comes from `place`. */
+tc_status tc_outer_sums(const tc_team *team, const tc_place *place, const tc_rows *rows,
+                        tc_sequence a, tc_sequence b, tc_outer_sum sum);
 
 #endif

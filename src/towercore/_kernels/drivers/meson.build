@@ -14,6 +14,9 @@ array_drivers = files(
 )
 
 nn_drivers = files(
+  'cell_gradients.c',
+  'cell_step.c',
+  'cell_weights.c',
   'lanes.c',
   'matmul.c',
   'recurrent.c',

@@ -18,7 +18,6 @@ def matmul(
     out: NDArray[Any],
     bias: NDArray[Any] | None = None,
     active: NDArray[Any] | None = None,
-    flush: bool = False,
 ) -> None: ...
 def outer_sums(
     a: NDArray[Any],
@@ -26,6 +25,4 @@ def outer_sums(
     out: NDArray[Any],
     b_sums: NDArray[Any] | None = None,
     active: NDArray[Any] | None = None,
-    flush: bool = False,
-    accumulate: bool = False,
 ) -> None: ...

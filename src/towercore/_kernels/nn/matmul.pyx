@@ -4,6 +4,7 @@ The layers check what users give them. The checks here only keep the kernels wit
 """
 
 cimport cython
+from libc.string cimport memset
 
 from towercore cimport tc_status, tc_team
 from towercore._kernels.arrays.convert cimport check_status
@@ -20,13 +21,21 @@ cdef extern from "drivers/matmul.h" nogil:
         const unsigned char *active
         bint flush_denormals
 
-    size_t tc_panel_cols(size_t itemsize)
+    ctypedef struct tc_product:
+        size_t depth, cols, panel_depth
+        const void *panels
+        const void *bias
+
+    ctypedef struct tc_outer_sum:
+        size_t rows, cols, c_row_bytes
+        char *c
+        void *b_sums
+
     void tc_pack_matrix(const tc_team *, size_t, void *, const char *, ptrdiff_t, ptrdiff_t, size_t,
                         size_t)
-    tc_status tc_matmul(const tc_team *, const tc_rows *, tc_sequence, size_t, const void *,
-                        const void *, size_t, tc_sequence)
-    tc_status tc_outer_sums(const tc_team *, const tc_rows *, tc_sequence, size_t, tc_sequence,
-                            size_t, void *, size_t, void *, bint, const tc_place *)
+    tc_status tc_matmul(const tc_team *, const tc_rows *, tc_sequence, tc_sequence, tc_product)
+    tc_status tc_outer_sums(const tc_team *, const tc_place *, const tc_rows *, tc_sequence,
+                            tc_sequence, tc_outer_sum)
 
 
 cdef bint is_real(cnp.ndarray array, Py_ssize_t itemsize) noexcept:
@@ -57,9 +66,23 @@ cdef void *flat_data(cnp.ndarray array, Py_ssize_t size, Py_ssize_t itemsize) ex
     return array.data
 
 
+cdef const unsigned char *mask_data(const unsigned char[:, ::1] mask, Py_ssize_t steps,
+                                    Py_ssize_t batch) except? NULL:
+    """NULL for None, and for an empty mask."""
+    if mask is None or not steps * batch:
+        return NULL
+    if mask.shape[0] != steps or mask.shape[1] != batch:
+        raise ValueError(f"expected a mask of shape {(steps, batch)}")
+    return &mask[0, 0]
+
+
 @cython.final
 cdef class Panels:
     """A matrix, packed to be the right side of products."""
+
+    cdef cnp.ndarray values
+    cdef size_t panel_cols
+    cdef readonly Py_ssize_t depth, cols
 
     def __cinit__(self, cnp.ndarray matrix not None):
         cdef Py_ssize_t itemsize = cnp.PyArray_ITEMSIZE(matrix)
@@ -77,52 +100,50 @@ cdef class Panels:
     def padded_cols(self):
         return (self.cols + self.panel_cols - 1) // self.panel_cols * self.panel_cols
 
-    cdef const void *checked(self, Py_ssize_t itemsize, Py_ssize_t depth,
-                             Py_ssize_t cols) except NULL:
-        if (cnp.PyArray_ITEMSIZE(self.values) != itemsize or self.depth != depth
-                or self.cols != cols or self.panel_cols != tc_panel_cols(itemsize)):
-            raise ValueError("the matrix was packed for another shape, dtype or instruction set")
-        return self.values.data
 
-
-cdef tc_rows rows_of(cnp.ndarray a, cnp.ndarray active, bint flush) except *:
+cdef tc_rows rows_of(cnp.ndarray a, const unsigned char[:, ::1] active) except *:
     if a.ndim != 3:
         raise ValueError(f"expected three dimensions, got {a.ndim}")
     return tc_rows(a.shape[0], a.shape[1], cnp.PyArray_ITEMSIZE(a),
-                   <unsigned char *>flat_data(active, a.shape[0] * a.shape[1], 1), flush)
+                   mask_data(active, a.shape[0], a.shape[1]), False)
 
 
 def matmul(cnp.ndarray a not None, Panels b not None, cnp.ndarray out not None,
-           cnp.ndarray bias=None, cnp.ndarray active=None, bint flush=False):
+           cnp.ndarray bias=None, const unsigned char[:, ::1] active=None):
     """out = a @ b + bias, in the active rows. `bias` has `b.padded_cols` values."""
-    cdef tc_rows rows = rows_of(a, active, flush)
+    cdef tc_rows rows = rows_of(a, active)
     cdef tc_sequence left = sequence_of(a, rows.steps, rows.batch, b.depth, rows.itemsize)
     cdef tc_sequence result = sequence_of(out, rows.steps, rows.batch, b.cols, rows.itemsize)
-    cdef const void *panels = b.checked(rows.itemsize, b.depth, b.cols)
-    cdef const void *offsets = flat_data(bias, b.padded_cols, rows.itemsize)
     cdef tc_team team = tc_current_team()
+    cdef tc_product product
     cdef tc_status status
+    if not is_real(b.values, rows.itemsize) or b.panel_cols != tc_panel_cols(rows.itemsize):
+        raise ValueError("the matrix was packed for another shape, dtype or instruction set")
+    memset(&product, 0, sizeof(product))
+    product.depth = product.panel_depth = b.depth
+    product.cols, product.panels = b.cols, b.values.data
+    product.bias = flat_data(bias, b.padded_cols, rows.itemsize)
     with nogil:
-        status = tc_matmul(&team, &rows, left, b.depth, panels, offsets, b.cols, result)
+        status = tc_matmul(&team, &rows, left, result, product)
     check_status(status)
 
 
 def outer_sums(cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray out not None,
-               cnp.ndarray b_sums=None, cnp.ndarray active=None, bint flush=False,
-               bint accumulate=False):
-    """out = a.T @ b and b_sums = b's sum, both over the active rows. `accumulate` makes it +=."""
-    cdef tc_rows rows = rows_of(a, active, flush)
+               cnp.ndarray b_sums=None, const unsigned char[:, ::1] active=None):
+    """out = a.T @ b and b_sums = b's sum, both over the active rows."""
+    cdef tc_rows rows = rows_of(a, active)
+    cdef tc_outer_sum s
     if out.ndim != 2:
         raise ValueError(f"expected a matrix, got {out.ndim} dimensions")
-    cdef size_t a_cols = out.shape[0], b_cols = out.shape[1]
-    cdef tc_sequence left = sequence_of(a, rows.steps, rows.batch, a_cols, rows.itemsize)
-    cdef tc_sequence right = sequence_of(b, rows.steps, rows.batch, b_cols, rows.itemsize)
-    cdef tc_sequence result = sequence_of(out.reshape(1, a_cols, b_cols), 1, a_cols, b_cols,
+    memset(&s, 0, sizeof(s))
+    s.rows, s.cols = out.shape[0], out.shape[1]
+    cdef tc_sequence left = sequence_of(a, rows.steps, rows.batch, s.rows, rows.itemsize)
+    cdef tc_sequence right = sequence_of(b, rows.steps, rows.batch, s.cols, rows.itemsize)
+    cdef tc_sequence result = sequence_of(out.reshape(1, s.rows, s.cols), 1, s.rows, s.cols,
                                           rows.itemsize)
-    cdef void *sums = flat_data(b_sums, b_cols, rows.itemsize)
     cdef tc_team team = tc_current_team()
     cdef tc_status status
+    s.c, s.c_row_bytes, s.b_sums = result.data, result.row, flat_data(b_sums, s.cols, rows.itemsize)
     with nogil:
-        status = tc_outer_sums(&team, &rows, left, a_cols, right, b_cols, result.data, result.row,
-                               sums, accumulate, tc_current_place())
+        status = tc_outer_sums(&team, tc_current_place(), &rows, left, right, s)
     check_status(status)

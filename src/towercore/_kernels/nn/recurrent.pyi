@@ -1,51 +1,66 @@
-from typing import Any, final
+from typing import Any, Protocol, final, type_check_only
 
+import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.nn.matmul import Panels
+KINDS: tuple[str, ...]
+RING_ROWS: int
+COPY_ROWS: int
+SEGMENT_ROWS: int
 
-def padded(width: int, itemsize: int) -> int: ...
+@type_check_only
+class _Owner(Protocol):
+    state_shape: Any
+    def _pair(self, state: Any) -> Any: ...
+    def _converted(
+        self, part: Any, shape: tuple[int, ...], name: str, is_gradient: bool
+    ) -> NDArray[Any]: ...
+    def _steps_between_checks(self, batch: int) -> int | None: ...
+    def _stop_if_cancelled(self) -> None: ...
 
 @final
-class Cell:
+class Packed: ...
+
+@final
+class Weights:
     def __init__(
         self,
+        values: dict[str, NDArray[Any]],
         kind: str,
-        kernel: Panels,
-        recurrent: Panels,
-        projection: Panels | None,
-        bias: NDArray[Any],
-        candidate_bias: NDArray[Any] | None,
-        peepholes: NDArray[Any] | None,
         units: int,
-        cell_clip: float,
-        projection_clip: float,
+        forget_bias: float = 0,
+        cell_clip: float | None = None,
+        projection_clip: float | None = None,
     ) -> None: ...
     @property
-    def layout(self) -> dict[str, int]: ...
+    def dtype(self) -> np.dtype[Any]: ...
     @property
-    def record_size(self) -> int: ...
-    def forward(
+    def inputs(self) -> int: ...
+
+class Sweep:
+    @property
+    def workspace(self) -> NDArray[Any] | None: ...
+
+@final
+class Forward(Sweep):
+    def __init__(
         self,
-        x: NDArray[Any],
-        y: NDArray[Any],
-        h: NDArray[Any],
-        c: NDArray[Any] | None,
-        records: NDArray[Any],
+        owner: _Owner,
+        weights: Weights,
+        steps: int,
+        batch: int,
+        keep: bool,
         active: NDArray[Any] | None,
         resets: NDArray[Any] | None,
         h_mask: NDArray[Any] | None,
+        state: Any,
     ) -> None: ...
-    def backward(
-        self,
-        recurrent: Panels,
-        projection: Panels | None,
-        dy: NDArray[Any],
-        dh: NDArray[Any],
-        dc: NDArray[Any] | None,
-        records: NDArray[Any],
-        deltas: NDArray[Any],
-        active: NDArray[Any] | None,
-        resets: NDArray[Any] | None,
-        h_mask: NDArray[Any] | None,
-    ) -> None: ...
+    def run(self, start: int, source: NDArray[Any], target: NDArray[Any]) -> None: ...
+    def finish(self) -> Any: ...
+    def reverse(self, d_state: Any, wrt_state: bool) -> Backward: ...
+
+@final
+class Backward(Sweep):
+    def __init__(self, forward: Forward, d_state: Any, wrt_state: bool) -> None: ...
+    def run(self, start: int, source: NDArray[Any], target: NDArray[Any]) -> None: ...
+    def finish(self) -> tuple[Any, dict[str, NDArray[Any]]]: ...

@@ -1,147 +1,405 @@
-"""The built-in cells, over whole sequences. recurrent.h describes the buffers."""
+"""Sweeps of the built-in cells. nn/cells/_sweep.py says what a sweep does.
+
+The bound cell that owns a sweep converts or refuses a state that the kernels cannot read as it is,
+and says when to stop. The checks here only keep the kernels within their arrays.
+"""
 
 cimport cython
 cimport numpy as cnp
+from libc.math cimport INFINITY
+from libc.string cimport memcpy, memset
 
 from towercore cimport tc_status, tc_team
 from towercore._kernels.arrays.convert cimport check_status
-from towercore._kernels.library cimport tc_current_team
-from towercore._kernels.nn.matmul cimport Panels, flat_data, sequence_of, tc_sequence
+from towercore._kernels.arrays.memory cimport Allocator, allocator_for
+from towercore._kernels.library cimport tc_current_place, tc_current_team, tc_place
+from towercore._kernels.nn.matmul cimport (
+    flat_data, mask_data, sequence_of, tc_panel_cols, tc_sequence
+)
+
+from towercore._kernels.ops.copy import copy_into
 
 cnp.import_array()
 
 
-cdef extern from "drivers/recurrent.h" nogil:
+cdef extern from "drivers/cell_gradients.h" nogil:
     ctypedef enum tc_cell_kind:
         TC_LSTM_CELL
+
+    ctypedef struct tc_cell_parameters:
+        char *kernel
+        char *recurrent
+        char *bias
+        char *recurrent_bias
+        char *peepholes
+        char *projection
+
+    ctypedef struct tc_cell_layout:
+        size_t units, outputs, num_gates, record_size, delta_size
 
     ctypedef struct tc_cell:
         tc_cell_kind kind
         size_t itemsize, inputs, units, outputs
-        bint projected
-        const void *kernel
-        const void *recurrent
-        const void *projection
-        const void *bias
-        const void *candidate_bias
-        const void *peepholes
-        double cell_clip, projection_clip
-
-    ctypedef struct tc_cell_layout:
-        size_t units, outputs, num_gates
-        size_t h_in, c_in, unprojected, record_size
-        size_t d_projected, delta_size
+        bint projected, has_peepholes
+        double forget_bias, cell_clip, projection_clip
+        tc_cell_layout at
 
     ctypedef struct tc_unroll:
-        size_t steps, batch
+        size_t steps, batch, num_slots
         const unsigned char *active
         const unsigned char *resets
-        tc_sequence h_mask
         char *h
         char *c
-        tc_sequence x, y, records, deltas
-        size_t num_slots
+        tc_sequence h_mask, x, y, records, deltas
+        bint starts_at_zero, drops_d_state
 
-    size_t tc_unit_block(size_t itemsize)
-    tc_cell_layout tc_layout_of(const tc_cell *cell)
+    void tc_lay_out_cell(tc_cell *)
+    size_t tc_packed_size(const tc_cell *, bint)
+    void tc_pack_cell(const tc_team *, tc_cell *, const tc_cell_parameters *, bint, char *)
+    bint tc_is_zero_state(const tc_cell *, const tc_unroll *)
     tc_status tc_unroll_forward(const tc_team *, const tc_cell *, const tc_unroll *)
     tc_status tc_unroll_backward(const tc_team *, const tc_cell *, const tc_unroll *)
+    tc_status tc_input_gradients(const tc_team *, const tc_cell *, const tc_unroll *, tc_sequence)
+    tc_status tc_weight_gradients(const tc_team *, const tc_place *, const tc_cell *,
+                                  const tc_unroll *, const tc_cell_parameters *, bint)
 
 
 KINDS = ("tanh", "relu", "lstm", "gru_after", "gru_before")  # in the order of tc_cell_kind
 
+# Without a backward pass, records go round a ring of about this many rows: enough for two threads
+# each to project most of a chunk of inputs.
+RING_ROWS = 160
+# An input whose features are not contiguous is copied this many rows at a time.
+COPY_ROWS = 1024
+# Going backward, the weights' gradients are summed after about this many rows, which frees the
+# deltas for the next.
+SEGMENT_ROWS = 1024
 
-def padded(size_t width, size_t itemsize):
-    cdef size_t block = tc_unit_block(itemsize)
-    return (width + block - 1) // block * block
+cdef object new_tuple = tuple.__new__
+
+
+cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, Py_ssize_t first, Py_ssize_t second=1,
+                           Py_ssize_t third=1, bint aligned=False):
+    cdef cnp.npy_intp[3] shape = [first, second, third]
+    cdef Allocator allocator = allocator_for(None)
+    allocator.aligned = aligned
+    return allocator.new(dtype, ndim, shape, NULL)
+
+
+cdef bint has_dense_rows(cnp.ndarray array) noexcept:
+    return (array.ndim and array.strides[array.ndim - 1] == cnp.PyArray_ITEMSIZE(array)
+            and cnp.PyArray_ISALIGNED(array))
+
+
+cdef tc_sequence from_step(tc_sequence sequence, Py_ssize_t step) noexcept:
+    if sequence.data != NULL:
+        sequence.data += step * sequence.step
+    return sequence
+
+
+cdef tc_cell_parameters parameters_of(const tc_cell *cell, dict arrays) except *:
+    cdef size_t gates = cell.at.num_gates * cell.units, size = cell.itemsize
+    return tc_cell_parameters(
+        <char *>flat_data(arrays["kernel"], cell.inputs * gates, size),
+        <char *>flat_data(arrays["recurrent_kernel"], cell.outputs * gates, size),
+        <char *>flat_data(arrays.get("bias"), gates, size),
+        <char *>flat_data(arrays.get("recurrent_bias"), gates, size),
+        <char *>flat_data(arrays.get("peepholes"), 3 * cell.units, size),
+        <char *>flat_data(arrays.get("projection"), cell.units * cell.outputs, size))
 
 
 @cython.final
-cdef class Cell:
-    """A cell's sizes and padded weights."""
+cdef class Packed:
+    """A cell with its weights packed for one of the two passes."""
 
     cdef tc_cell cell
-    cdef tc_cell_layout at
-    cdef tuple owners
+    cdef unsigned char[::1] memory
 
-    def __cinit__(self, str kind, Panels kernel not None, Panels recurrent not None,
-                  Panels projection, cnp.ndarray bias not None, cnp.ndarray candidate_bias,
-                  cnp.ndarray peepholes, size_t units, double cell_clip, double projection_clip):
+
+@cython.final
+cdef class Weights:
+    """One version of a cell's parameters. Each pass packs them when it first needs them."""
+
+    cdef tc_cell cell
+    cdef size_t panel_cols
+    cdef dict values, packed
+    cdef readonly cnp.dtype dtype
+
+    def __cinit__(self, dict values not None, str kind, size_t units, double forget_bias=0,
+                  cell_clip=None, projection_clip=None):
         cdef tc_cell *cell = &self.cell
-        cdef size_t size = cnp.PyArray_ITEMSIZE(bias), width = padded(units, size)
+        self.values = {name: cnp.PyArray_GETCONTIGUOUS(value) for name, value in values.items()}
+        self.packed, self.dtype = {}, values["kernel"].dtype
         cell.kind = <tc_cell_kind><int>KINDS.index(kind)
-        cell.itemsize, cell.inputs, cell.units = size, kernel.depth, units
-        cell.outputs, cell.projected = recurrent.depth, projection is not None
-        cell.cell_clip, cell.projection_clip = cell_clip, projection_clip
-        cell.peepholes = flat_data(peepholes, 3 * width, size)
-        cell.candidate_bias = flat_data(candidate_bias, width, size)
-        self.at = tc_layout_of(cell)
-        cell.bias = flat_data(bias, self.at.num_gates * width, size)
-        self.owners = (kernel, recurrent, projection, bias, candidate_bias, peepholes)
-        if (projection is None and cell.outputs != units) or (
-                (candidate_bias is None) == (kind == "gru_after")):
+        cell.itemsize, cell.units = self.dtype.itemsize, units
+        cell.inputs, cell.outputs = len(values["kernel"]), len(values["recurrent_kernel"])
+        cell.projected, cell.has_peepholes = "projection" in values, "peepholes" in values
+        cell.forget_bias, cell.cell_clip = forget_bias, cell_clip or INFINITY
+        cell.projection_clip = projection_clip or INFINITY
+        if (cell.outputs != units and not cell.projected) or (
+                (cell.projected or cell.has_peepholes) and cell.kind != TC_LSTM_CELL):
             raise ValueError("the weights do not fit the kind of cell")
+        self.panel_cols = tc_panel_cols(cell.itemsize)
+        tc_lay_out_cell(cell)
 
     @property
-    def layout(self):
-        return self.at
+    def inputs(self):
+        return self.cell.inputs
 
-    @property
-    def record_size(self):
-        return self.at.record_size
+    cdef const tc_cell *packed_for(self, bint backward) except NULL:
+        """Threads that arrive together pack equal copies, and all use the first."""
+        if self.panel_cols != tc_panel_cols(self.cell.itemsize):
+            raise ValueError("the weights were laid out for another instruction set")
+        cdef Packed packed = self.packed.get(backward)
+        if packed is not None:
+            return &packed.cell
+        cdef tc_cell_parameters values = parameters_of(&self.cell, self.values)
+        cdef tc_team team = tc_current_team()
+        cdef Py_ssize_t nbytes = tc_packed_size(&self.cell, backward) * self.cell.itemsize
+        packed = Packed.__new__(Packed)
+        packed.cell = self.cell
+        packed.memory = new_array(cnp.PyArray_DescrFromType(cnp.NPY_UINT8), 1, nbytes, 1, 1, True)
+        with nogil:
+            tc_pack_cell(&team, &packed.cell, &values, backward, <char *>&packed.memory[0])
+        packed = self.packed.setdefault(backward, packed)
+        return &packed.cell
 
-    cdef tc_unroll describe(self, cnp.ndarray y, cnp.ndarray h, cnp.ndarray c, cnp.ndarray records,
-                            cnp.ndarray active, cnp.ndarray resets, cnp.ndarray h_mask) except *:
-        cdef tc_unroll u
-        cdef size_t size = self.cell.itemsize
-        if y.ndim != 3 or records.ndim != 3 or records.shape[0] < min(2, y.shape[0]):
-            raise ValueError("expected a sequence, and records for two steps at least")
-        if c is None and self.cell.kind == TC_LSTM_CELL:
-            raise ValueError("an LSTM needs c")
-        u.steps, u.batch, u.num_slots = y.shape[0], y.shape[1], records.shape[0]
-        u.y = sequence_of(y, u.steps, u.batch, self.cell.outputs, size)
-        u.h_mask = sequence_of(h_mask, u.steps, u.batch, self.cell.outputs, size)
-        u.records = sequence_of(records, u.num_slots, u.batch, self.at.record_size, size)
-        u.h = <char *>flat_data(h, u.batch * self.at.outputs, size)
-        u.c = <char *>flat_data(c, u.batch * self.at.units, size)
-        u.active = <unsigned char *>flat_data(active, u.steps * u.batch, 1)
-        u.resets = <unsigned char *>flat_data(resets, u.steps * u.batch, 1)
-        u.x = u.deltas = tc_sequence(NULL, 0, 0)
+
+cdef class Sweep:
+    """What the two directions share. Each carries h and c, or their gradients, in its workspace."""
+
+    cdef object owner
+    cdef Weights weights
+    cdef tc_unroll whole  # describes all of the steps
+    cdef cnp.ndarray h, c  # as given, until they are copied into the workspace
+    cdef readonly cnp.ndarray workspace
+
+    cdef int take_state(self, state, bint is_gradient) except -1:
+        if self.weights.cell.kind == TC_LSTM_CELL and state is not None:
+            if not isinstance(state, tuple) or len(state) != 2:
+                state = self.owner._pair(state)
+            state, c = state
+            self.c = self.fitted(c, self.weights.cell.units, "c", is_gradient)
+        self.h = self.fitted(state, self.weights.cell.outputs, "h", is_gradient)
+        return 0
+
+    cdef bint fits(self, cnp.ndarray part, Py_ssize_t width) noexcept:
+        return (part.ndim == 2 and part.shape[0] == <Py_ssize_t>self.whole.batch
+                and part.shape[1] == width and cnp.PyArray_ISCARRAY_RO(part)
+                and cnp.PyArray_TYPE(part) == self.weights.dtype.type_num)
+
+    cdef cnp.ndarray fitted(self, part, Py_ssize_t width, str name, bint is_gradient):
+        if part is None or (type(part) is cnp.ndarray and self.fits(part, width)):
+            return part
+        return self.owner._converted(part, (self.whole.batch, width), name, is_gradient)
+
+    cdef tc_sequence allocate(self, size_t steps, size_t row_size) except *:
+        """Make the workspace, on the device of the first chunk, and return its rows for `steps`."""
+        cdef const tc_cell *cell = &self.weights.cell
+        cdef size_t batch = self.whole.batch, size = cell.itemsize
+        cdef size_t c_size = cell.at.units if cell.kind == TC_LSTM_CELL else 0
+        self.workspace = new_array(self.weights.dtype, 2, batch,
+                                   cell.at.outputs + c_size + steps * row_size, 1, True)
+        self.whole.h = self.workspace.data
+        self.whole.c = self.whole.h + batch * cell.at.outputs * size
+        self.load(self.whole.h, self.h, cell.outputs, cell.at.outputs)
+        self.load(self.whole.c, self.c, cell.units, c_size)
+        self.h = self.c = None
+        return tc_sequence(self.whole.c + batch * c_size * size, batch * row_size * size,
+                           row_size * size)
+
+    cdef int load(self, char *rows, cnp.ndarray part, size_t width, size_t padded) except -1:
+        cdef size_t row, size = self.weights.cell.itemsize
+        if part is None or width < padded:
+            memset(rows, 0, self.whole.batch * padded * size)
+        if part is None:
+            return 0
+        if not self.fits(part, width):
+            raise ValueError("the state was changed during the call")
+        for row in range(self.whole.batch):
+            memcpy(rows + row * padded * size, part.data + row * width * size, width * size)
+        return 0
+
+    cdef cnp.ndarray trimmed(self, const char *rows, size_t width, size_t padded):
+        cdef cnp.ndarray part = new_array(self.weights.dtype, 2, self.whole.batch, width)
+        cdef size_t row, size = self.weights.cell.itemsize
+        for row in range(self.whole.batch):
+            memcpy(part.data + row * width * size, rows + row * padded * size, width * size)
+        return part
+
+    cdef state(self):
+        cdef const tc_cell *cell = &self.weights.cell
+        if self.workspace is None:
+            raise ValueError("the sweep has not run")
+        h = self.trimmed(self.whole.h, cell.outputs, cell.at.outputs)
+        if cell.kind != TC_LSTM_CELL:
+            return h
+        c = self.trimmed(self.whole.c, cell.units, cell.at.units)
+        return new_tuple(type(self.owner.state_shape), (h, c))
+
+    cdef Py_ssize_t chunk_end(self, Py_ssize_t start, cnp.ndarray source) except -1:
+        if source.ndim != 3 or not 0 <= start <= <Py_ssize_t>self.whole.steps - source.shape[0]:
+            raise ValueError(f"expected a chunk within {self.whole.steps} steps")
+        return start + source.shape[0]
+
+    cdef tc_sequence rows(self, cnp.ndarray array, Py_ssize_t steps, size_t width) except *:
+        return sequence_of(array, steps, self.whole.batch, width, self.weights.cell.itemsize)
+
+    cdef Py_ssize_t steps_in(self, Py_ssize_t rows) noexcept:
+        return max(1, rows // max(1, <Py_ssize_t>self.whole.batch))
+
+    cdef tc_unroll piece(self, Py_ssize_t start, Py_ssize_t stop) noexcept:
+        cdef tc_unroll u = self.whole
+        u.steps = stop - start
+        u.h_mask = from_step(u.h_mask, start)
+        if u.active != NULL:
+            u.active += start * u.batch
+        if u.resets != NULL:
+            u.resets += start * u.batch
+        if u.x.data != NULL:  # every step is kept
+            u.x, u.records = from_step(u.x, start), from_step(u.records, start)
+            u.num_slots = u.steps
+        if start:
+            u.starts_at_zero = u.drops_d_state = False
         return u
 
-    def forward(self, cnp.ndarray x not None, cnp.ndarray y not None, cnp.ndarray h not None,
-                cnp.ndarray c, cnp.ndarray records not None, cnp.ndarray active, cnp.ndarray resets,
-                cnp.ndarray h_mask):
-        cdef tc_unroll u = self.describe(y, h, c, records, active, resets, h_mask)
-        cdef tc_cell cell = self.cell
-        cdef size_t size = cell.itemsize, gates = self.at.num_gates * self.at.units
-        cdef tc_team team = tc_current_team()
-        cdef tc_status status
-        u.x = sequence_of(x, u.steps, u.batch, cell.inputs, size)
-        cell.kernel = (<Panels>self.owners[0]).checked(size, cell.inputs, gates)
-        cell.recurrent = (<Panels>self.owners[1]).checked(size, cell.outputs, gates)
-        if cell.projected:
-            cell.projection = (<Panels>self.owners[2]).checked(size, cell.units, self.at.outputs)
-        with nogil:
-            status = tc_unroll_forward(&team, &cell, &u)
-        check_status(status)
 
-    def backward(self, Panels recurrent not None, Panels projection, cnp.ndarray dy not None,
-                 cnp.ndarray dh not None, cnp.ndarray dc, cnp.ndarray records not None,
-                 cnp.ndarray deltas not None, cnp.ndarray active, cnp.ndarray resets,
-                 cnp.ndarray h_mask):
-        """`recurrent` and `projection` are the transposed weights."""
-        cdef tc_unroll u = self.describe(dy, dh, dc, records, active, resets, h_mask)
-        cdef tc_cell cell = self.cell
-        cdef size_t size = cell.itemsize
+@cython.final
+cdef class Forward(Sweep):
+    cdef bint keep
+    cdef const unsigned char[:, ::1] active, resets
+    cdef cnp.ndarray h_mask, inputs
+
+    def __cinit__(self, owner, Weights weights not None, size_t steps, size_t batch, bint keep,
+                  active, resets, cnp.ndarray h_mask, state):
+        cdef tc_unroll *u = &self.whole
+        self.owner, self.weights, self.h_mask = owner, weights, h_mask
+        u.steps, u.batch, self.keep = steps, batch, keep
+        if active is not None:
+            self.active = active
+            u.active = mask_data(self.active, u.steps, u.batch)
+        if resets is not None:
+            self.resets = resets
+            u.resets = mask_data(self.resets, u.steps, u.batch)
+        u.h_mask = self.rows(h_mask, u.steps, weights.cell.outputs)
+        self.take_state(state, False)
+
+    cdef int prepare(self) except -1:
+        cdef tc_unroll *u = &self.whole
+        cdef const tc_cell *cell = &self.weights.cell
+        u.num_slots = u.steps
+        if self.keep:
+            self.inputs = new_array(self.weights.dtype, 3, u.steps, u.batch, cell.inputs, True)
+            u.x = self.rows(self.inputs, u.steps, cell.inputs)
+        else:
+            u.num_slots = min(u.steps, <size_t>max(2, self.steps_in(RING_ROWS)))
+        u.records = self.allocate(u.num_slots, cell.at.record_size)
+        u.starts_at_zero = tc_is_zero_state(cell, u)
+        return 0
+
+    def run(self, Py_ssize_t start, cnp.ndarray source not None, cnp.ndarray target not None):
+        cdef Py_ssize_t stop = self.chunk_end(start, source), most = stop - start, at = start, end
+        cdef const tc_cell *cell = self.weights.packed_for(False)
+        cdef tc_sequence y = self.rows(target, stop - start, cell.outputs)
+        cdef bint copies = not self.keep and not has_dense_rows(source)
         cdef tc_team team = tc_current_team()
         cdef tc_status status
-        if (projection is not None) != cell.projected:
-            raise ValueError("the weights do not fit the kind of cell")
-        u.deltas = sequence_of(deltas, u.steps, u.batch, self.at.delta_size, size)
-        cell.recurrent = recurrent.checked(size, self.at.num_gates * self.at.units, self.at.outputs)
-        if cell.projected:
-            cell.projection = projection.checked(size, cell.outputs, self.at.units)
-        with nogil:
-            status = tc_unroll_backward(&team, &cell, &u)
-        check_status(status)
+        cdef tc_unroll u
+        if self.workspace is None:
+            self.prepare()
+        # A kernel cannot be stopped, so in a stage it gets a long chunk piece by piece.
+        if most > 1:
+            most = self.owner._steps_between_checks(self.whole.batch) or most
+        if copies:
+            most = min(most, self.steps_in(COPY_ROWS))
+        while at < stop:
+            end = min(stop, at + most)
+            u, x = self.piece(at, end), source
+            if most < stop - start:
+                self.owner._stop_if_cancelled()
+                x = source[at - start:end - start]
+            if self.keep:
+                copy_into(self.inputs[at:end], x)
+            else:
+                x = x.copy() if copies else x
+                u.x = self.rows(x, u.steps, cell.inputs)
+            u.y = from_step(y, at - start)
+            with nogil:
+                status = tc_unroll_forward(&team, cell, &u)
+            check_status(status)
+            at = end
+
+    def finish(self):
+        return self.state()
+
+    def reverse(self, d_state, bint wrt_state):
+        return Backward(self, d_state, wrt_state)
+
+
+@cython.final
+cdef class Backward(Sweep):
+    """Segments of time start at multiples of their length, wherever the caller's chunks do."""
+
+    cdef Forward forward  # holds the records and the masks
+    cdef Py_ssize_t segment
+    cdef dict grads
+    cdef tc_cell_parameters sums
+
+    def __cinit__(self, Forward forward not None, d_state, bint wrt_state):
+        if not forward.keep or forward.workspace is None:
+            raise ValueError("the forward sweep has kept no records")
+        self.owner, self.weights, self.whole = forward.owner, forward.weights, forward.whole
+        self.forward, self.segment = forward, self.steps_in(SEGMENT_ROWS)
+        self.whole.drops_d_state = not wrt_state
+        self.take_state(d_state, True)
+
+    cdef int prepare(self) except -1:
+        cdef const tc_cell *cell = &self.weights.cell
+        cdef cnp.dtype dtype = self.weights.dtype
+        cdef cnp.ndarray value
+        grads = {name: new_array(dtype, 1, cell.at.num_gates * cell.units)
+                 for name in ("bias", "recurrent_bias")}
+        for name, value in self.weights.values.items():
+            if value.ndim == 2:
+                grads[name] = new_array(dtype, 2, value.shape[0], value.shape[1])
+        self.grads, self.sums = grads, parameters_of(cell, grads)
+        self.whole.deltas = self.allocate(min(self.whole.steps, <size_t>self.segment),
+                                          cell.at.delta_size)
+        return 0
+
+    def run(self, Py_ssize_t start, cnp.ndarray source not None, cnp.ndarray target not None):
+        cdef Py_ssize_t stop = self.chunk_end(start, source), steps = self.whole.steps, first, end
+        cdef const tc_cell *cell = self.weights.packed_for(True)
+        cdef tc_sequence dx = self.rows(target, stop - start, cell.inputs), piece_dx
+        cdef tc_team team = tc_current_team()
+        cdef tc_status status
+        cdef tc_unroll u, segment
+        if self.workspace is None:
+            self.prepare()
+        while True:
+            self.owner._stop_if_cancelled()
+            first = max(start, max(0, stop - 1) // self.segment * self.segment)
+            end = min(steps, first + self.segment)
+            u, segment = self.piece(first, stop), self.piece(first, end)
+            dy = source[first - start:stop - start]
+            dy = dy if has_dense_rows(dy) else dy.copy()
+            u.y = self.rows(dy, u.steps, cell.outputs)
+            u.deltas = from_step(u.deltas, first % self.segment)
+            piece_dx = from_step(dx, first - start)
+            with nogil:
+                status = tc_unroll_backward(&team, cell, &u)
+                if not status:
+                    status = tc_input_gradients(&team, cell, &u, piece_dx)
+                if not status and first % self.segment == 0:
+                    status = tc_weight_gradients(&team, tc_current_place(), cell, &segment,
+                                                 &self.sums, end < steps)
+            check_status(status)
+            if first == start:
+                return
+            stop = first
+
+    def finish(self):
+        d_state = None if self.whole.drops_d_state else self.state()
+        grads = {name: self.grads[name] for name in self.weights.values}
+        self.workspace = self.grads = None
+        return d_state, grads

@@ -123,6 +123,11 @@ typedef struct tc_outer_sum {
     void *b_sums;  /* or NULL */
     void *scratch; /* TC_OUTER_SCRATCH_BYTES, aligned to a cache line */
     bool accumulate;
+    /* Unless `gate_stride` is 0, b has gates of `gate_cols` columns, padded to whole panels and
+     * that far apart. `c` and `b_sums` leave the padding out. They start at b's column 0, not
+     * `b_offset`.
+     */
+    size_t gate_cols, gate_stride;
 } tc_outer_sum;
 
 #define TC_OUTER_SCRATCH_BYTES ((size_t)384 << 10)

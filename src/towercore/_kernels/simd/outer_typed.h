@@ -59,15 +59,29 @@ TC_INLINE void pack_strips(real *dst, size_t strip_size, const size_t width, cha
     }
 }
 
-static void add_column_sums(real *sums, const real *panels, size_t count, size_t cols) {
-    for (size_t col = 0; col < cols; col += PANEL_COLS, panels += OUTER_PANEL_SIZE) {
+/* Of `count` columns of B from `col`, how many come before any padding. `place` gets the first
+ * one's column in the results. */
+static size_t real_cols(const tc_outer_sum *s, size_t col, size_t count, size_t *place) {
+    *place = col += s->b_offset;
+    if (!s->gate_stride)
+        return count;
+    const size_t within = col % s->gate_stride;
+    *place = col / s->gate_stride * s->gate_cols + within;
+    return TC_MIN(count, s->gate_cols - TC_MIN(within, s->gate_cols));
+}
+
+static void add_column_sums(const tc_outer_sum *s, tile t, size_t first_col, size_t cols) {
+    for (size_t col = 0, place; col < cols; col += PANEL_COLS, t.b += OUTER_PANEL_SIZE) {
         vec low = splat(0), high = splat(0);
-        for (size_t r = 0; r < count; r++) {
-            low += load(panels + r * PANEL_COLS);
-            high += load(panels + r * PANEL_COLS + LANES);
+        for (size_t r = 0; r < t.depth; r++) {
+            low += load(t.b + r * PANEL_COLS);
+            high += load(t.b + r * PANEL_COLS + LANES);
         }
-        for (size_t j = 0; j < TC_MIN(PANEL_COLS, cols - col); j++)
-            sums[col + j] += j < LANES ? low[j] : high[j - LANES];
+        const size_t count = real_cols(s, first_col + col, TC_MIN(PANEL_COLS, cols - col), &place);
+        real *sums = s->b_sums;
+        for (size_t j = 0; j < count; j++)
+            sums[place + j] =
+                (t.mode == ADD_TO_C ? sums[place + j] : 0) + (j < LANES ? low[j] : high[j - LANES]);
     }
 }
 
@@ -85,10 +99,10 @@ static void outer_band(const tc_outer_sum *s, tile t, const real *a, size_t firs
                                       num_tiles * (OUTER_DEPTH / STEPS_PER_TURN));
     next.lines_per_turn = TC_MAX(4, TC_MIN(8, next.lines_per_turn));
     t.pending = &next;
-    for (size_t col = 0, width; col < cols; col += width) {
-        const size_t panels = TC_MIN(STRIP_PANELS, (cols - col) / PANEL_COLS);
-        width = panels ? panels * PANEL_COLS : cols - col;
-        for (size_t row = 0; row < rows; row += TC_TILE_ROWS) {
+    for (size_t col = 0, place, panels; col < cols; col += TC_MAX(1, panels) * PANEL_COLS) {
+        const size_t left = real_cols(s, first_col + col, cols - col, &place);
+        panels = TC_MIN(STRIP_PANELS, left / PANEL_COLS);
+        for (size_t row = 0; left && row < rows; row += TC_TILE_ROWS) {
             const size_t tile_rows = TC_MIN(TC_TILE_ROWS, rows - row);
             char *a_rows[1] = {(char *)(a + row / TC_TILE_ROWS * OUTER_TILE_SIZE)};
             char *c_rows[TC_TILE_ROWS];
@@ -96,7 +110,7 @@ static void outer_band(const tc_outer_sum *s, tile t, const real *a, size_t firs
             t.c_offset = 0;
             for (size_t i = 0; i < TC_TILE_ROWS; i++)
                 c_rows[i] = i < tile_rows ? s->c + (first_row + row + i) * s->c_row_bytes +
-                                                (first_col + col) * sizeof(real)
+                                                place * sizeof(real)
                                           : (char *)spare;
             t.a = a_rows;
             t.c = c_rows;
@@ -104,7 +118,7 @@ static void outer_band(const tc_outer_sum *s, tile t, const real *a, size_t firs
             if (panels)
                 packed_tile(&t, panels);
             else
-                edge_tile(packed_tile, t, tile_rows, width);
+                edge_tile(packed_tile, t, tile_rows, left);
         }
     }
 }
@@ -117,8 +131,6 @@ static void outer_sum(const tc_outer_sum *s) {
     real *a = s->scratch, *b = a + OUTER_A_SIZE;
     const size_t row_blocks = TC_MAX(1, tc_ceil_div(s->rows, OUTER_ROWS));
     const size_t row_step = tc_ceil_div(s->rows, row_blocks * TC_TILE_ROWS) * TC_TILE_ROWS;
-    if (s->b_sums && !s->accumulate)
-        memset(s->b_sums, 0, s->cols * sizeof(real));
     for (size_t r = 0; r == 0 || r < s->count; r += OUTER_DEPTH) {
         tile t = {.depth = TC_MIN(OUTER_DEPTH, s->count - r), .b = b};
         t.panel_size = OUTER_PANEL_SIZE;
@@ -132,7 +144,7 @@ static void outer_sum(const tc_outer_sum *s) {
                 pack_strips(b, OUTER_PANEL_SIZE, PANEL_COLS, s->b + r, t.depth, s->b_offset + col,
                             cols);
                 if (s->b_sums && row == 0)
-                    add_column_sums((real *)s->b_sums + col, b, t.depth, cols);
+                    add_column_sums(s, t, col, cols);
                 pending next = part_of(s->b + r, t.depth, s->b_offset + end, BAND_COLS);
                 if (end == s->cols && row + rows < s->rows)
                     next = part_of(s->a + r, t.depth, s->a_offset + row + rows, row_step);

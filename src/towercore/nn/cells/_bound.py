@@ -3,10 +3,19 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from towercore._kernels.arrays.memory import empty
 from towercore.devices._device import Device
 from towercore.errors import InvalidArgumentError
 from towercore.nn.cells import _inputs
-from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Shape
+from towercore.nn.cells._sweep import (
+    Array,
+    ForwardSweep,
+    Gradients,
+    Plan,
+    Shape,
+    complete,
+    new_tuple,
+)
 
 
 class BoundCell(ABC):
@@ -54,36 +63,37 @@ class SweepingCell(BoundCell):
     _label: str
     _input_shape: Shape
     _devices: tuple[Device | None, ...] = (None,)  # those that its cells run on, each once
+    _device: Device | None = None  # the one that all of it runs on, if there is one
 
-    @property
-    def _device(self) -> Device | None:
-        """The device that all of it runs on, if there is one."""
-        return self._devices[0] if len(self._devices) == 1 else None
+    def _run_on(self, devices: list[Device | None]) -> None:
+        self._devices = tuple(dict.fromkeys(devices))
+        self._device = devices[0] if len(self._devices) == 1 else None
 
     @abstractmethod
     def _begin(self, plan: Plan, state: Any) -> ForwardSweep:
         """Check the state, of which None stands for zeros, and draw any random numbers."""
 
     def _step(self, x: Array, state: Any, keep: bool) -> tuple[Array, Any, Any]:
-        plan = Plan(1, len(x), x.dtype, keep)
+        batch, dtype, device = len(x), x.dtype, self._device
+        plan = new_tuple(Plan, (1, batch, dtype, keep, None, None, ()))
         sweep = self._begin(plan, state)
-        output = plan.sequence(self.output_shape)
-        sweep.run(0, x[None], output)
-        return output[0], sweep.finish(), (plan, sweep)
+        placement = None if device is None else device._placement
+        output = empty((batch, *self.output_shape), dtype, placement)
+        return output, complete(sweep, x[None], output[None], device), (self, plan, sweep)
 
     def step(self, x: Array, state: Any) -> tuple[Array, Any, Any]:
-        x = _inputs.real_input(x, self._label, ("batch",))
+        x = _inputs.real_input(x, lambda: self._label, ("batch",))
         _inputs.shaped(x, (len(x), *self._input_shape), self._label, "an input")
         return self._step(x, state, keep=True)
 
     def step_backward(
         self, saved: Any, d_output: Array, d_state: Any
     ) -> tuple[Array, Any, Gradients]:
-        plan, forward = saved
+        _, plan, forward = saved
         shape = (plan.batch, *self.output_shape)
         d_output = _inputs.gradient(d_output, shape, plan.dtype, self._label, "d_output")
-        sweep = forward.reverse(d_state)
-        dx = plan.sequence(self._input_shape)
-        sweep.run(0, d_output[None], dx)
-        d_state, grads = sweep.finish()
-        return dx[0], d_state, grads
+        sweep = forward.reverse(d_state, True)
+        placement = None if self._device is None else self._device._placement
+        dx = empty((plan.batch, *self._input_shape), plan.dtype, placement)
+        d_state, grads = complete(sweep, d_output[None], dx[None], self._device)
+        return dx, d_state, grads

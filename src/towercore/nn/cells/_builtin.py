@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from towercore import _checks
-from towercore._kernels.runtime.threads import active_isa, current_node
+from towercore._kernels.nn.recurrent import Weights
+from towercore._kernels.nn.stamp import Stamp
+from towercore._kernels.runtime.threads import current_node
 from towercore.distribute._variables import Variable
 from towercore.nn._layer import Mode, input_dtype
 from towercore.nn._parameters import zeros
@@ -17,14 +19,23 @@ from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import BoundCell
 from towercore.nn.cells._cell import RNNCell
 from towercore.nn.cells._fused import FusedCell
-from towercore.nn.cells._quick import Step, quick_step
-from towercore.nn.cells._sweep import Array, Shape
-from towercore.nn.cells._weights import Equations, Stamp, WeightCache, Weights
+from towercore.nn.cells._sweep import Shape
+from towercore.nn.cells._weights import Watched, WeightCache
 
 _ZERO_AT_FIRST = ("bias", "recurrent_bias", "peepholes")
 
 
 class _BuiltInCell(RNNCell):
+    _gates_per_unit = 1
+    # The attributes that binding reads. A layer replaces its dict of parameters when it gains one.
+    _read_in_binding: tuple[str, ...] = (
+        "name",
+        "_parameters",
+        "units",
+        "use_bias",
+        "recurrent_bias",
+    )
+
     def __init__(
         self,
         name: str | None,
@@ -43,13 +54,13 @@ class _BuiltInCell(RNNCell):
 
     @abstractmethod
     def _options(self) -> tuple[Any, ...]:
-        """The fields of `Equations`, as a plain tuple, which is cheap enough for every step."""
+        """The arguments of `Weights` that follow the values."""
 
-    def _shapes(self, equations: Equations, inputs: int) -> dict[str, Shape]:
-        gates = equations.num_gates * self.units
+    def _shapes(self, inputs: int) -> dict[str, Shape]:
+        gates = self._gates_per_unit * self.units
         shapes: dict[str, Shape] = {
             "kernel": (inputs, gates),
-            "recurrent_kernel": (equations.outputs, gates),
+            "recurrent_kernel": (self.units, gates),
         }
         if self.use_bias:
             shapes["bias"] = (gates,)
@@ -57,45 +68,27 @@ class _BuiltInCell(RNNCell):
             shapes["recurrent_bias"] = (gates,)
         return shapes
 
+    def _watch_binding(self) -> Watched:
+        variables = [(found.variable, ("_state",)) for found in self._parameters.values()]
+        return [(self, self._read_in_binding), *variables]
+
     def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
-        given, weights = input_dtype(), self._current_weights()
+        given, cached = input_dtype(), self._cache.by_node.get(current_node())
         if (
-            weights is None
-            or input_shape != (weights.inputs,)
-            or (given is not None and given != weights.dtype)
+            cached is None
+            or not cached[0].holds(self)
+            or input_shape != (cached[1].inputs,)
+            or (given is not None and given != cached[1].dtype)
         ):
-            equations = Equations(*self._options())
-            variables = self._variables(equations, input_shape, given)
-            # Versions are read before values, so a concurrent assignment only causes a repacking.
-            versions = [(variable, variable.version) for variable in variables.values()]
-            stamp = Stamp(active_isa(), self._parameters, versions)
-            weights = Weights(equations, {name: each.value for name, each in variables.items()})
-            self._cache.by_node[current_node()] = (stamp, weights)
-        return FusedCell(self._label(), weights)
+            variables = self._variables(input_shape, given)
+            # The stamp comes before the values, so a concurrent assignment only causes a repacking.
+            stamp = Stamp(self, _BuiltInCell._watch_binding(self))
+            values = {name: variable.value for name, variable in variables.items()}
+            cached = stamp, Weights(values, *self._options())
+            self._cache.by_node[current_node()] = cached
+        return FusedCell(self._label(), cached[1], input_shape, self._state_shape())
 
-    def _current_weights(self) -> Weights | None:
-        """The packed weights on this memory node, unless anything has changed since."""
-        cached = self._cache.by_node.get(current_node())
-        if cached is None:
-            return None
-        (isa, parameters, versions), weights = cached
-        if parameters is not self._parameters or isa != active_isa():
-            return None
-        for variable, version in versions:
-            if variable.version != version:
-                return None
-        return weights if weights.equations == self._options() else None
-
-    def _has_quick_step(self, mode: Mode) -> bool:
-        return True
-
-    def _quick_step(self, x: Array, state: Any) -> Step | None:
-        weights = self._current_weights()
-        return None if weights is None else quick_step(weights, x, state)
-
-    def _variables(
-        self, equations: Equations, input_shape: Shape, given: np.dtype[Any] | None
-    ) -> dict[str, Variable]:
+    def _variables(self, input_shape: Shape, given: np.dtype[Any] | None) -> dict[str, Variable]:
         if len(input_shape) != 1 or input_shape[0] < 1:
             raise self._error(
                 f"expected each row of the input to have shape (features,), got {input_shape}"
@@ -111,7 +104,7 @@ class _BuiltInCell(RNNCell):
             raise self._error(f"expected an input of {dtype}, got {given}")
         return {
             name: self._variable(name, dtype, shape, zeros if name in _ZERO_AT_FIRST else None)
-            for name, shape in self._shapes(equations, input_shape[0]).items()
+            for name, shape in self._shapes(input_shape[0]).items()
         }
 
     def _zeros(self, batch: int, dtype: np.dtype[Any] | None) -> Any:
@@ -141,6 +134,8 @@ class BasicRNNCell(_BuiltInCell):
     (2, 4)
     """
 
+    _read_in_binding = (*_BuiltInCell._read_in_binding, "activation")
+
     def __init__(
         self,
         name: str | None,
@@ -152,12 +147,12 @@ class BasicRNNCell(_BuiltInCell):
         dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name, units, use_bias, recurrent_bias, dtype)
-        if not isinstance(activation, str) or activation not in ("tanh", "relu"):
-            raise self._error(f"activation must be 'tanh' or 'relu', got {activation!r}")
-        self.activation = activation
+        self.activation = _checks.one_of(
+            activation, ("tanh", "relu"), f"{self._label()}: activation"
+        )
 
     def _options(self) -> tuple[Any, ...]:
-        return self.activation, 1, self.units, self.units, 0.0, None, None
+        return self.activation, self.units
 
 
 class LSTMCell(_BuiltInCell):
@@ -188,6 +183,16 @@ class LSTMCell(_BuiltInCell):
     >>> state.h.shape, state.c.shape
     ((2, 4), (2, 8))
     """
+
+    _gates_per_unit = 4
+    _read_in_binding = (
+        *_BuiltInCell._read_in_binding,
+        "peepholes",
+        "projection",
+        "cell_clip",
+        "projection_clip",
+        "forget_bias",
+    )
 
     def __init__(
         self,
@@ -224,22 +229,14 @@ class LSTMCell(_BuiltInCell):
         return limit
 
     def _options(self) -> tuple[Any, ...]:
-        outputs = self.projection or self.units
-        return (
-            "lstm",
-            4,
-            self.units,
-            outputs,
-            self.forget_bias,
-            self.cell_clip,
-            self.projection_clip,
-        )
+        return "lstm", self.units, self.forget_bias, self.cell_clip, self.projection_clip
 
-    def _shapes(self, equations: Equations, inputs: int) -> dict[str, Shape]:
-        shapes = super()._shapes(equations, inputs)
+    def _shapes(self, inputs: int) -> dict[str, Shape]:
+        shapes = super()._shapes(inputs)
         if self.peepholes:
             shapes["peepholes"] = (3, self.units)
         if self.projection:
+            shapes["recurrent_kernel"] = (self.projection, 4 * self.units)
             shapes["projection"] = (self.units, self.projection)
         return shapes
 
@@ -271,6 +268,9 @@ class GRUCell(_BuiltInCell):
     ['gru/kernel', 'gru/recurrent_kernel', 'gru/bias', 'gru/recurrent_bias']
     """
 
+    _gates_per_unit = 3
+    _read_in_binding = (*_BuiltInCell._read_in_binding, "reset_after")
+
     def __init__(
         self,
         name: str | None,
@@ -288,5 +288,4 @@ class GRUCell(_BuiltInCell):
         self.reset_after = _checks.flag(reset_after, f"{self._label()}: reset_after")
 
     def _options(self) -> tuple[Any, ...]:
-        kind = "gru_after" if self.reset_after else "gru_before"
-        return kind, 3, self.units, self.units, 0.0, None, None
+        return "gru_after" if self.reset_after else "gru_before", self.units

@@ -1,25 +1,31 @@
 """The base class of recurrent cells."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from towercore import _checks
+from towercore import _checks, tracing
+from towercore._kernels.nn.stamp import Stamp
+from towercore._kernels.runtime.threads import current_node
+from towercore.devices._scope import current, has_device_function
 from towercore.errors import InvalidArgumentError
-from towercore.nn._frames import is_watched
+from towercore.nn._frames import current_frame
 from towercore.nn._layer import Layer, Mode, Pullback
 from towercore.nn._parameters import creation
 from towercore.nn._tuples import RNNTuple
 from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import BoundCell, SweepingCell
-from towercore.nn.cells._quick import Step, new_tuple
 from towercore.nn.cells._scoped import ScopedCell
 from towercore.nn.cells._stepwise import StepwiseCell, as_shape, zeros_of
-from towercore.nn.cells._sweep import STAY, Array, Shape
+from towercore.nn.cells._sweep import STAY, Shape, new_tuple
+from towercore.nn.cells._weights import BoundCells, Watched
+
+# A cell keeps about this many bound forms at most, which is enough for a tower on every core.
+_MOST_BOUND = 1024
 
 
 class RNNCell(Layer):
@@ -45,14 +51,15 @@ class RNNCell(Layer):
 
     # The state's shapes, as of the last time that the cell was bound.
     _known_state: tuple[Any] | None = None
+    _bound_cells: BoundCells | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # A quick step goes round these methods, so a subclass that changes one does not inherit it.
-        author = next(base for base in cls.__mro__ if "_has_quick_step" in vars(base))
+        # A subclass that changes one of these may depend on more than its base watches.
+        author = next(base for base in cls.__mro__ if "_watch_binding" in vars(base))
         for name in ("create_cell_without_context", "forward_without_context"):
             if getattr(cls, name) is not getattr(author, name):
-                cls._has_quick_step = RNNCell._has_quick_step  # type: ignore[method-assign]
+                cls._watch_binding = RNNCell._watch_binding  # type: ignore[method-assign]
 
     def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
         """Get the parameters and return a `BoundCell`. `create_cell` runs this in the scope."""
@@ -92,29 +99,21 @@ class RNNCell(Layer):
 
     def forward(self, input: Any, mode: Mode = Mode.INFERENCE, **options: Any) -> Any:
         """One step: ``RNNTuple(output, state)`` from ``RNNTuple(input, state)``."""
-        if isinstance(input, tuple) and len(input) == 2 and type(mode) is Mode and not options:
-            x, state = input
-            if type(x) is np.ndarray and self._has_quick_step(mode) and not is_watched():
-                step = self._quick_step(x, state)
-                if step is not None:
-                    if self._checked is not creation.token:
-                        self._check_paths()
-                    return new_tuple(RNNTuple, step)
-        return super().forward(input, mode, **options)
-
-    def _has_quick_step(self, mode: Mode) -> bool:
-        """Whether a step of this cell, and of all inside it, needs no scope and no binding."""
-        return False
-
-    def _quick_step(self, x: Array, state: Any) -> Step | None:
-        """The general way's result, bit for bit; or None, with no effect, to leave it to that."""
-        return None
+        # A cell that keeps its bound forms runs no user's code, so only a watcher needs its scope.
+        is_watched = tracing._active or has_device_function()
+        if self._bound_cells is None or is_watched or options or type(mode) is not Mode:
+            return super().forward(input, mode, **options)
+        result = self._call(input, mode, False)[0]
+        if self._checked is not creation.token:
+            self._check_paths()
+        return result
 
     def forward_without_context(self, input: Any, mode: Mode) -> RNNTuple:
         return self._call(input, mode, keep=False)[0]
 
     def vjp_without_context(self, input: Any, mode: Mode) -> tuple[RNNTuple, Pullback]:
-        result, cell, saved = self._call(input, mode, keep=True)
+        result, saved = self._call(input, mode, keep=True)
+        cell = saved[0]
 
         def pullback(d_output: Any, d_state: Any = None) -> tuple[Any, ...]:
             if isinstance(d_output, tuple) and d_state is None:
@@ -124,33 +123,70 @@ class RNNCell(Layer):
 
         return result, pullback
 
-    def _call(self, input: Any, mode: Mode, keep: bool) -> tuple[RNNTuple, SweepingCell, Any]:
-        label = self._label()
-        if isinstance(input, np.ndarray):
-            raise self._error(
-                "expected an RNNTuple(input, state), got an array; "
-                "to run a cell over a sequence, put it in a tc.nn.RNN"
-            )
-        x, state = _inputs.parts(input, 2, label, "an RNNTuple(input, state)")
-        x = _inputs.real_input(x, label, ("batch",))
-        with self._scope(x.dtype), self._home():
-            cell = self._bind(mode, x.shape[1:])
-            output, state, saved = cell._step(x, state, keep)
-        return RNNTuple(output, state), cell, saved
+    def _call(self, input: Any, mode: Mode, keep: bool) -> tuple[RNNTuple, Any]:
+        if not isinstance(input, tuple) or len(input) != 2:
+            if isinstance(input, np.ndarray):
+                raise self._error(
+                    "expected an RNNTuple(input, state), got an array; "
+                    "to run a cell over a sequence, put it in a tc.nn.RNN"
+                )
+            input = _inputs.parts(input, 2, self._label(), "an RNNTuple(input, state)")
+        x = _inputs.real_input(input[0], self._label, ("batch",))
+        output, state, saved = self._with_bound(
+            mode, x.shape[1:], x.dtype, True, SweepingCell._step, x, input[1], keep
+        )
+        return new_tuple(RNNTuple, (output, state)), saved
 
-    def _create(self, mode: Mode, shape: Shape, dtype: np.dtype[Any] | None = None) -> SweepingCell:
+    def _watch_binding(self) -> Watched | None:
+        """The attributes that binding depends on, or None if the cell is bound for every call."""
+        return None
+
+    def _with_bound(
+        self,
+        mode: Mode,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        is_step: bool,
+        use: Callable[..., Any],
+        *args: Any,
+    ) -> Any:
+        """Return ``use(cell, *args)``, with the bound cell of an earlier call if that still holds.
+
+        A new one is bound and used in a single visit to its device.
+        """
+        bound = self._bound_cells
+        running, path, _ = current_frame.get()
+        call = (id(mode), shape, dtype, is_step, running is self, path, current(), current_node())
+        if has_device_function():  # It must be asked about each layer in each call.
+            bound = None
+        elif bound is None or not bound.stamp.holds(self) or len(bound.by_call) > _MOST_BOUND:
+            watched = self._watch_binding()
+            bound = self._bound_cells = (
+                None if watched is None else BoundCells(Stamp(self, watched))
+            )
+        elif (cell := bound.by_call.get(call)) is not None:
+            return use(cell, *args)
+        with self._home():
+            cell = self._create(mode, shape, dtype, is_step)
+            if bound is not None:
+                bound.by_call[call] = cell
+            return use(cell, *args)
+
+    def _create(
+        self, mode: Mode, shape: Shape, dtype: np.dtype[Any] | None = None, is_step: bool = False
+    ) -> SweepingCell:
+        """Bind the cell. The layer's own call traces a step, and names its gradients."""
         scope = self._scope(dtype)
         scope.label = None  # a trace shows the sweeps
         with scope:
-            return ScopedCell(self, self._bind(mode, shape))
-
-    def _bind(self, mode: Mode, shape: Shape) -> SweepingCell:
-        cell = self.create_cell_without_context(mode, shape)
-        if not isinstance(cell, SweepingCell):
-            overridden = type(self).zero_state is not RNNCell.zero_state
-            cell = StepwiseCell(self._label(), cell, shape, self.zero_state if overridden else None)
-        self._known_state = (cell.state_shape,)
-        return cell
+            label, cell = self._label(), self.create_cell_without_context(mode, shape)
+            if not isinstance(cell, SweepingCell):
+                overridden = type(self).zero_state is not RNNCell.zero_state
+                cell = StepwiseCell(label, cell, shape, self.zero_state if overridden else None)
+            self._known_state = (cell.state_shape,)
+            if not is_step:
+                return ScopedCell(cell, label, self.name, True)
+            return ScopedCell(cell, label, None, False) if isinstance(cell, StepwiseCell) else cell
 
     def _home(self) -> AbstractContextManager[object]:
         """The device that the whole cell is known to be on, so that a call enters it only once."""

@@ -16,8 +16,8 @@ from towercore.errors import DeviceError
 from towercore.nn._layer import Mode
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell
-from towercore.nn.cells._quick import Step
-from towercore.nn.cells._sweep import Array, Shape, on_device
+from towercore.nn.cells._sweep import Shape, on_device
+from towercore.nn.cells._weights import Watched
 from towercore.nn.cells._wrappers import Wrapper
 
 
@@ -79,18 +79,24 @@ class DeviceWrapper(Wrapper):
         self._warn_if_shared(cell)
         return cell
 
-    def _has_quick_step(self, mode: Mode) -> bool:
+    def _watch_binding(self) -> Watched | None:
         if self.device_function is not _same_device:
-            return False
-        context = current_tower_context() if self.device else None
-        # Among several towers, the general way warns of a shared device.
-        return (context is None or context.num_towers == 1) and self.cell._has_quick_step(mode)
+            return None
+        place = ("_named_device",) if self.device else ()
+        return self._watch_with("device", "device_function", *place)
 
-    def _quick_step(self, x: Array, state: Any) -> Step | None:
-        if not self.device:
-            return self.cell._quick_step(x, state)
-        with _scope.device(self.device):
-            return self.cell._quick_step(x, state)
+    @property
+    def _named_device(self) -> object:
+        """What the name stands for now, or a new object if the cell must be bound again."""
+        context = current_tower_context()
+        if context is not None and context.num_towers > 1:
+            return object()  # Binding warns of a shared device.
+        try:
+            device = _scope.resolve(self.device)
+        except DeviceError:
+            return object()  # The name may need the scope of an enclosing wrapper.
+        # A simulated device is made anew each time that it is looked up.
+        return device if device is None or device._cpus else repr(device)
 
     def _placement(self) -> AbstractContextManager[object]:
         if self.device_function is _same_device:

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.memory import empty
-from towercore.nn._frames import is_watched
+from towercore.devices._device import Device
 from towercore.nn._gradients import add_gradients
 from towercore.nn._layer import Layer, Mode, Pullback
 from towercore.nn._tuples import RNNTuple
@@ -17,7 +16,7 @@ from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.cells._stages import run_together
-from towercore.nn.cells._sweep import Array, Plan, Shape, Sweep, on_device
+from towercore.nn.cells._sweep import Array, ForwardSweep, Plan, Shape, Sweep, complete, new_tuple
 
 
 def _reversed(plan: Plan) -> Plan:
@@ -28,11 +27,6 @@ def _reversed(plan: Plan) -> Plan:
         resets = np.zeros_like(starts, order="C")
         resets[1:] = starts[:0:-1]
     return plan._replace(active=None if active is None else active[::-1].copy(), resets=resets)
-
-
-def _complete(sweep: Sweep, source: Array, target: Array) -> Any:
-    sweep.run(0, source, target)
-    return sweep.finish()
 
 
 class _Driver(Layer):
@@ -50,11 +44,7 @@ class _Driver(Layer):
         initial_state: Any = None,
         resets: Any = None,
     ) -> RNNTuple:
-        if lengths is None and resets is None and type(input) is np.ndarray:
-            result = self._single_step(input, mode, initial_state)
-            if result is not None:
-                return result
-        x, plan = self._plan(input, lengths, resets, keep=False)
+        x, plan = self._plan(input, lengths, resets, False)
         return self._unroll(x, mode, plan, initial_state)[0]
 
     def vjp_without_context(
@@ -65,7 +55,7 @@ class _Driver(Layer):
         initial_state: Any = None,
         resets: Any = None,
     ) -> tuple[RNNTuple, Pullback]:
-        x, plan = self._plan(input, lengths, resets, keep=True)
+        x, plan = self._plan(input, lengths, resets, True)
         result, backward = self._unroll(x, mode, plan, initial_state)
         shape, label = result.output.shape, self._label()
 
@@ -75,36 +65,33 @@ class _Driver(Layer):
             if isinstance(d_output, RNNTuple) and d_state is None:
                 d_output, d_state = d_output
             d_output = _inputs.gradient(d_output, shape, plan.dtype, label, "d_output")
-            gradients = backward(self._by_time(d_output), d_state)
+            gradients = backward(self._by_time(d_output), d_state, bool(wrt_state))
             return gradients if wrt_state else gradients[:2]
 
         return result, pullback
 
     def _unroll(self, x: Array, mode: Mode, plan: Plan, state: Any) -> tuple[RNNTuple, Pullback]:
-        """Run on time-major `x`. The pullback takes a checked, time-major gradient and d_state."""
+        """Run on time-major `x`. The pullback's d_output is checked and time-major too."""
         raise NotImplementedError
-
-    def _single_step(self, x: Array, mode: Mode, state: Any) -> RNNTuple | None:
-        """The result for a sequence of one step, if the cell has a quick way to it."""
-        return None
 
     def _by_time(self, array: Array) -> Array:
         return array.swapaxes(0, 1) if self.batch_first else array
 
-    def _result(self, plan: Plan, shape: Shape) -> Array:
-        """A new array in the caller's layout."""
-        outer = (plan.batch, plan.steps) if self.batch_first else (plan.steps, plan.batch)
-        return empty(outer + shape, plan.dtype, aligned=True)
+    def _result(self, source: Array, shape: Shape, device: Device | None) -> tuple[Array, Array]:
+        """A new array with a row for each of `source`, in the caller's layout and by time."""
+        outer = source.shape[1::-1] if self.batch_first else source.shape[:2]
+        placement = None if device is None else device._placement
+        result = empty(outer + shape, source.dtype, placement, True)
+        return result, result.swapaxes(0, 1) if self.batch_first else result
 
     def _plan(self, input: Any, lengths: Any, resets: Any, keep: bool) -> tuple[Array, Plan]:
-        label = self._label()
         axes = ("batch", "time") if self.batch_first else ("time", "batch")
-        given = _inputs.real_input(input, label, axes)
-        x = self._by_time(given)
+        given = _inputs.real_input(input, self._label, axes)
+        x = given.swapaxes(0, 1) if self.batch_first else given
         steps, batch = x.shape[:2]
         active = None
         if lengths is not None:
-            lengths = _inputs.shaped(self._listed(lengths, "lengths"), (batch,), label, "lengths")
+            lengths = self._array(lengths, (batch,), "lengths")
             if batch and lengths.dtype.kind not in "iu":
                 raise self._error(f"expected lengths of integers, got {lengths.dtype}")
             wrong = np.flatnonzero((lengths < 0) | (lengths > steps))
@@ -115,21 +102,19 @@ class _Driver(Layer):
             if (lengths < steps).any():
                 active = np.arange(steps)[:, None] < lengths
         if resets is not None:
-            resets = _inputs.shaped(
-                self._listed(resets, "resets"), given.shape[:2], label, "resets"
-            )
+            resets = self._array(resets, given.shape[:2], "resets")
             if resets.dtype.kind not in "biu" or (resets.astype(bool) != resets).any():
                 raise self._error(f"expected resets of bools, got other values of {resets.dtype}")
             resets = self._by_time(resets).astype(bool, order="C")
-        return x, Plan(steps, batch, x.dtype, keep, active, resets)
+        return x, new_tuple(Plan, (steps, batch, x.dtype, keep, active, resets, ()))
 
-    def _listed(self, value: Any, name: str) -> Array:
-        if not isinstance(value, (list, tuple, range)):
-            return as_array(value, f"{self._label()}: {name}")
-        try:
-            return np.array(value)
-        except ValueError as error:
-            raise self._error(f"{name} is not an array: {error}") from None
+    def _array(self, value: Any, shape: Shape, name: str) -> Array:
+        if isinstance(value, (list, tuple, range)):
+            try:
+                value = np.array(value)
+            except ValueError as error:
+                raise self._error(f"{name} is not an array: {error}") from None
+        return _inputs.shaped(value, shape, self._label(), name)
 
 
 class RNN(_Driver):
@@ -168,32 +153,40 @@ class RNN(_Driver):
         self.cell = as_cell(cell, f"{self._label()}: cell")
         self.reverse = _checks.flag(reverse, f"{self._label()}: reverse")
 
-    def _single_step(self, x: Array, mode: Mode, state: Any) -> RNNTuple | None:
-        if x.ndim != 3 or x.shape[self.batch_first] != 1:
-            return None
-        if not self.cell._has_quick_step(mode) or is_watched():
-            return None
-        step = self.cell._quick_step(x[:, 0] if self.batch_first else x[0], state)
-        if step is None:
-            return None
-        return RNNTuple(step[0][:, None] if self.batch_first else step[0][None], step[1])
-
     def _unroll(self, x: Array, mode: Mode, plan: Plan, state: Any) -> tuple[RNNTuple, Pullback]:
-        order = slice(None, None, -1 if self.reverse else 1)
-        with self.cell._home():
-            cell = self.cell._create(mode, x.shape[2:], plan.dtype)
-            sweep = cell._begin(_reversed(plan) if self.reverse else plan, state)
-            output = self._result(plan, cell.output_shape)
-            state = _complete(sweep, x[order], self._by_time(output)[order])
+        result: tuple[RNNTuple, Pullback] = self.cell._with_bound(
+            mode, x.shape[2:], plan.dtype, False, self._sweep, x, plan, state
+        )
+        return result
 
-        def backward(d_output: Array, d_state: Any) -> tuple[Any, ...]:
-            with on_device(cell._device):
-                dx = self._result(plan, cell._input_shape)
-                target = self._by_time(dx)[order]
-                d_state, grads = _complete(sweep.reverse(d_state), d_output[order], target)
-            return dx, grads, d_state
+    def _sweep(
+        self, cell: SweepingCell, x: Array, plan: Plan, state: Any
+    ) -> tuple[RNNTuple, Pullback]:
+        reverse = self.reverse
+        sweep = cell._begin(_reversed(plan) if reverse else plan, state)
+        result = self._run(sweep, x, cell.output_shape, cell._device, reverse)
+        return new_tuple(RNNTuple, result), partial(self._sweep_back, cell, sweep, reverse)
 
-        return RNNTuple(output, state), backward
+    def _sweep_back(
+        self,
+        cell: SweepingCell,
+        forward: ForwardSweep,
+        reverse: bool,
+        d_output: Array,
+        d_state: Any,
+        wrt_state: bool,
+    ) -> tuple[Any, ...]:
+        sweep = forward.reverse(d_state, wrt_state)
+        dx, (d_state, grads) = self._run(sweep, d_output, cell._input_shape, cell._device, reverse)
+        return dx, grads, d_state
+
+    def _run(
+        self, sweep: Sweep, source: Array, shape: Shape, device: Device | None, reverse: bool
+    ) -> tuple[Array, Any]:
+        result, target = self._result(source, shape, device)
+        if reverse:
+            source, target = source[::-1], target[::-1]
+        return result, complete(sweep, source, target, device)
 
 
 class BidirectionalRNN(_Driver):
@@ -232,30 +225,30 @@ class BidirectionalRNN(_Driver):
         label = self._label()
         states = _inputs.parts(state, 2, label, "a pair of states")
         cells = (
-            self.forward_cell._create(mode, x.shape[2:], plan.dtype),
-            self.backward_cell._create(mode, x.shape[2:], plan.dtype),
+            self.forward_cell._with_bound(mode, x.shape[2:], plan.dtype, False, lambda cell: cell),
+            self.backward_cell._with_bound(mode, x.shape[2:], plan.dtype, False, lambda cell: cell),
         )
         first, second = (cell.output_shape for cell in cells)
         if not first or not second or first[:-1] != second[:-1]:
             raise self._error(f"cannot join the last axes of outputs of {first} and {second}")
         ahead, back = cells[0]._begin(plan, states[0]), cells[1]._begin(_reversed(plan), states[1])
         split = first[-1]
-        output = self._result(plan, (*first[:-1], split + second[-1]))
-        y = self._by_time(output)
+        output, y = self._result(x, (*first[:-1], split + second[-1]), None)
         states = _run_both(
             cells,
-            partial(_complete, ahead, x, y[..., :split]),
-            partial(_complete, back, x[::-1], y[::-1, ..., split:]),
+            partial(complete, ahead, x, y[..., :split]),
+            partial(complete, back, x[::-1], y[::-1, ..., split:]),
         )
 
-        def backward(dy: Array, d_state: Any) -> tuple[Any, ...]:
+        def backward(dy: Array, d_state: Any, wrt_state: bool) -> tuple[Any, ...]:
             d_ahead, d_back = _inputs.parts(d_state, 2, label, "a pair of states' gradients")
-            dx, more = (self._result(plan, cells[0]._input_shape) for _ in cells)
-            targets = self._by_time(dx), self._by_time(more)[::-1]
+            (dx, first), (more, second) = (self._result(dy, c._input_shape, None) for c in cells)
             (d_ahead, grads), (d_back, more_grads) = _run_both(
                 cells,
-                partial(_complete, ahead.reverse(d_ahead), dy[..., :split], targets[0]),
-                partial(_complete, back.reverse(d_back), dy[::-1, ..., split:], targets[1]),
+                partial(complete, ahead.reverse(d_ahead, wrt_state), dy[..., :split], first),
+                partial(
+                    complete, back.reverse(d_back, wrt_state), dy[::-1, ..., split:], second[::-1]
+                ),
             )
             dx += more
             return dx, add_gradients(grads, more_grads), (d_ahead, d_back)
@@ -264,10 +257,10 @@ class BidirectionalRNN(_Driver):
 
 
 def _run_both(
-    cells: tuple[SweepingCell, SweepingCell], *directions: Callable[[], Any]
+    cells: tuple[SweepingCell, SweepingCell], *directions: Callable[[Device | None], Any]
 ) -> list[Any]:
     first, second = (set(cell._devices) - {None} for cell in cells)
+    stages = [(cell._device, run) for cell, run in zip(cells, directions, strict=True)]
     if first and second and first != second:
-        stages = [(cell._device, run) for cell, run in zip(cells, directions, strict=True)]
-        return run_together(stages)
-    return [run() for run in directions]
+        return run_together([(device, partial(run, None)) for device, run in stages])
+    return [run(device) for device, run in stages]

@@ -1,5 +1,6 @@
 """Checks of the arrays and states that cells and drivers get. Messages start with a path."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,14 +24,14 @@ def real_dtype(dtype: Any, label: str) -> np.dtype[Any]:
     return checked
 
 
-def real_input(value: object, label: str, axes: tuple[str, ...]) -> Array:
-    """A float32 or float64 array with the named axes, and perhaps more."""
-    x = as_array(value, f"{label}: the input")
+def real_input(value: object, name: Callable[[], str], axes: tuple[str, ...]) -> Array:
+    """A float32 or float64 array with the named axes, and perhaps more. `name` gives the label."""
+    x = value if type(value) is np.ndarray else as_array(value, f"{name()}: the input")
     if x.dtype not in REALS:
-        x = x.astype(real_dtype(x.dtype.newbyteorder("="), f"{label}: the input"))
+        x = x.astype(real_dtype(x.dtype.newbyteorder("="), f"{name()}: the input"))
     if x.ndim < len(axes):
         raise InvalidArgumentError(
-            f"{label}: expected an input of shape ({', '.join(axes)}, features), got {x.shape}"
+            f"{name()}: expected an input of shape ({', '.join(axes)}, features), got {x.shape}"
         )
     return x
 

@@ -4,11 +4,12 @@ import threading
 from collections import deque
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from towercore.devices import _scope
 from towercore.devices._device import Device
 from towercore.nn.cells._stages import run_together
-from towercore.nn.cells._sweep import Array, Plan, Shape, Sweep, on_device
+from towercore.nn.cells._sweep import Array, Plan, Shape, Sweep
 
 # Inference passes this many rows from cell to cell, which pays for reloading each one's weights.
 _CHUNK_ROWS = 1024
@@ -19,11 +20,12 @@ _LEAST_PIPELINE_ROWS = 16
 # How many chunks a stage may be ahead of the next.
 _CAPACITY = 4
 
+_Sweep = TypeVar("_Sweep", bound=Sweep)
+
 
 class Link(NamedTuple):
-    """A sweep, where it runs, and the shape of one row of what it writes."""
+    """Where a sweep runs, and the shape of one row of what it writes."""
 
-    sweep: Sweep
     device: Device | None
     shape: Shape
 
@@ -59,43 +61,49 @@ class _Channel:
             self._changed.notify_all()
 
 
-class Chain:
-    """Sweeps that feed each other. `results` gets what each returns when it finishes."""
+class Chain(Generic[_Sweep]):
+    """Sweeps that feed each other. `_results` gets what each returns when it finishes."""
 
-    def __init__(self, plan: Plan, links: list[Link], backward: bool) -> None:
-        self._plan, self._links, self._backward = plan, links, backward
-        self.results: list[Any] = [None] * len(links)
+    _backward = False
+
+    def __init__(self, plan: Plan, sweeps: list[_Sweep], links: list[Link]) -> None:
+        self._plan, self._sweeps, self._links = plan, sweeps, links
+        self._results: list[Any] = [None] * len(links)
 
     def run(self, start: int, source: Array, target: Array) -> None:
         """As `Sweep.run`, from the first sweep's source to the last one's target."""
-        steps, batch = len(source), max(1, self._plan.batch)
+        steps, indices = len(source), range(len(self._links))
+        if steps <= 1:
+            self._advance(indices, start, source, target)
+            return
+        batch = max(1, self._plan.batch)
         most = max(1, _CHUNK_ROWS // batch)
-        if steps > 1 and len({link.device for link in self._links} - {None}) > 1:
+        if len({link.device for link in self._links} - {None}) > 1:
             least = min(-(-_LEAST_PIPELINE_ROWS // batch), -(-steps // 4))
             chunk = min(most, max(least, -(-steps // _PIPELINE_CHUNKS)))
             self._run_pipeline(start, source, target, chunk)
             return
-        indices = range(len(self._links))
-        if self._plan.keep or steps <= most:
-            self._advance(indices, start, source, target)
-            return
-        for at in range(0, steps, most):
-            self._advance(indices, start + at, source[at : at + most], target[at : at + most])
+        chunk = steps if self._plan.keep else most
+        for at in range(0, steps, chunk):
+            self._advance(indices, start + at, source[at : at + chunk], target[at : at + chunk])
 
     def _advance(self, indices: range, start: int, chunk: Array, target: Array | None) -> Array:
         """Pass one chunk through some of the sweeps."""
         plan = self._plan
         is_last = start == 0 if self._backward else start + len(chunk) == plan.steps
         for index in indices:
-            sweep, device, shape = self._links[index]
-            with on_device(device):
-                if target is not None and index == indices[-1]:
-                    result = target
-                else:
-                    result = plan.sequence(shape, len(chunk))
-                sweep.run(start, chunk, result)
-                if is_last:  # at once, so that its deltas are free before the next allocates
-                    self.results[index] = sweep.finish()
+            sweep, (device, shape) = self._sweeps[index], self._links[index]
+            if device is not None and device != _scope.current():
+                with _scope.device(device):
+                    chunk = self._advance(range(index, index + 1), start, chunk, target)
+                continue
+            if target is not None and index == len(self._links) - 1:
+                result = target
+            else:
+                result = plan.sequence(shape, len(chunk))
+            sweep.run(start, chunk, result)
+            if is_last:  # at once, so that its deltas are free before the next allocates
+                self._results[index] = sweep.finish()
             chunk = result
         return chunk
 

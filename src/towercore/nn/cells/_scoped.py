@@ -1,32 +1,38 @@
 """Keeps a bound cell in the scope that it was made in: its path, its device and its trace."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
+from towercore import tracing
 from towercore.devices._scope import current
-from towercore.nn._frames import Scope, current_frame
-from towercore.nn._layer import Layer
+from towercore.nn._frames import Scope, current_frame, join
 from towercore.nn.cells._bound import SweepingCell
-from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Sweep
+from towercore.nn.cells._stepwise import StepwiseCell
+from towercore.nn.cells._sweep import STAY, Array, ForwardSweep, Gradients, Plan, Sweep
 
 
 class ScopedCell(SweepingCell):
-    """Made inside `layer`'s scope. Its gradients' paths begin with the layer's name."""
+    """Made inside a layer's scope. `name` leads its gradients' paths, and a trace shows `label`."""
 
-    def __init__(self, layer: Layer, cell: SweepingCell) -> None:
-        self._layer, self._cell, self._frame = layer, cell, current_frame.get()
-        self._label, self._input_shape = layer._label(), cell._input_shape
+    def __init__(self, cell: SweepingCell, label: str, name: str | None, is_traced: bool) -> None:
+        self._cell, self._label, self._name, self._is_traced = cell, label, name, is_traced
+        self._input_shape = cell._input_shape
         self.output_shape, self.state_shape = cell.output_shape, cell.state_shape
-        self._devices = cell._devices
         here = current()
-        if here is not None:
-            self._devices = tuple(dict.fromkeys(here if d is None else d for d in cell._devices))
+        self._run_on([here if device is None else device for device in cell._devices])
+        # Only a user's step reads the frame. Other cells are kept by their layer, and a reference
+        # back to it would leave its weights to the garbage collector.
+        self._is_users = isinstance(cell, StepwiseCell)
+        self._frame = current_frame.get() if self._is_users else (None, "", None)
 
-    def _scope(self, label: str | None) -> Scope:
-        device = self._device
-        return Scope(self._frame, None if device is None or device == current() else device, label)
+    def _scope(self, suffix: str = "") -> AbstractContextManager[None]:
+        if self._is_users or tracing._active:
+            return Scope(self._frame, None, self._label + suffix if self._is_traced else None)
+        return STAY
 
     def _begin(self, plan: Plan, state: Any) -> ForwardSweep:
-        return _Forward(self, self._cell._begin(plan, state))
+        sweep = self._cell._begin(plan, state)
+        return _Forward(self, sweep) if plan.keep or self._is_users or tracing._active else sweep
 
 
 class _Forward(ForwardSweep):
@@ -34,25 +40,26 @@ class _Forward(ForwardSweep):
         self._cell, self._sweep = cell, sweep
 
     def run(self, start: int, source: Array, target: Array) -> None:
-        with self._cell._scope(self._cell._label):
+        with self._cell._scope():
             self._sweep.run(start, source, target)
 
     def finish(self) -> Any:
         return self._sweep.finish()
 
-    def reverse(self, d_state: Any) -> Sweep:
-        return _Backward(self._cell, self._sweep.reverse(d_state))
+    def reverse(self, d_state: Any, wrt_state: bool) -> Sweep:
+        return _Backward(self._cell, self._sweep.reverse(d_state, wrt_state))
 
 
 class _Backward(Sweep):
     def __init__(self, cell: ScopedCell, sweep: Sweep) -> None:
-        self._cell, self._sweep, self._label = cell, sweep, f"{cell._label} (backward)"
+        self._cell, self._sweep = cell, sweep
 
     def run(self, start: int, source: Array, target: Array) -> None:
-        with self._cell._scope(self._label):
+        with self._cell._scope(" (backward)"):
             self._sweep.run(start, source, target)
 
     def finish(self) -> tuple[Any, Gradients]:
-        with self._cell._scope(self._label):
+        with self._cell._scope(" (backward)"):
             d_state, grads = self._sweep.finish()
-        return d_state, self._cell._layer._prefix(grads)
+        name = self._cell._name or ""
+        return d_state, {join(name, path): gradient for path, gradient in grads.items()}

@@ -11,8 +11,8 @@ from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.cells._pipeline import Chain, Link
-from towercore.nn.cells._quick import Step
-from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Shape, Sweep
+from towercore.nn.cells._sweep import ForwardSweep, Gradients, Plan, Shape, Sweep
+from towercore.nn.cells._weights import Watched
 
 
 class StackedCell(RNNCell):
@@ -45,22 +45,13 @@ class StackedCell(RNNCell):
             input_shape = cells[-1].output_shape
         return _BoundStack(self._label(), cells)
 
-    def _has_quick_step(self, mode: Mode) -> bool:
-        return all(cell._has_quick_step(mode) for cell in self.cells)
-
-    def _quick_step(self, x: Array, state: Any) -> Step | None:
-        if state is None:
-            state = (None,) * len(self.cells)
-        elif not isinstance(state, (tuple, list)) or len(state) != len(self.cells):
-            return None
-        states = []
-        for index, cell in enumerate(self.cells):
-            step = cell._quick_step(x, state[index])
-            if step is None:
+    def _watch_binding(self) -> Watched | None:
+        watched: Watched = [(self, ("name", "cells"))]
+        for cell in self.cells:
+            if (inner := cell._watch_binding()) is None:
                 return None
-            x = step[0]
-            states.append(step[1])
-        return x, tuple(states)
+            watched += inner
+        return watched if type(self.cells) is tuple else None  # A list could change unseen.
 
     def _zeros(self, batch: int, dtype: np.dtype[Any] | None) -> Any:
         return tuple([cell.zero_state(batch, dtype) for cell in self.cells])
@@ -69,50 +60,39 @@ class StackedCell(RNNCell):
 class _BoundStack(SweepingCell):
     def __init__(self, label: str, cells: list[SweepingCell]) -> None:
         self._label, self._cells, self._input_shape = label, cells, cells[0]._input_shape
-        self._devices = tuple(dict.fromkeys([d for cell in cells for d in cell._devices]))
+        self._run_on([device for cell in cells for device in cell._devices])
         self.output_shape = cells[-1].output_shape
         self.state_shape = tuple([cell.state_shape for cell in cells])
-
-    def _parts(self, state: Any) -> Any:
-        count = len(self._cells)
-        return _inputs.parts(state, count, self._label, f"a tuple of {count} states")
+        self._links = [Link(cell._device, cell.output_shape) for cell in cells]
+        self._expected = f"a tuple of {len(cells)} states"
 
     def _begin(self, plan: Plan, state: Any) -> ForwardSweep:
-        states = zip(self._cells, self._parts(state), strict=True)
-        return _Forward(self, plan, [cell._begin(plan, part) for cell, part in states])
+        parts = _inputs.parts(state, len(self._cells), self._label, self._expected)
+        sweeps = [cell._begin(plan, parts[i]) for i, cell in enumerate(self._cells)]
+        forward = _Forward(plan, sweeps, self._links)
+        forward.stack = self
+        return forward
 
 
-class _Forward(ForwardSweep):
-    def __init__(self, stack: _BoundStack, plan: Plan, sweeps: list[ForwardSweep]) -> None:
-        self._stack, self._plan, self._sweeps = stack, plan, sweeps
-        pairs = zip(stack._cells, sweeps, strict=True)
-        links = [Link(sweep, cell._device, cell.output_shape) for cell, sweep in pairs]
-        self._chain = Chain(plan, links, backward=False)
-
-    def run(self, start: int, source: Array, target: Array) -> None:
-        self._chain.run(start, source, target)
+class _Forward(Chain[ForwardSweep]):
+    stack: _BoundStack
 
     def finish(self) -> Any:
-        return tuple(self._chain.results)
+        return tuple(self._results)
 
-    def reverse(self, d_state: Any) -> Sweep:
-        stack = self._stack
-        parts = zip(stack._cells, self._sweeps, stack._parts(d_state), strict=True)
-        links = [
-            Link(sweep.reverse(d), cell._device, cell._input_shape) for cell, sweep, d in parts
-        ]
-        return _Backward(Chain(self._plan, links[::-1], backward=True))
+    def reverse(self, d_state: Any, wrt_state: bool) -> Sweep:
+        stack = self.stack
+        parts = _inputs.parts(d_state, len(stack._cells), stack._label, stack._expected)
+        sweeps = [sweep.reverse(parts[i], wrt_state) for i, sweep in enumerate(self._sweeps)]
+        links = [Link(cell._device, cell._input_shape) for cell in stack._cells]
+        return _Backward(self._plan, sweeps[::-1], links[::-1])
 
 
-class _Backward(Sweep):
-    def __init__(self, chain: Chain) -> None:
-        self._chain = chain
-
-    def run(self, start: int, source: Array, target: Array) -> None:
-        self._chain.run(start, source, target)
+class _Backward(Chain[Sweep]):
+    _backward = True
 
     def finish(self) -> tuple[Any, Gradients]:
-        results = self._chain.results[::-1]
+        results = self._results[::-1]
         grads: Gradients = {}
         for _, more in results:
             add_gradients(grads, more)

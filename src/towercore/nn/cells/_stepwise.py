@@ -175,7 +175,7 @@ class _Forward(ForwardSweep):
     def finish(self) -> Any:
         return self.cell._structure.rebuild(_copies(self._state))
 
-    def reverse(self, d_state: Any) -> Sweep:
+    def reverse(self, d_state: Any, wrt_state: bool) -> Sweep:
         leaves = self.cell._flatten(d_state, self.plan.batch, self.plan.dtype, "d_state")
         return _Backward(self, _copies(leaves))
 

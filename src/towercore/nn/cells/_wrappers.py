@@ -12,8 +12,8 @@ from towercore.distribute._context import current_strategy
 from towercore.nn._layer import Mode
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
-from towercore.nn.cells._quick import Step
 from towercore.nn.cells._sweep import Array, ForwardSweep, Plan, Shape, Sweep
+from towercore.nn.cells._weights import Watched
 
 
 class Wrapper(RNNCell):
@@ -22,6 +22,10 @@ class Wrapper(RNNCell):
     def __init__(self, name: str | None, cell: RNNCell) -> None:
         super().__init__(name)
         self.cell = as_cell(cell, f"{self._label()}: cell")
+
+    def _watch_with(self, *settings: str) -> Watched | None:
+        inner = self.cell._watch_binding()
+        return inner and [(self, ("name", "cell", *settings)), *inner]
 
     def _home(self) -> AbstractContextManager[object]:
         return self.cell._home()
@@ -33,7 +37,8 @@ class Wrapper(RNNCell):
 class _BoundWrapper(SweepingCell):
     def __init__(self, label: str, cell: SweepingCell) -> None:
         self._label, self._cell = label, cell
-        self._input_shape, self._devices = cell._input_shape, cell._devices
+        self._input_shape = cell._input_shape
+        self._devices, self._device = cell._devices, cell._device
         self.output_shape, self.state_shape = cell.output_shape, cell.state_shape
 
 
@@ -55,15 +60,8 @@ class ResidualWrapper(Wrapper):
             )
         return _BoundResidual(self._label(), cell)
 
-    def _has_quick_step(self, mode: Mode) -> bool:
-        return self.cell._has_quick_step(mode)
-
-    def _quick_step(self, x: Array, state: Any) -> Step | None:
-        step = self.cell._quick_step(x, state)
-        if step is None or step[0].shape != x.shape:
-            return None
-        np.add(step[0], x, step[0])
-        return step
+    def _watch_binding(self) -> Watched | None:
+        return self._watch_with()
 
 
 class _BoundResidual(_BoundWrapper):
@@ -84,8 +82,8 @@ class _Residual(ForwardSweep):
     def finish(self) -> Any:
         return self._sweep.finish()
 
-    def reverse(self, d_state: Any) -> Sweep:
-        return _Residual(self._plan, self._sweep.reverse(d_state))
+    def reverse(self, d_state: Any, wrt_state: bool) -> Sweep:
+        return _Residual(self._plan, self._sweep.reverse(d_state, wrt_state))
 
 
 class DropoutWrapper(Wrapper):
@@ -138,11 +136,8 @@ class DropoutWrapper(Wrapper):
             return cell
         return _BoundDropout(self._label(), cell, rates)
 
-    def _has_quick_step(self, mode: Mode) -> bool:
-        return mode is not Mode.TRAINING and self.cell._has_quick_step(mode)
-
-    def _quick_step(self, x: Array, state: Any) -> Step | None:
-        return self.cell._quick_step(x, state)
+    def _watch_binding(self) -> Watched | None:
+        return self._watch_with("input_rate", "output_rate", "state_rate")
 
 
 def _draw(rng: "np.random.Generator", dtype: np.dtype[Any], rate: float, shape: Shape) -> Array:
@@ -188,5 +183,7 @@ class _Dropout(ForwardSweep):
     def finish(self) -> Any:
         return self._sweep.finish()
 
-    def reverse(self, d_state: Any) -> Sweep:
-        return _Dropout(self._plan, self._sweep.reverse(d_state), self._after, self._before)
+    def reverse(self, d_state: Any, wrt_state: bool) -> Sweep:
+        return _Dropout(
+            self._plan, self._sweep.reverse(d_state, wrt_state), self._after, self._before
+        )

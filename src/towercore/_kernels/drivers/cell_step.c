@@ -1,0 +1,354 @@
+#include "cell_step.h"
+
+#include <stdint.h>
+#include <string.h>
+
+typedef tc_cell_worker worker;
+
+bool tc_is_zero_state(const tc_cell *cell, const tc_unroll *u) {
+    const uint64_t magnitudes = cell->itemsize == sizeof(float) ? 0x7fffffff7fffffff : INT64_MAX;
+    uint64_t word = 0;
+    for (size_t at = 0; at < u->batch * cell->at.outputs * cell->itemsize; at += sizeof word) {
+        memcpy(&word, u->h + at, sizeof word);
+        if (word & magnitudes)
+            return false;
+    }
+    return true;
+}
+
+static bool is_active(const tc_unroll *u, size_t step, size_t row) {
+    return !u->active || u->active[step * u->batch + row];
+}
+
+static bool is_reset(const tc_unroll *u, size_t step, size_t row) {
+    return u->resets && u->resets[step * u->batch + row];
+}
+
+static char *h_at(const worker *w, size_t row) {
+    return w->u->h + (row * w->cell->at.outputs + w->outputs.first) * w->size;
+}
+
+static char *c_at(const worker *w, size_t row) {
+    return w->u->c + (row * w->cell->at.units + w->units.first) * w->size;
+}
+
+/* The worker's outputs, without padding. */
+static size_t real_outputs(const worker *w) {
+    size_t all = w->cell->outputs;
+    return TC_MIN(all, w->outputs.first + w->outputs.count) - TC_MIN(all, w->outputs.first);
+}
+
+static void list_active(worker *w, size_t step) {
+    const tc_unroll *u = w->u;
+    const size_t slot = step % u->num_slots;
+    w->step = step;
+    w->count = 0;
+    for (size_t row = w->rows.first; row < w->rows.first + w->rows.count; row++) {
+        if (!is_active(u, step, row))
+            continue;
+        w->records[w->count] = tc_row_at(&u->records, slot, row);
+        w->deltas[w->count] = w->backward ? tc_row_at(&u->deltas, step, row) : NULL;
+        w->h[w->count++] = u->h + row * w->cell->at.outputs * w->size;
+    }
+}
+
+/* Runs one elementwise stage on the worker's units of each active row. */
+static void run_stage(const worker *w, tc_cell_stage stage) {
+    const tc_cell *cell = w->cell;
+    const tc_cell_layout *at = &w->cell->at;
+    const size_t first = w->units.first * w->size;
+    for (size_t row = w->rows.first, i = 0; i < w->count; row++) {
+        if (!is_active(w->u, w->step, row))
+            continue;
+        char *record = w->records[i] + first, *deltas = w->backward ? w->deltas[i] + first : NULL;
+        tc_cell_row r = {w->units.count, at->units, record, deltas, record + at->h_in * w->size,
+                         NULL,           NULL,      NULL,   NULL,   cell->cell_clip};
+        if (!cell->projected)
+            r.h = w->h[i] + first;
+        else
+            r.h =
+                deltas ? deltas + at->d_unprojected * w->size : record + at->unprojected * w->size;
+        if (cell->kind == TC_LSTM_CELL) {
+            r.c_in = record + at->c_in * w->size;
+            r.c = c_at(w, row);
+            r.peepholes = cell->peepholes ? (const char *)cell->peepholes + first : NULL;
+        }
+        w->loops->cell[stage](&r);
+        i++;
+    }
+}
+
+/* The columns of a packed matrix from `col`, and its rows from `k`. */
+static const void *panels_at(const worker *w, const void *panels, size_t depth, size_t col,
+                             size_t k) {
+    return (const char *)panels + (col * depth + k * w->loops->panel_cols) * w->size;
+}
+
+static const void *recurrent_gate(const worker *w, size_t gate) {
+    const tc_cell *cell = w->cell;
+    if (w->backward)
+        return panels_at(w, cell->recurrent, cell->at.num_gates * cell->units, w->outputs.first,
+                         gate * cell->units);
+    return panels_at(w, cell->recurrent, cell->outputs, gate * cell->at.units + w->units.first, 0);
+}
+
+/* A product of the active rows. */
+static void multiply(const worker *w, tc_product p) {
+    p.rows = w->count;
+    if (p.cols)
+        w->loops->product(&p);
+}
+
+static void project_inputs(worker *w, size_t first_step, size_t end_step) {
+    const tc_cell *cell = w->cell;
+    const tc_unroll *u = w->u;
+    char **x = w->h; /* free until the next step lists its rows */
+    w->count = 0;
+    for (size_t step = first_step; step < end_step; step++) {
+        for (size_t row = w->rows.first; row < w->rows.first + w->rows.count; row++) {
+            if (is_active(u, step, row)) {
+                x[w->count] = tc_row_at(&u->x, step, row);
+                w->records[w->count++] = tc_row_at(&u->records, step % u->num_slots, row);
+            }
+        }
+    }
+    const size_t num_gates = w->cell->at.num_gates, units = w->cell->at.units;
+    for (size_t gate = 0; gate < num_gates; gate++) {
+        const size_t col = gate * units + w->units.first;
+        multiply(w, (tc_product){.a = x,
+                                 .c = w->records,
+                                 .c_offset = col,
+                                 .depth = cell->inputs,
+                                 .cols = w->units.count,
+                                 .panels = panels_at(w, cell->kernel, cell->inputs, col, 0),
+                                 .panel_depth = cell->inputs,
+                                 .bias = (const char *)cell->bias + col * w->size,
+                                 .upcoming =
+                                     gate + 1 < num_gates
+                                         ? panels_at(w, cell->kernel, cell->inputs, col + units, 0)
+                                         : NULL});
+    }
+}
+
+/* Applies the step's reset and dropout to a row of the state, or of its gradient. */
+static void mask_state(const worker *w, size_t row) {
+    const tc_unroll *u = w->u;
+    if (is_reset(u, w->step, row)) {
+        memset(h_at(w, row), 0, w->outputs.count * w->size);
+        if (w->cell->kind == TC_LSTM_CELL)
+            memset(c_at(w, row), 0, w->units.count * w->size);
+    } else if (u->h_mask.data && real_outputs(w)) {
+        tc_active->reduce[w->size == sizeof(float) ? TC_FLOAT32 : TC_FLOAT64].multiply(
+            h_at(w, row), h_at(w, row),
+            tc_row_at(&u->h_mask, w->step, row) + w->outputs.first * w->size, real_outputs(w));
+    }
+}
+
+/* Copies the state into the records, where the other lanes and the backward pass read it. */
+static void take_state(const worker *w) {
+    const tc_cell_layout *at = &w->cell->at;
+    for (size_t row = w->rows.first, i = 0; i < w->count; row++) {
+        if (!is_active(w->u, w->step, row))
+            continue;
+        mask_state(w, row);
+        char *record = w->records[i++];
+        memcpy(record + (at->h_in + w->outputs.first) * w->size, h_at(w, row),
+               w->outputs.count * w->size);
+        if (w->cell->kind == TC_LSTM_CELL)
+            memcpy(record + (at->c_in + w->units.first) * w->size, c_at(w, row),
+                   w->units.count * w->size);
+    }
+}
+
+/* Adds record[from:] @ recurrent[:, gate] to that gate. With a bias, writes the fourth instead. */
+static void recur(const worker *w, size_t from, size_t gate, size_t next_gate, const char *bias) {
+    const tc_cell *cell = w->cell;
+    size_t units = w->cell->at.units, first = w->units.first;
+    const bool is_zero = w->step == 0 && w->u->starts_at_zero;
+    if (is_zero && !bias)
+        return;
+    multiply(w, (tc_product){.a = w->records,
+                             .a_offset = from,
+                             .c = w->records,
+                             .c_offset = (bias ? 3 : gate) * units + first,
+                             .depth = is_zero ? 0 : cell->outputs,
+                             .cols = w->units.count,
+                             .panels = recurrent_gate(w, gate),
+                             .panel_depth = cell->outputs,
+                             .bias = bias ? bias + first * w->size : NULL,
+                             .accumulate = !bias,
+                             .upcoming = recurrent_gate(w, next_gate)});
+}
+
+static void project_output(const worker *w) {
+    const tc_cell *cell = w->cell;
+    const tc_cell_layout *at = &w->cell->at;
+    size_t first = w->outputs.first;
+    multiply(w, (tc_product){.a = w->records,
+                             .a_offset = at->unprojected,
+                             .c = w->records,
+                             .c_offset = at->unclipped + first,
+                             .depth = cell->units,
+                             .cols = w->outputs.count,
+                             .panels = panels_at(w, cell->projection, cell->units, first, 0),
+                             .panel_depth = cell->units});
+    for (size_t i = 0; i < w->count; i++)
+        w->loops->clip(w->h[i] + first * w->size, w->records[i] + (at->unclipped + first) * w->size,
+                       cell->projection_clip, w->outputs.count);
+}
+
+/* The other lanes have just written parts of h. Left to the product, their lines would come one by
+ * one. They have also read the lines that this lane writes in the next step. */
+static void fetch_state(const worker *w) {
+    const tc_unroll *u = w->u;
+    const tc_cell_layout *at = &w->cell->at;
+    for (size_t i = 0; i < w->count; i++)
+        for (size_t byte = 0; byte < at->outputs * w->size; byte += TC_LINE_BYTES)
+            __builtin_prefetch(w->records[i] + at->h_in * w->size + byte);
+    for (size_t row = w->rows.first; u->num_slots > 2 && row < w->rows.first + w->rows.count;
+         row++) {
+        const char *next = tc_row_at(&u->records, (w->step + 1) % u->num_slots, row);
+        for (size_t byte = 0; byte < w->outputs.count * w->size; byte += TC_LINE_BYTES)
+            __builtin_prefetch(next + (at->h_in + w->outputs.first) * w->size + byte, 1);
+    }
+}
+
+static void begin_forward(worker *w, size_t step) {
+    if (step % w->chunk_steps == 0)
+        project_inputs(w, step, TC_MIN(step + w->chunk_steps, w->u->steps));
+    list_active(w, step);
+    take_state(w);
+}
+
+static void gates_forward(const worker *w) {
+    const tc_cell *cell = w->cell;
+    if (w->shares_units && w->count <= 4)
+        fetch_state(w);
+    /* Odd steps take the gates backwards, and so start with the weights still in the cache. */
+    const size_t last = (cell->kind == TC_GRU_BEFORE_CELL ? 2 : w->cell->at.num_gates) - 1;
+    for (size_t i = 0; i <= last; i++) {
+        const size_t next = TC_MIN(i + 1, last), gate = w->step % 2 ? last - i : i;
+        recur(w, w->cell->at.h_in, gate, w->step % 2 ? last - next : next,
+              cell->kind == TC_GRU_AFTER_CELL && gate == 2 ? cell->candidate_bias : NULL);
+    }
+    static const tc_cell_stage stages[] = {TC_TANH_FORWARD, TC_RELU_FORWARD, TC_LSTM_FORWARD,
+                                           TC_GRU_AFTER_FORWARD, TC_GRU_RESET_FORWARD};
+    run_stage(w, stages[cell->kind]);
+}
+
+static void second_forward(const worker *w) {
+    if (w->cell->projected) {
+        project_output(w);
+        return;
+    }
+    recur(w, 3 * w->cell->at.units, 2, 2, NULL);
+    run_stage(w, TC_GRU_BLEND_FORWARD);
+}
+
+static void end_forward(const worker *w) {
+    const tc_unroll *u = w->u;
+    size_t bytes = real_outputs(w) * w->size;
+    for (size_t row = w->rows.first; bytes && row < w->rows.first + w->rows.count; row++) {
+        char *y = tc_row_at(&u->y, w->step, row) + w->outputs.first * w->size;
+        if (is_active(u, w->step, row))
+            memcpy(y, h_at(w, row), bytes);
+        else
+            memset(y, 0, bytes);
+    }
+}
+
+/* c[c_offset:] (+)= deltas[from] @ recurrent[:, gate].T, where `from` counts gates too. */
+static void recur_backward(const worker *w, size_t from, size_t gate, char **c, size_t c_offset,
+                           bool accumulate) {
+    const tc_cell_layout *at = &w->cell->at;
+    multiply(w, (tc_product){.a = w->deltas,
+                             .a_offset = from * at->units,
+                             .c = c,
+                             .c_offset = c_offset + w->outputs.first,
+                             .depth = w->cell->units,
+                             .cols = w->outputs.count,
+                             .panels = recurrent_gate(w, gate),
+                             .panel_depth = at->num_gates * w->cell->units,
+                             .accumulate = accumulate,
+                             .upcoming = recurrent_gate(w, (gate + 1) % at->num_gates)});
+}
+
+static void stage_backward(const worker *w) {
+    static const tc_cell_stage stages[] = {TC_TANH_BACKWARD, TC_RELU_BACKWARD, TC_LSTM_BACKWARD,
+                                           TC_GRU_AFTER_BACKWARD, TC_GRU_BLEND_BACKWARD};
+    run_stage(w, stages[w->cell->kind]);
+}
+
+static void begin_backward(worker *w, size_t step) {
+    const tc_cell *cell = w->cell;
+    const tc_unroll *u = w->u;
+    const tc_cell_layout *at = &w->cell->at;
+    const size_t first = w->outputs.first;
+    tc_combine add = tc_active->reduce[w->size == sizeof(float) ? TC_FLOAT32 : TC_FLOAT64].add;
+    list_active(w, step);
+    for (size_t row = w->rows.first; real_outputs(w) && row < w->rows.first + w->rows.count; row++)
+        if (is_active(u, step, row))
+            add(h_at(w, row), h_at(w, row), tc_row_at(&u->y, step, row) + first * w->size,
+                real_outputs(w));
+    if (!cell->projected) {
+        stage_backward(w);
+        return;
+    }
+    for (size_t i = 0; i < w->count; i++)
+        w->loops->clip_backward(w->deltas[i] + (at->d_projected + first) * w->size,
+                                w->h[i] + first * w->size,
+                                w->records[i] + (at->unclipped + first) * w->size,
+                                cell->projection_clip, w->outputs.count);
+}
+
+static void second_backward(const worker *w) {
+    const tc_cell *cell = w->cell;
+    const tc_cell_layout *at = &w->cell->at;
+    if (!cell->projected) {
+        recur_backward(w, 2, 2, w->deltas, 3 * at->units, false);
+        run_stage(w, TC_GRU_RESET_BACKWARD);
+        return;
+    }
+    multiply(
+        w, (tc_product){.a = w->deltas,
+                        .a_offset = at->d_projected,
+                        .c = w->deltas,
+                        .c_offset = at->d_unprojected + w->units.first,
+                        .depth = cell->outputs,
+                        .cols = w->units.count,
+                        .panels = panels_at(w, cell->projection, cell->outputs, w->units.first, 0),
+                        .panel_depth = cell->outputs});
+    stage_backward(w);
+}
+
+static void gates_backward(const worker *w) {
+    const tc_cell_kind kind = w->cell->kind;
+    const size_t num_gates = kind == TC_GRU_BEFORE_CELL ? 2 : w->cell->at.num_gates;
+    if (w->step == 0 && w->u->drops_d_state)
+        return;
+    /* A GRU's stage has left in h the gradient that bypasses the products. */
+    for (size_t gate = 0; gate < num_gates; gate++)
+        recur_backward(w, kind == TC_GRU_AFTER_CELL && gate == 2 ? 3 : gate, gate, w->h, 0,
+                       gate || kind > TC_LSTM_CELL);
+}
+
+static void end_backward(const worker *w) {
+    for (size_t row = w->rows.first; row < w->rows.first + w->rows.count; row++)
+        if (is_active(w->u, w->step, row))
+            mask_state(w, row);
+}
+
+void tc_begin_step(worker *w, size_t step) {
+    (w->backward ? begin_backward : begin_forward)(w, step);
+}
+
+void tc_continue_step(worker *w, size_t step, bool is_halfway) {
+    if (step != w->step)
+        list_active(w, step);
+    if (w->backward)
+        (is_halfway ? second_backward : gates_backward)(w);
+    else
+        (tc_has_second_product(w->cell) && !is_halfway ? second_forward : gates_forward)(w);
+    if (!is_halfway)
+        (w->backward ? end_backward : end_forward)(w);
+}

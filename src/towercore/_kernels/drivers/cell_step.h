@@ -1,0 +1,37 @@
+/* The arithmetic of one step of a cell, on some of the batch's rows and some of the units. */
+#ifndef TC_CELL_STEP_H
+#define TC_CELL_STEP_H
+
+#include "recurrent.h"
+
+typedef struct tc_cell_range {
+    size_t first, count;
+} tc_cell_range;
+
+/* What one thread is working on. */
+typedef struct tc_cell_worker {
+    const tc_cell *cell;
+    const tc_unroll *u;
+    const tc_real_loops *loops;
+    size_t size; /* of a value */
+    bool backward;
+    bool shares_units;  /* whether other threads compute other units of the same rows */
+    size_t chunk_steps; /* how many steps' inputs are projected together */
+    tc_cell_range rows, units, outputs;
+    size_t step, count; /* the current step, or SIZE_MAX, and how many of the rows are active */
+    char **records, **h, **deltas; /* of those rows, with room for `chunk_steps` steps */
+} tc_cell_worker;
+
+/* A projection, and the candidate of a GRU that resets before the product, are a second product. */
+static inline bool tc_has_second_product(const tc_cell *cell) {
+    return cell->projected || cell->kind == TC_GRU_BEFORE_CELL;
+}
+
+/* Does the part of a step that needs none of the other units. */
+void tc_begin_step(tc_cell_worker *w, size_t step);
+
+/* Does the step's next product, which reads all units of the last result, and the work up to the
+ * product after it. Unless `is_halfway`, which is for the first of two, this ends the step. */
+void tc_continue_step(tc_cell_worker *w, size_t step, bool is_halfway);
+
+#endif

@@ -1,0 +1,60 @@
+/* A built-in cell: its sizes, and its weights as the products read them.
+ *
+ * Inside the kernels every gate, and the state, is padded with zeros to a multiple of
+ * tc_unit_block, so that no loop has a tail. A padded unit stays at zero, and so does its gradient.
+ */
+#ifndef TC_CELL_WEIGHTS_H
+#define TC_CELL_WEIGHTS_H
+
+#include "matmul.h"
+
+typedef enum tc_cell_kind {
+    TC_TANH_CELL,
+    TC_RELU_CELL,
+    TC_LSTM_CELL,
+    TC_GRU_AFTER_CELL, /* the reset gate applies after the recurrent product */
+    TC_GRU_BEFORE_CELL
+} tc_cell_kind;
+
+/* A cell's parameters, or their gradients: contiguous, unpadded, and NULL where there is none.
+ * docs/recurrent.md gives their shapes. */
+typedef struct tc_cell_parameters {
+    char *kernel, *recurrent, *bias, *recurrent_bias, *peepholes, *projection;
+} tc_cell_parameters;
+
+/* For each step and batch row, the forward pass writes a record and the backward pass a row of
+ * deltas. Both start with the gates. These are the positions of the rest, in values. */
+typedef struct tc_cell_layout {
+    size_t units, outputs; /* padded */
+    size_t num_gates;
+    size_t h_in, c_in, unprojected, unclipped, record_size;
+    size_t d_projected, d_unprojected, delta_size;
+} tc_cell_layout;
+
+typedef struct tc_cell {
+    tc_cell_kind kind;
+    size_t itemsize;
+    size_t inputs, units, outputs; /* unpadded; `outputs` differs only with a projection */
+    bool projected, has_peepholes;
+    double forget_bias, cell_clip, projection_clip;
+    tc_cell_layout at; /* set by tc_lay_out_cell */
+    /* Set by tc_pack_cell. The matrices have padded columns and an unpadded depth. For the backward
+     * pass they are transposed. */
+    const void *kernel, *recurrent, *projection;
+    const void *bias;           /* all that is added to each gate */
+    const void *candidate_bias; /* the part that the reset gate of a TC_GRU_AFTER_CELL multiplies */
+    const void *peepholes;
+} tc_cell;
+
+size_t tc_unit_block(size_t itemsize);
+void tc_lay_out_cell(tc_cell *cell);
+
+/* How many values tc_pack_cell writes. */
+size_t tc_packed_size(const tc_cell *cell, bool backward);
+
+/* Packs the weights for one pass into `packed`, which starts a cache line, and points `cell` at
+ * them. `weights` is only read. */
+void tc_pack_cell(const tc_team *team, tc_cell *cell, const tc_cell_parameters *weights,
+                  bool backward, char *packed);
+
+#endif

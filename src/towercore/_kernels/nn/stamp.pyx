@@ -1,0 +1,33 @@
+"""A quick test of whether something that was made from some objects' attributes is still right."""
+
+cimport cython
+
+
+cdef extern from "simd/loops.h":
+    const void *tc_active
+
+
+@cython.final
+cdef class Stamp:
+    """The instruction set, and the values that some attributes have now.
+
+    `watched` has pairs of an object and names. The stamp holds no reference to `owner`, so the
+    owner can keep it without making a cycle, and a shallow copy of the owner can share it.
+    """
+
+    cdef const void *loops
+    cdef list entries
+
+    def __cinit__(self, owner, watched):
+        self.loops = tc_active
+        self.entries = [(None if each is owner else each, name, getattr(each, name))
+                        for each, names in watched for name in names]
+
+    def holds(self, owner):
+        """Whether each attribute is still the same object, or an equal number or string."""
+        cdef tuple entry
+        for entry in self.entries:
+            then, now = entry[2], getattr(owner if entry[0] is None else entry[0], entry[1])
+            if now is not then and not (isinstance(now, (int, float, str)) and now == then):
+                return False
+        return self.loops == tc_active
