@@ -83,6 +83,7 @@ class Contest:
     reset: Callable = lambda: None  # Restores shared inputs and wipes shared outputs.
     tolerance: float = 0.0  # As a share of the largest magnitude in each array.
     close: Callable = lambda: None
+    rescore: Callable = lambda score: score  # For a row whose target is not a peer's time.
 
 
 @dataclass(frozen=True)
@@ -236,7 +237,7 @@ def measure(row, method):
     try:
         compare(contest)
         cold, busy = method.cold or row.cold, method.busy or row.busy
-        return race(contest, replace(method, cold=cold, busy=busy))
+        return contest.rescore(race(contest, replace(method, cold=cold, busy=busy)))
     finally:
         gc.enable()
         contest.close()

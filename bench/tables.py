@@ -3,7 +3,17 @@
 from collections.abc import Iterator
 from functools import partial
 
-from bench import collectives, importing, kernels, memory, recurrent, threads, towers, training
+from bench import (
+    collectives,
+    importing,
+    kernels,
+    memory,
+    recurrent,
+    threads,
+    towers,
+    training,
+    trees,
+)
 from bench.contest import Row
 from bench.workloads import LAYOUTS, SHAPES
 from towercore._kernels.runtime.threads import active_isa
@@ -74,6 +84,16 @@ def main():
     yield Row(
         "all-reduce ResNet, in place", partial(kernels.all_reduce, RESNET, out=True), 1.5, True
     )
+
+    yield Row("pack Tiny, as tensors", partial(trees.pack_tensors, TINY), 2.5)
+    yield Row("all-reduce Tiny, as tensors, in place", partial(trees.all_reduce_tensors, TINY), 2)
+    for count in (12, 100):
+        setup = partial(trees.all_reduce_in_turn, TINY, count)
+        yield Row(f"all-reduce Tiny, in place, {count} trees in turn", setup, 8)
+    yield Row("pack Tiny, first call", partial(trees.pack_first_call, TINY))
+    yield Row("pack Tiny, 5 leaves transposed", partial(trees.pack_few_strided, TINY))
+    for kind in (dict, list):
+        yield Row(f"share a {kind.__name__} of 100,000", partial(trees.shared_container, kind))
 
     yield Row("empty for_each_tower, 2 towers", partial(towers.empty_call, 2), 1.5)
     for name, ratio in [("Tiny", 10), ("ResNet", 2.5)]:

@@ -2,12 +2,15 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import pytest
 
 import towercore as tc
+from bench import trees as tree_contests
 from bench import workloads
+from bench.contest import compare
 
 libraries = pytest.mark.parametrize("library", ["towercore", "numpy"])
 trees = pytest.mark.parametrize("workload", workloads.SHAPES)
@@ -37,6 +40,25 @@ def test_pack(benchmark, workload, library):
     assert_same(out, [expected])
     benchmark.group = f"pack {workload}"
     benchmark(run)
+
+
+@pytest.mark.parametrize("library", ["towercore", "torch"])
+def test_pack_tensors(benchmark: Callable, library: str) -> None:
+    contest = tree_contests.pack_tensors(workloads.SHAPES["Tiny"])
+    compare(contest)
+    benchmark.group = "pack Tiny, as tensors"
+    benchmark((contest.ours if library == "towercore" else contest.peers[0]).run)
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_distribute(benchmark: Callable, copy: bool) -> None:
+    batch = {"x": workloads.array((256, 1024)), "names": list(map(str, range(256)))}
+    with tc.MirroredStrategy(2) as strategy:
+        assert_same(
+            [strategy.gather(strategy.distribute(batch, 0, copy=copy), 0)["x"]], [batch["x"]]
+        )
+        benchmark.group = "distribute a batch of 1 MiB"
+        benchmark(strategy.distribute, batch, 0, copy=copy)
 
 
 @libraries

@@ -209,7 +209,7 @@ def test_workspaces_do_not_grow_with_the_sequence():
 
     def sizes(steps):
         x, y = np.ones((2, steps, 8, 4))
-        ring, kept = (cell._begin(_sweep.Plan(steps, 8, x.dtype, keep), None) for keep in (0, 1))
+        ring, kept = (cell._begin(_sweep.Course(steps, 8, x.dtype, keep), None) for keep in (0, 1))
         ring.run(0, x, y)
         kept.run(0, x, y)
         back = kept.reverse(None, False)

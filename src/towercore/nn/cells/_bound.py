@@ -9,9 +9,9 @@ from towercore.errors import InvalidArgumentError
 from towercore.nn.cells import _inputs
 from towercore.nn.cells._sweep import (
     Array,
+    Course,
     ForwardSweep,
     Gradients,
-    Plan,
     Shape,
     complete,
     new_tuple,
@@ -70,16 +70,16 @@ class SweepingCell(BoundCell):
         self._device = devices[0] if len(self._devices) == 1 else None
 
     @abstractmethod
-    def _begin(self, plan: Plan, state: Any) -> ForwardSweep:
+    def _begin(self, course: Course, state: Any) -> ForwardSweep:
         """Check the state, of which None stands for zeros, and draw any random numbers."""
 
     def _step(self, x: Array, state: Any, keep: bool) -> tuple[Array, Any, Any]:
         batch, dtype, device = len(x), x.dtype, self._device
-        plan = new_tuple(Plan, (1, batch, dtype, keep, None, None, ()))
-        sweep = self._begin(plan, state)
+        course = new_tuple(Course, (1, batch, dtype, keep, None, None, ()))
+        sweep = self._begin(course, state)
         placement = None if device is None else device._placement
         output = empty((batch, *self.output_shape), dtype, placement)
-        return output, complete(sweep, x[None], output[None], device), (self, plan, sweep)
+        return output, complete(sweep, x[None], output[None], device), (self, course, sweep)
 
     def step(self, x: Array, state: Any) -> tuple[Array, Any, Any]:
         x = _inputs.real_input(x, lambda: self._label, ("batch",))
@@ -89,11 +89,11 @@ class SweepingCell(BoundCell):
     def step_backward(
         self, saved: Any, d_output: Array, d_state: Any
     ) -> tuple[Array, Any, Gradients]:
-        _, plan, forward = saved
-        shape = (plan.batch, *self.output_shape)
-        d_output = _inputs.gradient(d_output, shape, plan.dtype, self._label, "d_output")
+        _, course, forward = saved
+        shape = (course.batch, *self.output_shape)
+        d_output = _inputs.gradient(d_output, shape, course.dtype, self._label, "d_output")
         sweep = forward.reverse(d_state, True)
         placement = None if self._device is None else self._device._placement
-        dx = empty((plan.batch, *self._input_shape), plan.dtype, placement)
+        dx = empty((course.batch, *self._input_shape), course.dtype, placement)
         d_state, grads = complete(sweep, d_output[None], dx[None], self._device)
         return dx, d_state, grads

@@ -16,17 +16,17 @@ from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.cells._stages import run_together
-from towercore.nn.cells._sweep import Array, ForwardSweep, Plan, Shape, Sweep, complete, new_tuple
+from towercore.nn.cells._sweep import Array, Course, ForwardSweep, Shape, Sweep, complete, new_tuple
 
 
-def _reversed(plan: Plan) -> Plan:
-    """The plan for running back in time, where the state is reset on reaching a segment's end."""
-    active, resets = plan.active, plan.resets
+def _reversed(course: Course) -> Course:
+    """The course for running back in time, where the state is reset on reaching a segment's end."""
+    active, resets = course.active, course.resets
     if resets is not None:
         starts = resets if active is None else resets & active
         resets = np.zeros_like(starts, order="C")
         resets[1:] = starts[:0:-1]
-    return plan._replace(active=None if active is None else active[::-1].copy(), resets=resets)
+    return course._replace(active=None if active is None else active[::-1].copy(), resets=resets)
 
 
 class _Driver(Layer):
@@ -44,8 +44,8 @@ class _Driver(Layer):
         initial_state: Any = None,
         resets: Any = None,
     ) -> RNNTuple:
-        x, plan = self._plan(input, lengths, resets, False)
-        return self._unroll(x, mode, plan, initial_state)[0]
+        x, course = self._course(input, lengths, resets, False)
+        return self._unroll(x, mode, course, initial_state)[0]
 
     def vjp_without_context(
         self,
@@ -55,8 +55,8 @@ class _Driver(Layer):
         initial_state: Any = None,
         resets: Any = None,
     ) -> tuple[RNNTuple, Pullback]:
-        x, plan = self._plan(input, lengths, resets, True)
-        result, backward = self._unroll(x, mode, plan, initial_state)
+        x, course = self._course(input, lengths, resets, True)
+        result, backward = self._unroll(x, mode, course, initial_state)
         shape, label = result.output.shape, self._label()
 
         def pullback(
@@ -64,13 +64,15 @@ class _Driver(Layer):
         ) -> tuple[Any, ...]:
             if isinstance(d_output, RNNTuple) and d_state is None:
                 d_output, d_state = d_output
-            d_output = _inputs.gradient(d_output, shape, plan.dtype, label, "d_output")
+            d_output = _inputs.gradient(d_output, shape, course.dtype, label, "d_output")
             gradients = backward(self._by_time(d_output), d_state, bool(wrt_state))
             return gradients if wrt_state else gradients[:2]
 
         return result, pullback
 
-    def _unroll(self, x: Array, mode: Mode, plan: Plan, state: Any) -> tuple[RNNTuple, Pullback]:
+    def _unroll(
+        self, x: Array, mode: Mode, course: Course, state: Any
+    ) -> tuple[RNNTuple, Pullback]:
         """Run on time-major `x`. The pullback's d_output is checked and time-major too."""
         raise NotImplementedError
 
@@ -84,7 +86,7 @@ class _Driver(Layer):
         result = empty(outer + shape, source.dtype, placement, True)
         return result, result.swapaxes(0, 1) if self.batch_first else result
 
-    def _plan(self, input: Any, lengths: Any, resets: Any, keep: bool) -> tuple[Array, Plan]:
+    def _course(self, input: Any, lengths: Any, resets: Any, keep: bool) -> tuple[Array, Course]:
         axes = ("batch", "time") if self.batch_first else ("time", "batch")
         given = _inputs.real_input(input, self._label, axes)
         x = given.swapaxes(0, 1) if self.batch_first else given
@@ -106,7 +108,7 @@ class _Driver(Layer):
             if resets.dtype.kind not in "biu" or (resets.astype(bool) != resets).any():
                 raise self._error(f"expected resets of bools, got other values of {resets.dtype}")
             resets = self._by_time(resets).astype(bool, order="C")
-        return x, new_tuple(Plan, (steps, batch, x.dtype, keep, active, resets, ()))
+        return x, new_tuple(Course, (steps, batch, x.dtype, keep, active, resets, ()))
 
     def _array(self, value: Any, shape: Shape, name: str) -> Array:
         if isinstance(value, (list, tuple, range)):
@@ -153,17 +155,19 @@ class RNN(_Driver):
         self.cell = as_cell(cell, f"{self._label()}: cell")
         self.reverse = _checks.flag(reverse, f"{self._label()}: reverse")
 
-    def _unroll(self, x: Array, mode: Mode, plan: Plan, state: Any) -> tuple[RNNTuple, Pullback]:
+    def _unroll(
+        self, x: Array, mode: Mode, course: Course, state: Any
+    ) -> tuple[RNNTuple, Pullback]:
         result: tuple[RNNTuple, Pullback] = self.cell._with_bound(
-            mode, x.shape[2:], plan.dtype, False, self._sweep, x, plan, state
+            mode, x.shape[2:], course.dtype, False, self._sweep, x, course, state
         )
         return result
 
     def _sweep(
-        self, cell: SweepingCell, x: Array, plan: Plan, state: Any
+        self, cell: SweepingCell, x: Array, course: Course, state: Any
     ) -> tuple[RNNTuple, Pullback]:
         reverse = self.reverse
-        sweep = cell._begin(_reversed(plan) if reverse else plan, state)
+        sweep = cell._begin(_reversed(course) if reverse else course, state)
         result = self._run(sweep, x, cell.output_shape, cell._device, reverse)
         return new_tuple(RNNTuple, result), partial(self._sweep_back, cell, sweep, reverse)
 
@@ -221,17 +225,26 @@ class BidirectionalRNN(_Driver):
         self.forward_cell = as_cell(forward_cell, f"{self._label()}: forward_cell")
         self.backward_cell = as_cell(backward_cell, f"{self._label()}: backward_cell")
 
-    def _unroll(self, x: Array, mode: Mode, plan: Plan, state: Any) -> tuple[RNNTuple, Pullback]:
+    def _unroll(
+        self, x: Array, mode: Mode, course: Course, state: Any
+    ) -> tuple[RNNTuple, Pullback]:
         label = self._label()
         states = _inputs.parts(state, 2, label, "a pair of states")
         cells = (
-            self.forward_cell._with_bound(mode, x.shape[2:], plan.dtype, False, lambda cell: cell),
-            self.backward_cell._with_bound(mode, x.shape[2:], plan.dtype, False, lambda cell: cell),
+            self.forward_cell._with_bound(
+                mode, x.shape[2:], course.dtype, False, lambda cell: cell
+            ),
+            self.backward_cell._with_bound(
+                mode, x.shape[2:], course.dtype, False, lambda cell: cell
+            ),
         )
         first, second = (cell.output_shape for cell in cells)
         if not first or not second or first[:-1] != second[:-1]:
             raise self._error(f"cannot join the last axes of outputs of {first} and {second}")
-        ahead, back = cells[0]._begin(plan, states[0]), cells[1]._begin(_reversed(plan), states[1])
+        ahead, back = (
+            cells[0]._begin(course, states[0]),
+            cells[1]._begin(_reversed(course), states[1]),
+        )
         split = first[-1]
         output, y = self._result(x, (*first[:-1], split + second[-1]), None)
         states = _run_both(

@@ -9,7 +9,7 @@ from towercore.errors import InvalidArgumentError
 from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import SweepingCell
 from towercore.nn.cells._stages import steps_between_checks, stop_if_cancelled
-from towercore.nn.cells._sweep import Array, ForwardSweep, Plan, Shape
+from towercore.nn.cells._sweep import Array, Course, ForwardSweep, Shape
 
 
 class FusedCell(SweepingCell):
@@ -22,13 +22,13 @@ class FusedCell(SweepingCell):
         self._label, self._weights, self._input_shape = label, weights, input_shape
         self.output_shape, self.state_shape = getattr(state_shape, "h", state_shape), state_shape
 
-    def _begin(self, plan: Plan, state: Any) -> ForwardSweep:
-        steps, batch, dtype, keep, active, resets, state_dropout = plan
+    def _begin(self, course: Course, state: Any) -> ForwardSweep:
+        steps, batch, dtype, keep, active, resets, state_dropout = course
         if dtype != self._weights.dtype:
             raise InvalidArgumentError(
                 f"{self._label}: expected an input of {self._weights.dtype}, got {dtype}"
             )
-        h_mask = plan.state_mask(self.output_shape) if state_dropout else None
+        h_mask = course.state_mask(self.output_shape) if state_dropout else None
         return Forward(self, self._weights, steps, batch, keep, active, resets, h_mask, state)
 
     def _pair(self, state: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from towercore.devices import _scope
 from towercore.devices._device import Device
 from towercore.nn.cells._stages import run_together
-from towercore.nn.cells._sweep import Array, Plan, Shape, Sweep
+from towercore.nn.cells._sweep import Array, Course, Shape, Sweep
 
 # Inference passes this many rows from cell to cell, which pays for reloading each one's weights.
 _CHUNK_ROWS = 1024
@@ -66,8 +66,8 @@ class Chain(Generic[_Sweep]):
 
     _backward = False
 
-    def __init__(self, plan: Plan, sweeps: list[_Sweep], links: list[Link]) -> None:
-        self._plan, self._sweeps, self._links = plan, sweeps, links
+    def __init__(self, course: Course, sweeps: list[_Sweep], links: list[Link]) -> None:
+        self._course, self._sweeps, self._links = course, sweeps, links
         self._results: list[Any] = [None] * len(links)
 
     def run(self, start: int, source: Array, target: Array) -> None:
@@ -76,21 +76,21 @@ class Chain(Generic[_Sweep]):
         if steps <= 1:
             self._advance(indices, start, source, target)
             return
-        batch = max(1, self._plan.batch)
+        batch = max(1, self._course.batch)
         most = max(1, _CHUNK_ROWS // batch)
         if len({link.device for link in self._links} - {None}) > 1:
             least = min(-(-_LEAST_PIPELINE_ROWS // batch), -(-steps // 4))
             chunk = min(most, max(least, -(-steps // _PIPELINE_CHUNKS)))
             self._run_pipeline(start, source, target, chunk)
             return
-        chunk = steps if self._plan.keep else most
+        chunk = steps if self._course.keep else most
         for at in range(0, steps, chunk):
             self._advance(indices, start + at, source[at : at + chunk], target[at : at + chunk])
 
     def _advance(self, indices: range, start: int, chunk: Array, target: Array | None) -> Array:
         """Pass one chunk through some of the sweeps."""
-        plan = self._plan
-        is_last = start == 0 if self._backward else start + len(chunk) == plan.steps
+        course = self._course
+        is_last = start == 0 if self._backward else start + len(chunk) == course.steps
         for index in indices:
             sweep, (device, shape) = self._sweeps[index], self._links[index]
             if device is not None and device != _scope.current():
@@ -100,7 +100,7 @@ class Chain(Generic[_Sweep]):
             if target is not None and index == len(self._links) - 1:
                 result = target
             else:
-                result = plan.sequence(shape, len(chunk))
+                result = course.sequence(shape, len(chunk))
             sweep.run(start, chunk, result)
             if is_last:  # at once, so that its deltas are free before the next allocates
                 self._results[index] = sweep.finish()

@@ -8,7 +8,7 @@ from towercore.devices._scope import current
 from towercore.nn._frames import Scope, current_frame, join
 from towercore.nn.cells._bound import SweepingCell
 from towercore.nn.cells._stepwise import StepwiseCell
-from towercore.nn.cells._sweep import STAY, Array, ForwardSweep, Gradients, Plan, Sweep
+from towercore.nn.cells._sweep import STAY, Array, Course, ForwardSweep, Gradients, Sweep
 
 
 class ScopedCell(SweepingCell):
@@ -30,9 +30,9 @@ class ScopedCell(SweepingCell):
             return Scope(self._frame, None, self._label + suffix if self._is_traced else None)
         return STAY
 
-    def _begin(self, plan: Plan, state: Any) -> ForwardSweep:
-        sweep = self._cell._begin(plan, state)
-        return _Forward(self, sweep) if plan.keep or self._is_users or tracing._active else sweep
+    def _begin(self, course: Course, state: Any) -> ForwardSweep:
+        sweep = self._cell._begin(course, state)
+        return _Forward(self, sweep) if course.keep or self._is_users or tracing._active else sweep
 
 
 class _Forward(ForwardSweep):

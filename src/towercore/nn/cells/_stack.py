@@ -11,7 +11,7 @@ from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.cells._pipeline import Chain, Link
-from towercore.nn.cells._sweep import ForwardSweep, Gradients, Plan, Shape, Sweep
+from towercore.nn.cells._sweep import Course, ForwardSweep, Gradients, Shape, Sweep
 from towercore.nn.cells._weights import Watched
 
 
@@ -66,10 +66,10 @@ class _BoundStack(SweepingCell):
         self._links = [Link(cell._device, cell.output_shape) for cell in cells]
         self._expected = f"a tuple of {len(cells)} states"
 
-    def _begin(self, plan: Plan, state: Any) -> ForwardSweep:
+    def _begin(self, course: Course, state: Any) -> ForwardSweep:
         parts = _inputs.parts(state, len(self._cells), self._label, self._expected)
-        sweeps = [cell._begin(plan, parts[i]) for i, cell in enumerate(self._cells)]
-        forward = _Forward(plan, sweeps, self._links)
+        sweeps = [cell._begin(course, parts[i]) for i, cell in enumerate(self._cells)]
+        forward = _Forward(course, sweeps, self._links)
         forward.stack = self
         return forward
 
@@ -85,7 +85,7 @@ class _Forward(Chain[ForwardSweep]):
         parts = _inputs.parts(d_state, len(stack._cells), stack._label, stack._expected)
         sweeps = [sweep.reverse(parts[i], wrt_state) for i, sweep in enumerate(self._sweeps)]
         links = [Link(cell._device, cell._input_shape) for cell in stack._cells]
-        return _Backward(self._plan, sweeps[::-1], links[::-1])
+        return _Backward(self._course, sweeps[::-1], links[::-1])
 
 
 class _Backward(Chain[Sweep]):

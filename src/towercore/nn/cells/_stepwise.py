@@ -13,7 +13,7 @@ from towercore.nn._tuples import LSTMState
 from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._stages import stop_if_cancelled
-from towercore.nn.cells._sweep import Array, ForwardSweep, Gradients, Plan, Shape, Sweep
+from towercore.nn.cells._sweep import Array, Course, ForwardSweep, Gradients, Shape, Sweep
 
 Rows = slice | Array
 _ALL = slice(None)
@@ -114,18 +114,20 @@ class StepwiseCell(SweepingCell):
             leaves.append(_inputs.shaped(value, (batch, *leaf.shape), self._label, name))
         return leaves
 
-    def _begin(self, plan: Plan, state: Any) -> ForwardSweep:
+    def _begin(self, course: Course, state: Any) -> ForwardSweep:
         if state is None and self._zero_state is not None:
-            state = self._zero_state(plan.batch, plan.dtype)
-        return _Forward(self, plan, _copies(self._flatten(state, plan.batch, plan.dtype, "state")))
+            state = self._zero_state(course.batch, course.dtype)
+        return _Forward(
+            self, course, _copies(self._flatten(state, course.batch, course.dtype, "state"))
+        )
 
 
 class _Forward(ForwardSweep):
-    def __init__(self, cell: StepwiseCell, plan: Plan, state: list[Any]) -> None:
-        self.cell, self.plan, self._state = cell, plan, state
+    def __init__(self, cell: StepwiseCell, course: Course, state: list[Any]) -> None:
+        self.cell, self.course, self._state = cell, course, state
         self.saved: dict[int, Any] = {}
         self._masks = [
-            plan.state_mask(leaf.shape)
+            course.state_mask(leaf.shape)
             if leaf and not leaf.is_memory and value.dtype.kind == "f"
             else None
             for leaf, value in zip(cell._leaves, state, strict=True)
@@ -133,9 +135,9 @@ class _Forward(ForwardSweep):
 
     def rows(self, step: int) -> tuple[Rows, int]:
         """The rows that are active at a step, and how many they are."""
-        active = self.plan.active
+        active = self.course.active
         if active is None or active[step].all():
-            return _ALL, self.plan.batch
+            return _ALL, self.course.batch
         rows = np.flatnonzero(active[step])
         return rows, len(rows)
 
@@ -145,7 +147,7 @@ class _Forward(ForwardSweep):
             leaf if mask is None else leaf * mask[step, rows]
             for leaf, mask in zip(leaves, self._masks, strict=True)
         ]
-        resets = self.plan.resets
+        resets = self.course.resets
         if resets is not None and resets[step, rows].any():
             leaves = _copies(leaves)
             for leaf in leaves:
@@ -154,7 +156,7 @@ class _Forward(ForwardSweep):
         return leaves
 
     def run(self, start: int, source: Array, target: Array) -> None:
-        cell, plan = self.cell, self.plan
+        cell, course = self.cell, self.course
         for step, x in enumerate(source, start):
             stop_if_cancelled()
             rows, count = self.rows(step)
@@ -167,16 +169,16 @@ class _Forward(ForwardSweep):
             output, state, saved = _three(cell._cell.step(x[rows].copy(), state), cell, "step")
             shape = (count, *cell.output_shape)
             target[step - start, rows] = _inputs.shaped(output, shape, cell._label, "an output")
-            leaves = cell._flatten(state, count, plan.dtype, "the new state")
+            leaves = cell._flatten(state, count, course.dtype, "the new state")
             self._state = _put(self._state, rows, leaves)
-            if plan.keep:
+            if course.keep:
                 self.saved[step] = saved
 
     def finish(self) -> Any:
         return self.cell._structure.rebuild(_copies(self._state))
 
     def reverse(self, d_state: Any, wrt_state: bool) -> Sweep:
-        leaves = self.cell._flatten(d_state, self.plan.batch, self.plan.dtype, "d_state")
+        leaves = self.cell._flatten(d_state, self.course.batch, self.course.dtype, "d_state")
         return _Backward(self, _copies(leaves))
 
 
@@ -187,7 +189,7 @@ class _Backward(Sweep):
 
     def run(self, start: int, source: Array, target: Array) -> None:
         forward = self._forward
-        cell, dtype = forward.cell, forward.plan.dtype
+        cell, dtype = forward.cell, forward.course.dtype
         for step in reversed(range(start, start + len(source))):
             stop_if_cancelled()
             rows, count = forward.rows(step)

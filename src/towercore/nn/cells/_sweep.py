@@ -41,7 +41,7 @@ def complete(sweep: "Sweep", source: Array, target: Array, device: Device | None
         return sweep.finish()
 
 
-class Plan(NamedTuple):
+class Course(NamedTuple):
     """What all the cells of one call share. Masks are (steps, batch), in the order of running."""
 
     steps: int

@@ -12,7 +12,7 @@ from towercore.distribute._context import current_strategy
 from towercore.nn._layer import Mode
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
-from towercore.nn.cells._sweep import Array, ForwardSweep, Plan, Shape, Sweep
+from towercore.nn.cells._sweep import Array, Course, ForwardSweep, Shape, Sweep
 from towercore.nn.cells._weights import Watched
 
 
@@ -65,25 +65,25 @@ class ResidualWrapper(Wrapper):
 
 
 class _BoundResidual(_BoundWrapper):
-    def _begin(self, plan: Plan, state: Any) -> ForwardSweep:
-        return _Residual(plan, self._cell._begin(plan, state))
+    def _begin(self, course: Course, state: Any) -> ForwardSweep:
+        return _Residual(course, self._cell._begin(course, state))
 
 
 class _Residual(ForwardSweep):
     """Its own transpose, so it serves for the backward sweep too."""
 
-    def __init__(self, plan: Plan, sweep: Any) -> None:
-        self._plan, self._sweep = plan, sweep
+    def __init__(self, course: Course, sweep: Any) -> None:
+        self._course, self._sweep = course, sweep
 
     def run(self, start: int, source: Array, target: Array) -> None:
         self._sweep.run(start, source, target)
-        np.add(target, source, out=target, where=self._plan.active_in(start, source))
+        np.add(target, source, out=target, where=self._course.active_in(start, source))
 
     def finish(self) -> Any:
         return self._sweep.finish()
 
     def reverse(self, d_state: Any, wrt_state: bool) -> Sweep:
-        return _Residual(self._plan, self._sweep.reverse(d_state, wrt_state))
+        return _Residual(self._course, self._sweep.reverse(d_state, wrt_state))
 
 
 class DropoutWrapper(Wrapper):
@@ -153,28 +153,35 @@ class _BoundDropout(_BoundWrapper):
         super().__init__(label, cell)
         self._rates = rates
 
-    def _begin(self, plan: Plan, state: Any) -> ForwardSweep:
+    def _begin(self, course: Course, state: Any) -> ForwardSweep:
         input_rate, output_rate, state_rate = self._rates
-        draw = partial(_draw, current_strategy()._generator(self._label), plan.dtype)
+        draw = partial(_draw, current_strategy()._generator(self._label), course.dtype)
         before, after = (
-            draw(rate, (plan.steps, plan.batch, *shape)) if rate else None
+            draw(rate, (course.steps, course.batch, *shape)) if rate else None
             for rate, shape in ((input_rate, self._input_shape), (output_rate, self.output_shape))
         )
         if state_rate:
-            plan = plan._replace(state_dropout=(*plan.state_dropout, partial(draw, state_rate)))
-        return _Dropout(plan, self._cell._begin(plan, state), before, after)
+            course = course._replace(
+                state_dropout=(*course.state_dropout, partial(draw, state_rate))
+            )
+        return _Dropout(course, self._cell._begin(course, state), before, after)
 
 
 class _Dropout(ForwardSweep):
     """Multiplies before and after a sweep. Going backward, the two masks change places."""
 
-    def __init__(self, plan: Plan, sweep: Any, before: Array | None, after: Array | None) -> None:
-        self._plan, self._sweep, self._before, self._after = plan, sweep, before, after
+    def __init__(
+        self, course: Course, sweep: Any, before: Array | None, after: Array | None
+    ) -> None:
+        self._course, self._sweep, self._before, self._after = course, sweep, before, after
 
     def run(self, start: int, source: Array, target: Array) -> None:
         steps = slice(start, start + len(source))
         if self._before is not None:
-            masked, active = empty(source.shape, source.dtype), self._plan.active_in(start, source)
+            masked, active = (
+                empty(source.shape, source.dtype),
+                self._course.active_in(start, source),
+            )
             source = np.multiply(source, self._before[steps], out=masked, where=active)
         self._sweep.run(start, source, target)
         if self._after is not None:
@@ -185,5 +192,5 @@ class _Dropout(ForwardSweep):
 
     def reverse(self, d_state: Any, wrt_state: bool) -> Sweep:
         return _Dropout(
-            self._plan, self._sweep.reverse(d_state, wrt_state), self._after, self._before
+            self._course, self._sweep.reverse(d_state, wrt_state), self._after, self._before
         )
