@@ -24,6 +24,7 @@ foreach folder : ['checkpoint', 'devices', 'distribute', 'include', 'nn']
       'cells/__pycache__',
       'interchange/__pycache__',
       'mpi/__pycache__',
+      'ranks/__pycache__',
     ],
   )
 endforeach

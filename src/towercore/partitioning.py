@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from towercore import _checks
 from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.ops import partition as _kernel
+from towercore._kernels.ops.partition import cut_array, join_arrays, replicate
 from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
 from towercore.devices._scope import current_device, resolve
@@ -58,7 +58,7 @@ def partition(
     [array([0, 1, 2]), array([3, 4])]
     """
     placements = None if devices is None else _placements(devices)
-    return _kernel.partition(x, num_splits, axis, uneven, copy, placements, out, memory_bytes)
+    return cut_array(x, num_splits, axis, uneven, copy, placements, out, memory_bytes)
 
 
 def unpartition(
@@ -92,7 +92,7 @@ def unpartition(
         raise InvalidArgumentError(
             f"parts: expected a list of arrays, got a {type(parts).__name__}"
         )
-    return _kernel.unpartition(list(parts), axis, num_splits, shape, out)
+    return join_arrays(list(parts), axis, num_splits, shape, out)
 
 
 class PartitionedOutput(Sequence[NDArray[Any]]):
@@ -156,7 +156,7 @@ class PartitionedOutput(Sequence[NDArray[Any]]):
         self = cls.__new__(cls)
         self._partition_dim, self._device = dim, current_device()
         if dim < 0:
-            self._output = _kernel.replicate(array, count, out, memory_bytes)
+            self._output = replicate(array, count, out, memory_bytes)
         else:
             self._output = list(partition(array, count, dim, out=out))
         return self

@@ -38,6 +38,26 @@ def test_the_result_is_that_of_reduce(count, op, weighted, in_place):
             np.testing.assert_equal(got, want)
 
 
+@pytest.mark.parametrize("packer", [None, tc.AggregateSmallTensorsPacker()])
+def test_a_tower_of_weight_zero_may_have_another_dtype(packer):
+    def step(value, weight):
+        return tc.current_tower_context().all_reduce([value, value], "mean", weight=weight)
+
+    with tc.MirroredStrategy(2, packer=packer) as strategy:
+        values, weights = tc.PerDevice([0.0, np.float32(3)]), tc.PerDevice([0, 2])
+        for got in strategy.for_each_tower(step, values, weights).values:
+            assert [(leaf.dtype, leaf.item()) for leaf in got] == [(np.float32, 3)] * 2
+
+
+def test_all_gather_joins_columns():
+    def step(column):
+        return tc.current_tower_context().all_gather(column, 0)
+
+    with tc.MirroredStrategy(3) as strategy:
+        for got in strategy.for_each_tower(step, strategy.distribute([5, 6], 0)).values:
+            assert [(type(item), item) for item in got] == [(int, 5), (int, 6)]
+
+
 def read_only(array):
     array.flags.writeable = False
     return array

@@ -10,12 +10,14 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.sparse
 from job import LAST, RANK, SIZE, WORLD, assert_same_bits, check, check_on_several, mixed_tree
 from mpi4py import MPI
 
 import towercore as tc
 from towercore._kernels.arrays.trees import map_leaves
-from towercore.distribute.mpi import _buckets, _channel, _exchange, _reduction
+from towercore.distribute.mpi import _channel
+from towercore.distribute.ranks import _buckets, _exchange, _reduction
 
 
 def like_reduce(make, op="sum", weights=None, in_place=True, **options):
@@ -239,6 +241,14 @@ def broadcast_and_all_gather():
     assert_same_bits(got.a, np.concatenate([tree.a for tree in trees], 1))
     assert_same_bits(got.b["dates"], np.concatenate([tree.b["dates"] for tree in trees]))
     assert list(tc.mpi.all_gather(memoryview(bytes([RANK])), 0)) == list(range(SIZE))
+
+
+@check
+def all_gather_joins_columns_and_sparse_matrices():
+    rows = scipy.sparse.csr_array(np.eye(SIZE))
+    got = tc.mpi.all_gather({"names": [f"r{RANK}"] * RANK, "rows": rows[[RANK]]}, 0)
+    assert got["names"] == [f"r{rank}" for rank in range(SIZE) for _ in range(rank)]
+    assert got["rows"].toarray().tolist() == np.eye(SIZE).tolist()
 
 
 @check

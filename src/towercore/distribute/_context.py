@@ -18,7 +18,6 @@ from towercore._kernels.arrays.trees import literal_key
 from towercore._kernels.ops.reduce_plan import OPS
 from towercore.devices._device import Device
 from towercore.devices._layout import cores_of
-from towercore.distribute import _collectives
 from towercore.distribute._run import Call, Run
 from towercore.distribute._values import PerDevice, unwrap
 from towercore.errors import ContextError, InvalidArgumentError
@@ -169,7 +168,7 @@ class InTowerContext(DistributionContext):
 
     def _meet(self, name: str, payload: Any, work: Callable[..., list[Any]], *args: Any) -> Any:
         run, _, local = self._enter(name)
-        return run.meet(local, Call(name, None, payload), functools.partial(work, run.group, *args))
+        return run.meet(local, Call(name, None, payload), functools.partial(work, *args))
 
     def all_reduce(self, tree: Any, op: str = "sum", *, weight: Any = None, out: Any = None) -> Any:
         """Reduce a tree over all towers, as `tc.reduce` does.
@@ -187,29 +186,29 @@ class InTowerContext(DistributionContext):
         name = f"all_reduce({op!r}{given(weight, 'weight')}{given(out, 'out')})"
         leaves = _read_early(tree)
         targets = None if out is None else leaves if out is tree else _read_early(out)
-        result = self._meet(name, (leaves, weight, targets), _collectives.all_reduce, op)
+        result = self._meet(name, (leaves, weight, targets), self.strategy._group.all_reduce, op)
         return result if out is None else out
 
     def reduce_scatter(self, tree: Any, axis: Any, op: str = "sum", *, weight: Any = None) -> Any:
         """Reduce over all towers, and return this tower's balanced shard along `axis`."""
         op = _checks.one_of(op, OPS, "op")
         name = f"reduce_scatter(axis={_axis_text(axis)}, {op!r}{given(weight, 'weight')})"
-        return self._meet(name, (tree, weight), _collectives.reduce_scatter, op, axis)
+        return self._meet(name, (tree, weight), self.strategy._group.reduce_scatter, op, axis)
 
     def all_gather(self, tree: Any, axis: Any) -> Any:
         """Join all towers' trees along `axis`, an integer or a tree of them."""
         name = f"all_gather(axis={_axis_text(axis)})"
-        return self._meet(name, tree, _collectives.all_gather, axis)
+        return self._meet(name, tree, self.strategy._group.all_gather, axis)
 
     def broadcast(self, tree: Any, root: int = 0) -> Any:
         """A copy of tower `root`'s tree. The other towers' trees are not read."""
         root = _checks.position(root, self.num_towers, "root")
         payload = tree if root == self.tower_id else None
-        return self._meet(f"broadcast(root={root})", payload, _collectives.broadcast, root)
+        return self._meet(f"broadcast(root={root})", payload, self.strategy._group.broadcast, root)
 
     def barrier(self) -> None:
         """Wait for all towers."""
-        self._meet("barrier()", None, lambda _, payloads: payloads)
+        self._meet("barrier()", None, self.strategy._group.barrier)
 
     def merge_call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Pause all towers, and run ``fn(strategy, *args)`` once, with each argument a `PerDevice`.

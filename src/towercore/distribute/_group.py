@@ -5,19 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from towercore import _checks
 from towercore._kernels.arrays.leaves import read
 from towercore._kernels.ops.copy import copy_leaves, copy_tree
 from towercore._kernels.ops.reduce import Reduction, compare_meanings
 from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
+from towercore.distribute import _shards
 from towercore.distribute._mismatch import ValuesMismatch
+from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
 
 
 class Group:
-    """Towers in one process. A subclass spans several, by overriding the methods.
+    """Towers in one process. A subclass spans several, by overriding `reduce` and what follows it.
 
-    Lists have an item for each tower of this process, unless a method says otherwise.
+    The tower that leads a collective calls its method, with what each tower brought, and gets each
+    one's result. Lists have an item for each tower of this process, unless a method says otherwise.
     """
 
     spans_processes = False
@@ -34,6 +38,36 @@ class Group:
         self.tower_ids = tuple(range(first, first + len(devices)))
         self.size = len(devices) if size is None else size
         self.placements: list[Placement | None] = [device._placement for device in devices]
+
+    def all_reduce(self, op: str, payloads: list[Any]) -> list[Any]:
+        trees, weights, outs = map(list, zip(*payloads, strict=True))
+        return self.reduce(trees, op, _given(weights), self.placements, _given(outs))
+
+    def reduce_scatter(self, op: str, axis: Any, payloads: list[Any]) -> list[Any]:
+        trees, weights = map(list, zip(*payloads, strict=True))
+        total = self.reduce(trees, op, _given(weights), [None])[0]
+        return _shards.split(total, axis, self.size, self.tower_ids[0], self.placements, False)
+
+    def all_gather(self, axis: Any, trees: list[Any]) -> list[Any]:
+        whole = _shards.join(self.all_values(trees), axis)
+        return _shards.split(whole, None, 1, 0, self.placements)
+
+    def broadcast(self, root: int, trees: list[Any]) -> list[Any]:
+        return copy_tree(self.all_values(trees)[root], self.placements)
+
+    def barrier(self, payloads: list[Any]) -> list[Any]:
+        return payloads
+
+    def mean_gradients(self, payloads: list[Any]) -> dict[str, Any]:
+        """A path that a tower lacks counts as zeros there."""
+        grads, weights = map(list, zip(*payloads, strict=True))
+        if self.size == 1:
+            check_lone_weight(weights[0])
+            return dict(grads[0])
+        paths = self.all_paths(list(dict.fromkeys(path for tree in grads for path in tree)))
+        trees = [{path: tree.get(path) for path in paths} for tree in grads]
+        mean: dict[str, Any] = self.reduce(trees, "mean", _given(weights), [None])[0]
+        return mean
 
     def reduce(
         self,
@@ -87,10 +121,22 @@ class Group:
         function()
 
 
+def _given(values: list[Any]) -> list[Any] | None:
+    """For an argument that all towers give, or none."""
+    return None if values[0] is None else values
+
+
+def check_lone_weight(weight: Any) -> None:
+    if weight is not None and _checks.weight(weight, "weight") == 0:
+        raise InvalidArgumentError("the weights of a mean must not be all 0, got [0]")
+
+
 def _in_result_dtypes(reduction: Reduction) -> list[list[Any]]:
     """Each input's values. A packer expects one dtype on all devices, and the same at unpack."""
     result = reduction.plan.result
-    grouped = [list(leaves.values) for leaves in reduction.inputs]
+    grouped = [
+        leaves.arrays() if leaves.meanings() else list(leaves.values) for leaves in reduction.inputs
+    ]
     for tower, leaves in enumerate(reduction.inputs):
         if leaves.layout is result:
             continue

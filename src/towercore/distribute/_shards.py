@@ -1,4 +1,4 @@
-"""Cuts trees into shards, joins them, and copies them to devices."""
+"""Cuts trees into shards, and joins them."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.sparse import IndexedSlices
 from towercore._kernels.arrays.trees import Structure, flatten, is_record
 from towercore._kernels.ops.copy import copy
-from towercore._kernels.ops.partition import unpartition
+from towercore._kernels.ops.partition import join_arrays
 from towercore._kernels.runtime.threads import Placement
 from towercore.distribute._equality import are_equal
 from towercore.distribute._mismatch import ValuesMismatch
@@ -48,7 +48,7 @@ def is_shard_leaf(container: Any) -> bool:
     return (isinstance(container, list) and not container) or is_batch_leaf(container)
 
 
-def _axes(axis: Any, structure: Structure) -> list[Any]:
+def axes_of(axis: Any, structure: Structure) -> list[Any]:
     """The entry of `axis` for each leaf."""
     if type(axis) is int:
         return [axis] * structure.num_leaves
@@ -64,7 +64,7 @@ class Batch:
 
     def __init__(self, tree: Any, axis: Any, same_length: bool = True) -> None:
         self.leaves, self.structure = flatten(tree, False, is_batch_leaf)
-        self.axes = _axes(axis, self.structure)
+        self.axes = axes_of(axis, self.structure)
         self.shapes: list[Any] = []
         model: tuple[str, int] | None = None
         for index, along in enumerate(self.axes):
@@ -193,7 +193,7 @@ def join(trees: list[Any], axis: Any, label: str = "tower") -> Any:
     """The inverse of `split`, for the trees of all towers."""
     rows, structure = _rows_of(trees, label)
     joined: list[Any] = []
-    for index, along in enumerate(_axes(axis, structure)):
+    for index, along in enumerate(axes_of(axis, structure)):
         parts = [row[index] for row in rows]
         if all(part is None for part in parts):
             joined.append(None)
@@ -227,10 +227,10 @@ def _join_leaf(parts: list[Any], axis: Any, name: str) -> Any:
             return join_sparse(parts, _checks.axis(axis, ndim, name.format(0)), name)
         parts = [to_dense(part) if is_sparse(part) else part for part in parts]
     try:
-        return unpartition(list(parts), axis, None, None, None, None, name)
+        return join_arrays(list(parts), axis, None, None, None, None, name)
     except InvalidArgumentError as error:
         message = str(error)
-    unpartition(parts[:1], axis, None, None, None, None, name)  # raises if one alone is at fault
+    join_arrays(parts[:1], axis, None, None, None, None, name)  # raises if one alone is at fault
     raise ValuesMismatch(message)
 
 
@@ -241,22 +241,3 @@ def _join_columns(parts: list[Any], axis: Any, name: str) -> list[Any]:
             raise ValuesMismatch(f"{name.format(number)}: expected a list, like others, got {got}")
     _checks.axis(axis, 1, name.format(0))
     return list(itertools.chain.from_iterable(parts))
-
-
-def replicate(tree: Any, placements: list[Placement | None]) -> list[Any]:
-    """A copy of the tree for each placement."""
-    leaves, structure = flatten(tree)
-    for index, leaf in enumerate(leaves):
-        if leaf is not None and not isinstance(leaf, IndexedSlices):
-            leaves[index] = as_array(leaf, structure.name("tree", index))
-    return [
-        structure.rebuild([_copy_leaf(leaf, placement) for leaf in leaves])
-        for placement in placements
-    ]
-
-
-def _copy_leaf(leaf: Any, placement: Placement | None) -> Any:
-    if isinstance(leaf, IndexedSlices):
-        indices, values = copy(leaf.indices, placement), copy(leaf.values, placement)
-        return IndexedSlices._of(indices, values, leaf.dense_shape)
-    return None if leaf is None else copy(leaf, placement)

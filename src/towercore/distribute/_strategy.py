@@ -16,10 +16,10 @@ from towercore._kernels.runtime.sync import Event, set_attributes
 from towercore._kernels.runtime.threads import place_new_arrays
 from towercore.devices import _libraries, simulated_devices
 from towercore.devices._device import Device
-from towercore.distribute import _collectives, _context, _shards
+from towercore.distribute import _context, _shards
 from towercore.distribute._context import CrossTowerContext, refuse_in_tower
 from towercore.distribute._fetch import fetch
-from towercore.distribute._group import Group
+from towercore.distribute._group import Group, check_lone_weight
 from towercore.distribute._outline import Outline
 from towercore.distribute._random import Streams
 from towercore.distribute._run import Call, Run
@@ -28,6 +28,9 @@ from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
 
 _T = TypeVar("_T")
+
+Update = Callable[[dict[str, Any]], tuple[Any, list[tuple[object, str, object]]]]
+"""From mean gradients to a result, and the assignments that make the step."""
 _NOTHING_TO_COMPARE = contextlib.nullcontext()
 
 
@@ -228,7 +231,7 @@ class DistributionStrategy:
         refuse_in_tower("broadcast")
         group = self._group
         trees = [tree if tower == 0 else None for tower in group.tower_ids]
-        return Mirrored._of(_collectives.broadcast(group, 0, trees), group.devices, group.tower_ids)
+        return Mirrored._of(group.broadcast(0, trees), group.devices, group.tower_ids)
 
     def fetch(self, value: Any) -> Any:
         """One copy of each variable, and of each value that is the same on all towers."""
@@ -275,7 +278,7 @@ class DistributionStrategy:
         grads: dict[str, Any],
         weight: Any,
         reduced: bool,
-        update: _collectives.Update,
+        update: Update,
     ) -> Any:
         """Run `update` once, on the mean of the towers' gradients, and commit it with the step."""
 
@@ -286,12 +289,12 @@ class DistributionStrategy:
 
         context = _context.current_tower_context()
         if context is None:
-            _collectives.check_lone_weight(weight)
+            check_lone_weight(weight)
             return take_step(grads, set_attributes)
         run, _, local = context._enter("apply")
 
         def work(payloads: list[Any]) -> list[Any]:
-            mean = payloads[0][0] if reduced else _collectives.mean_gradients(run.group, payloads)
+            mean = payloads[0][0] if reduced else run.group.mean_gradients(payloads)
             return [take_step(mean, run.commit)] * len(payloads)
 
         options = _context.given(weight, "weight") + (", reduced=True" if reduced else "")

@@ -26,18 +26,20 @@ cdef class Layout:
     cdef readonly Structure structure
     cdef readonly Py_ssize_t count, nbytes
     cdef readonly tuple dtypes
-    cdef ptrdiff_t[::1] words, codes  # `codes` has each leaf's tc_dtype
-    cdef tc_layout tables  # views of the same memory, for the kernels
+    cdef ptrdiff_t[::1] table  # the leaves' words, and then five columns with a number for each
+    cdef Py_ssize_t num_words
+    cdef tc_layout tables  # the words and four of the columns, for the kernels
+    cdef const ptrdiff_t *codes  # the last column, which has each leaf's tc_dtype
     cdef uint64_t code  # a hash of all of it
     cdef dict plans  # None unless the cache has this layout
     cdef Py_ssize_t cached_bytes
     cdef object known_digest
 
     cdef inline int kind_at(self, Py_ssize_t leaf) noexcept:
-        return self.words[self.tables.shape_at[leaf] - 1] >> KIND_SHIFT & 3
+        return self.tables.shapes[self.tables.shape_at[leaf] - 1] >> KIND_SHIFT & 3
 
     cdef inline Py_ssize_t dtype_number(self, Py_ssize_t leaf) noexcept:
-        return self.words[self.tables.shape_at[leaf] - 1] >> DTYPE_SHIFT
+        return self.tables.shapes[self.tables.shape_at[leaf] - 1] >> DTYPE_SHIFT
 
     cdef inline cnp.dtype dtype_at(self, Py_ssize_t leaf):
         return <cnp.dtype>self.dtypes[self.dtype_number(leaf)]
@@ -62,9 +64,9 @@ cdef class Layout:
 cdef class Draft:
     cdef ptrdiff_t *words
     cdef Py_ssize_t used, room, count
-    cdef ptrdiff_t nearby[32]
-    cdef list dtypes
-    cdef dict numbers
+    cdef cnp.dtype first_dtype
+    cdef dict numbers  # of all dtypes, once there are two
+    cdef uint64_t dtypes_code
     cdef cnp.dtype dtype  # the last one, of which these follow
     cdef ptrdiff_t header
     cdef int swap_bytes
@@ -100,4 +102,8 @@ cdef class Draft:
 
     cdef int add_shaped(self, int kind, cnp.dtype dtype, shape) except -1
     cdef bint is_draft_of(self, Layout layout) except -1
+    cdef uint64_t hash(self, Structure structure) noexcept
     cdef Layout finish(self, Structure structure, Layout like=*)
+
+
+cdef Draft new_draft()

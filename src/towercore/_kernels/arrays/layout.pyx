@@ -1,7 +1,7 @@
 """Layouts: all that there is to a tree but its values, and the cache that plans are kept in."""
 
 cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.string cimport memcmp, memcpy
 
 from towercore cimport TC_MAX_DIMS
@@ -21,9 +21,13 @@ cdef extern from *:
     bint product_overflows "__builtin_mul_overflow"(ptrdiff_t, ptrdiff_t, ptrdiff_t *)
     bint sum_overflows "__builtin_add_overflow"(ptrdiff_t, ptrdiff_t, ptrdiff_t *)
 
+cdef enum:
+    NUM_SLOTS = 4096
+    MAX_CACHED_BYTES = 128 << 20
+    MAX_SPARE_WORDS = 1 << 16
+
 # The cache counts the most that each of these can take.
 cdef enum:
-    MAX_CACHED_BYTES = 128 << 20
     LAYOUT_BYTES = 2 << 10
     NODE_BYTES = 128
     PLAN_BYTES = 32 << 10
@@ -31,27 +35,48 @@ cdef enum:
 
 Form = namedtuple("Form", ["shape", "dtype", "is_sparse"])
 
-cdef dict cache = {}  # by a hash of the layout, oldest first
-cdef Py_ssize_t total_bytes = 0
+# A layout is in the slot that its hash names, or in the one beside it.
+cdef list cache = [None] * NUM_SLOTS
+cdef Py_ssize_t total_bytes = 0, next_to_go = 0
+cdef Draft spare_draft = None
 
 
 cdef int charge(Layout layout, Py_ssize_t nbytes) except -1:
-    """Count `nbytes` more for a layout, and drop the oldest until the cache is within its bound."""
-    global total_bytes
-    with cython.critical_section(cache):
-        layout.cached_bytes += nbytes
-        total_bytes += nbytes
-        while total_bytes > MAX_CACHED_BYTES and cache:
-            forget(next(iter(cache)))
+    """Count `nbytes` more for a layout, and empty slots in turn until the cache is in bounds."""
+    global total_bytes, next_to_go
+    layout.cached_bytes += nbytes
+    total_bytes += nbytes
+    while total_bytes > MAX_CACHED_BYTES:
+        next_to_go = (next_to_go + 1) % NUM_SLOTS
+        put(next_to_go, None)
     return 0
 
 
-cdef int forget(code) except -1:
+cdef int put(Py_ssize_t slot, Layout layout) except -1:
     global total_bytes
-    cdef Layout layout = cache.pop(code, None)
-    if layout is not None:
-        total_bytes -= layout.cached_bytes
-        layout.plans = None  # They refer to it, and to other layouts.
+    cdef Layout old = cache[slot]
+    cache[slot] = layout
+    if old is not None:
+        total_bytes -= old.cached_bytes
+        old.plans = None  # They refer to it, and to other layouts.
+    return 0
+
+
+cdef int remember(Layout layout) except -1:
+    """Cache a layout, unless that would keep a user's objects alive or anything that can change."""
+    cdef Py_ssize_t slot = layout.code % NUM_SLOTS
+    cdef Py_ssize_t nbytes = (LAYOUT_BYTES + layout.structure.num_nodes * NODE_BYTES
+                              + layout.num_words * sizeof(ptrdiff_t))
+    for dtype in layout.dtypes:
+        if cnp.PyDataType_HASFIELDS(<cnp.dtype>dtype):  # whose names can be assigned
+            return 0
+    if layout.structure.is_literal and nbytes < MAX_CACHED_BYTES:
+        layout.plans = {}
+        with cython.critical_section(cache):
+            if cache[slot] is not None:  # The one that was there moves over.
+                cache[slot], cache[slot ^ 1] = cache[slot ^ 1], cache[slot]
+            put(slot, layout)
+            charge(layout, nbytes)
     return 0
 
 
@@ -87,29 +112,34 @@ cdef class Layout:
     cdef int fill(self, Draft draft) except -1:
         cdef Py_ssize_t leaf, d, at = 0, count = draft.count
         cdef cnp.npy_intp size = draft.used + 5 * count + 1
-        cdef ptrdiff_t[::1] table = cnp.PyArray_EMPTY(1, &size, cnp.NPY_INTP, 0)
-        cdef ptrdiff_t *ends = &table[draft.used]
+        self.table = cnp.PyArray_EMPTY(1, &size, cnp.NPY_INTP, 0)
+        cdef ptrdiff_t *words = &self.table[0]
+        cdef ptrdiff_t *ends = words + draft.used
         cdef ptrdiff_t *itemsizes = ends + count
         cdef ptrdiff_t *ndims = ends + 2 * count
         cdef ptrdiff_t *shape_at = ends + 3 * count
-        cdef ptrdiff_t header, nbytes, end = 0, number = -1, itemsize = 0, code = -1
+        cdef ptrdiff_t *codes = ends + 4 * count
+        cdef ptrdiff_t kind, ndim, nbytes, end = 0, number = -1, itemsize = 0, code = -1
         cdef bint too_large = False
-        self.count, self.dtypes = count, tuple(draft.dtypes or ())
-        self.words, self.codes = table[:draft.used], table[draft.used + 4 * count:]
-        self.tables = tc_layout(count, ends, itemsizes, ndims, shape_at, &table[0])
-        memcpy(&table[0], draft.words, draft.used * sizeof(ptrdiff_t))
+        self.count, self.num_words, self.codes = count, draft.used, codes
+        self.dtypes = (tuple(draft.numbers) if draft.numbers is not None else
+                       () if draft.first_dtype is None else (draft.first_dtype,))
+        self.tables = tc_layout(count, ends, itemsizes, ndims, shape_at, words)
+        if count:
+            memcpy(words, draft.words, draft.used * sizeof(ptrdiff_t))
         for leaf in range(count):
-            header = table[at]
-            ndims[leaf], shape_at[leaf] = header & (1 << KIND_SHIFT) - 1, at + 1
-            if self.kind_at(leaf) != ABSENT and header >> DTYPE_SHIFT != number:
-                number = header >> DTYPE_SHIFT
-                itemsize, code = self.dtype_at(leaf).itemsize, code_of(self.dtype_at(leaf))
-            nbytes = itemsize if self.kind_at(leaf) == DENSE else 0
-            for d in range(ndims[leaf]):
-                too_large |= product_overflows(nbytes, table[at + 1 + d], &nbytes)
+            kind, ndim = words[at] >> KIND_SHIFT & 3, words[at] & (1 << KIND_SHIFT) - 1
+            if kind != ABSENT and words[at] >> DTYPE_SHIFT != number:
+                number = words[at] >> DTYPE_SHIFT
+                dtype = <cnp.dtype>self.dtypes[number]
+                itemsize, code = dtype.itemsize, code_of(dtype)
+            nbytes = itemsize if kind == DENSE else 0
+            for d in range(ndim):
+                too_large |= product_overflows(nbytes, words[at + 1 + d], &nbytes)
             too_large |= sum_overflows(end, nbytes, &end)
-            ends[leaf], itemsizes[leaf], self.codes[leaf] = end, itemsize, code
-            at += 1 + ndims[leaf]
+            ends[leaf], itemsizes[leaf], codes[leaf] = end, itemsize, code
+            ndims[leaf], shape_at[leaf] = ndim, at + 1
+            at += 1 + ndim
         if too_large:
             raise InvalidArgumentError("the values are too large: together they pass 2**63 bytes")
         self.nbytes = end
@@ -143,46 +173,38 @@ cdef class Layout:
 
 
 @cython.final
-@cython.freelist(8)
 @cython.no_gc
 cdef class Draft:
-    """A layout that is being written, leaf by leaf."""
-
-    def __cinit__(self):
-        self.words, self.room = self.nearby, sizeof(self.nearby) // sizeof(ptrdiff_t)
+    """A layout that is being written, leaf by leaf. Once finished, it must not be used again."""
 
     def __dealloc__(self):
-        if self.words != self.nearby:
-            PyMem_Free(self.words)
+        PyMem_Free(self.words)
 
     cdef int reserve(self, Py_ssize_t count) except -1:
         """Make room for `count` more words."""
-        if self.used + count <= self.room:
-            return 0
-        cdef Py_ssize_t room = max(2 * self.room, self.used + count)
-        cdef ptrdiff_t *words = <ptrdiff_t *>PyMem_Malloc(room * sizeof(ptrdiff_t))
+        cdef Py_ssize_t room = 2 * self.room + count
+        cdef void *words = PyMem_Realloc(self.words, room * sizeof(ptrdiff_t))
         if words == NULL:
             raise MemoryError()
-        memcpy(words, self.words, self.used * sizeof(ptrdiff_t))
-        if self.words != self.nearby:
-            PyMem_Free(self.words)
-        self.words, self.room = words, room
+        self.words, self.room = <ptrdiff_t *>words, room
         return 0
 
     cdef int choose(self, cnp.dtype dtype) except -1:
         """Dtypes are numbered in the order in which they first appear."""
         cdef Py_ssize_t number = 0
-        if not cnp.PyDataType_ISNUMBER(dtype):
+        cdef bint is_number = cnp.PyDataType_ISNUMBER(dtype)
+        if not is_number:
             check_fixed_size(dtype)
-        if self.dtypes is None:
-            self.dtypes = [dtype]
-        else:
-            if self.numbers is None:
-                self.numbers = {self.dtypes[0]: 0}
-            number = self.numbers.setdefault(dtype, len(self.dtypes))
-            if number == len(self.dtypes):
-                self.dtypes.append(dtype)
+        if self.first_dtype is None:
+            self.first_dtype = dtype
+        elif dtype is not self.first_dtype:
+            if self.numbers is not None:
+                number = self.numbers.setdefault(dtype, len(self.numbers))
+            elif dtype != self.first_dtype:
+                self.numbers, number = {self.first_dtype: 0, dtype: 1}, 1
         self.dtype, self.header, self.swap_bytes = dtype, number << DTYPE_SHIFT, swap_bytes(dtype)
+        self.dtypes_code |= <uint64_t>1 << (
+            (dtype.type_num + 32 * (self.swap_bytes > 0) if is_number else hash(dtype)) & 63)
         return 0
 
     cdef int add_shaped(self, int kind, cnp.dtype dtype, shape) except -1:
@@ -197,52 +219,69 @@ cdef class Draft:
         return self.add(kind, <void *>dtype, <int>len(lengths), dims)
 
     cdef bint is_draft_of(self, Layout layout) except -1:
-        cdef Py_ssize_t i, num_dtypes = 0 if self.dtypes is None else len(self.dtypes)
-        if (self.used != layout.words.shape[0] or num_dtypes != len(layout.dtypes)
-                or memcmp(self.words, layout.tables.shapes, self.used * sizeof(ptrdiff_t))):
+        if self.used != layout.num_words or self.used and memcmp(
+                self.words, layout.tables.shapes, self.used * sizeof(ptrdiff_t)):
             return False
-        for i in range(num_dtypes):
-            if not interchangeable(<cnp.dtype>self.dtypes[i], <cnp.dtype>layout.dtypes[i]):
+        if self.numbers is None:
+            return len(layout.dtypes) == (self.first_dtype is not None) and (
+                self.first_dtype is None
+                or interchangeable(self.first_dtype, <cnp.dtype>layout.dtypes[0]))
+        if len(self.numbers) != len(layout.dtypes):
+            return False
+        for dtype, number in self.numbers.items():
+            if not interchangeable(<cnp.dtype>dtype, <cnp.dtype>layout.dtypes[number]):
                 return False
         return True
 
+    cdef uint64_t hash(self, Structure structure) noexcept:
+        """In three lanes, which the CPU computes side by side."""
+        cdef const ptrdiff_t *words = self.words
+        cdef uint64_t a = structure.code, b = self.dtypes_code, c = 0, odd = 0x9E3779B97F4A7C15ULL
+        cdef Py_ssize_t i, whole = self.used // 3 * 3
+        for i in range(0, whole, 3):
+            a, b, c = (a + words[i]) * odd, (b + words[i + 1]) * odd, (c + words[i + 2]) * odd
+        for i in range(whole, self.used):
+            c = mix(c, words[i])
+        return mix(mix(mix(0, a), b), c)
+
     cdef Layout finish(self, Structure structure, Layout like=None):
         """The cache's layout for these leaves, or a new one. `like` is a guess at it."""
-        if like is not None and like.structure is structure and self.is_draft_of(like):
-            return like
-        # Four hashes, which the CPU computes side by side.
-        cdef uint64_t[4] codes = [structure.code, 1, 2, 3]
-        cdef Py_ssize_t i, lane
-        for i in range(0, self.used - 3, 4):
-            for lane in range(4):
-                codes[lane] = mix(codes[lane], self.words[i + lane])
-        cdef uint64_t code = mix(mix(mix(mix(0, codes[0]), codes[1]), codes[2]), codes[3])
-        for i in range(self.used // 4 * 4, self.used):
-            code = mix(code, self.words[i])
-        for dtype in self.dtypes or ():
-            code = mix(code, <uint64_t>hash(dtype))
-        key = code >> 4  # which Python hashes in one step
-        cdef Layout layout = cache.get(key)
-        if layout is not None and self.is_draft_of(layout) and structure.same(layout.structure):
-            return layout
-        layout = Layout.__new__(Layout)
-        layout.structure, layout.code = structure, code
-        layout.fill(self)
-        cdef Py_ssize_t nbytes = (LAYOUT_BYTES + structure.num_nodes * NODE_BYTES
-                                  + self.used * sizeof(ptrdiff_t))
-        # The names of a structured dtype's fields can be changed.
-        if (structure.is_literal and nbytes < MAX_CACHED_BYTES
-                and not any([dtype.names for dtype in layout.dtypes])):
+        global spare_draft
+        cdef Layout layout = like
+        cdef uint64_t code, way
+        if like is None or like.structure is not structure or not self.is_draft_of(like):
+            code = self.hash(structure)
+            for way in range(2):
+                with cython.critical_section(cache):
+                    layout = <Layout>cache[code % NUM_SLOTS ^ way]
+                if (layout is not None and layout.code == code and self.is_draft_of(layout)
+                        and structure.same(layout.structure)):
+                    break
+            else:
+                layout = Layout.__new__(Layout)
+                layout.structure, layout.code = structure, code
+                layout.fill(self)
+                remember(layout)
+        if self.room <= MAX_SPARE_WORDS:
+            self.used = self.count = self.dtypes_code = 0
+            self.first_dtype, self.dtype, self.numbers = None, None, None
             with cython.critical_section(cache):
-                forget(key)
-                cache[key], layout.plans = layout, {}
-                charge(layout, nbytes)
+                spare_draft = self
         return layout
+
+
+cdef Draft new_draft():
+    """The last one that was finished, if no one else has taken it."""
+    global spare_draft
+    cdef Draft draft
+    with cython.critical_section(cache):
+        draft, spare_draft = spare_draft, None
+    return Draft.__new__(Draft) if draft is None else draft
 
 
 def layout_of(Structure structure not None, forms):
     """The inverse of `Layout.forms`."""
-    cdef Draft draft = Draft.__new__(Draft)
+    cdef Draft draft = new_draft()
     for form in forms:
         if form is None:
             draft.add_absent()

@@ -29,6 +29,7 @@ cdef class Leaves:
     cdef void *chunks
     cdef ptrdiff_t *spare
     cdef Py_ssize_t num_spare
+    cdef ptrdiff_t nearby[12]  # which spares a few leaves an allocation
 
     cdef int make_room(self, Py_ssize_t count) except -1
     cdef ptrdiff_t *take_words(self, Py_ssize_t count) except NULL

@@ -17,7 +17,7 @@ from towercore cimport TC_MAX_DIMS, tc_array
 from towercore._kernels.arrays.convert cimport as_array, to_ndarray
 from towercore._kernels.arrays.dlpack cimport Tensor, describe_tensor
 from towercore._kernels.arrays.dtypes cimport same_values
-from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE
+from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE, new_draft
 from towercore._kernels.arrays.trees cimport leaf_structure, list_structure, mix, walk_tree
 from towercore._kernels.library cimport tc_array_at, tc_may_overlap_itself, tc_same_site, tc_steps
 
@@ -64,27 +64,29 @@ cdef inline void imprint(uint64_t *fingerprint, uint64_t word) noexcept:
 
 cdef inline int read_ndarray(Leaves leaves, Py_ssize_t leaf, PyObject *value,
                              Draft draft) except -1:
+    # Choosing may run Python code, and so another thread, which may change the array.
+    while <void *>cnp.PyArray_DESCR(<cnp.ndarray>value) != <void *>draft.dtype:
+        draft.choose((<cnp.ndarray>value).descr)
     cdef int flags = cnp.PyArray_FLAGS(<cnp.ndarray>value)
-    cdef int ndim = cnp.PyArray_NDIM(<cnp.ndarray>value)
     cdef char *data = <char *>cnp.PyArray_DATA(<cnp.ndarray>value)
-    cdef void *dtype = cnp.PyArray_DESCR(<cnp.ndarray>value)
-    if dtype != <void *>draft.dtype:
-        # Python code may run, and so another thread, which may change the array.
-        draft.choose(<cnp.dtype>dtype)
-        return read_ndarray(leaves, leaf, value, draft)
-    draft.add(DENSE, dtype, ndim, cnp.PyArray_DIMS(<cnp.ndarray>value))
+    draft.add(DENSE, <void *>draft.dtype, cnp.PyArray_NDIM(<cnp.ndarray>value),
+              cnp.PyArray_DIMS(<cnp.ndarray>value))
     leaves.sites[leaf] = tc_site(data, NULL)
     imprint(leaves.fingerprint, <size_t>data)
     if flags & cnp.NPY_ARRAY_CARRAY == cnp.NPY_ARRAY_CARRAY and not draft.swap_bytes:
         return 0
+    return note_flags(leaves, leaf, <cnp.ndarray>value, flags, draft.swap_bytes)
+
+
+cdef int note_flags(Leaves leaves, Py_ssize_t leaf, cnp.ndarray array, int flags,
+                    int swap_bytes) except -1:
     if not flags & cnp.NPY_ARRAY_WRITEABLE:
         leaves.doubts[leaf] |= READ_ONLY
         leaves.all_doubts |= READ_ONLY
-    if flags & cnp.NPY_ARRAY_CARRAY_RO != cnp.NPY_ARRAY_CARRAY_RO or draft.swap_bytes:
-        leaves.place_strided(
-            leaf, data, ndim,
-            NULL if flags & cnp.NPY_ARRAY_C_CONTIGUOUS else cnp.PyArray_STRIDES(<cnp.ndarray>value),
-            draft.dtype.itemsize, draft.swap_bytes)
+    if flags & cnp.NPY_ARRAY_CARRAY_RO != cnp.NPY_ARRAY_CARRAY_RO or swap_bytes:
+        leaves.place_strided(leaf, array.data, array.ndim,
+                             NULL if flags & cnp.NPY_ARRAY_C_CONTIGUOUS else array.strides,
+                             cnp.PyArray_ITEMSIZE(array), swap_bytes)
     return 0
 
 
@@ -106,7 +108,7 @@ cdef class Leaves:
 
     cdef ptrdiff_t *take_words(self, Py_ssize_t count) except NULL:
         """Memory that lasts as long as the leaves, and never moves."""
-        cdef Py_ssize_t room = max(count, 16 if self.chunks == NULL else 512)
+        cdef Py_ssize_t room = max(count, 48 if self.chunks == NULL else 512)
         cdef void **chunk
         if count > self.num_spare:
             chunk = <void **>PyMem_Malloc((1 + room) * sizeof(ptrdiff_t))
@@ -119,6 +121,7 @@ cdef class Leaves:
         return self.spare - count
 
     cdef int make_room(self, Py_ssize_t count) except -1:
+        self.spare, self.num_spare = self.nearby, sizeof(self.nearby) // sizeof(ptrdiff_t)
         self.sites = <tc_site *>self.take_words(2 * count + count // sizeof(ptrdiff_t) + 1)
         self.doubts = <unsigned char *>memset(self.sites + count, 0, count)
         self.fingerprint[0], self.fingerprint[1] = count, 0x2545F4914F6CDD1DULL
@@ -246,8 +249,10 @@ cdef class Leaves:
         cdef Py_ssize_t leaf = 0
         cdef ptrdiff_t strides[TC_MAX_DIMS]
         cdef tc_array view
+        if not self.all_doubts:
+            return 0
         try:
-            for leaf in range(self.layout.count if self.all_doubts else 0):
+            for leaf in range(self.layout.count):
                 if self.doubts[leaf] & MAY_BE_A_COPY:
                     check_is_view(self.values[leaf], <size_t>self.sites[leaf].data)
                 if self.doubts[leaf] & READ_ONLY:
@@ -266,12 +271,11 @@ cdef class Leaves:
 cdef Leaves read_values(list values, Structure structure, label, Py_ssize_t number, Layout like):
     """`values` is a list that no other thread has."""
     cdef Leaves leaves = Leaves.__new__(Leaves)
-    cdef Draft draft = Draft.__new__(Draft)
+    cdef Draft draft = new_draft()
     cdef Py_ssize_t leaf = 0, count = len(values)
     cdef PyObject *value
     leaves.values = values
     leaves.make_room(count)
-    draft.reserve(3 * count if like is None else like.words.shape[0])
     try:
         for leaf in range(count):
             fetch_ahead(values, leaf)
@@ -295,13 +299,14 @@ cpdef Leaves read(tree, label, Py_ssize_t number=0, Layout like=None, error=None
     other. With `open_sparse`, an `IndexedSlices` is its two arrays.
     """
     cdef Leaves leaves
-    cdef list values = []
+    cdef list values
     cdef Structure structure
     if type(tree) is Leaves:
         leaves = <Leaves>tree
         if like is None or like.structure.same(leaves.layout.structure):
             return leaves
         tree = leaves.tree
+    values = []
     if like is None:
         structure = walk_tree(tree, values, open_sparse)
     else:

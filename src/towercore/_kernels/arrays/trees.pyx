@@ -463,6 +463,7 @@ cdef Structure new_structure(int kind, Py_ssize_t size):
 
 cdef Structure leaf = new_structure(LEAF, 0)
 leaf.num_leaves = 1
+cdef tuple short_lists = tuple([new_structure(LIST, size) for size in range(64)])
 
 
 cdef Structure leaf_structure():
@@ -470,7 +471,7 @@ cdef Structure leaf_structure():
 
 
 cdef Structure list_structure(Py_ssize_t size):
-    return new_structure(LIST, size)
+    return short_lists[size] if size < len(short_lists) else new_structure(LIST, size)
 
 
 cdef struct Walk:
@@ -502,8 +503,11 @@ cdef Structure walk(node, list leaves, Walk *state, is_leaf, int depth):
         order = append_sorted(as_dict(node), leaves)
     else:
         append_children(node, kind, leaves)
+    state.num_nodes += len(leaves) - first
+    cdef bint is_flat = only_leaves_from(leaves, first, state.open_sparse)
+    if is_flat and kind == LIST:
+        return list_structure(len(leaves) - first)
     cdef Structure child, structure = new_structure(kind, len(leaves) - first)
-    state.num_nodes += structure.size
     if kind == NAMED or kind == RECORD:
         structure.detail = type(node)
         if state.num_nodes > MAX_NODES:
@@ -518,7 +522,7 @@ cdef Structure walk(node, list leaves, Walk *state, is_leaf, int depth):
             structure.is_literal &= isinstance(node.default_factory, type)
         elif type(node) is not dict and isinstance(node, OrderedDict):
             structure.detail = (OrderedDict,)
-    if only_leaves_from(leaves, first, state.open_sparse):
+    if is_flat:
         return structure
     cdef list children = cut_from(leaves, first)
     cdef Py_ssize_t i

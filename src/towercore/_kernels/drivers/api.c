@@ -1,6 +1,7 @@
-/* tc_pack, tc_unpack and tc_reduce check a caller's arrays, list them as leaves, and run those. */
+/* The C API. Each function checks a caller's arrays, lists them as leaves, and runs those. */
 #include <stdlib.h>
 
+#include "partition.h"
 #include "reduce.h"
 #include "reduce_rules.h"
 #include "transfer.h"
@@ -73,6 +74,79 @@ tc_status tc_pack(const tc_team *team, size_t num_values, const tc_array *values
 tc_status tc_unpack(const tc_team *team, size_t num_values, const tc_array *values,
                     const size_t *buffer_of, size_t num_buffers, const tc_array *buffers) {
     return move(team, num_values, values, buffer_of, num_buffers, buffers, false);
+}
+
+/* Checks the axes, and writes how far apart neighbours along each are in the list of parts. */
+static tc_status count_parts(int ndim, const tc_grid *g, size_t *part_step, size_t *count) {
+    uint64_t cut = 0;
+    *count = 1;
+    for (int k = g->num_axes - 1; k >= 0; k--) {
+        const int axis = g->axes[k];
+        if (axis < 0 || axis >= ndim || cut >> axis & 1 || !g->num_splits[k])
+            return TC_INVALID_ARGUMENT;
+        cut |= (uint64_t)1 << axis;
+        part_step[k] = *count;
+        if (__builtin_mul_overflow(*count, g->num_splits[k], count) || *count > PTRDIFF_MAX >> 16)
+            return TC_TOO_LARGE;
+    }
+    return TC_OK;
+}
+
+static tc_status check_parts(const tc_array *whole, const tc_array *parts, const tc_grid *g,
+                             const size_t *part_step) {
+    for (size_t p = 0; p < g->parts->count; p++) {
+        if (parts[p].ndim != whole->ndim || parts[p].itemsize != whole->itemsize)
+            return TC_SHAPE_MISMATCH;
+        /* Along a cut axis, a part is as long as the first part in its row of the grid. */
+        ptrdiff_t expected[TC_MAX_DIMS];
+        for (int d = 0; d < whole->ndim; d++)
+            expected[d] = whole->shape[d];
+        for (int k = 0; k < g->num_axes; k++)
+            expected[g->axes[k]] =
+                parts[p / part_step[k] % g->num_splits[k] * part_step[k]].shape[g->axes[k]];
+        for (int d = 0; d < whole->ndim; d++)
+            if (parts[p].shape[d] != expected[d])
+                return TC_SHAPE_MISMATCH;
+    }
+    for (int k = 0; k < g->num_axes; k++) {
+        ptrdiff_t length = 0;
+        for (size_t i = 0; i < g->num_splits[k]; i++)
+            if (__builtin_add_overflow(length, parts[i * part_step[k]].shape[g->axes[k]], &length))
+                return TC_TOO_LARGE;
+        if (length < whole->shape[g->axes[k]])
+            return TC_SHAPE_MISMATCH;
+    }
+    return TC_OK;
+}
+
+static tc_status cut(const tc_team *team, const tc_array *whole, int num_axes, const int *axes,
+                     const size_t *num_splits, const tc_array *parts, bool splitting) {
+    if (!whole || !parts || num_axes < 0 || num_axes > TC_MAX_DIMS ||
+        (num_axes && (!axes || !num_splits)))
+        return TC_INVALID_ARGUMENT;
+    tc_listing one = {0}, many = {0};
+    tc_grid grid = {num_axes, axes, num_splits, &one.layout, &many.layout, NULL, NULL, splitting};
+    size_t part_step[TC_MAX_DIMS], count;
+    tc_status status = list_arrays(&one, whole, 1, 1, 1);
+    if (!status && !(status = count_parts(whole->ndim, &grid, part_step, &count)) &&
+        !(status = list_arrays(&many, parts, count, 1, 1)) &&
+        !(status = check_parts(whole, parts, &grid, part_step))) {
+        grid.whole_site = one.sites, grid.part_sites = many.sites;
+        status = tc_run_grid(team, &grid);
+    }
+    free(one.numbers);
+    free(many.numbers);
+    return status;
+}
+
+tc_status tc_partition(const tc_team *team, const tc_array *whole, int num_axes, const int *axes,
+                       const size_t *num_splits, const tc_array *parts) {
+    return cut(team, whole, num_axes, axes, num_splits, parts, true);
+}
+
+tc_status tc_unpartition(const tc_team *team, const tc_array *whole, int num_axes, const int *axes,
+                         const size_t *num_splits, const tc_array *parts) {
+    return cut(team, whole, num_axes, axes, num_splits, parts, false);
 }
 
 static tc_status check_operand(const tc_array *a, const tc_array *model, size_t itemsize) {

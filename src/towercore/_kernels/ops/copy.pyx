@@ -80,7 +80,7 @@ def check_outputs(list outs not None, label):
     """Refuse trees that cannot all be written. One array may be the same leaf of several."""
     cdef Leaves out = outs[0]
     cdef Plan plan = out.layout.find("outputs") or out.layout.keep("outputs", Plan(), 0)
-    cdef OverlapSearch search = overlap_search(plan, True)
+    cdef OverlapSearch search = overlap_search(plan, len(outs), True)
     for out in outs:
         out.check_writable(label)
         search.add(out, True, label, 0)

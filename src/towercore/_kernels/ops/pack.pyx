@@ -3,7 +3,7 @@
 cimport numpy as cnp
 
 from towercore cimport TC_MAX_DIMS
-from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE, Draft, Layout
+from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE, Draft, Layout, new_draft
 from towercore._kernels.arrays.leaves cimport UNTOUCHED, Leaves, read, read_list
 from towercore._kernels.arrays.memory cimport Block, allocator_for, view_of
 from towercore._kernels.arrays.overlap cimport OverlapSearch, overlap_search
@@ -87,7 +87,7 @@ def pack_tree(tree, out):
     buffers = read_packed(plan, tree_buffers(out, plan, "out"), "out[{0}]", 0)
     buffers.check_writable("out[{0}]")
     cdef Leaves slots = plan.slots_in(buffers)
-    cdef OverlapSearch search = overlap_search(plan)
+    cdef OverlapSearch search = overlap_search(plan, 2)
     search.add(buffers, True, "out[{0}]", 0)
     search.add(values, False, "tree{at}", 0, slots)
     search.run()
@@ -105,7 +105,7 @@ def unpack_tree(buffers, info, out):
     cdef Leaves values = read(out, "out{at}", 0, plan.layout, None, True)
     values.check_writable("out{at}")
     values.check_fit(plan.layout, "out{at}")
-    cdef OverlapSearch search = overlap_search(plan)
+    cdef OverlapSearch search = overlap_search(plan, 2)
     search.add(values, True, "out{at}", 0, slots)
     search.add(packed, False, "buffers[{0}]", 0)
     search.run()
@@ -173,7 +173,7 @@ cdef Layout shared_layout(list devices, str label):
     """The first device's layout, with None for each value that is not dense on all of them."""
     cdef Leaves leaves
     cdef Layout first = (<Leaves>devices[0]).layout
-    cdef Draft draft = Draft.__new__(Draft)
+    cdef Draft draft = new_draft()
     cdef Py_ssize_t leaf
     cdef bint is_dense
     if all([leaves.layout is first for leaves in devices]):
@@ -221,7 +221,7 @@ cdef int pass_through(PackInformation plan, Leaves values, Leaves packed, bint p
 cdef int move_grouped(PackInformation plan, list devices, list packed, bint packing) except -1:
     """Between each device's values and its packed list, of which one side is the caller's `out`."""
     cdef Leaves values, buffers
-    cdef OverlapSearch search = overlap_search(plan)
+    cdef OverlapSearch search = overlap_search(plan, 2 * len(devices))
     cdef Py_ssize_t device
     cdef list copies = [], slots = []
     for device in range(len(devices)):

@@ -4,7 +4,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.pyport cimport PY_SSIZE_T_MAX
 
-from towercore._kernels.arrays.layout cimport DENSE, Draft
+from towercore._kernels.arrays.layout cimport DENSE, Draft, new_draft
 from towercore._kernels.arrays.leaves cimport places_in, read
 from towercore._kernels.arrays.trees cimport Structure, list_structure
 from towercore._kernels.library cimport tc_find_slots, tc_start_of
@@ -87,7 +87,7 @@ cdef class PackInformation(Plan):
 
     cdef int describe_packed(self, const ptrdiff_t[:, ::1] groups) except -1:
         cdef Layout layout = self.layout
-        cdef Draft packed = Draft.__new__(Draft), moved = Draft.__new__(Draft)
+        cdef Draft packed = new_draft(), moved = new_draft()
         cdef Py_ssize_t i, leaf
         for i in range(groups.shape[0]):
             if groups[i, BUFFER] >= 0:

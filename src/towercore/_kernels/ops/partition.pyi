@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from towercore._kernels.runtime.threads import Placement
 
-def partition(
+def cut_array(
     x: object,
     num_splits: object,
     axis: object,
@@ -18,7 +18,7 @@ def partition(
 def replicate(
     array: NDArray[Any], count: int, out: object, memory_bytes: Callable[[], int] | None = None
 ) -> list[NDArray[Any]]: ...
-def unpartition(
+def join_arrays(
     values: list[Any],
     axis: object,
     num_splits: object,

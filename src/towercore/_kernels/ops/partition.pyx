@@ -1,9 +1,8 @@
 """Partition and unpartition."""
 
 cimport numpy as cnp
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 
-from towercore cimport tc_array, tc_status, tc_team
+from towercore cimport tc_status, tc_team
 from towercore._kernels.arrays.convert cimport GIL_BYTES, as_array, check_status
 from towercore._kernels.arrays.dtypes cimport same_values
 from towercore._kernels.arrays.layout cimport DENSE, Layout
@@ -11,9 +10,7 @@ from towercore._kernels.arrays.leaves cimport Leaves, places_in, read_array, rea
 from towercore._kernels.arrays.memory cimport view_of
 from towercore._kernels.arrays.overlap cimport OverlapSearch, overlap_search
 from towercore._kernels.arrays.results cimport allocate, allocate_each, allocate_together
-from towercore._kernels.library cimport (
-    tc_array_at, tc_current_team, tc_partition, tc_unpartition
-)
+from towercore._kernels.library cimport tc_current_team, tc_layout, tc_site
 from towercore._kernels.ops.copy cimport transfer
 from towercore._kernels.ops.partition_plan cimport Grid, copying_plan, cutting_plan, joining_plan
 
@@ -25,6 +22,20 @@ from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
 
+
+cdef extern from "drivers/partition.h" nogil:
+    ctypedef struct tc_grid:
+        int num_axes
+        const int *axes
+        const size_t *num_splits
+        const tc_layout *whole
+        const tc_layout *parts
+        const tc_site *whole_site
+        const tc_site *part_sites
+        bint splitting
+
+    tc_status tc_run_grid(const tc_team *, const tc_grid *)
+
 cdef enum:
     SMALL_BYTES = 64 << 10  # An allocation for each part of this would cost more than the copy.
     SURELY_FITS_BYTES = 64 << 20  # Under this, the size of memory is not worth looking up.
@@ -33,26 +44,15 @@ cdef enum:
 cdef int run(Grid grid, Leaves whole, Leaves parts, bint splitting) except -1:
     cdef tc_team team = tc_current_team()
     cdef tc_status status
-    cdef Py_ssize_t part, count = grid.num_parts
-    cdef int num_axes = <int>grid.axes.shape[0]
-    cdef const int *axes = &grid.axes[0] if num_axes else NULL
-    cdef const size_t *num_splits = &grid.num_splits[0] if num_axes else NULL
-    # After each array comes room for the stride of one that is 1-D.
-    cdef tc_array *arrays = <tc_array *>PyMem_Malloc(
-        (count + 1) * (sizeof(tc_array) + sizeof(ptrdiff_t)))
-    if arrays == NULL:
-        raise MemoryError()
-    cdef ptrdiff_t *strides = <ptrdiff_t *>(arrays + count + 1)
-    for part in range(count):
-        arrays[part] = tc_array_at(&parts.layout.tables, part, parts.sites[part], strides + part)
-    arrays[count] = tc_array_at(&whole.layout.tables, 0, whole.sites[0], strides + count)
-    function = tc_partition if splitting else tc_unpartition
+    cdef tc_grid job = tc_grid(<int>grid.axes.shape[0], NULL, NULL, &grid.whole.tables,
+                               &grid.parts.tables, whole.sites, parts.sites, splitting)
+    if job.num_axes:
+        job.axes, job.num_splits = &grid.axes[0], &grid.num_splits[0]
     if grid.parts.nbytes < GIL_BYTES:
-        status = function(&team, arrays + count, num_axes, axes, num_splits, arrays)
+        status = tc_run_grid(&team, &job)
     else:
         with nogil:
-            status = function(&team, arrays + count, num_axes, axes, num_splits, arrays)
-    PyMem_Free(arrays)
+            status = tc_run_grid(&team, &job)
     return check_status(status)
 
 
@@ -65,7 +65,7 @@ cdef Leaves given_parts(Grid grid, Leaves whole, out):
     cdef Leaves parts = read_list(listed, "out[{0}]", 0, grid.parts)
     parts.check_writable("out[{0}]")
     parts.check_fit(grid.parts, "out[{0}]")
-    cdef OverlapSearch search = overlap_search(grid)
+    cdef OverlapSearch search = overlap_search(grid, 2)
     search.add(parts, True, "out[{0}]", 0)
     search.add(whole, False, "the input", 0)
     search.run()
@@ -100,7 +100,7 @@ cdef list views_of(Grid grid, cnp.ndarray whole):
     return views
 
 
-def partition(x, num_splits, axis, uneven, copy, list placements, out, memory_bytes=None):
+def cut_array(x, num_splits, axis, uneven, copy, list placements, out, memory_bytes=None):
     """`memory_bytes` is a function that gives the most that padded parts may take."""
     if copy is not True and not _checks.flag(copy, "copy"):
         x = as_array(x, "x").view()  # which no other thread can reshape
@@ -168,7 +168,7 @@ cdef int compare_meanings(Grid grid, Leaves parts, Leaves whole, label) except -
     return 0
 
 
-def unpartition(list values not None, axis, num_splits, shape, out, placement=None,
+def join_arrays(list values not None, axis, num_splits, shape, out, placement=None,
                 label="parts[{}]"):
     """`values` is a list that the caller gives up. `label` has a field for a part's number."""
     cdef Py_ssize_t part
@@ -180,11 +180,12 @@ def unpartition(list values not None, axis, num_splits, shape, out, placement=No
             as_array(values[part], label.format(part))  # which says what is wrong
     cdef Leaves parts = in_one_dtype(given, label) if len(given.layout.dtypes) > 1 else given
     cdef Grid grid = joining_plan(parts.layout, num_splits, axis, shape, label)
-    cdef OverlapSearch search = overlap_search(grid)
+    cdef OverlapSearch search
     if out is not None:
         whole = read_list([out], "out")
         whole.check_writable("out")
         whole.check_fit(grid.whole, "out")
+        search = overlap_search(grid, 2)
         search.add(whole, True, "out", 0)
         search.add(given, False, label, 0)
         search.run()

@@ -6,7 +6,7 @@ from cpython.pyport cimport PY_SSIZE_T_MAX
 
 from towercore cimport TC_MAX_DIMS
 from towercore._kernels.arrays.dtypes cimport same_values
-from towercore._kernels.arrays.layout cimport DENSE, Draft
+from towercore._kernels.arrays.layout cimport DENSE, Draft, new_draft
 from towercore._kernels.arrays.trees cimport leaf_structure, list_structure
 
 import numpy as np
@@ -19,7 +19,7 @@ cnp.import_array()
 cdef enum:
     MAX_PARTS = 1 << 20
 
-UNEVEN = ("error", "balanced", "pad")
+cdef tuple UNEVEN = ("error", "balanced", "pad")
 
 
 cdef integers(value, str name):
@@ -64,7 +64,7 @@ cdef class Grid(Plan):
         return 0
 
     cdef int cut(self, str uneven) except -1:
-        cdef Draft draft = Draft.__new__(Draft)
+        cdef Draft draft = new_draft()
         cdef const cnp.npy_intp *whole = self.whole.shape_at(0)
         cdef cnp.npy_intp shape[TC_MAX_DIMS]
         cdef Py_ssize_t k, part, rest, index, count, length
@@ -125,7 +125,7 @@ cdef class Grid(Plan):
                     for axis in range(ndim)]):
                 raise InvalidArgumentError(
                     f"shape: expected {tuple(joined)}, or less along the axes {cut}, got {shape}")
-        cdef Draft draft = Draft.__new__(Draft)
+        cdef Draft draft = new_draft()
         draft.add_shaped(DENSE, dtype, joined if shape is None else shape)
         self.whole = draft.finish(leaf_structure())
         return 0
@@ -135,7 +135,7 @@ cdef Grid cutting_plan(Layout whole, num_splits, axis, uneven):
     if type(uneven) is not str:
         uneven = _checks.one_of(uneven, UNEVEN, "uneven")
     key = (uneven, integers(num_splits, "num_splits"), integers(axis, "axis"))
-    cdef Grid grid = <Grid>whole.find(key) if uneven in UNEVEN else None
+    cdef Grid grid = <Grid>whole.find(key)
     if grid is None:
         grid = Grid.__new__(Grid)
         grid.whole = whole
@@ -152,7 +152,7 @@ cdef Grid joining_plan(Layout parts, num_splits, axis, shape, label):
         raise InvalidArgumentError(f"a grid over the axes {axis} needs num_splits")
     num_splits = parts.count if num_splits is None else integers(num_splits, "num_splits")
     shape = None if shape is None else integers(shape, "shape")
-    key = ("join", num_splits, axis, shape)
+    key = (num_splits, axis, shape, "join")
     cdef Grid grid = <Grid>parts.find(key)
     if grid is None:
         grid = Grid.__new__(Grid)

@@ -18,8 +18,6 @@ from towercore._kernels.ops.reduce_plan cimport ReducePlan, reduce_plan
 
 from collections.abc import Mapping, Sequence, Set
 
-import numpy as np
-
 from towercore import _checks
 from towercore._kernels.arrays.meaning import compare
 from towercore._kernels.arrays.memory import empty
@@ -44,8 +42,8 @@ cdef extern from "drivers/reduce.h" nogil:
     tc_status tc_reduce_trees(const tc_team *, const tc_tree_reduction *)
 
 cdef dict OP_CODES = {name: code for code, name in enumerate(OPS)}
-cdef dict LABELS = {noun: (f"{noun} {{n}}{{at}}", f"the out of {noun} {{n}}{{at}}")
-                    for noun in ("input", "tower", "rank")}
+cdef object WRONG_ARGUMENT = InvalidArgumentError
+cdef tuple HERE = (None,)  # the placement of one result, on the calling thread's node
 
 
 cdef tc_op op_code(op) except *:
@@ -75,7 +73,7 @@ cdef int reduce_leaves(tc_op op, const double *weights, double divisor, Layout l
     for i in range(n + m):
         sites[i] = (<Leaves>(inputs[i] if i < n else outputs[i - n])).sites
     cdef tc_tree_reduction r = tc_tree_reduction(op, weights, divisor, &layout.tables,
-                                                 &layout.codes[0], &result.codes[0], n, m, sites)
+                                                 layout.codes, result.codes, n, m, sites)
     try:
         return execute(&r)
     finally:
@@ -93,7 +91,7 @@ cdef class Reduction:
 
     cdef tc_op op
     cdef Py_ssize_t num_inputs, first
-    cdef str noun
+    cdef str noun, label, label_of_outs
     cdef object mismatch
     cdef bint is_first_stage, has_whole_weights
     cdef readonly list weights, inputs
@@ -104,11 +102,13 @@ cdef class Reduction:
 
     def __init__(self, op, weights, Py_ssize_t num_inputs, *, str noun="input", Py_ssize_t first=0,
                  mismatch=InvalidArgumentError, bint is_first_stage=False):
-        self.first, self.is_first_stage = first, is_first_stage
-        self.set_up(op, weights, num_inputs, noun, mismatch)
+        self.first, self.is_first_stage, self.mismatch = first, is_first_stage, mismatch
+        self.noun, self.label = noun, noun + " {n}{at}"
+        self.label_of_outs = "the out of " + self.label
+        self.set_up(op, weights, num_inputs)
 
-    cdef int set_up(self, op, weights, Py_ssize_t num_inputs, str noun, mismatch) except -1:
-        self.op, self.num_inputs, self.noun, self.mismatch = op_code(op), num_inputs, noun, mismatch
+    cdef int set_up(self, op, weights, Py_ssize_t num_inputs) except -1:
+        self.op, self.num_inputs = op_code(op), num_inputs
         if not 1 <= num_inputs <= TC_MAX_INPUTS:
             raise InvalidArgumentError(f"expected 1 to {TC_MAX_INPUTS} inputs, got {num_inputs}")
         self.has_whole_weights = True
@@ -131,11 +131,11 @@ cdef class Reduction:
                                        f"one for each {self.noun}, got {weights!r}")
         self.weights = [_checks.weight(value, f"the weight of {self.noun} {self.first + i}")
                         for i, value in enumerate(listed)]
-        self.factors = np.array(self.weights)
+        self.factors = cnp.PyArray_EMPTY(1, <cnp.npy_intp *>&self.num_inputs, cnp.NPY_DOUBLE, 0)
         if 0 in self.weights:
             self.counted = tuple(map(bool, self.weights))
         for i in range(self.num_inputs):
-            weight = self.factors[i]
+            self.factors[i] = weight = self.weights[i]
             total += weight
             self.has_whole_weights &= weight == floor(weight) and fabs(weight) <= 2.0 ** 53
         if self.op == TC_MEAN and not self.is_first_stage and (total == 0 or not isfinite(total)):
@@ -144,27 +144,28 @@ cdef class Reduction:
         return 0
 
     def name(self, Py_ssize_t i, Py_ssize_t leaf):
-        return (<Leaves>self.inputs[0]).name(LABELS[self.noun][0], self.first + i, leaf)
+        return (<Leaves>self.inputs[0]).name(self.label, self.first + i, leaf)
 
     cdef str out_label(self, list outs):
-        return "out{at}" if len(outs) == 1 else LABELS[self.noun][1]
+        return "out{at}" if len(outs) == 1 else self.label_of_outs
 
     cpdef int read_inputs(self, list trees) except -1:
         """Each tree may be `Leaves` that were read from it."""
-        cdef Leaves leaves
-        cdef Layout like = None
-        cdef list layouts = []
         cdef Py_ssize_t i
         if len(trees) != self.num_inputs:
             raise AssertionError("the reduction was made for another number of inputs")
-        label = LABELS[self.noun][0]
-        self.trees, self.inputs = trees, []
-        for i in range(self.num_inputs):
-            leaves = read(trees[i], label, self.first + i, like, self.mismatch)
-            like = leaves.layout if like is None else like
-            self.inputs.append(leaves)
-            layouts.append(leaves.layout)
-        self.plan = reduce_plan(self.op, layouts, self.counted, self.name, self.mismatch)
+        cdef Leaves leaves = read(trees[0], self.label, self.first)
+        cdef Layout first = leaves.layout
+        cdef bint are_alike = True
+        self.trees, self.inputs = trees, [leaves] * self.num_inputs
+        for i in range(1, self.num_inputs):
+            leaves = read(trees[i], self.label, self.first + i, first, self.mismatch)
+            are_alike &= leaves.layout is first
+            self.inputs[i] = leaves
+        self.plan = <ReducePlan>first.find(<int>self.op) if are_alike else None
+        if self.plan is None:
+            self.plan = reduce_plan(self.op, [leaves.layout for leaves in self.inputs],
+                                    self.counted, self.name, self.mismatch)
         if self.op == TC_SUM and not self.has_whole_weights and self.plan.first_integer >= 0:
             raise InvalidArgumentError(
                 f"{self.name(0, self.plan.first_integer)}: a sum keeps its dtype, "
@@ -175,20 +176,26 @@ cdef class Reduction:
     cpdef list read_outs(self, list outs):
         """An `out` that is its input is not read again."""
         cdef Py_ssize_t i
+        if outs is self.trees:
+            return self.inputs
         label = self.out_label(outs)
         return [self.inputs[i] if i < self.num_inputs and outs[i] is self.trees[i] else
                 read(outs[i], label, self.first + i, self.plan.result, None, True)
                 for i in range(len(outs))]
+
+    cdef bint has_converted(self) noexcept:
+        cdef Py_ssize_t i
+        for i in range(self.num_inputs):
+            if (<Leaves>self.inputs[i]).converted is not None:
+                return True
+        return False
 
     cpdef dict meanings(self, list outputs):
         """For each leaf that has labels or units anywhere, those of each input that counts and of
         each output that has any, by name."""
         cdef Leaves leaves
         cdef dict found = {}
-        for leaves in self.inputs:
-            if leaves.converted is not None:
-                break
-        else:
+        if not self.has_converted():
             return found
         known = [leaves.meanings() for leaves in self.inputs]
         for leaf in sorted(set().union(*known)):
@@ -210,7 +217,7 @@ cdef class Reduction:
 
     cpdef int check_outputs(self, list outputs) except -1:
         """An input that is also an output of its leaf is read before it is written."""
-        cdef OverlapSearch search = overlap_search(self.plan, True)
+        cdef OverlapSearch search = overlap_search(self.plan, self.num_inputs + len(outputs), True)
         cdef Leaves leaves
         cdef Py_ssize_t i
         label = self.out_label(outputs)
@@ -218,9 +225,8 @@ cdef class Reduction:
             leaves.check_writable(label, self.first + i)
             leaves.check_fit(self.plan.result, label, self.first + i)
             search.add(leaves, True, label, self.first + i)
-        label = LABELS[self.noun][0]
         for i, leaves in enumerate(self.inputs):
-            search.add(leaves, False, label, self.first + i, outputs[min(i, len(outputs) - 1)])
+            search.add(leaves, False, self.label, self.first + i, outputs[min(i, len(outputs) - 1)])
         return search.run()
 
     cdef reduce_sparse(self, Py_ssize_t leaf):
@@ -246,14 +252,17 @@ cdef class Reduction:
 
     cpdef list run(self, list trees, placements, list outs=None):
         """Returns a tree for each of `placements`: `outs`, or else new ones there."""
-        cdef list outputs = None
+        cdef list outputs = None, totals = None
         cdef Leaves leaves
+        cdef Py_ssize_t i
         self.read_inputs(trees)
         if outs is not None:
             outputs = self.read_outs(outs)
             self.check_outputs(outputs)
-        compare_meanings(OPS[self.op], self.meanings(outputs))
-        totals = [self.reduce_sparse(leaf) for leaf in self.plan.sparse]
+        if self.has_converted():
+            compare_meanings(OPS[self.op], self.meanings(outputs))
+        if self.plan.sparse:
+            totals = [self.reduce_sparse(leaf) for leaf in self.plan.sparse]
         if outs is None:
             outputs = [allocate(self.plan.result, each, self.inputs) for each in placements]
         self.write(outputs)
@@ -281,13 +290,15 @@ cdef list as_list(trees, str name):
 
 cdef Reduction reduction_of(list inputs, op, weights):
     cdef Reduction reduction = Reduction.__new__(Reduction)
-    reduction.set_up(op, weights, len(inputs), "input", InvalidArgumentError)
+    reduction.noun, reduction.label = "input", "input {n}{at}"
+    reduction.label_of_outs, reduction.mismatch = "the out of input {n}{at}", WRONG_ARGUMENT
+    reduction.set_up(op, weights, len(inputs))
     return reduction
 
 
 def reduce_trees(trees, op, weights, out):
     cdef list inputs = as_list(trees, "trees")
-    return reduction_of(inputs, op, weights).run(inputs, (None,), None if out is None else [out])[0]
+    return reduction_of(inputs, op, weights).run(inputs, HERE, None if out is None else [out])[0]
 
 
 def all_reduce_trees(trees, op, weights, out):
@@ -297,7 +308,7 @@ def all_reduce_trees(trees, op, weights, out):
     if outs is not None and len(outs) != len(inputs):
         raise InvalidArgumentError(
             f"out: expected {len(inputs)} trees, one for each input, got {len(outs)}")
-    outs = reduction.run(inputs, [None] * len(inputs), outs)
+    outs = reduction.run(inputs, HERE * len(inputs), outs)
     return out if isinstance(out, list) else outs
 
 

@@ -7,7 +7,7 @@ from towercore cimport (
     TC_BFLOAT16, TC_BOOL, TC_COMPLEX64, TC_FLOAT16, TC_MAX, TC_MEAN, TC_MIN, TC_SUM, TC_UINT64
 )
 from towercore._kernels.arrays.dtypes cimport code_of, native, same_values
-from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE, Draft
+from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE, Draft, new_draft
 
 import numpy as np
 
@@ -64,8 +64,8 @@ cdef str misfit(Layout own, Layout model, Py_ssize_t leaf, bint counts):
 
 cdef ReducePlan new_plan(int op, list layouts, tuple counted, name, mismatch):
     cdef ReducePlan plan = ReducePlan.__new__(ReducePlan)
-    cdef Draft common = Draft.__new__(Draft), staged = Draft.__new__(Draft)
-    cdef Draft result = Draft.__new__(Draft)
+    cdef Draft common = new_draft(), staged = new_draft()
+    cdef Draft result = new_draft()
     cdef Layout own, model, first = layouts[0]
     cdef Py_ssize_t i, leaf, chosen
     cdef bint has_dense, has_sparse

@@ -7,7 +7,6 @@ even failing or exiting, matches whatever the others do next, and none is left w
 import atexit
 import contextlib
 import functools
-import hashlib
 import os
 import pickle
 import struct
@@ -15,10 +14,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
+from towercore._kernels.arrays.layout import digest_of
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.runtime.threads import Placement, team_threads
 from towercore.devices._layout import usable_cores
@@ -27,7 +27,8 @@ from towercore.distribute._context import refuse_in_tower
 from towercore.distribute._mismatch import ValuesMismatch
 from towercore.distribute._outline import Outline, difference
 from towercore.distribute.mpi._library import abort, completes, is_running, library
-from towercore.distribute.mpi._messages import Bytes, Failure, encode
+from towercore.distribute.mpi._messages import Failure, encode
+from towercore.distribute.ranks._transport import Bytes, Record
 from towercore.errors import (
     ContextError,
     InvalidArgumentError,
@@ -42,22 +43,6 @@ _RECORD = struct.Struct("<qqqdq")
 _READY, _FAILED, _EXITED = range(3)
 _HURRIED_SECONDS = 0.5  # how long a rank that was interrupted waits to tell the others
 _SUPERVISED_EXIT_SECONDS = 5.0
-
-
-class Record(NamedTuple):
-    """What a rank brings to an agreement. The caller gives meaning to `digest` and `amount`."""
-
-    state: int
-    call: int
-    digest: int
-    amount: float
-    batches: int  # the digest of the global batches in the call's arguments, or 0
-
-
-def digest_of(text: str) -> int:
-    """A hash that, unlike Python's, is the same in every process."""
-    data = text.encode(errors="backslashreplace")
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
 
 
 _call_digest = functools.lru_cache(256)(digest_of)
@@ -80,7 +65,7 @@ class _OnFailure:
 
 
 class Channel:
-    """Use it only inside `turn`. All methods are collective."""
+    """The `Transport` of MPI messages."""
 
     def __init__(self, parent: Any) -> None:
         self.rank: int = parent.Get_rank()
@@ -158,11 +143,16 @@ class Channel:
                 self._outlines = []
 
     def transfer(self) -> _OnFailure:
-        """Messages that the other ranks count on, so that stopping midway breaks the channel."""
         return _OnFailure(self._cut_short)
 
     def _cut_short(self, error: BaseException) -> None:
         self.broken = self.broken or f"{self._call} was cut short by {type(error).__name__}"
+
+    def send(self, data: Bytes, peer: int, tag: int) -> Any:
+        return self.comm.Isend([data, library().BYTE], peer, tag)
+
+    def receive(self, data: Bytes, peer: int, tag: int) -> Any:
+        return self.comm.Irecv([data, library().BYTE], peer, tag)
 
     def wait(self, requests: list[Any]) -> None:
         try:
@@ -208,7 +198,6 @@ class Channel:
         amount: float = 0,
         describe: Callable[[], list[str]] | None = None,
     ) -> list[Record]:
-        """Every rank's record. Raises on all if one has failed, or makes another call."""
         outlines, self._outlines = self._outlines, []
         batches = sum(each.digest for each in outlines) % (1 << 63) if outlines else 0
         records = self._swap(_READY, call, digest, amount, batches)
@@ -260,7 +249,6 @@ class Channel:
             self._timeout = outer
 
     def preparing(self, call: str) -> _OnFailure:
-        """Local work before ``agree(call)``. If it fails, so does that agreement, on all ranks."""
         return _OnFailure(lambda error: self.fail(error, call))
 
     def gather(self, call: str, value: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from towercore.distribute import _shards
 from towercore.distribute._context import _axis_text
 from towercore.distribute._mirrored import check_options
 from towercore.distribute.mpi._channel import Channel, channel_of
-from towercore.distribute.mpi._reduction import RankReduction
+from towercore.distribute.ranks._reduction import RankReduction
 from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
 
@@ -158,8 +158,9 @@ def all_gather(tree: Any, axis: Any, *, comm: Any = None, timeout: float | None 
     timeout = checked_timeout(channel, "all_gather", timeout)
     with channel.turn(timeout), _span(channel, "all_gather"):
         with channel.preparing("all_gather"):
-            structure = flatten(tree)[1]
-            _shards._axes(axis, structure)
+            structure = flatten(tree, False, _shards.is_shard_leaf)[1]
+            _shards.axes_of(axis, flatten(tree, False, _shards.is_batch_leaf)[1])
             call = f"all_gather(axis={_axis_text(axis)})"
         joined = _shards.join(channel.gather(call, tree), axis, "rank")
-        return structure.rebuild(flatten(joined)[0])  # in this rank's own containers
+        # The result has this rank's own containers.
+        return structure.rebuild(flatten(joined, False, _shards.is_shard_leaf)[0])

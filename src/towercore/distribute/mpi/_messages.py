@@ -10,16 +10,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
 from towercore._kernels.arrays.bare import family_of
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.meaning import Labelled, meaning_of
 from towercore._kernels.arrays.trees import is_record
 from towercore.distribute._records import field_names, stand_in
+from towercore.distribute.ranks._transport import Bytes
 from towercore.errors import InvalidArgumentError, TowercoreError
-
-Bytes = NDArray[np.uint8]
 
 _MIN_SEPARATE_BYTES = 1 << 16  # a smaller array is cheaper to copy than to send by itself
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from towercore import _checks
+from towercore._kernels.arrays.layout import digest_of
 from towercore.devices._device import Device, simulated_devices
 from towercore.devices._layout import _cores_by_node, _share_out, tower_devices, usable_cores
 from towercore.distribute._context import refuse_in_tower
@@ -12,10 +13,10 @@ from towercore.distribute._mirrored import ThreadedStrategy, check_options
 from towercore.distribute._outline import Outline
 from towercore.distribute._shards import Batch
 from towercore.distribute._values import PerDevice
-from towercore.distribute.mpi._channel import channel_of, digest_of
+from towercore.distribute.mpi._channel import channel_of
 from towercore.distribute.mpi._functions import checked_timeout
-from towercore.distribute.mpi._group import RankGroup
-from towercore.distribute.mpi._mirroring import mirror_variables
+from towercore.distribute.ranks._group import RankGroup
+from towercore.distribute.ranks._mirroring import mirror_variables
 from towercore.errors import ContextError
 from towercore.packing import Packer
 

@@ -10,7 +10,7 @@ from towercore._kernels.arrays.leaves import Leaves
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.ops.pack import new_packed, slots_of, views_of
 from towercore._kernels.ops.pack_plan import packer_plan
-from towercore.distribute.mpi._exchange import Pair
+from towercore.distribute.ranks._exchange import Pair
 from towercore.packing import AggregateSmallTensorsPacker, Packer
 
 # Past 64 KiB, a leaf's own messages cost less than copying it into a bucket and out again.

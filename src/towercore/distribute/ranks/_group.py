@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from towercore._kernels.arrays.layout import digest_of
 from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
 from towercore.distribute._group import Group
-from towercore.distribute.mpi._channel import Channel, digest_of
-from towercore.distribute.mpi._reduction import RankReduction
+from towercore.distribute.ranks._reduction import RankReduction
+from towercore.distribute.ranks._transport import Transport
 from towercore.packing import Packer
 
 
@@ -18,14 +19,14 @@ class RankGroup(Group):
 
     def __init__(
         self,
-        channel: Channel,
+        transport: Transport,
         counts: list[int],
         devices: tuple[Device, ...],
         packer: Packer | None,
         timeout: float | None,
     ) -> None:
-        super().__init__(devices, packer, sum(counts[: channel.rank]), sum(counts))
-        self._channel, self._counts, self._timeout = channel, counts, timeout
+        super().__init__(devices, packer, sum(counts[: transport.rank]), sum(counts))
+        self._transport, self._counts, self._timeout = transport, counts, timeout
 
     def reduce(
         self,
@@ -35,37 +36,37 @@ class RankGroup(Group):
         placements: list[Placement | None],
         outs: list[Any] | None = None,
     ) -> list[Any]:
-        with self._channel.turn(self._timeout):
-            if self._channel.size == 1:
+        with self._transport.turn(self._timeout):
+            if self._transport.size == 1:
                 return super().reduce(trees, op, weights, placements, outs)
-            reduction = RankReduction(self._channel, self._counts, self.packer, op, "tower")
+            reduction = RankReduction(self._transport, self._counts, self.packer, op, "tower")
             return reduction.run(trees, weights, placements, outs)
 
     def all_values(self, values: list[Any]) -> list[Any]:
-        with self._channel.turn(self._timeout):
-            return [value for own in self._channel.gather("a gather", values) for value in own]
+        with self._transport.turn(self._timeout):
+            return [value for own in self._transport.gather("a gather", values) for value in own]
 
     def all_paths(self, paths: list[str]) -> list[str]:
         call, digest = "the listing of gradients", digest_of(repr(sorted(map(repr, paths))))
-        with self._channel.turn(self._timeout):
-            if all(record.digest == digest for record in self._channel.agree(call, digest)):
+        with self._transport.turn(self._timeout):
+            if all(record.digest == digest for record in self._transport.agree(call, digest)):
                 return paths
-            by_rank = self._channel.gather(call, paths)
+            by_rank = self._transport.gather(call, paths)
         return list(dict.fromkeys(path for own in by_rank for path in own))
 
     def agree(self, call: str, describe: Callable[[], list[str]]) -> None:
-        with self._channel.turn(self._timeout):
-            self._channel.agree(f"the towers' call {call!r}", describe=describe)
+        with self._transport.turn(self._timeout):
+            self._transport.agree(f"the towers' call {call!r}", describe=describe)
 
     def share_failure(self, error: BaseException) -> None:
-        with self._channel.turn(self._timeout):
-            self._channel.fail(error)
+        with self._transport.turn(self._timeout):
+            self._transport.fail(error)
 
     def once(self, function: Callable[[], object]) -> None:
         call = "a write by rank 0"
-        with self._channel.turn(self._timeout):
-            self._channel.agree(call)
-            with self._channel.preparing(call):
-                if self._channel.rank == 0:
+        with self._transport.turn(self._timeout):
+            self._transport.agree(call)
+            with self._transport.preparing(call):
+                if self._transport.rank == 0:
                     function()
-            self._channel.agree(call)
+            self._transport.agree(call)

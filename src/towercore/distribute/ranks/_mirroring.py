@@ -6,11 +6,12 @@ import zlib
 
 import numpy as np
 
+from towercore._kernels.arrays.layout import digest_of
 from towercore._kernels.ops.copy import copy
 from towercore._kernels.runtime.sync import set_attributes
 from towercore.distribute import _variables
 from towercore.distribute._variables import Variable
-from towercore.distribute.mpi._channel import Channel, digest_of
+from towercore.distribute.ranks._transport import Transport
 
 _Kind = tuple[str | None, tuple[int, ...], str]
 
@@ -33,21 +34,21 @@ def _checksums(kinds: dict[_Kind, list[Variable]]) -> dict[_Kind, list[int]]:
     }
 
 
-def mirror_variables(channel: Channel, call: str, since: int) -> int:
+def mirror_variables(transport: Transport, call: str, since: int) -> int:
     """Equalize the variables from serial number `since` on, and return the next `since`.
 
     Variables match by name, shape, dtype and order. A kind of which the ranks have different
     numbers cannot be matched, and stays each rank's own.
     """
     serials = range(since, next(_variables.serials))
-    sums = _checksums(_by_kind(serials)) if channel.size > 1 else {}
+    sums = _checksums(_by_kind(serials)) if transport.size > 1 else {}
     digest = digest_of(repr(sorted(map(repr, sums.items())))) if sums else 0
-    if all(record.digest == digest for record in channel.agree(call, digest)):
+    if all(record.digest == digest for record in transport.agree(call, digest)):
         return serials.stop + 1
 
     gc.collect()  # or a discarded model would still count on some ranks
     kinds = _by_kind(serials)
-    by_rank = channel.gather(call, _checksums(kinds))
+    by_rank = transport.gather(call, _checksums(kinds))
     unequal = [
         kinds[kind][index]
         for kind, first in by_rank[0].items()
@@ -55,7 +56,7 @@ def mirror_variables(channel: Channel, call: str, since: int) -> int:
         for index in range(len(first))
         if any(sums[kind][index] != first[index] for sums in by_rank)
     ]
-    arrays = channel.gather(call, [v._state.array for v in unequal if channel.rank == 0])[0]
+    arrays = transport.gather(call, [v._state.array for v in unequal if transport.rank == 0])[0]
     set_attributes([v._assignment(copy(array)) for v, array in zip(unequal, arrays, strict=True)])
     for kind in kinds:
         counts = [len(sums.get(kind, ())) for sums in by_rank]

@@ -16,10 +16,10 @@ from towercore._kernels.ops.reduce import Reduction, compare_meanings, round_int
 from towercore._kernels.ops.reduce_plan import OPS, ReducePlan, reduce_plan
 from towercore._kernels.runtime.threads import Placement
 from towercore.distribute._mismatch import ValuesMismatch
-from towercore.distribute.mpi._agreement import digest_of_meanings, reconcile
-from towercore.distribute.mpi._buckets import Buckets
-from towercore.distribute.mpi._channel import Channel
-from towercore.distribute.mpi._exchange import exchange
+from towercore.distribute.ranks._agreement import digest_of_meanings, reconcile
+from towercore.distribute.ranks._buckets import Buckets
+from towercore.distribute.ranks._exchange import exchange
+from towercore.distribute.ranks._transport import Transport
 from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
 
@@ -48,10 +48,10 @@ class RankReduction:
     """
 
     def __init__(
-        self, channel: Channel, counts: list[int], packer: Packer | None, op: str, noun: str
+        self, transport: Transport, counts: list[int], packer: Packer | None, op: str, noun: str
     ) -> None:
-        self._channel, self._counts, self._packer = channel, counts, packer
-        self._op, self._noun, self._first = op, noun, sum(counts[: channel.rank])
+        self._transport, self._counts, self._packer = transport, counts, packer
+        self._op, self._noun, self._first = op, noun, sum(counts[: transport.rank])
 
     def run(
         self,
@@ -61,9 +61,9 @@ class RankReduction:
         outs: list[Any] | None,
     ) -> list[Any]:
         """A tree for each of `placements`: `outs`, or else new ones there."""
-        channel, op = self._channel, self._op
+        transport, op = self._transport, self._op
         call = f"all_reduce({literal_key(op)!r}{'' if weights is None else ', weight=...'})"
-        with channel.preparing(call):
+        with transport.preparing(call):
             local = self._local = self._first_stage(trees, weights)
             self._outputs = None if outs is None else local.read_outs(outs)
             meanings, plan, weights = local.meanings(self._outputs), local.plan, local.weights
@@ -71,7 +71,7 @@ class RankReduction:
             is_settled = self._check_outputs(plan) and not self._hides_gaps()
             parts = self._fill(plan, weights, {}), plan.common.digest, digest_of_meanings(meanings)
             digest = sum(parts) % (1 << 63)
-        records = channel.agree(call, digest if is_settled else _UNSETTLED, self._amount())
+        records = transport.agree(call, digest if is_settled else _UNSETTLED, self._amount())
         is_settled = all(record.digest == digest != _UNSETTLED for record in records)
         amounts = [record.amount for record in records]
         divisor, takes_part = sum(amounts), [amount != 0 for amount in amounts]
@@ -82,7 +82,7 @@ class RankReduction:
         if not is_settled:
             gaps = self._gaps()
             layout, shared_gaps, meanings = reconcile(
-                channel, call, op, plan.common, gaps, meanings
+                transport, call, op, plan.common, gaps, meanings
             )
             plan = reduce_plan(OPS.index(op), [layout], None, local.name, ValuesMismatch)
             # Adding -0.0 changes no bit, but a reduction of nothing at all must come out as 0.0.
@@ -93,20 +93,20 @@ class RankReduction:
                 f"the weights of a mean must not be all 0 or sum to {divisor:g}"
             )
         if not is_settled or weights is not local.weights:
-            with channel.preparing(call):
+            with transport.preparing(call):
                 compare_meanings(op, {} if is_settled else meanings)
                 digest = self._fill(plan, weights, zeros)
-            if any(record.digest != digest for record in channel.agree(call, digest)):
+            if any(record.digest != digest for record in transport.agree(call, digest)):
                 raise ValuesMismatch("the ranks' packers made different buckets")
 
         sparse, result = self._reduce_sparse(call, plan)
         if sparse or not is_settled:
-            with channel.preparing(call):
+            with transport.preparing(call):
                 for out in self._outputs or ():
                     out.check_fit(result, "out{at}")
-            channel.agree(call)
-        with channel.transfer():
-            exchange(channel, self._buckets.pairs, op, divisor if op == "mean" else 1, takes_part)
+            transport.agree(call)
+        with transport.transfer():
+            exchange(transport, self._buckets.pairs, op, divisor if op == "mean" else 1, takes_part)
         results = self._deliver(result, sparse, placements)
         return results if outs is None else outs
 
@@ -163,12 +163,12 @@ class RankReduction:
     def _weigh(self, call: str) -> tuple[Any, float, list[bool]]:
         """This rank's weights, the divisor, and the ranks that count, as one process has them."""
         weights, divisor = self._local.weights, 0.0
-        by_rank = self._channel.gather(call, weights)
+        by_rank = self._transport.gather(call, weights)
         for weight in (weight for own in by_rank for weight in own):
             divisor += weight  # `sum` would compensate for rounding, and the kernel does not
         exponent = math.frexp(divisor)[1] - 1
         if self._op == "mean" and abs(exponent) > _MAX_EXPONENT:
-            weights = [math.ldexp(weight, -exponent) for weight in by_rank[self._channel.rank]]
+            weights = [math.ldexp(weight, -exponent) for weight in by_rank[self._transport.rank]]
             divisor = math.ldexp(divisor, -exponent)
         return weights, divisor, [any(own) for own in by_rank]
 
@@ -215,7 +215,7 @@ class RankReduction:
         local, structure = self._local, plan.common.structure
         columns = [leaves.arrays() for leaves in local.inputs]
         own = [{index: column[index] for index in plan.sparse} for column in columns]
-        by_rank = self._channel.gather(call, (own, local.weights))
+        by_rank = self._transport.gather(call, (own, local.weights))
         trees = [
             structure.rebuild(list(map(leaves.get, range(structure.num_leaves))))
             for towers, _ in by_rank

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from towercore._kernels.arrays.layout import Form, Layout, digest_of, layout_of
 from towercore._kernels.arrays.meaning import Meaning
 from towercore.distribute._mismatch import ValuesMismatch
-from towercore.distribute.mpi._channel import Channel
+from towercore.distribute.ranks._transport import Transport
 
 Meanings = dict[int, dict[str, Meaning | None]]
 
@@ -75,7 +75,7 @@ def _common_form(listings: list[_Listing], index: int, op: str) -> Form | None:
 
 
 def reconcile(
-    channel: Channel, call: str, op: str, own: Layout, gaps: set[int], meanings: Meanings
+    transport: Transport, call: str, op: str, own: Layout, gaps: set[int], meanings: Meanings
 ) -> Agreement:
     """If the ranks' trees do not fit each other, all raise the same error.
 
@@ -84,7 +84,7 @@ def reconcile(
     structure = own.structure
     paths = [structure.path(index) for index in range(own.count)]
     listing = _Listing(structure.outline(), str(structure), paths, own.forms(), gaps, meanings)
-    listings: list[_Listing] = channel.gather(call, listing)
+    listings: list[_Listing] = transport.gather(call, listing)
     for rank, other in enumerate(listings):
         _compare_structures(listings[0], other, rank)
     forms = [_common_form(listings, index, op) for index in range(own.count)]

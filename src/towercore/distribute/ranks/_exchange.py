@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from towercore._kernels.arrays.memory import address_of
 from towercore._kernels.ops.copy import copy_past_cache
 from towercore._kernels.ops.reduce import combine
-from towercore.distribute.mpi._channel import Channel
-from towercore.distribute.mpi._library import library
+from towercore.distribute.ranks._transport import Transport
 
 CHUNK_BYTES = 1 << 22  # what arrives is added, and the sum is sent on, while both are in L3
 MIN_SLICE_BYTES = 1 << 16  # with many ranks the chunk grows, so that messages stay efficient
@@ -46,17 +45,17 @@ def _rounds(pairs: list[Pair], num_ranks: int) -> Iterator[list[Pair]]:
 
 
 class _Scratch:
-    """Hands out pieces of the channel's scratch memory, for one round."""
+    """Hands out pieces of the transport's scratch memory, for one round."""
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel, self._used = channel, 0
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self._used = transport, 0
 
     def beside(self, like: NDArray[Any], distance: int) -> NDArray[Any]:
         """As many bytes as `like`, which start about `distance` further into their page."""
-        scratch, nbytes = self._channel.scratch, like.nbytes
+        scratch, nbytes = self._transport.scratch, like.nbytes
         if self._used + nbytes + _PAGE_BYTES > scratch.size:  # earlier pieces keep the old one
             scratch = np.empty(2 * (self._used + nbytes + _PAGE_BYTES), _BYTE)
-            self._channel.scratch = scratch
+            self._transport.scratch = scratch
         place = address_of(like) // 16 * 16 + distance
         start = self._used + (place - address_of(scratch) - self._used) % _PAGE_BYTES
         self._used = start + nbytes
@@ -64,20 +63,20 @@ class _Scratch:
 
 
 def exchange(
-    channel: Channel, pairs: list[Pair], op: str, divisor: float, takes_part: list[bool]
+    transport: Transport, pairs: list[Pair], op: str, divisor: float, takes_part: list[bool]
 ) -> None:
     """Combine all ranks' sources into every rank's targets, in the kernel's fixed order.
 
     One round's sums travel together with the next round's slices, so a round costs one wait.
     """
-    rank, size, byte = channel.rank, channel.size, library().BYTE
-    send, receive = channel.comm.Isend, channel.comm.Irecv
+    rank, size = transport.rank, transport.size
+    send, receive = transport.send, transport.receive
     peers = [*range(rank + 1, size), *range(rank)]
     total_bytes = sum([source.nbytes for source, _ in pairs])
     whole = total_bytes <= (PAIR_WHOLE_BYTES if size == 2 else WHOLE_BYTES // size)
     requests: list[Any] = []
     for chunks in _rounds(pairs, size):
-        scratch, sums = _Scratch(channel), []
+        scratch, sums = _Scratch(transport), []
         for source, target in chunks:
             sources, targets = _slices(source, size, whole), _slices(target, size, whole)
             own = sources[rank]
@@ -88,7 +87,7 @@ def exchange(
                     # host Linux may do the copy, which on Zen 3 is four times slower if the target
                     # is a few bytes further on.
                     arrival = partials[peer] = scratch.beside(own, _PAGE_BYTES // 2)
-                    requests.append(receive([arrival, byte], peer, _TO_ADD))
+                    requests.append(receive(arrival, peer, _TO_ADD))
             if takes_part[rank]:
                 partials[rank] = own
                 if whole and own.nbytes >= _STAGED_BYTES:
@@ -97,18 +96,18 @@ def exchange(
                     sources = [scratch.beside(own, 0)] * size
                     copy_past_cache(sources[0], own)
                 for peer in peers:
-                    requests.append(send([sources[peer], byte], peer, _TO_ADD))
+                    requests.append(send(sources[peer], peer, _TO_ADD))
             sums.append((partials, targets, source.dtype))
-        channel.wait(requests)
+        transport.wait(requests)
 
         requests = []
         for partials, targets, dtype in sums:
             combine(op, dtype, partials, divisor, targets[rank])
             for peer in () if whole else peers:
-                requests.append(receive([targets[peer], byte], peer, _ADDED))
-                requests.append(send([targets[rank], byte], peer, _ADDED))
+                requests.append(receive(targets[peer], peer, _ADDED))
+                requests.append(send(targets[rank], peer, _ADDED))
     if requests:
-        channel.wait(requests)
+        transport.wait(requests)
 
 
 def _slices(chunk: NDArray[Any], count: int, whole: bool) -> list[NDArray[Any]]:

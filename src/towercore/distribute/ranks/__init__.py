@@ -1,0 +1,1 @@
+"""Agreement and schedules between processes, over any transport."""
