@@ -74,7 +74,7 @@ def unpartition(
     Parameters
     ----------
     parts : list of arrays
-        Of one dtype.
+        Of one dtype, except that strings may differ in width and an empty part may have any.
     axis : int or tuple of int
     num_splits : int or tuple of int, optional
         Needed for a grid.

@@ -22,7 +22,8 @@ def reduce(trees: Sequence[Any], op: str = "sum", *, weights: Any = None, out: A
         `IndexedSlices` stay sparse.
     op : {"sum", "mean", "min", "max", "prod"}
     weights : list of numbers, optional
-        One for each input, for a sum or a mean. An input of weight 0 is not read.
+        One for each input, for a sum or a mean. An input of weight 0 is not read, and may have
+        any dtype.
     out : tree of arrays, optional
         Where to write the result. It may be one of the inputs.
 
