@@ -87,15 +87,17 @@ def pack_few_strided(shapes: Shapes) -> Contest:
 
 
 def shared_container(kind: type) -> Contest:
-    """The peer has the container in a closure, so the difference is the search for a PerDevice."""
+    """The whole call, against a budget for each item. The peer serves only to check the result."""
     strategy = tc.MirroredStrategy(2)
     words = [f"word{number}" for number in range(SHARED_ITEMS)]
     container = dict(zip(words, itertools.count())) if kind is dict else words
+    if kind is dict:  # Python knows that a dict of only numbers holds no other object.
+        container["options"] = []
     return Contest(
         Contestant("towercore", lambda: strategy.for_each_tower(len, container).values),
         [Contestant("a closure", lambda: strategy.for_each_tower(lambda: len(container)).values)],
         close=strategy.close,
         rescore=lambda score: Score(
-            "30 ns an item", SHARED_ITEMS * SECONDS_PER_SHARED_ITEM, score.ours - score.theirs
+            "30 ns an item", SHARED_ITEMS * SECONDS_PER_SHARED_ITEM, score.ours
         ),
     )

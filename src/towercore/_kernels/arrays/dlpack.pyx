@@ -16,6 +16,13 @@ from towercore.errors import InvalidArgumentError
 cnp.import_array()
 
 
+cdef extern from *:
+    """
+    #define get_attribute(getter, value) \\
+        Py_TYPE(getter)->tp_descr_get(getter, value, (PyObject *)Py_TYPE(value))
+    """
+    object get_attribute(getter, value)
+
 cdef extern from "arrays/dlpack.h":
     ctypedef struct tc_dl_tensor:
         char *data
@@ -39,6 +46,8 @@ cdef extern from "arrays/dlpack.h":
 cdef enum:
     CPU = 1
     COMPLEX = 5
+    NUM_CODES = 15
+    NUM_SIZES = 17
     READ_ONLY = 1
     MAX_REMEMBERED = 256
 
@@ -54,17 +63,20 @@ DTYPE_NAMES = {
         "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu".split(), 7)},
 }
 
-cdef dict dtypes = {}
 cdef dict readers = {}
 
 
 cdef class Reader:
     """How to read the instances of one class. `table` is NULL for one that is no tensor."""
 
+    cdef object kind
     cdef const tc_dl_table *table
     cdef bint is_torch
+    # PyTorch's own, which are looked up once since that takes as long as calling them.
+    cdef object requires_grad, is_neg
 
     def __cinit__(self, kind):
+        self.kind = kind
         capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
         if not PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
             return
@@ -72,22 +84,40 @@ cdef class Reader:
         while self.table != NULL and (self.table.major != 1 or self.table.describe == NULL):
             self.table = self.table.older
         self.is_torch = issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
+        if self.is_torch:
+            self.requires_grad, self.is_neg = sys.modules["torch"].Tensor.requires_grad, kind.is_neg
+
+
+cdef Reader latest = Reader(type(None))
+cdef list dtypes = [None] * (NUM_CODES * NUM_SIZES)  # by type code and number of bytes, once used
+
+
+cdef Reader reader_of(kind):
+    global latest
+    cdef Reader reader = readers.get(kind)
+    if reader is None:
+        if len(readers) >= MAX_REMEMBERED:
+            readers.clear()
+        reader = readers[kind] = Reader(kind)
+    latest = reader
+    return reader
 
 
 cdef cnp.dtype dtype_of(const tc_dl_tensor *found):
     cdef int code = found.type_code, bits = found.type_bits
-    key = code << 8 | bits if found.type_lanes == 1 else -1
-    dtype = dtypes.get(key)
+    cdef bint is_usual = found.type_lanes == 1 and code < NUM_CODES and bits <= 128 and not bits % 8
+    dtype = dtypes[code * NUM_SIZES + bits // 8] if is_usual else None
     if dtype is not None:
         return <cnp.dtype>dtype
-    name = DTYPE_NAMES.get((code, bits)) if key >= 0 else None
+    name = DTYPE_NAMES.get((code, bits)) if is_usual else None
     if name is None:
         raise InvalidArgumentError(f"NumPy has no dtype for DLPack's type {code} of {bits} bits")
     try:
         dtype = getattr(np if hasattr(np, name) else importlib.import_module("ml_dtypes"), name)
     except (AttributeError, ImportError):
         raise InvalidArgumentError(f"{name} needs the ml_dtypes package") from None
-    return dtypes.setdefault(key, np.dtype(dtype))
+    dtypes[code * NUM_SIZES + bits // 8] = dtype = np.dtype(dtype)
+    return dtype
 
 
 cdef cnp.dtype translate(const tc_dl_tensor *found, Tensor *tensor):
@@ -113,13 +143,11 @@ cdef cnp.dtype describe_tensor(value, Tensor *tensor):
     PyTorch wants a gradient, or has yet to negate or conjugate the values.
     """
     cdef tc_dl_tensor found
-    known = readers.get(type(value))
-    if known is None:
-        if len(readers) >= MAX_REMEMBERED:
-            readers.clear()
-        known = readers[type(value)] = Reader(type(value))
-    cdef Reader reader = <Reader>known
-    if reader.table == NULL or reader.is_torch and (value.requires_grad or value.is_neg()):
+    cdef Reader reader = latest
+    if reader.kind is not type(value):
+        reader = reader_of(type(value))
+    if reader.table == NULL or reader.is_torch and (get_attribute(reader.requires_grad, value)
+                                                    or reader.is_neg(value)):
         return None
     if reader.table.describe(<void *>value, &found):
         PyErr_Clear()

@@ -62,20 +62,52 @@ cdef inline void imprint(uint64_t *fingerprint, uint64_t word) noexcept:
     fingerprint[0], fingerprint[1] = mix(fingerprint[0], word), second ^ (second >> 29)
 
 
-cdef inline int read_ndarray(Leaves leaves, Py_ssize_t leaf, PyObject *value,
-                             Draft draft) except -1:
+cdef Py_ssize_t read_ndarrays(Leaves leaves, list arrays, Py_ssize_t at, Py_ssize_t leaf,
+                              Draft draft) except -1:
+    """Read `arrays[at]`, a NumPy array, as `leaf`, and go on while those that follow are of its
+    dtype. Returns how many it read.
+
+    It appends to the draft by hand, so that the loop's state can stay in registers.
+    """
+    cdef PyObject *array = PyList_GET_ITEM(arrays, at)
     # Choosing may run Python code, and so another thread, which may change the array.
-    while <void *>cnp.PyArray_DESCR(<cnp.ndarray>value) != <void *>draft.dtype:
-        draft.choose((<cnp.ndarray>value).descr)
-    cdef int flags = cnp.PyArray_FLAGS(<cnp.ndarray>value)
-    cdef char *data = <char *>cnp.PyArray_DATA(<cnp.ndarray>value)
-    draft.add(DENSE, <void *>draft.dtype, cnp.PyArray_NDIM(<cnp.ndarray>value),
-              cnp.PyArray_DIMS(<cnp.ndarray>value))
-    leaves.sites[leaf] = tc_site(data, NULL)
-    imprint(leaves.fingerprint, <size_t>data)
-    if flags & cnp.NPY_ARRAY_CARRAY == cnp.NPY_ARRAY_CARRAY and not draft.swap_bytes:
-        return 0
-    return note_flags(leaves, leaf, <cnp.ndarray>value, flags, draft.swap_bytes)
+    while <void *>cnp.PyArray_DESCR(<cnp.ndarray>array) != <void *>draft.dtype:
+        draft.choose((<cnp.ndarray>array).descr)
+    if draft.used + TC_MAX_DIMS >= draft.room:
+        draft.reserve(1 + TC_MAX_DIMS)
+    cdef const void *dtype = <void *>draft.dtype
+    cdef ptrdiff_t header = draft.header
+    cdef ptrdiff_t *words = draft.words + draft.used
+    cdef const ptrdiff_t *last_word = draft.words + draft.room - 1 - <int>TC_MAX_DIMS
+    cdef const cnp.npy_intp *shape
+    cdef tc_site *site = leaves.sites + leaf
+    cdef uint64_t[2] fingerprint = [leaves.fingerprint[0], leaves.fingerprint[1]]
+    cdef Py_ssize_t d, ndim, first = at, count = len(arrays)
+    cdef int flags, usual = -1 if draft.swap_bytes else cnp.NPY_ARRAY_CARRAY
+    while True:
+        fetch_ahead(arrays, at)
+        ndim, shape = cnp.PyArray_NDIM(<cnp.ndarray>array), cnp.PyArray_DIMS(<cnp.ndarray>array)
+        words[0] = header | ndim
+        for d in range(ndim):
+            words[1 + d] = shape[d]
+        words += 1 + ndim
+        site[0] = tc_site(<char *>cnp.PyArray_DATA(<cnp.ndarray>array), NULL)
+        imprint(fingerprint, <size_t>site.data)
+        flags = cnp.PyArray_FLAGS(<cnp.ndarray>array)
+        if flags & cnp.NPY_ARRAY_CARRAY != usual:
+            leaves.fingerprint[0], leaves.fingerprint[1] = fingerprint[0], fingerprint[1]
+            note_flags(leaves, site - leaves.sites, <cnp.ndarray>array, flags, draft.swap_bytes)
+            fingerprint[0], fingerprint[1] = leaves.fingerprint[0], leaves.fingerprint[1]
+        at, site = at + 1, site + 1
+        if at == count or words > last_word:
+            break
+        array = PyList_GET_ITEM(arrays, at)
+        if (not cnp.PyArray_CheckExact(<object>array)
+                or <void *>cnp.PyArray_DESCR(<cnp.ndarray>array) != dtype):
+            break
+    leaves.fingerprint[0], leaves.fingerprint[1] = fingerprint[0], fingerprint[1]
+    draft.used, draft.count = words - draft.words, draft.count + at - first
+    return at - first
 
 
 cdef int note_flags(Leaves leaves, Py_ssize_t leaf, cnp.ndarray array, int flags,
@@ -170,7 +202,7 @@ cdef class Leaves:
             if self.converted is None:
                 self.converted = {}
             self.converted[leaf] = array = to_ndarray(value)
-            read_ndarray(self, leaf, <PyObject *>array, draft)
+            read_ndarrays(self, [array], 0, leaf, draft)
         self.doubts[leaf] |= MAY_BE_A_COPY
         self.all_doubts |= MAY_BE_A_COPY
         return 0
@@ -273,17 +305,15 @@ cdef Leaves read_values(list values, Structure structure, label, Py_ssize_t numb
     cdef Leaves leaves = Leaves.__new__(Leaves)
     cdef Draft draft = new_draft()
     cdef Py_ssize_t leaf = 0, count = len(values)
-    cdef PyObject *value
     leaves.values = values
     leaves.make_room(count)
     try:
-        for leaf in range(count):
-            fetch_ahead(values, leaf)
-            value = PyList_GET_ITEM(values, leaf)
-            if cnp.PyArray_CheckExact(<object>value):
-                read_ndarray(leaves, leaf, value, draft)
+        while leaf < count:
+            if cnp.PyArray_CheckExact(<object>PyList_GET_ITEM(values, leaf)):
+                leaf += read_ndarrays(leaves, values, leaf, leaf, draft)
             else:
                 leaves.read_other(leaf, draft)
+                leaf += 1
     except InvalidArgumentError as error:
         name = name_of(label, number, structure, leaf)
         raise InvalidArgumentError(f"{name}: {error}") from error.__cause__

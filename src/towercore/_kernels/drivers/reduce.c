@@ -8,7 +8,8 @@
 
 /* A pair's result stays in L1 while it is divided and copied. */
 #define PAIR_STEP_BYTES 4096
-#define LEAVES_AHEAD 16
+#define LEAVES_AHEAD 8
+#define FETCHED_BYTES 512
 
 typedef struct job {
     tc_tree_reduction r;
@@ -56,12 +57,12 @@ static inline void reduce_pair(const tc_leaf *leaf, size_t index, size_t from, s
 }
 
 /* The hardware cannot guess where the next small leaf is, and another core may have its lines. */
-static inline void fetch_ends(const tc_tree_reduction *r, const ptrdiff_t *ends, size_t index) {
-    const uintptr_t last = (uintptr_t)(ends[index] - ends[index - 1] - 1);
+static inline void fetch_start(const tc_tree_reduction *r, const ptrdiff_t *ends, size_t index) {
+    const uintptr_t bytes = TC_MIN((uintptr_t)(ends[index] - ends[index - 1]), FETCHED_BYTES);
     for (size_t tree = 0; tree < r->num_inputs; tree++) {
-        const char *data = r->sites[tree][index].data;
-        __builtin_prefetch(data, 1);
-        __builtin_prefetch((const void *)((uintptr_t)data + last), 1);
+        const uintptr_t data = (uintptr_t)r->sites[tree][index].data;
+        for (uintptr_t line = data & -TC_LINE_BYTES; line < data + bytes; line += TC_LINE_BYTES)
+            __builtin_prefetch((const void *)line, 1);
     }
 }
 
@@ -87,7 +88,7 @@ static void reduce_range(const void *argument, size_t begin, size_t end) {
         const size_t from = TC_MAX(begin, start) - start, to = TC_MIN(end, stop) - start;
         const size_t bytes = stop - start, lines = ~(size_t)(TC_LINE_BYTES - 1);
         if (bytes < PAIR_STEP_BYTES && index + LEAVES_AHEAD < layout.count)
-            fetch_ends(&j.r, layout.ends, index + LEAVES_AHEAD);
+            fetch_start(&j.r, layout.ends, index + LEAVES_AHEAD);
         if (from == to)
             continue;
         if (input != j.r.input_dtypes[index] || output != j.r.output_dtypes[index]) {
