@@ -29,8 +29,8 @@ from towercore.errors import InvalidArgumentError
 
 _T = TypeVar("_T")
 
-Update = Callable[[dict[str, Any]], tuple[Any, list[tuple[object, str, object]]]]
-"""From mean gradients to a result, and the assignments that make the step."""
+Update = Callable[[dict[str, Any]], tuple[Any, list[tuple[object, str, object]] | None]]
+"""From mean gradients to a result, and the assignments that make the step or None to skip it."""
 _NOTHING_TO_COMPARE = contextlib.nullcontext()
 
 
@@ -284,7 +284,8 @@ class DistributionStrategy:
 
         def take_step(mean: dict[str, Any], commit: Callable[[list[Any]], None]) -> Any:
             result, assignments = update(mean)
-            commit([*assignments, (self, "_streams", Streams(self.seed, self.step + 1))])
+            if assignments is not None:
+                commit([*assignments, (self, "_streams", Streams(self.seed, self.step + 1))])
             return result
 
         context = _context.current_tower_context()
