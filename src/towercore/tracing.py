@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 from towercore import _checks
+from towercore._kernels.runtime.guard import insistent
 from towercore.devices._scope import current_device
 from towercore.errors import ContextError
 
@@ -65,11 +66,17 @@ class Trace:
         if self in _active:
             raise ContextError("this trace is already running")
         self._origin = self._origin or perf_counter()
-        _active.append(self)
-        return self
+        try:
+            _active.append(self)
+            return self
+        except BaseException:
+            self.__exit__()
+            raise
 
+    @insistent
     def __exit__(self, *exception: object) -> None:
-        _active.remove(self)
+        if self in _active:
+            _active.remove(self)
 
     def _add(self, event: TraceEvent) -> None:
         if len(self._events) < self._max_events:

@@ -16,19 +16,20 @@ def blas_threads():
 
 
 def test_the_last_user_restores_the_limit(blas_threads):
-    limit_blas()
-    limit_blas()
-    release_blas()
+    limit_blas(1)
+    limit_blas(2)
+    release_blas(1)
+    release_blas(1)
     while_held = blas_threads()
-    release_blas()
+    release_blas(2)
     assert (while_held, blas_threads()) == ({1}, {2})
 
 
 def test_users_on_several_threads(blas_threads):
-    def use(_):
-        limit_blas()
+    def use(holder):
+        limit_blas(holder)
         seen = blas_threads()
-        release_blas()
+        release_blas(holder)
         return seen
 
     with ThreadPoolExecutor(4) as pool:

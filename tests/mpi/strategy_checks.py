@@ -1,6 +1,7 @@
 """Checks of what only MPIStrategy does. Every rank runs each."""
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import sys
@@ -218,3 +219,47 @@ def construction():
     with tc.mpi.MPIStrategy(half, 2) as strategy:
         assert strategy.num_towers == 2 * half.size
         assert_works(strategy)
+
+
+@check_on_several
+def an_update_that_fails_on_one_rank_is_made_on_none():
+    failures = []
+
+    def decay(weights):
+        if failures and RANK == LAST:
+            raise failures[0]
+        return 0.0, 0 * weights
+
+    class Model(tc.nn.Layer):
+        def forward_without_context(self, x, mode):
+            return x * self.get_parameter("w", float, (1,), lambda *_: [0.0], decay)
+
+    with tc.mpi.MPIStrategy(devices=2) as strategy:
+        model = Model("m").build(np.ones(1))
+        optimizer = tc.nn.SGD(model, 1.0)
+        strategy.for_each_tower(optimizer.apply, {"m/w": -np.ones(1)})
+        failures.append(MemoryError())
+        with pytest.raises(MemoryError):
+            strategy.for_each_tower(optimizer.apply, {"m/w": -np.ones(1)})
+        failures.clear()
+        strategy.for_each_tower(optimizer.apply, {"m/w": -np.ones(1)})
+        assert (strategy.step, model.parameters()["m/w"].value[0]) == (2, 2)
+
+
+@check_on_several
+def an_exception_that_cannot_travel_still_reaches_every_rank():
+    @dataclasses.dataclass(frozen=True)
+    class OddError(Exception):
+        def __str__(self):
+            raise RuntimeError
+
+    def step():
+        if RANK == LAST:
+            raise OddError
+        tc.current_tower_context().barrier()
+
+    with tc.mpi.MPIStrategy(devices=1) as strategy:
+        with pytest.raises(OddError if RANK == LAST else tc.TowercoreError) as caught:
+            strategy.for_each_tower(step)
+        assert RANK == LAST or str(caught.value) == f"rank {LAST} failed with OddError"
+        assert strategy.reduce(strategy.for_each_tower(lambda: 1)) == SIZE

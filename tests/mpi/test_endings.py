@@ -139,6 +139,16 @@ def test_a_good_job_ends_quietly(ending, tmp_path):
     assert "towercore" not in output
 
 
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [("time.sleep(0.3 * rank)", 0), ("sys.exit(3) if rank else MPI.COMM_WORLD.Barrier()", 3)],
+)
+def test_a_job_under_mpi4py_ends_with_the_programs_status(ending, expected, tmp_path):
+    status, output = launch(2, "-m", "mpi4py", "-c", START + ending, cwd=tmp_path)
+    assert status == expected, output
+    assert_both_ranks_end(tmp_path)
+
+
 def test_import_does_not_start_mpi_and_the_error_says_what_to_install():
     program = """
 import sys

@@ -1,17 +1,18 @@
 """The compiled kernels. Importing this package loads them, and the OpenMP runtime."""
 
-import contextlib
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 
-@contextlib.contextmanager
-def keeping_mask() -> Iterator[None]:
-    """Restore this thread's affinity mask, if an OpenMP runtime changes it inside the block."""
+def keeping_mask(function: Callable[[], _T]) -> _T:
+    """Call `function`, and restore this thread's affinity mask if an OpenMP runtime changes it."""
     mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     try:
-        yield
+        return function()
     finally:
         if mask is not None and os.sched_getaffinity(0) != mask:
             os.sched_setaffinity(0, mask)
@@ -19,8 +20,7 @@ def keeping_mask() -> Iterator[None]:
 
 def _load() -> None:
     # With OMP_PROC_BIND, OMP_PLACES or GOMP_CPU_AFFINITY set, loading libgomp binds this thread.
-    with keeping_mask():
-        threads = importlib.import_module("towercore._kernels.runtime.threads")
+    threads = keeping_mask(lambda: importlib.import_module("towercore._kernels.runtime.threads"))
     if isa := os.environ.get("TOWERCORE_ISA"):
         try:
             threads.select_isa(isa.strip().lower())

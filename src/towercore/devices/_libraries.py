@@ -29,13 +29,14 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.prepared_for = 0  # the number of modules when this thread last met the libraries
         self.max_threads = 0  # of other libraries' teams; 0 unless this is a worker
-        self.mkl_limits: list[list[tuple[Any, int]]] = []  # from before each `limit_blas`
+        self.holders: set[object] = set()
+        self.mkl_limits: dict[str, tuple[Any, int]] = {}  # from before the first of them
 
 
 _loaded = _Loaded()
 _thread = _ThreadState()
 _lock = threading.RLock()  # re-entrant, because a finalizer may release at any moment
-_users = 0
+_holders: set[object] = set()  # of the limit on BLAS, in all threads
 _saved: dict[str, tuple[Any, int]] = {}
 
 
@@ -95,25 +96,25 @@ def prepare_thread() -> None:
     LLVM's OpenMP resets a thread's mask at its first call, and with ``OMP_PROC_BIND`` any OpenMP
     does at its first region. A scan takes milliseconds, so it is repeated only after an import.
     """
+    if _thread.prepared_for != len(sys.modules):
+        keeping_mask(_meet_libraries)
+
+
+def _meet_libraries() -> None:
     global _loaded
-    if _thread.prepared_for == len(sys.modules):
-        return
-    with keeping_mask():
-        loaded = _loaded
-        if loaded.num_modules != len(sys.modules):
-            # With no file descriptor free, or at shutdown, the last scan has to serve.
-            with contextlib.suppress(ImportError, OSError):
-                loaded = _loaded = _scan()
-        if sys.platform == "linux" and not _can_pin():  # LLVM's OpenMP would end the process
-            loaded = loaded._replace(
-                openmp=tuple(r for r in loaded.openmp if r.prefix == "libgomp")
-            )
-        for runtime in (each.dynlib for each in loaded.openmp):
-            runtime.omp_get_max_threads()
-            if hasattr(runtime, "GOMP_parallel"):  # an empty region of one thread
-                runtime.GOMP_parallel(runtime.omp_get_thread_num, None, 1, 0)
-        if _thread.max_threads:
-            _confine(loaded, _thread.max_threads)
+    loaded = _loaded
+    if loaded.num_modules != len(sys.modules):
+        # With no file descriptor free, or at shutdown, the last scan has to serve.
+        with contextlib.suppress(ImportError, OSError):
+            loaded = _loaded = _scan()
+    if sys.platform == "linux" and not _can_pin():  # LLVM's OpenMP would end the process
+        loaded = loaded._replace(openmp=tuple(r for r in loaded.openmp if r.prefix == "libgomp"))
+    for runtime in (each.dynlib for each in loaded.openmp):
+        runtime.omp_get_max_threads()
+        if hasattr(runtime, "GOMP_parallel"):  # an empty region of one thread
+            runtime.GOMP_parallel(runtime.omp_get_thread_num, None, 1, 0)
+    if _thread.max_threads:
+        _confine(loaded, _thread.max_threads)
     _thread.prepared_for = loaded.num_modules
 
 
@@ -140,35 +141,41 @@ def _limit_pools() -> None:
                 _set_threads(library, 1)
 
 
-def limit_blas() -> None:
-    """Limit every BLAS to one thread, until each call has had its `release_blas`."""
-    global _users
+def limit_blas(holder: object) -> None:
+    """Limit every BLAS to one thread, until each holder has had its `release_blas`."""
     prepare_thread()
+    with _lock:
+        _holders.add(holder)
+        _limit_pools()
     if _loaded.mkl:
         _start_torch()
-    with _lock:
-        _limit_pools()
-        _users += 1
-    _thread.mkl_limits.append([(m, m.dynlib.MKL_Set_Num_Threads_Local(1)) for m in _loaded.mkl])
+        _thread.holders.add(holder)
+    for mkl in _loaded.mkl:
+        if mkl.filepath not in _thread.mkl_limits:
+            _thread.mkl_limits[mkl.filepath] = mkl, mkl.dynlib.MKL_Set_Num_Threads_Local(1)
 
 
-def release_blas() -> None:
-    global _users
-    for mkl, threads in _thread.mkl_limits.pop() if _thread.mkl_limits else ():
-        mkl.dynlib.MKL_Set_Num_Threads_Local(threads)
+def release_blas(holder: object) -> None:
+    """Undo as much as `limit_blas` has done. It does no harm to repeat this."""
+    _thread.holders.discard(holder)
+    if _thread.mkl_limits and not _thread.holders:
+        for mkl, threads in _thread.mkl_limits.values():
+            mkl.dynlib.MKL_Set_Num_Threads_Local(threads)
+        _thread.mkl_limits = {}
     with _lock:
-        _users = max(0, _users - 1)
-        while _saved and not _users:
-            library, threads = _saved.popitem()[1]
-            if threads > 1:
-                _set_threads(library, threads)
+        _holders.discard(holder)
+        if _saved and not _holders:
+            for library, threads in list(_saved.values()):
+                if threads > 1:
+                    _set_threads(library, threads)
+            _saved.clear()
 
 
 def _after_extension(module: object) -> None:
     """An extension that a running tower imports may bring a BLAS or an OpenMP of its own."""
     prepare_thread()
     with _lock:
-        if _users:
+        if _holders:
             _limit_pools()
 
 

@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from towercore import _checks
-from towercore._kernels.runtime.threads import Binding
+from towercore._kernels.runtime.guard import close_frame, insistent, open_frame
 from towercore.devices._device import Device, find
 from towercore.devices._libraries import prepare_thread
 from towercore.devices._spec import DeviceSpec, OpSpecification
@@ -16,13 +16,13 @@ from towercore.errors import ContextError, InvalidArgumentError
 DeviceFunction = Callable[[OpSpecification], "str | Device | None"]
 
 # An open scope: its device; the job, replica and task in its name; its device functions,
-# outermost first; what the thread had before; and the scope object. A plain tuple, for speed.
-_Frame = tuple[Device | None, str, tuple[DeviceFunction, ...], Binding | None, Any]
+# outermost first; what the thread had before; and the scope object. A list, for `open_frame`.
+_Frame = list[Any]
 
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.frames: list[_Frame] = [(None, "", (), None, None)]
+        self.frames: list[_Frame] = [[None, "", (), None, None]]
 
 
 _state = _ThreadState()
@@ -102,30 +102,39 @@ class device:
         target, labels = _resolve(self._name, outer, labels)
         if self._function is not None:
             functions += (self._function,)
-        binding = None
+        placement = None
         if target is not None and target is not outer:
+            placement = target._placement
             if target._cpus:
                 prepare_thread()
-            binding = target._placement.bind()
-        frames.append((target, labels, functions, binding, self))
-        return target
+        frame = [target, labels, functions, None, self]
+        try:
+            open_frame(frames, frame, placement)
+            return target
+        except BaseException:
+            if frames[-1] is frame:
+                close_frame(frames)
+            raise
 
-    def __exit__(self, *exception: object) -> None:
+    @insistent
+    def __exit__(self, *exception: object) -> Callable[[], None]:
         frames = _state.frames
-        if frames[-1][4] is not self:
-            self._exit_out_of_turn(frames)
-        elif (binding := frames.pop()[3]) is not None:
-            binding.restore()
+        if frames[-1][4] is self:
+            return partial(close_frame, frames)
+        if not self._is_open():
+            raise ContextError("a device scope must be left by the thread that entered it")
+        return partial(self._exit_out_of_turn, frames)
+
+    def _is_open(self) -> bool:
+        return any(frame[4] is self for frame in _state.frames)
 
     def _exit_out_of_turn(self, frames: list[_Frame]) -> None:
         """Generators and coroutines end scopes in any order: leave the later ones and re-enter."""
-        if not any(frame[4] is self for frame in frames):
-            raise ContextError("a device scope must be left by the thread that entered it")
         later = []
         while (scope := frames[-1][4]) is not self:
             later.append(scope)
-            scope.__exit__()
-        self.__exit__()
+            close_frame(frames)
+        close_frame(frames)
         for scope in reversed(later):
             scope.__enter__()
 
@@ -147,7 +156,8 @@ def current_device() -> str:
 
 
 def current() -> Device | None:
-    return _state.frames[-1][0]
+    here: Device | None = _state.frames[-1][0]
+    return here
 
 
 def resolve(name: str | Device | DeviceSpec) -> Device | None:

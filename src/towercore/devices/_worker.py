@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from towercore._kernels.runtime import threads
+from towercore._kernels.runtime.guard import ensure
 from towercore._kernels.runtime.sync import Event
 from towercore.devices import _libraries, _scope
 from towercore.devices._device import Device
@@ -53,8 +54,8 @@ class Worker:
 
     def submit(self, job: Callable[[], object] | None) -> None:
         if self._float_mode != threads.float_mode():
-            self._float_mode = threads.float_mode()
             self._jobs.append(threads.FloatEnvironment().adopt)
+            self._float_mode = threads.float_mode()
         self._jobs.append(job)
         self._event.post()
 
@@ -149,16 +150,19 @@ def run_stages(
                 return
             max_polls -= not done.wait(seen, 0, POLL_SECONDS)
 
-    try:
+    def start_and_wait() -> None:
         for index, (device, _) in enumerate(stages):
             worker, spare = _take_worker(device)
             running.add(index)
             worker.submit(functools.partial(run, index, contextvars.copy_context(), worker, spare))
         wait(float("inf"))
-    except BaseException:
-        cancel()
-        wait(0.5 / POLL_SECONDS)
-        raise
+
+    def stop_the_rest() -> None:
+        if running:
+            cancel()
+            wait(0.5 / POLL_SECONDS)
+
+    ensure(start_and_wait, stop_the_rest)
     if errors:
         try:
             raise errors[0]

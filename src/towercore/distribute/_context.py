@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import Context, ContextVar, copy_context
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -16,9 +16,10 @@ from towercore import _checks
 from towercore._kernels.arrays.leaves import read
 from towercore._kernels.arrays.trees import literal_key
 from towercore._kernels.ops.reduce_plan import OPS
+from towercore._kernels.runtime.guard import Changes
 from towercore.devices._device import Device
 from towercore.devices._layout import cores_of
-from towercore.distribute._run import Call, Run
+from towercore.distribute._run import Call, Run, Status
 from towercore.distribute._values import PerDevice, unwrap
 from towercore.errors import ContextError, InvalidArgumentError
 
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 _current: ContextVar[DistributionContext | None] = ContextVar("context", default=None)
 _running: ContextVar[tuple[InTowerContext, Run, Context] | None] = ContextVar("run", default=None)
 """In a tower: its context, its run, and the Python context of whoever started that."""
+
+_T = TypeVar("_T")
 
 default_strategy: list[DistributionStrategy] = []
 """Filled in by the module that defines it, which is above this one."""
@@ -48,6 +51,18 @@ def current_strategy() -> DistributionStrategy:
     """The strategy in whose scope this runs. Outside any, it is a default one with one tower."""
     context = _current.get()
     return default_strategy[0] if context is None else context.strategy
+
+
+def is_cancelled() -> bool:
+    """Whether this runs in a tower whose call has failed."""
+    running = _running.get()
+    return running is not None and running[1].error is not None
+
+
+def unless_left_behind(action: Callable[..., _T], *args: Any) -> _T:
+    """Touch state that outlives a call, unless this runs in a tower that was left behind."""
+    running = _running.get()
+    return action(*args) if running is None else running[1].status.unless_abandoned(action, *args)
 
 
 def refuse_in_tower(name: str) -> None:
@@ -81,14 +96,13 @@ class DistributionContext:
                 f"strategy: expected a DistributionStrategy, got a {type(self.strategy).__name__}"
             )
 
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[Self]:
+    def scope(self) -> AbstractContextManager[Self]:
         """Make this the current context."""
-        token = _current.set(self)
-        try:
-            yield self
-        finally:
-            _current.reset(token)
+        return Changes(self._begin_scope)
+
+    def _begin_scope(self, changes: Changes) -> Self:
+        changes.set(_current, self)
+        return self
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +127,10 @@ class InTowerContext(DistributionContext):
     """
 
     tower_id: int
+    _status: ClassVar[Status] = Status()  # which a running tower's context replaces with its own
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_status"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -146,7 +164,12 @@ class InTowerContext(DistributionContext):
     @property
     def rng(self) -> np.random.Generator:
         """A generator that derives from the strategy's seed and step, and from `tower_id`."""
-        return self.strategy._streams.of_tower(self.tower_id)
+        return self._status.unless_abandoned(self.strategy._streams.of_tower, self.tower_id)
+
+    @property
+    def cancelled(self) -> bool:
+        """True once the call has failed, timed out or been interrupted, so that a loop can end."""
+        return self._status.has_failed
 
     def _enter(self, name: str) -> tuple[Run, Context, int]:
         """The run, the Python context of whoever started that, and `local_id`."""
@@ -245,7 +268,7 @@ def tower_contexts(strategy: DistributionStrategy, run: Run) -> list[Context]:
         # Made afresh, since a strategy that kept them would be in a cycle, and its threads would
         # outlive it until a collection. The checks would be a tenth of an empty call.
         context = object.__new__(InTowerContext)
-        context.__dict__.update(strategy=strategy, tower_id=tower)
+        context.__dict__.update(strategy=strategy, tower_id=tower, _status=run.status)
         copy = outer.copy()
         copy.run(_current.set, context)
         copy.run(_running.set, (context, run, outer))

@@ -1,6 +1,7 @@
 """The towers of a strategy, and the ways in which they combine values."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from towercore import _checks
 from towercore._kernels.arrays.leaves import read
 from towercore._kernels.ops.copy import copy_leaves, copy_tree
 from towercore._kernels.ops.reduce import Reduction, compare_meanings
+from towercore._kernels.runtime.sync import set_attributes
 from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
 from towercore.distribute import _shards
@@ -115,6 +117,14 @@ class Group:
 
     def share_failure(self, error: BaseException) -> None:
         """Tell the other processes, which wait for this one's next call, that it has failed."""
+
+    def preparing_commit(self) -> AbstractContextManager[None]:
+        """Work towards a `commit`. If it fails in one process, that commit fails in the others."""
+        return nullcontext()
+
+    def commit(self, assignments: list[tuple[object, str, object]]) -> None:
+        """Make all of the assignments in every process, or none in any."""
+        set_attributes(assignments)
 
     def once(self, function: Callable[[], object]) -> None:
         """Call `function` in one process. If it fails, all do."""

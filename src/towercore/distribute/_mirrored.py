@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from towercore import _checks
+from towercore._kernels.runtime.guard import ensure
 from towercore._kernels.runtime.sync import Event
 from towercore._kernels.runtime.threads import unscoped_threads
 from towercore.devices import _libraries
@@ -18,7 +19,7 @@ from towercore.distribute._context import refuse_in_tower, tower_contexts
 from towercore.distribute._group import Group
 from towercore.distribute._run import Run
 from towercore.distribute._strategy import DistributionStrategy
-from towercore.errors import ContextError, InvalidArgumentError, TowerTimeoutError
+from towercore.errors import ContextError, InvalidArgumentError
 from towercore.packing import Packer
 
 
@@ -50,10 +51,10 @@ class _Crew:
 
     def dismiss(self, local_ids: Sequence[int]) -> list[Worker]:
         dismissed = [worker for local in local_ids if (worker := self.workers[local])]
-        for local in local_ids:
-            self.workers[local] = None
         for worker in dismissed:
             worker.close()
+        for local in local_ids:
+            self.workers[local] = None
         return dismissed
 
     def close(self) -> list[Worker]:
@@ -96,26 +97,28 @@ class ThreadedStrategy(DistributionStrategy):
             workers = crew.staffed()
             run = Run(self._group, crew.event, crew.spin_seconds, crew.cores, self._sequential)
             contexts = tower_contexts(self, run)
-            _libraries.limit_blas()
-            try:
+
+            def serve() -> None:
+                _libraries.limit_blas(run)
                 try:
                     crew.busy = True
                     for local, worker in enumerate(workers):
-                        worker.submit(
-                            functools.partial(
-                                run.run_tower, local, contexts[local].run, prepared, local
-                            )
-                        )
+                        job = (local, contexts[local].run, prepared, local)
+                        worker.submit(functools.partial(run.run_tower, *job))
                     run.wait(self._timeout)
                 except BaseException as error:
-                    run.fail(error)
+                    run.call_off(error)
                 run.conclude()
-            finally:
+
+            def clean_up() -> None:
                 crew.busy = False
-                _libraries.release_blas()
+                _libraries.release_blas(run)
                 if run.running:  # stuck in user code, so the next call needs other threads
-                    run.fail(TowerTimeoutError("the call was abandoned"))
+                    run.abandon()
+                    self._streams.detach()
                     crew.dismiss(list(run.running.copy()))
+
+            ensure(serve, clean_up)
         return run.results
 
     def close(self) -> None:

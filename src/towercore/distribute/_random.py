@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from typing import Any
 
@@ -35,6 +36,10 @@ class Streams:
         count = next(self._counters.setdefault(key, itertools.count(self._counts.get(key, 0))))
         self._counts[key] = max(count + 1, self._counts.get(key, 0))
         return self._derive(tower, stream, count)
+
+    def detach(self) -> None:
+        """Go on with copies of the generators, out of reach of whoever holds those."""
+        self._generators = copy.deepcopy(self._generators)
 
     def state(self) -> dict[str, Any]:
         """What JSON can hold, and `restored` can read."""

@@ -8,12 +8,14 @@ import threading
 from collections.abc import Callable
 from time import monotonic, perf_counter
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from towercore import tracing
-from towercore._kernels.runtime.sync import Event, Meeting, set_attributes
+from towercore._kernels.runtime.guard import ensure, insistent
+from towercore._kernels.runtime.sync import Event, Meeting
 from towercore.devices._worker import POLL_SECONDS
 from towercore.distribute._group import Group
+from towercore.distribute._notes import add_note
 from towercore.errors import TowerMismatchError, TowerTimeoutError
 
 # How long the caller waits for towers that are busy in user code, before it leaves them behind.
@@ -31,11 +33,30 @@ class Call(NamedTuple):
     payload: Any
 
 
+_T = TypeVar("_T")
 _RETURNED = Call("returned", None, None)
 
 
 class _Released(BaseException):
     """Unwinds a tower whose run has failed. `except Exception` does not stop it."""
+
+
+class Status:
+    """What a tower's context knows of its run, which it must not keep alive."""
+
+    __slots__ = ("has_failed", "is_abandoned", "lock")
+
+    def __init__(self) -> None:
+        self.has_failed = False
+        self.is_abandoned = False  # whether the caller has gone on without some tower
+        self.lock = threading.RLock()
+
+    def unless_abandoned(self, action: Callable[..., _T], *args: Any) -> _T:
+        """Touch state that outlives the run. A tower that was left behind is unwound instead."""
+        with self.lock:
+            if self.is_abandoned:
+                raise _Released
+            return action(*args)
 
 
 _inspection = threading.Lock()
@@ -73,26 +94,35 @@ class Run:
         self._began = 0.0
         self._num_meetings = 0
         self._request: Callable[[], None] | None = None
-        self._guard = threading.Lock()
+        self.status = Status()
         self._turns = [threading.Semaphore(i == 0) for i in range(count)] if sequential else None
 
     def run_tower(self, local: int, function: Callable[..., Any], *args: Any) -> None:
-        """A tower's whole life in this run. It never raises."""
-        try:
-            self.thread_ids[local] = threading.get_ident()
-            self._await_turn(local)
-            self.results[local] = function(*args)
-            self._calls[local] = _RETURNED
-            if self._meeting.arrive(local) is None and self.error is None:
-                self._check_calls()
-        except _Released:
-            pass
-        except BaseException as error:
-            self.fail(error, local)
-        self.running.discard(local)
-        self._pass_turn(local)
-        if not self.running:
-            self._event.post()
+        """A tower's whole life in this run. Only a fault in ending it can raise."""
+
+        def live() -> None:
+            try:
+                with self.status.lock:
+                    self.thread_ids[local] = threading.get_ident()
+                    if local not in self.running:
+                        return
+                self._await_turn(local)
+                self.results[local] = function(*args)
+                self._calls[local] = _RETURNED
+                if self._meeting.arrive(local) is None and self.error is None:
+                    self._check_calls()
+            except _Released:
+                pass
+            except BaseException as error:
+                self.fail(error, local)
+
+        def end() -> None:
+            self.running.discard(local)
+            self._pass_turn(local)
+            if not self.running:
+                self._event.post()
+
+        ensure(live, end)
 
     def meet(
         self,
@@ -125,18 +155,19 @@ class Run:
 
     def commit(self, assignments: list[tuple[object, str, object]]) -> None:
         """Make all of the assignments, or none if the caller has been told of a failure."""
-        with self._guard:
+        with self.status.lock:
             if self.error is not None:
                 raise _Released
-            set_attributes(assignments)
+            self.group.commit(assignments)
 
+    @insistent
     def fail(self, error: BaseException, local: int | None = None) -> None:
         """Release every tower. Only the first failure counts."""
-        with self._guard:
+        with self.status.lock:
             if self.error is None:
+                self.status.has_failed, self.error = True, error
                 if local is not None:
-                    error.add_note(f"Raised in {self._name(local)}.")
-                self.error = error
+                    add_note(error, f"Raised in {self._name(local)}.")
         self._meeting.abort()
         for turn in self._turns or ():
             turn.release()
@@ -235,6 +266,18 @@ class Run:
             else:
                 spin_seconds = 0
 
+    def call_off(self, error: BaseException) -> None:
+        """Fail for a cause in the caller. A tower that has not begun never will."""
+        self.fail(error)
+        with self.status.lock:
+            self.running -= {i for i, thread in enumerate(self.thread_ids) if thread is None}
+
+    def abandon(self) -> None:
+        """Cut off the towers that are still running, since the caller is going on without them."""
+        self.fail(TowerTimeoutError("the call was abandoned"))
+        with self.status.lock:
+            self.status.is_abandoned = True
+
     def conclude(self) -> None:
         """Raise the run's failure, if it has one, in this process and in the others."""
         if self.error is None:
@@ -249,7 +292,7 @@ class Run:
             if self.running:
                 self._event.wait(seen, self._spin_seconds, POLL_SECONDS)
         for local in sorted(self.running.copy()):
-            error.add_note(f"Left behind, still running: {self._name(local)}.")
+            add_note(error, f"Left behind, still running: {self._name(local)}.")
         with contextlib.suppress(TowerTimeoutError):
             self.group.share_failure(error)
         try:

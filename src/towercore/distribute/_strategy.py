@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from towercore import _checks, tracing
+from towercore._kernels.runtime.guard import Changes, ensure, insistent
 from towercore._kernels.runtime.sync import Event, set_attributes
 from towercore._kernels.runtime.threads import place_new_arrays
 from towercore.devices import _libraries, simulated_devices
@@ -75,33 +77,48 @@ class DistributionStrategy:
     @step.setter
     def step(self, step: int) -> None:
         _context.refuse_in_one_tower_of_several("assigning to step")
-        self._streams = Streams(self.seed, _checks.at_least(step, 0, "step"))
+        streams = Streams(self.seed, _checks.at_least(step, 0, "step"))
+        _context.unless_left_behind(setattr, self, "_streams", streams)
 
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[Self]:
+    def scope(self) -> contextlib.AbstractContextManager[Self]:
         """Make this the current strategy, and hold BLAS to one thread."""
+        return Changes(self._begin_scope)
+
+    def _begin_scope(self, changes: Changes) -> Self:
         refuse_in_tower("scope")
-        _libraries.limit_blas()
-        try:
-            with CrossTowerContext(self).scope():
-                yield self
-        finally:
-            _libraries.release_blas()
+        changes.defer(functools.partial(_libraries.release_blas, changes))
+        _libraries.limit_blas(changes)
+        CrossTowerContext(self)._begin_scope(changes)
+        return self
 
     def close(self) -> None:
         """End the strategy's threads, if it has any."""
 
     def __enter__(self) -> Self:
-        scope = self.scope()
-        scope.__enter__()
-        self._entered.setdefault(threading.get_ident(), []).append(scope)
-        return self
+        scope = Changes(self._begin_scope)
+        try:
+            self._entered.setdefault(threading.get_ident(), []).append(scope)
+            scope.__enter__()
+            return self
+        except BaseException:
+            self._leave(scope)
+            raise
 
-    def __exit__(self, *exc_info: object) -> None:
-        thread = threading.get_ident()
-        self._entered[thread].pop().__exit__(None, None, None)
-        if not self._entered[thread]:
-            del self._entered[thread]
+    @insistent
+    def __exit__(self, *exc_info: object) -> Callable[[], object]:
+        leave = functools.partial(self._leave, self._entered[threading.get_ident()][-1])
+        return functools.partial(ensure, leave, self._close_if_unused)
+
+    @insistent
+    def _leave(self, scope: Changes) -> None:
+        scope.__exit__()
+        scopes = self._entered.get(threading.get_ident(), [])
+        if scope in scopes:
+            scopes.remove(scope)
+        if not scopes:
+            self._entered.pop(threading.get_ident(), None)
+
+    def _close_if_unused(self) -> None:
         if not self._entered:
             self.close()
 
@@ -255,7 +272,7 @@ class DistributionStrategy:
     def _generator(self, stream: str) -> np.random.Generator:
         context = _context.current_tower_context()
         tower = self._group.tower_ids[0] if context is None else context.tower_id
-        return self._streams.fresh(tower, stream)
+        return _context.unless_left_behind(self._streams.fresh, tower, stream)
 
     def _random_state(self) -> dict[str, Any]:
         own = self._streams.state()
@@ -282,21 +299,25 @@ class DistributionStrategy:
     ) -> Any:
         """Run `update` once, on the mean of the towers' gradients, and commit it with the step."""
 
-        def take_step(mean: dict[str, Any], commit: Callable[[list[Any]], None]) -> Any:
+        def take_step(mean: dict[str, Any]) -> tuple[Any, list[Any]]:
             result, assignments = update(mean)
-            if assignments is not None:
-                commit([*assignments, (self, "_streams", Streams(self.seed, self.step + 1))])
-            return result
+            step = (self, "_streams", Streams(self.seed, self.step + 1))
+            return result, [] if assignments is None else [*assignments, step]
 
         context = _context.current_tower_context()
         if context is None:
             check_lone_weight(weight)
-            return take_step(grads, set_attributes)
+            result, assignments = take_step(grads)
+            set_attributes(assignments)
+            return result
         run, _, local = context._enter("apply")
 
         def work(payloads: list[Any]) -> list[Any]:
             mean = payloads[0][0] if reduced else run.group.mean_gradients(payloads)
-            return [take_step(mean, run.commit)] * len(payloads)
+            with run.group.preparing_commit():
+                result, assignments = take_step(mean)
+            run.commit(assignments)
+            return [result] * len(payloads)
 
         options = _context.given(weight, "weight") + (", reduced=True" if reduced else "")
         call = Call(f"{type(owner).__name__}.apply(grads{options})", id(owner), (grads, weight))
@@ -307,7 +328,9 @@ class DistributionStrategy:
         return {"seed": self.seed}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (type(self), self._configuration(), self._identity)
+        streams = self._streams
+        progress = streams.step, streams.state()
+        return _unpickle, (type(self), self._configuration(), self._identity, progress)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, DistributionStrategy) and self._identity == other._identity
@@ -320,10 +343,15 @@ class DistributionStrategy:
 
 
 def _unpickle(
-    kind: type[DistributionStrategy], configuration: dict[str, Any], identity: bytes
+    kind: type[DistributionStrategy],
+    configuration: dict[str, Any],
+    identity: bytes,
+    progress: tuple[int, Any] | None = None,
 ) -> DistributionStrategy:
     strategy = kind(**configuration)
     strategy._identity = identity
+    if progress is not None:  # which pickles of release 0.1.0 lack
+        strategy._streams = Streams.restored(*progress)
     return strategy
 
 

@@ -18,6 +18,7 @@ from towercore.distribute._context import (
     current_strategy,
     current_tower_context,
     refuse_in_one_tower_of_several,
+    unless_left_behind,
 )
 from towercore.errors import InvalidArgumentError
 
@@ -120,7 +121,7 @@ class Variable:
         refuse_in_one_tower_of_several("Variable.assign")
         array = copy(_fitted(value, self._state.array, f"the value of {self.name or 'a variable'}"))
         with self._lock:
-            setattr(*self._assignment(array))
+            unless_left_behind(setattr, *self._assignment(array))
 
     def _assignment(self, array: NDArray[Any]) -> tuple[object, str, object]:
         return self, "_state", _State(_frozen(array), self._state.version + 1, {})
@@ -194,8 +195,8 @@ class TowerLocalVariable:
         return self._values.get(local, self._initial)
 
     def _set(self, local: int, array: NDArray[Any]) -> None:
+        unless_left_behind(self._values.__setitem__, local, _frozen(array))
         self._num_towers = max(self._num_towers, len(current_strategy().devices))
-        self._values[local] = _frozen(array)
 
     @property
     def value(self) -> NDArray[Any]:
@@ -232,7 +233,7 @@ class TowerLocalVariable:
         if current_tower_context() is None:
             self._values, self._num_towers = {}, 1
         else:
-            self._values.pop(self._local_ids()[0], None)
+            unless_left_behind(self._values.pop, self._local_ids()[0], None)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.value, dtype=dtype, copy=copy)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from towercore import tracing
+from towercore._kernels.runtime.guard import insistent
 from towercore.devices._device import Device
 from towercore.devices._scope import device, place_op
 
@@ -25,26 +26,30 @@ def join(path: str, name: str | None) -> str:
 class Scope:
     """Makes `frame` current, on `place` if there is one, and traces it if it has a `label`."""
 
-    __slots__ = ("_binding", "_start", "_token", "frame", "label", "place")
+    __slots__ = ("_binding", "_outer", "_start", "frame", "label", "place")
 
     def __init__(self, frame: Frame, place: Device | None, label: str | None) -> None:
         self.frame, self.place, self.label = frame, place, label
 
     def __enter__(self) -> None:
-        if self.place is not None:
-            self._binding = device(self.place)
-            self._binding.__enter__()
-        self._start = perf_counter() if tracing._active else None
-        self._token = current_frame.set(self.frame)
-
-    def __exit__(self, *error: Any) -> None:
-        current_frame.reset(self._token)
+        self._binding = None if self.place is None else device(self.place)
+        self._outer, self._start = current_frame.get(), perf_counter() if tracing._active else None
         try:
-            if self._start is not None and self.label:
-                tracing._record("layer", self.label, self._start, perf_counter())
-        finally:
-            if self.place is not None:
-                self._binding.__exit__(*error)
+            if self._binding is not None:
+                self._binding.__enter__()
+            current_frame.set(self.frame)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    @insistent
+    def __exit__(self, *error: Any) -> None:
+        current_frame.set(self._outer)
+        start, self._start = self._start, None
+        if start is not None and self.label:
+            tracing._record("layer", self.label, start, perf_counter())
+        if self._binding is not None and self._binding._is_open():
+            self._binding.__exit__()
 
     def backward(self) -> "Scope":
         """The scope of this call's pullback, which runs where the call did."""

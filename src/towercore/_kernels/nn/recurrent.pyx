@@ -74,6 +74,9 @@ COPY_ROWS = 1024
 # Going backward, the weights' gradients are summed after about this many rows, which frees the
 # deltas for the next.
 SEGMENT_ROWS = 1024
+# One call of the forward kernel has at most about this many multiply-adds, so that a signal waits
+# for a few tenths of a second on the slowest CPU.
+PIECE_PRODUCTS = 1 << 31
 
 cdef object new_tuple = tuple.__new__
 
@@ -307,9 +310,11 @@ cdef class Forward(Sweep):
         cdef tc_unroll u
         if self.workspace is None:
             self.prepare()
-        # A kernel cannot be stopped, so in a stage it gets a long chunk piece by piece.
+        # A kernel cannot be stopped, so it gets a long chunk piece by piece.
         if most > 1:
+            per_row = 4 * (cell.units + 32) * (cell.inputs + cell.units)
             most = self.owner._steps_between_checks(self.whole.batch) or most
+            most = min(most, self.steps_in(PIECE_PRODUCTS // per_row))
         if copies:
             most = min(most, self.steps_in(COPY_ROWS))
         while at < stop:

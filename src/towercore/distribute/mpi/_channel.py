@@ -12,7 +12,7 @@ import pickle
 import struct
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NoReturn
 
@@ -20,13 +20,15 @@ import numpy as np
 
 from towercore._kernels.arrays.layout import digest_of
 from towercore._kernels.arrays.memory import empty
+from towercore._kernels.runtime.guard import Changes
+from towercore._kernels.runtime.sync import set_attributes
 from towercore._kernels.runtime.threads import Placement, team_threads
 from towercore.devices._layout import usable_cores
 from towercore.devices._machine import topology
 from towercore.distribute._context import refuse_in_tower
 from towercore.distribute._mismatch import ValuesMismatch
 from towercore.distribute._outline import Outline, difference
-from towercore.distribute.mpi._library import abort, completes, is_running, library
+from towercore.distribute.mpi._library import abort, completes, is_running, library, will_abort
 from towercore.distribute.mpi._messages import Failure, encode
 from towercore.distribute.ranks._transport import Bytes, Record
 from towercore.errors import (
@@ -42,7 +44,6 @@ _BYTE = np.dtype(np.uint8)
 _RECORD = struct.Struct("<qqqdq")
 _READY, _FAILED, _EXITED = range(3)
 _HURRIED_SECONDS = 0.5  # how long a rank that was interrupted waits to tell the others
-_SUPERVISED_EXIT_SECONDS = 5.0
 
 
 _call_digest = functools.lru_cache(256)(digest_of)
@@ -81,12 +82,11 @@ class Channel:
         self._timeout: float | None = None
         self._call = "the first call"
         self._max_threads = 1
-        self._num_runs = 0
+        self._is_in_run = False
         self._outlines: list[Outline] = []
         self._ending: BaseException | None = None
 
-    @contextlib.contextmanager
-    def turn(self, timeout: float | None) -> Iterator[None]:
+    def turn(self, timeout: float | None) -> Changes:
         """Take the channel, with kernels held to this rank's share of the host's cores."""
         refuse_in_tower("an MPI collective")
         mpi = library()
@@ -96,19 +96,16 @@ class Channel:
             raise ContextError(
                 "MPI was started with a thread level that allows only its own thread"
             )
-        with self._lock:
-            outer, binding = self._timeout, None
-            self._timeout = outer if timeout is None else timeout
-            try:
-                if self.comm is None:
-                    self._open()
-                if team_threads() > self._max_threads:
-                    binding = Placement((), -1, False, self._max_threads).bind()
-                yield
-            finally:
-                self._timeout = outer
-                if binding is not None:
-                    binding.restore()
+        return Changes(functools.partial(self._take_turn, timeout))
+
+    def _take_turn(self, timeout: float | None, changes: Changes) -> None:
+        changes.make(self._lock.acquire, self._lock.release)
+        if timeout is not None:
+            changes.assign(self, "_timeout", timeout)
+        if self.comm is None:
+            self._open()
+        if team_threads() > self._max_threads:
+            changes.bind(Placement((), -1, False, self._max_threads))
 
     def _open(self) -> None:
         self.comm, request = self._parent.Idup()
@@ -121,26 +118,24 @@ class Channel:
         records = self.agree("the sharing out of cores", place)
         return [rank for rank, record in enumerate(records) if record.digest == place]
 
-    @contextlib.contextmanager
-    def run(self) -> Iterator[None]:
+    def run(self) -> Changes:
         """A `for_each_tower`. Once some rank has left it, the rest of it sends nothing."""
-        self._num_runs += 1
-        try:
-            yield
-        finally:
-            self._num_runs -= 1
-            if not self._num_runs:
-                self._ending = None
 
-    @contextlib.contextmanager
-    def comparing(self, outlines: list[Outline]) -> Iterator[None]:
+        def begin(changes: Changes) -> None:
+            if not self._is_in_run:
+                changes.assign(self, "_is_in_run", True)
+                changes.assign(self, "_ending", None)
+
+        return Changes(begin)
+
+    def comparing(self, outlines: list[Outline]) -> Changes:
         """Have the first agreement in this block compare these global batches. It needs no turn."""
-        with self._lock:
-            self._outlines = sorted({each.digest: each for each in outlines}.values())
-            try:
-                yield
-            finally:
-                self._outlines = []
+
+        def begin(changes: Changes) -> None:
+            changes.make(self._lock.acquire, self._lock.release)
+            changes.assign(self, "_outlines", sorted({o.digest: o for o in outlines}.values()))
+
+        return Changes(begin)
 
     def transfer(self) -> _OnFailure:
         return _OnFailure(self._cut_short)
@@ -170,13 +165,16 @@ class Channel:
         table, byte = bytearray(_RECORD.size * self.size), library().BYTE
         return self.comm.Iallgather([_RECORD.pack(*record), byte], [table, byte]), table
 
-    def _swap(
-        self, state: int, call: str, digest: int, amount: float, batches: int = 0
-    ) -> list[Record]:
+    def _check_in_step(self) -> None:
         if self._ending is not None:
             raise self._ending
         if self.broken:
             raise ContextError(f"the ranks are out of step for good, because {self.broken}")
+
+    def _swap(
+        self, state: int, call: str, digest: int, amount: float, batches: int = 0
+    ) -> list[Record]:
+        self._check_in_step()
         self._call = call
         with self.transfer():
             request, table = self.post(state, _call_digest(call), digest, amount, batches)
@@ -211,6 +209,16 @@ class Channel:
                 raise ValuesMismatch(difference(self._reports(phrases), rank))
         return records
 
+    def commit(self, call: str, assignments: list[tuple[object, str, object]]) -> None:
+        self._check_in_step()
+        # From the moment that the others may have this rank's record, they may have committed.
+        with self.transfer():
+            records = self._swap(_READY, call, 0, 0)
+            if all(record[:2] == (_READY, records[0].call) for record in records):
+                set_attributes(assignments)
+                return
+        self._disagree(records, [f"called {call}"])
+
     def _disagree(self, records: list[Record], lines: list[str]) -> NoReturn:
         reports = self._reports(lines)
         failed = [rank for rank, report in enumerate(reports) if isinstance(report, Failure)]
@@ -223,7 +231,7 @@ class Channel:
         raise error
 
     def _note_ending(self, records: list[Record], error: BaseException) -> None:
-        if self._num_runs and any(record.call != records[0].call for record in records):
+        if self._is_in_run and any(record.call != records[0].call for record in records):
             self._ending = error
 
     def _reports(self, report: object) -> list[Any]:
@@ -236,17 +244,13 @@ class Channel:
         """Have the other ranks raise `error` from their next agreement, unless they have left."""
         if self.broken or self._ending is not None:
             return
-        outer = self._timeout
-        if isinstance(error, KeyboardInterrupt | TowerTimeoutError):
-            self._timeout = _HURRIED_SECONDS
-        try:
-            with contextlib.suppress(TowerTimeoutError):
-                records = self._swap(_FAILED, call, 0, 0)
-                if not self.broken:
-                    self._reports(Failure.of(error))
-                    self._note_ending(records, error)
-        finally:
-            self._timeout = outer
+        is_hurried = isinstance(error, KeyboardInterrupt | TowerTimeoutError)
+        timeout = _HURRIED_SECONDS if is_hurried else None
+        with contextlib.suppress(TowerTimeoutError), self.turn(timeout), self.transfer():
+            records = self._swap(_FAILED, call, 0, 0)
+            if not self.broken:
+                self._reports(Failure.of(error))
+                self._note_ending(records, error)
 
     def preparing(self, call: str) -> _OnFailure:
         return _OnFailure(lambda error: self.fail(error, call))
@@ -300,7 +304,7 @@ def _say_farewell() -> None:
     """Match the agreement of any rank that still counts on this one."""
     channels = [channel for channel in _channels if channel.pid == os.getpid()]
     _channels[:] = [channel for channel in _channels if channel not in channels]
-    if not channels or not is_running():
+    if not channels or not is_running() or will_abort():
         return
     for channel in channels:
         if channel.broken:
@@ -308,8 +312,7 @@ def _say_farewell() -> None:
             abort()
             return
     requests = [channel.post(_EXITED, 0, 0, 0, 0)[0] for channel in channels if channel.comm]
-    # `python -m mpi4py` may be about to abort the job, which a wait here would hold up.
-    completes(requests, _SUPERVISED_EXIT_SECONDS if "mpi4py.run" in sys.modules else None)
+    completes(requests, None)
 
 
 @functools.cache

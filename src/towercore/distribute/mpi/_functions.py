@@ -1,7 +1,6 @@
 """Collectives on trees, for programs that use no strategy."""
 
 import contextlib
-from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
@@ -29,20 +28,22 @@ def checked_timeout(channel: Channel, call: str, timeout: Any) -> float | None:
         raise
 
 
-@contextlib.contextmanager
-def _traced(channel: Channel, name: str) -> Iterator[None]:
+def _traced(channel: Channel, name: str) -> contextlib.AbstractContextManager[object]:
     start, before = perf_counter(), channel.waited_seconds
-    try:
-        yield
-    finally:
+
+    def record() -> None:
         waited = channel.waited_seconds - before
         tracing._record("collective", f"mpi.{name}", start, perf_counter(), waited)
+
+    stack = contextlib.ExitStack()
+    stack.callback(record)
+    return stack
 
 
 _UNTRACED = contextlib.nullcontext()
 
 
-def _span(channel: Channel, name: str) -> contextlib.AbstractContextManager[None]:
+def _span(channel: Channel, name: str) -> contextlib.AbstractContextManager[object]:
     return _traced(channel, name) if tracing._active else _UNTRACED
 
 

@@ -29,7 +29,30 @@ def library() -> Any:
             f"load your system's MPI or pip install mpich ({error})"
         ) from error
     end_job_on_uncaught_exception()
+    _watch_runner()
     return mpi
+
+
+_exit_statuses: list[object] = []
+
+
+def _watch_runner() -> None:
+    """``python -m mpi4py`` aborts the job if the program fails, and says so only in this call."""
+    runner: Any = sys.modules.get("mpi4py.run")
+    if runner is None:
+        return
+    set_abort_status = runner.set_abort_status
+
+    def note_status(status: object) -> None:
+        _exit_statuses.append(status.code if isinstance(status, SystemExit) else status)
+        set_abort_status(status)
+
+    runner.set_abort_status = note_status
+
+
+def will_abort() -> bool:
+    """Whether mpi4py is about to abort the job, which a wait for other ranks would hold up."""
+    return any(status not in (None, 0) for status in _exit_statuses)
 
 
 class _Hook:

@@ -15,6 +15,7 @@ from towercore._kernels.arrays.bare import family_of
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.meaning import Labelled, meaning_of
 from towercore._kernels.arrays.trees import is_record
+from towercore.distribute._notes import add_note, summary_of
 from towercore.distribute._records import field_names, stand_in
 from towercore.distribute.ranks._transport import Bytes
 from towercore.errors import InvalidArgumentError, TowercoreError
@@ -122,7 +123,7 @@ class Failure(NamedTuple):
         except Exception:
             pickled = b""
         trace = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-        return cls(pickled, f"{type(error).__name__}: {error}", trace)
+        return cls(pickled, summary_of(error), trace)
 
     def exception(self, rank: int) -> BaseException:
         """Of the original type if possible, but no `SystemExit`, which would say nothing."""
@@ -132,5 +133,5 @@ class Failure(NamedTuple):
             error = None
         if not isinstance(error, Exception | KeyboardInterrupt):
             error = TowercoreError(f"rank {rank} failed with {self.summary}")
-        error.add_note(f"Raised on rank {rank}, at:\n{self.trace}")
+        add_note(error, f"Raised on rank {rank}, at:\n{self.trace}")
         return error  # type: ignore[no-any-return]

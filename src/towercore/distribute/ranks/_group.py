@@ -1,6 +1,7 @@
 """The towers of all ranks."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from towercore._kernels.arrays.layout import digest_of
@@ -10,6 +11,8 @@ from towercore.distribute._group import Group
 from towercore.distribute.ranks._reduction import RankReduction
 from towercore.distribute.ranks._transport import Transport
 from towercore.packing import Packer
+
+_COMMIT = "the commit of an update"
 
 
 class RankGroup(Group):
@@ -61,6 +64,13 @@ class RankGroup(Group):
     def share_failure(self, error: BaseException) -> None:
         with self._transport.turn(self._timeout):
             self._transport.fail(error)
+
+    def preparing_commit(self) -> AbstractContextManager[None]:
+        return self._transport.preparing(_COMMIT)
+
+    def commit(self, assignments: list[tuple[object, str, object]]) -> None:
+        with self._transport.turn(self._timeout):
+            self._transport.commit(_COMMIT, assignments)
 
     def once(self, function: Callable[[], object]) -> None:
         call = "a write by rank 0"

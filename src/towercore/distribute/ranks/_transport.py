@@ -42,6 +42,9 @@ class Transport(Protocol):
     def preparing(self, call: str) -> AbstractContextManager[None]:
         """Local work before ``agree(call)``. If it fails, so does that agreement, on all ranks."""
 
+    def commit(self, call: str, assignments: list[tuple[object, str, object]]) -> None:
+        """Agree, and make the assignments. A rank that cannot tell if the others have stops."""
+
     def fail(self, error: BaseException) -> None:
         """Have the other ranks raise `error` from their next agreement."""
 

@@ -1,0 +1,55 @@
+"""Raises an exception at one line of towercore's after another, as a signal's handler might."""
+
+import linecache
+import os
+import sys
+
+import towercore as tc
+
+PACKAGE = os.path.dirname(tc.__file__) + os.sep
+
+
+class Fault:
+    """A tracer that raises `kind` at line number `point` of those that this thread runs."""
+
+    def __init__(self, kind, point):
+        self.kind, self.point, self.seen, self.place = kind, point, 0, None
+
+    def __call__(self, frame, event, argument):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        last = 0
+
+        def on_line(frame, event, argument):
+            nonlocal last
+            if event != "line":
+                return on_line
+            before, last = last, frame.f_lineno
+            text = linecache.getline(frame.f_code.co_filename, last).strip()
+            # Python traces `try`, and a block's `with` again on leaving it, but takes no signal
+            # at either, and no handler covers them.
+            if text != "try:" and not (text.startswith("with ") and before > last):
+                self.seen += 1
+                if self.seen == self.point:
+                    self.place = f"{frame.f_code.co_filename}:{last}"
+                    raise self.kind
+            return on_line
+
+        return on_line
+
+    def run(self, function):
+        """Returns what `function` raised, or None."""
+        sys.settrace(self)
+        try:
+            function()
+        except BaseException as error:
+            return error
+        finally:
+            sys.settrace(None)
+        return None
+
+
+def count_points(function):
+    counter = Fault(None, 0)
+    assert counter.run(function) is None
+    return counter.seen

@@ -1,0 +1,150 @@
+"""Wherever an exception lands on the calling thread, it is as it was, and the next call works."""
+
+import os
+import random
+import signal
+
+import numpy as np
+import pytest
+import threadpoolctl
+from support.faults import Fault, count_points
+
+import towercore as tc
+from towercore.nn._frames import current_frame
+
+# Python reports and drops an exception that lands in a finalizer.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+X = np.ones((8, 1, 3), np.float32)
+# By default a seeded sample of the lines is tried.
+MOST_POINTS = int(os.environ.get("TOWERCORE_TEST_FAULTS", 60))
+
+
+def pinned_stack():
+    devices = tc.list_devices()
+    cells = [tc.nn.GRUCell(f"gru{i}", 4) for i in range(2)]
+    return tc.nn.StackedCell(
+        "stack", [tc.nn.DeviceWrapper(None, c, devices[-i]) for i, c in enumerate(cells)]
+    )
+
+
+def scopes(strategy):
+    def run():
+        with tc.trace(), strategy.scope(), tc.device("/cpu:0"), tc.device("SIM:1"):
+            tc.nn.Linear("fit", 2)(X[0])
+        with tc.MirroredStrategy(1):
+            pass
+
+    return run
+
+
+def wrapped_cell(strategy):
+    cell = pinned_stack()
+    return lambda: cell((X[0], None))
+
+
+def pipeline(strategy):
+    rnn = tc.nn.RNN("rnn", pinned_stack())
+
+    def run():
+        (output, _), pullback = rnn.vjp(X)
+        pullback(output)
+
+    return run
+
+
+def collective(strategy):
+    def step():
+        context = tc.current_tower_context()
+        return context.all_reduce(context.merge_call(lambda _: 1))
+
+    def run():
+        assert strategy.for_each_tower(step).values == (2, 2)
+
+    return run
+
+
+def update(strategy):
+    model = tc.nn.Linear("fit", 1).build(X[0])
+    optimizer = tc.nn.SGD(model, 1.0)
+    bias = model.parameters()["fit/bias"]
+
+    def run():
+        assert bias.value[0] == strategy.step
+        with strategy.scope():
+            optimizer.apply({"fit/bias": -np.ones(1)})
+            strategy.for_each_tower(optimizer.apply, {"fit/bias": -np.ones(1)})
+
+    return run
+
+
+@pytest.fixture
+def thread_state():
+    blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+    def state():
+        return {
+            "cpus": os.sched_getaffinity(0),
+            "threads": tc.get_num_threads(),
+            "scopes": (tc.current_device(), tc.current_context(), current_frame.get()),
+            "traces": len(tc.tracing._active),
+            "allocator": np._core.multiarray.get_handler_name(),
+            "blas": [library.get_num_threads() for library in blas.lib_controllers],
+        }
+
+    return state
+
+
+WORKS = pytest.mark.parametrize("work", [scopes, wrapped_cell, pipeline, collective, update])
+
+
+@WORKS
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, MemoryError])
+@pytest.mark.timeout(100 if MOST_POINTS < 100 else 3000)
+def test_an_exception_at_any_line(work, kind, thread_state):
+    strategy = tc.MirroredStrategy(2)
+    run = work(strategy)
+    run(), run()
+    before, points = thread_state(), range(1, count_points(run) + 1)
+    num_raised = 0
+    for point in random.Random(0).sample(points, min(len(points), MOST_POINTS)):
+        fault = Fault(kind, point)
+        error = fault.run(run)
+        assert thread_state() == before, fault.place
+        assert error is None or type(error) is kind, fault.place
+        num_raised += error is not None
+        run()
+    strategy.close()
+    assert num_raised > min(len(points), MOST_POINTS) // 2
+
+
+@pytest.fixture
+def alarm():
+    """A function that has Ctrl-C's exception raised after some seconds."""
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    # Python drops an exception that lands in a finalizer, so the signal comes again in that case.
+    yield lambda seconds: signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 2 if seconds else 0)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    signal.signal(signal.SIGVTALRM, before)
+
+
+def interrupt(alarm, seconds, function):
+    alarm(seconds)
+    while True:
+        function()
+
+
+@WORKS
+@pytest.mark.timeout(100)
+def test_real_signals_at_random_moments(work, thread_state, alarm):
+    strategy = tc.MirroredStrategy(2)
+    run = work(strategy)
+    run()
+    before, rng = thread_state(), random.Random(0)
+    for _ in range(MOST_POINTS // 4):
+        with pytest.raises(KeyboardInterrupt):
+            interrupt(alarm, rng.uniform(1e-4, 5e-3), run)
+        alarm(0)
+        assert thread_state() == before
+        run()
+    strategy.close()
