@@ -340,3 +340,41 @@ def test_threads_share_a_cell_whose_weights_change():
             kernel.assign(values[turn % 2])
             assert run() == expected[turn % 2]
         assert all(other.result() <= set(expected) for other in others)
+
+
+def test_a_cell_that_was_once_called_alone_keeps_no_old_weights():
+    cell, x = nn.LSTMCell("c", 8), np.ones((2, 1, 8), np.float32)
+    rnn = nn.RNN("r", nn.StackedCell("s", [cell])).build(x)
+    cell(nn.RNNTuple(x[0], None))
+    kernel = cell.parameters()["c/kernel"]
+    old = weakref.ref(kernel.value)
+    kernel.assign(kernel.value + 1)
+    rnn(x)
+    assert old() is None
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+def test_a_method_that_is_patched_later_runs_in_every_call(on_class, monkeypatch):
+    class Mine(nn.GRUCell):
+        pass
+
+    cell, x, calls = Mine("c", 2), np.ones((2, 1, 3)), []
+    rnn = nn.RNN("r", nn.StackedCell("s", [cell]))
+    rnn(x), rnn(x)
+
+    def counted(*args):
+        calls.append(1)
+        return nn.GRUCell.create_cell_without_context(cell, *args[-2:])
+
+    monkeypatch.setattr(Mine if on_class else cell, "create_cell_without_context", counted)
+    rnn(x), rnn(x), rnn(x)
+    assert len(calls) == 3
+
+
+def test_a_rate_that_changes_in_place_takes_effect():
+    dropout, x = nn.DropoutWrapper("d", nn.GRUCell("c", 50)), np.ones((2, 1, 3))
+    rnn, dropout.output_rate = nn.RNN("r", dropout), np.array(0.0)
+    for _ in range(3):
+        assert rnn(x, nn.Mode.TRAINING).output.all()
+    dropout.output_rate[...] = 0.5
+    assert not rnn(x, nn.Mode.TRAINING).output.all()

@@ -1,10 +1,17 @@
 """A quick test of whether something that was made from some objects' attributes is still right."""
 
 cimport cython
+from cpython.method cimport PyMethod_Check
 
 
 cdef extern from "simd/loops.h":
     const void *tc_active
+
+
+cdef inline value_of(target, name):
+    """A method counts as its function."""
+    value = getattr(target, name)
+    return value.__func__ if PyMethod_Check(value) else value
 
 
 @cython.final
@@ -20,14 +27,14 @@ cdef class Stamp:
 
     def __cinit__(self, owner, watched):
         self.loops = tc_active
-        self.entries = [(None if each is owner else each, name, getattr(each, name))
+        self.entries = [(None if each is owner else each, name, value_of(each, name))
                         for each, names in watched for name in names]
 
     def holds(self, owner):
         """Whether each attribute is still the same object, or an equal number or string."""
         cdef tuple entry
         for entry in self.entries:
-            then, now = entry[2], getattr(owner if entry[0] is None else entry[0], entry[1])
+            then, now = entry[2], value_of(owner if entry[0] is None else entry[0], entry[1])
             if now is not then and not (isinstance(now, (int, float, str)) and now == then):
                 return False
         return self.loops == tc_active

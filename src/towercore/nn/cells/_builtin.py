@@ -19,8 +19,9 @@ from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import BoundCell
 from towercore.nn.cells._cell import RNNCell
 from towercore.nn.cells._fused import FusedCell
+from towercore.nn.cells._reuse import Watched
 from towercore.nn.cells._sweep import Shape
-from towercore.nn.cells._weights import Watched, WeightCache
+from towercore.nn.cells._weights import WeightCache
 
 _ZERO_AT_FIRST = ("bias", "recurrent_bias", "peepholes")
 

@@ -19,13 +19,14 @@ from towercore.nn._parameters import creation
 from towercore.nn._tuples import RNNTuple
 from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import BoundCell, SweepingCell
+from towercore.nn.cells._reuse import BoundCells, Watched
 from towercore.nn.cells._scoped import ScopedCell
 from towercore.nn.cells._stepwise import StepwiseCell, as_shape, zeros_of
 from towercore.nn.cells._sweep import STAY, Shape, new_tuple
-from towercore.nn.cells._weights import BoundCells, Watched
 
 # A cell keeps about this many bound forms at most, which is enough for a tower on every core.
 _MOST_BOUND = 1024
+_BINDING_METHODS = ("create_cell_without_context", "forward_without_context")
 
 
 class RNNCell(Layer):
@@ -52,14 +53,6 @@ class RNNCell(Layer):
     # The state's shapes, as of the last time that the cell was bound.
     _known_state: tuple[Any] | None = None
     _bound_cells: BoundCells | None = None
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        # A subclass that changes one of these may depend on more than its base watches.
-        author = next(base for base in cls.__mro__ if "_watch_binding" in vars(base))
-        for name in ("create_cell_without_context", "forward_without_context"):
-            if getattr(cls, name) is not getattr(author, name):
-                cls._watch_binding = RNNCell._watch_binding  # type: ignore[method-assign]
 
     def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
         """Get the parameters and return a `BoundCell`. `create_cell` runs this in the scope."""
@@ -99,9 +92,10 @@ class RNNCell(Layer):
 
     def forward(self, input: Any, mode: Mode = Mode.INFERENCE, **options: Any) -> Any:
         """One step: ``RNNTuple(output, state)`` from ``RNNTuple(input, state)``."""
-        # A cell that keeps its bound forms runs no user's code, so only a watcher needs its scope.
-        is_watched = tracing._active or has_device_function()
-        if self._bound_cells is None or is_watched or options or type(mode) is not Mode:
+        # A cell that keeps its bound forms runs no user's code, so its scope matters only to a
+        # trace or a device function.
+        needs_scope = tracing._active or has_device_function()
+        if self._bound_cells is None or needs_scope or options or type(mode) is not Mode:
             return super().forward(input, mode, **options)
         result = self._call(input, mode, False)[0]
         if self._checked is not creation.token:
@@ -141,6 +135,18 @@ class RNNCell(Layer):
         """The attributes that binding depends on, or None if the cell is bound for every call."""
         return None
 
+    def _watched(self) -> Watched | None:
+        """As `_watch_binding`, unless a user's own method may depend on more than that names."""
+        author: Any = next(base for base in type(self).__mro__ if "_watch_binding" in vars(base))
+        for name in _BINDING_METHODS:
+            method = getattr(getattr(self, name), "__func__", None)
+            if method is not getattr(author, name) or not method.__module__.startswith(
+                "towercore."
+            ):
+                return None
+        watched = self._watch_binding()
+        return watched and [(self, _BINDING_METHODS[:1]), *watched]
+
     def _with_bound(
         self,
         mode: Mode,
@@ -156,11 +162,13 @@ class RNNCell(Layer):
         """
         bound = self._bound_cells
         running, path, _ = current_frame.get()
+        # All else that binding reads. The path has the cell's name only if it is `running`, and a
+        # mode's id is quicker to hash than the mode.
         call = (id(mode), shape, dtype, is_step, running is self, path, current(), current_node())
         if has_device_function():  # It must be asked about each layer in each call.
             bound = None
         elif bound is None or not bound.stamp.holds(self) or len(bound.by_call) > _MOST_BOUND:
-            watched = self._watch_binding()
+            watched = self._watched()
             bound = self._bound_cells = (
                 None if watched is None else BoundCells(Stamp(self, watched))
             )
@@ -176,6 +184,8 @@ class RNNCell(Layer):
         self, mode: Mode, shape: Shape, dtype: np.dtype[Any] | None = None, is_step: bool = False
     ) -> SweepingCell:
         """Bind the cell. The layer's own call traces a step, and names its gradients."""
+        if (bound := self._bound_cells) is not None and not bound.stamp.holds(self):
+            self._bound_cells = None  # It may not be called alone again, to free the old weights.
         scope = self._scope(dtype)
         scope.label = None  # a trace shows the sweeps
         with scope:

@@ -16,8 +16,8 @@ from towercore.errors import DeviceError
 from towercore.nn._layer import Mode
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell
+from towercore.nn.cells._reuse import Watched
 from towercore.nn.cells._sweep import Shape, on_device
-from towercore.nn.cells._weights import Watched
 from towercore.nn.cells._wrappers import Wrapper
 
 

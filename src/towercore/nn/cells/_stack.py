@@ -11,8 +11,8 @@ from towercore.nn.cells import _inputs
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.cells._pipeline import Chain, Link
+from towercore.nn.cells._reuse import Watched
 from towercore.nn.cells._sweep import Course, ForwardSweep, Gradients, Shape, Sweep
-from towercore.nn.cells._weights import Watched
 
 
 class StackedCell(RNNCell):
@@ -48,7 +48,7 @@ class StackedCell(RNNCell):
     def _watch_binding(self) -> Watched | None:
         watched: Watched = [(self, ("name", "cells"))]
         for cell in self.cells:
-            if (inner := cell._watch_binding()) is None:
+            if (inner := cell._watched()) is None:
                 return None
             watched += inner
         return watched if type(self.cells) is tuple else None  # A list could change unseen.

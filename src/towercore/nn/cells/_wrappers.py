@@ -12,8 +12,8 @@ from towercore.distribute._context import current_strategy
 from towercore.nn._layer import Mode
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
+from towercore.nn.cells._reuse import Watched
 from towercore.nn.cells._sweep import Array, Course, ForwardSweep, Shape, Sweep
-from towercore.nn.cells._weights import Watched
 
 
 class Wrapper(RNNCell):
@@ -24,7 +24,7 @@ class Wrapper(RNNCell):
         self.cell = as_cell(cell, f"{self._label()}: cell")
 
     def _watch_with(self, *settings: str) -> Watched | None:
-        inner = self.cell._watch_binding()
+        inner = self.cell._watched()
         return inner and [(self, ("name", "cell", *settings)), *inner]
 
     def _home(self) -> AbstractContextManager[object]:
@@ -137,7 +137,10 @@ class DropoutWrapper(Wrapper):
         return _BoundDropout(self._label(), cell, rates)
 
     def _watch_binding(self) -> Watched | None:
-        return self._watch_with("input_rate", "output_rate", "state_rate")
+        rates = ("input_rate", "output_rate", "state_rate")
+        # An array that was assigned as a rate could change unseen.
+        are_numbers = all(isinstance(getattr(self, rate), (int, float)) for rate in rates)
+        return self._watch_with(*rates) if are_numbers else None
 
 
 def _draw(rng: "np.random.Generator", dtype: np.dtype[Any], rate: float, shape: Shape) -> Array:
