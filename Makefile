@@ -52,6 +52,7 @@ dist: $(VENV)/.tools
 	mv build/unrepaired/*.tar.gz dist/
 
 check-all: $(VENV)/.with-test dist
+	TOWERCORE_TEST_FAULTS=100000 $(BIN)/python -m pytest -k "any_line or real_signals"
 	.ci/portability
 	.ci/openmpi $(BIN)/python
 

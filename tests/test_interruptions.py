@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 import threadpoolctl
-from support.faults import Fault, count_points
+from support.faults import MOST_POINTS, Fault, count_points
 
 import towercore as tc
 from towercore.nn._frames import current_frame
@@ -16,8 +16,6 @@ from towercore.nn._frames import current_frame
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 X = np.ones((8, 1, 3), np.float32)
-# By default a seeded sample of the lines is tried.
-MOST_POINTS = int(os.environ.get("TOWERCORE_TEST_FAULTS", 60))
 
 
 def pinned_stack():
@@ -141,7 +139,7 @@ def test_real_signals_at_random_moments(work, thread_state, alarm):
     run = work(strategy)
     run()
     before, rng = thread_state(), random.Random(0)
-    for _ in range(MOST_POINTS // 4):
+    for _ in range(min(MOST_POINTS // 4, 500)):
         with pytest.raises(KeyboardInterrupt):
             interrupt(alarm, rng.uniform(1e-4, 5e-3), run)
         alarm(0)

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from support.faults import MOST_POINTS
 from support.ranks import launch
 
 PROGRAM = str(Path(__file__).with_name("run_checks.py"))
@@ -22,6 +23,15 @@ def test_every_check_passes_on_every_rank(num_ranks, parts, tmp_path):
     status, output = launch(num_ranks, PROGRAM, *parts.split(), cwd=tmp_path)
     assert status == 0, output
     assert all(f"rank {rank} passed" in output for rank in range(num_ranks)), output
+
+
+@pytest.mark.parametrize("kind", ["KeyboardInterrupt", "MemoryError"])
+@pytest.mark.slow
+@pytest.mark.timeout(1000)
+def test_an_exception_at_any_line_of_an_update_on_one_rank(kind, tmp_path):
+    program, most = str(Path(PROGRAM).with_name("run_faults.py")), str(MOST_POINTS)
+    _, output = launch(2, program, kind, most, cwd=tmp_path, seconds=100 + min(MOST_POINTS, 800))
+    assert all(f"rank {rank} passed" in output for rank in range(2)), output
 
 
 @pytest.mark.huge

@@ -7,6 +7,8 @@ import sys
 import towercore as tc
 
 PACKAGE = os.path.dirname(tc.__file__) + os.sep
+# By default a seeded sample of the lines is tried.
+MOST_POINTS = int(os.environ.get("TOWERCORE_TEST_FAULTS", 60))
 
 
 class Fault:

@@ -21,7 +21,7 @@ def _launcher():
     return [shutil.which("mpiexec", path=search) or pytest.fail("no mpiexec: pip install mpich")]
 
 
-def launch(num_ranks, *arguments, cwd=None):
+def launch(num_ranks, *arguments, cwd=None, seconds=TIME_LIMIT_SECONDS):
     """The job's status, and its output with its errors."""
     path = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(path), "OPENBLAS_NUM_THREADS": "1"}
@@ -32,7 +32,7 @@ def launch(num_ranks, *arguments, cwd=None):
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, cwd=cwd
         )
         try:
-            status = job.wait(TIME_LIMIT_SECONDS)
+            status = job.wait(seconds)
         except subprocess.TimeoutExpired:
             status = None
         finally:

@@ -39,6 +39,8 @@ _NOTHING_TO_COMPARE = contextlib.nullcontext()
 class DistributionStrategy:
     """The base of all strategies. By itself, it runs one tower on the calling thread.
 
+    A pickled or copied strategy goes on from its step and its random streams.
+
     Parameters
     ----------
     seed : int, optional

@@ -34,6 +34,7 @@ from towercore.distribute.ranks._transport import Bytes, Record
 from towercore.errors import (
     ContextError,
     InvalidArgumentError,
+    TowercoreError,
     TowerMismatchError,
     TowerTimeoutError,
 )
@@ -83,6 +84,9 @@ class Channel:
         self._call = "the first call"
         self._max_threads = 1
         self._is_in_run = False
+        self._reported = (
+            0  # the id of an exception that all ranks have had, until the next agreement
+        )
         self._outlines: list[Outline] = []
         self._ending: BaseException | None = None
 
@@ -141,7 +145,12 @@ class Channel:
         return _OnFailure(self._cut_short)
 
     def _cut_short(self, error: BaseException) -> None:
-        self.broken = self.broken or f"{self._call} was cut short by {type(error).__name__}"
+        if not self._is_shared(error):
+            self.broken = self.broken or f"{self._call} was cut short by {type(error).__name__}"
+
+    def _is_shared(self, error: BaseException) -> bool:
+        """Whether all ranks raise it: it was reported, or is a refusal of what all have seen."""
+        return id(error) == self._reported or isinstance(error, TowercoreError)
 
     def send(self, data: Bytes, peer: int, tag: int) -> Any:
         return self.comm.Isend([data, library().BYTE], peer, tag)
@@ -167,6 +176,7 @@ class Channel:
 
     def _check_in_step(self) -> None:
         if self._ending is not None:
+            self._reported = id(self._ending)
             raise self._ending
         if self.broken:
             raise ContextError(f"the ranks are out of step for good, because {self.broken}")
@@ -175,7 +185,7 @@ class Channel:
         self, state: int, call: str, digest: int, amount: float, batches: int = 0
     ) -> list[Record]:
         self._check_in_step()
-        self._call = call
+        self._call, self._reported = call, 0
         with self.transfer():
             request, table = self.post(state, _call_digest(call), digest, amount, batches)
             start = perf_counter()
@@ -202,7 +212,8 @@ class Channel:
         expected = (_READY, records[0].call)
         for record in records:
             if record[:2] != expected:
-                self._disagree(records, describe() if describe else [f"called {call}"])
+                with self.transfer():
+                    self._disagree(records, describe() if describe else [f"called {call}"])
         for rank, record in enumerate(records):
             if record.batches != records[0].batches:
                 phrases = [phrase for outline in outlines for phrase in outline.describe()]
@@ -210,14 +221,13 @@ class Channel:
         return records
 
     def commit(self, call: str, assignments: list[tuple[object, str, object]]) -> None:
-        self._check_in_step()
         # From the moment that the others may have this rank's record, they may have committed.
         with self.transfer():
             records = self._swap(_READY, call, 0, 0)
             if all(record[:2] == (_READY, records[0].call) for record in records):
                 set_attributes(assignments)
                 return
-        self._disagree(records, [f"called {call}"])
+            self._disagree(records, [f"called {call}"])
 
     def _disagree(self, records: list[Record], lines: list[str]) -> NoReturn:
         reports = self._reports(lines)
@@ -231,6 +241,7 @@ class Channel:
         raise error
 
     def _note_ending(self, records: list[Record], error: BaseException) -> None:
+        self._reported = id(error)
         if self._is_in_run and any(record.call != records[0].call for record in records):
             self._ending = error
 
@@ -252,6 +263,10 @@ class Channel:
                 self._reports(Failure.of(error))
                 self._note_ending(records, error)
 
+    def reporting(self) -> _OnFailure:
+        """Steps between agreements. The other ranks get what stops this one, in their next."""
+        return _OnFailure(lambda error: None if self._is_shared(error) else self.fail(error))
+
     def preparing(self, call: str) -> _OnFailure:
         return _OnFailure(lambda error: self.fail(error, call))
 
@@ -259,7 +274,8 @@ class Channel:
         """Every rank's value. This rank's is the same object."""
         with self.preparing(call):
             header, bodies = encode(value if self.size > 1 else None)
-        return self._circulate(self.agree(call, 0, header.size), value, header, bodies)
+        with self.transfer():
+            return self._circulate(self.agree(call, 0, header.size), value, header, bodies)
 
     def _circulate(
         self, records: list[Record], value: Any, header: Bytes, bodies: list[Bytes]

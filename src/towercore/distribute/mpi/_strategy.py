@@ -107,7 +107,7 @@ class MPIStrategy(ThreadedStrategy):
 
     def _run_towers(self, tower: Callable[[int], Any]) -> list[Any]:
         channel = self._channel
-        with channel.turn(self._timeout), channel.run():
+        with channel.turn(self._timeout), channel.run(), channel.reporting():
             if self._crew.closed:
                 raise ContextError("for_each_tower: the strategy is closed")
             if not self._crew.busy:  # which the base class refuses

@@ -61,6 +61,15 @@ class RankReduction:
         outs: list[Any] | None,
     ) -> list[Any]:
         """A tree for each of `placements`: `outs`, or else new ones there."""
+        with self._transport.transfer():
+            sparse, result = self._exchange(trees, weights, outs)
+        results = self._deliver(result, sparse, placements)
+        return results if outs is None else outs
+
+    def _exchange(
+        self, trees: list[Any], weights: Any, outs: list[Any] | None
+    ) -> tuple[dict[int, Any], Layout]:
+        """Leave the totals in the buckets. Returns the sparse ones, and the result's layout."""
         transport, op = self._transport, self._op
         call = f"all_reduce({literal_key(op)!r}{'' if weights is None else ', weight=...'})"
         with transport.preparing(call):
@@ -105,10 +114,8 @@ class RankReduction:
                 for out in self._outputs or ():
                     out.check_fit(result, "out{at}")
             transport.agree(call)
-        with transport.transfer():
-            exchange(transport, self._buckets.pairs, op, divisor if op == "mean" else 1, takes_part)
-        results = self._deliver(result, sparse, placements)
-        return results if outs is None else outs
+        exchange(transport, self._buckets.pairs, op, divisor if op == "mean" else 1, takes_part)
+        return sparse, result
 
     def _first_stage(self, trees: list[Any], weights: Any) -> Reduction:
         local = Reduction(

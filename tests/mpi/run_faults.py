@@ -1,0 +1,92 @@
+"""Raises an exception on rank 1 at one line of an update after another.
+
+Afterwards both ranks go on to the same weights, or else rank 1 has stopped for good, which in a
+real job ends the others. Each attempt has a communicator of its own, so this job can go on.
+"""
+
+import builtins
+import os
+import random
+import sys
+
+import numpy as np
+from job import RANK, WORLD
+from support.faults import Fault, count_points
+
+import towercore as tc
+
+KIND, MOST_POINTS = getattr(builtins, sys.argv[1]), int(sys.argv[2])
+GOAL = 3
+
+
+class Training:
+    def __init__(self):
+        self.comm = WORLD.Dup()
+        self.strategy = tc.mpi.MPIStrategy(self.comm, devices=1)
+        with self.strategy.scope():
+            self.model = tc.nn.Linear("fit", 1).build(np.ones((1, 1)))
+        self.optimizer = tc.nn.SGD(self.model, 1.0)
+        self.update()
+
+    def update(self):
+        self.strategy.for_each_tower(self.optimizer.apply, {"fit/bias": -np.ones(1)})
+
+    def state(self):
+        return self.strategy.step, float(self.model.parameters()["fit/bias"].value[0])
+
+    def go_on(self):
+        """Whether it reached the goal. A rank stops waiting once the other has given up."""
+        for _ in range(2 * GOAL):
+            if self.strategy.step < GOAL and not self.strategy._channel.broken:
+                try:
+                    self.update()
+                except (KIND, tc.TowercoreError):
+                    continue
+        return self.strategy.step == GOAL
+
+
+def watch_for_the_end(channel_module):
+    """Stands in for the abort of the job: rank 0's wait fails when rank 1 says that it stopped."""
+    completes = channel_module.completes
+
+    def unless_ended(requests, timeout):
+        while timeout is None and not WORLD.Iprobe(1 - RANK, tag=1):
+            if completes(requests, 0.01):
+                return True
+        if timeout is None:
+            raise tc.TowerTimeoutError("the job has ended")
+        return completes(requests, timeout)
+
+    channel_module.completes = unless_ended
+
+
+def attempt(point):
+    training, fault = Training(), Fault(KIND, point)
+    if RANK:
+        error = fault.run(training.update)
+        assert error is None or isinstance(error, KIND | tc.TowercoreError), (fault.place, error)
+    has_reached = training.go_on()
+    if RANK and not has_reached:
+        assert training.strategy._channel.broken, fault.place
+        WORLD.send(None, 0, tag=1)
+    states, reached, places = zip(
+        *WORLD.allgather((training.state(), has_reached, fault.place)), strict=True
+    )
+    if not RANK and not reached[1]:
+        WORLD.recv(source=1, tag=1)
+    assert all(step == bias for step, bias in states), (places, states)
+    assert reached[0] == reached[1], (places, states)
+    training.strategy.close()
+    if has_reached and not any(WORLD.allgather(training.strategy._channel.broken)):
+        training.comm.Free()
+    return has_reached
+
+
+watch_for_the_end(sys.modules[type(Training().strategy._channel).__module__])
+points = range(1, WORLD.bcast(count_points(Training().update), root=1) + 1)
+chosen = random.Random(0).sample(points, min(len(points), MOST_POINTS))
+went_on = sum(map(attempt, chosen))
+WORLD.Barrier()
+print(f"rank {RANK} passed {len(chosen)} points, and went on after {went_on}", flush=True)
+WORLD.Barrier()
+os._exit(0)  # Leaving in the usual way would abort the job, for the communicators that stopped.
