@@ -30,11 +30,6 @@ def strategy():
         yield own
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "run.safetensors"
-
-
 def train(towers, seed, steps, load=None, save=None, dropout=0.3):
     with tc.MirroredStrategy(towers, seed=seed) as strategy:
         cell = nn.DropoutWrapper(None, nn.LSTMCell("lstm", 4), output_rate=dropout)

@@ -1,5 +1,6 @@
 import pickle
 import tracemalloc
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -44,9 +45,10 @@ def gradient_steps(dtype=np.float64):
 @pytest.mark.usefixtures("every_path")
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_against_the_formulas(kind, dtype):
+@pytest.mark.parametrize("decay", [0, 0.3])
+def test_against_the_formulas(kind, dtype, decay):
     model = bag(dtype)
-    optimizer = OPTIMIZERS[kind](model, clip_norm=2.0)
+    optimizer = OPTIMIZERS[kind](model, clip_norm=2.0, weight_decay=decay)
     w = {name: value.astype(float) for name, value in values(model).items()}
     m, v, t = (dict.fromkeys(w, 0) for _ in range(3))
     for step, grads in enumerate(gradient_steps()):
@@ -55,6 +57,10 @@ def test_against_the_formulas(kind, dtype):
         assert optimizer.apply(grads) == pytest.approx(norm)
         for name, g in grads.items():
             g, t[name] = g * min(1, 2 / (norm + 1e-6)), t[name] + 1
+            if kind == "adam":
+                w[name] = w[name] * (1 - rate * decay)
+            else:
+                g = g + decay * w[name]
             m[name] = (kind != "sgd") * 0.8 * m[name] + g
             v[name] = 0.9 * v[name] + 0.1 * g**2
             move = m[name]
@@ -68,16 +74,17 @@ def test_against_the_formulas(kind, dtype):
 
 @pytest.mark.peer
 @pytest.mark.parametrize("kind", OPTIMIZERS)
-def test_against_pytorch(kind):
+@pytest.mark.parametrize("decay", [0, 0.3])
+def test_against_pytorch(kind, decay):
     import torch
 
     model = bag()
-    ours = OPTIMIZERS[kind](model, clip_norm=2.0)
+    ours = OPTIMIZERS[kind](model, clip_norm=2.0, weight_decay=decay)
     tensors = {name: torch.tensor(w, requires_grad=True) for name, w in values(model).items()}
     if kind == "adam":
-        theirs = torch.optim.Adam(tensors.values(), 0.1, (0.8, 0.9), 1e-3)
+        theirs = torch.optim.AdamW(tensors.values(), 0.1, (0.8, 0.9), 1e-3, decay)
     else:
-        theirs = torch.optim.SGD(tensors.values(), 0.1, momentum=ours.momentum)
+        theirs = torch.optim.SGD(tensors.values(), 0.1, momentum=ours.momentum, weight_decay=decay)
     for grads in gradient_steps():
         for name, tensor in tensors.items():
             tensor.grad = torch.tensor(grads[name]) if name in grads else None
@@ -160,6 +167,78 @@ def test_a_pickled_optimizer_continues_alike():
     np.testing.assert_equal(values(twin.model), values(optimizer.model))
 
 
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+@pytest.mark.parametrize("towers", [1, 3])
+def test_a_skipped_step_changes_nothing(kind, bad, towers):
+    def train(steps):
+        with tc.MirroredStrategy(towers) as strategy:
+            optimizer = OPTIMIZERS[kind](bag(), skip_nonfinite=True, weight_decay=0.1)
+            for last in steps:
+                grads = [
+                    {"b": np.array(b), "c": np.ones(40)} for b in [1.0] * (towers - 1) + [last]
+                ]
+                norms = strategy.for_each_tower(optimizer.apply, tc.PerDevice(grads)).values
+                assert list(np.isfinite(norms)) == [np.isfinite(last)] * towers
+            versions = [variable.version for variable in optimizer.model.parameters().values()]
+            return strategy.step, versions, values(optimizer.model)
+
+    np.testing.assert_equal(train([bad, 2.0, bad, 3.0]), train([2.0, 3.0]))
+
+
+@pytest.mark.parametrize("kind", ["sgd", "momentum"])
+def test_by_default_an_infinite_gradient_is_applied_and_nothing_decays(kind):
+    model = bag()
+    optimizer = OPTIMIZERS[kind](model)
+    assert optimizer.apply({"b": np.inf}) == np.inf
+    optimizer.apply({"b": 1.0})
+    assert values(model)["b"] == -np.inf
+
+
+def test_a_subclass_may_use_the_names_of_the_options():
+    class Own(nn.SGD):
+        def __init__(self, model):
+            self.weight_decay = "mine"
+            super().__init__(model, 1.0)
+            self.skip_nonfinite = True
+
+    model = bag(initializer=lambda shape, *_: np.ones(shape))
+    optimizer = Own(model)
+    optimizer.apply({"b": 0.0, "c": np.full(40, np.inf)})
+    assert (optimizer.weight_decay, values(model)["b"], values(model)["c"][0]) == (
+        "mine",
+        1,
+        -np.inf,
+    )
+    usual = nn.Adam(model, weight_decay=0.5)
+    assert (usual.weight_decay, usual.skip_nonfinite) == (0.5, False)
+
+
+def test_a_parameter_in_fortran_order():
+    start = np.asfortranarray(np.arange(6.0).reshape(2, 3))
+    model = nn.Layer(None)
+    model.get_parameter("w", float, (2, 3), lambda *_: start)
+    nn.SGD(model, 0.5).apply({"w": start})
+    np.testing.assert_equal(values(model)["w"], start / 2)
+
+
+@pytest.mark.parametrize("length", [10, 100_000])
+def test_an_idle_parameter_or_a_kept_value_holds_no_other_weights(length):
+    def owner(array):
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        return array
+
+    model = bag()
+    model.get_parameter("large", float, (length,))
+    optimizer, variables = nn.Adam(model), model.parameters()
+    optimizer.apply({"b": 1.0, "c": np.ones(40), "large": np.ones(length)})
+    kept, large = variables["c"].value, weakref.ref(owner(variables["large"].value))
+    optimizer.apply({"c": np.ones(40), "large": np.ones(length)})
+    assert large() is None
+    assert owner(kept).base is owner(variables["b"].value).base is None
+
+
 def test_a_steady_step_takes_its_large_arrays_from_the_pool():
     model, x = nn.Linear("a", 512), np.ones((512, 512), np.float32)
     optimizer = nn.Adam(model)
@@ -210,6 +289,8 @@ def test_a_refused_step_changes_nothing(strategy, grads, message):
         {"beta2": -0.1},
         {"epsilon": np.inf},
         {"clip_norm": 0},
+        {"weight_decay": -0.1},
+        {"skip_nonfinite": "yes"},
     ],
 )
 def test_bad_options(options):

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.sparse import IndexedSlices
 from towercore._kernels.arrays.trees import is_record
-from towercore.checkpoint._file import storable
 from towercore.distribute._records import field_names, new_record, stand_in
 from towercore.errors import InvalidArgumentError
 
@@ -45,7 +44,7 @@ def encode(node: Any, tensors: dict[str, NDArray[Any]], label: str = "extra") ->
         items = [encode(getattr(node, name), tensors, f"{label}.{name}") for name in fields]
         origin = [type(node).__module__, type(node).__qualname__, fields]
         return {"kind": "dataclass", "type": origin, "items": items}
-    tensors[label] = storable(as_array(node, label), label)
+    tensors[label] = as_array(node, label)
     return {"kind": "scalar" if isinstance(node, np.generic) else "array", "tensor": label}
 
 

@@ -1,19 +1,26 @@
-"""The file: safetensors, with a manifest and checksums in its metadata, replaced atomically."""
+"""The file: safetensors, with a manifest and checksums in its metadata.
+
+The safetensors package reads it. That package cannot write it, since it needs the checksums before
+the data, and every tensor contiguous, and it ends the process if memory runs out.
+"""
 
 import contextlib
-import errno
-import os
+import json
+import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from towercore.checkpoint import _dtypes
+from towercore.checkpoint._replacement import replace
 from towercore.errors import InvalidArgumentError
 
 FORMAT = "towercore"
 VERSION = "1"
-_MAX_HEADER_BYTES = 100_000_000  # safetensors reads no more, and not every version refuses to write
+_MAX_HEADER_BYTES = 100_000_000  # safetensors reads no more
+_PIECE_BYTES = 256 << 10  # stays in the cache from its copy to its checksum and its write
 
 
 def require_safetensors() -> Any:
@@ -27,109 +34,82 @@ def require_safetensors() -> Any:
 
 
 def _checksum(data: Any) -> str:
-    import zlib
-
     return f"{zlib.crc32(data):08x}"
 
 
-def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
-    return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
-
-
-def _is_plain(dtype: np.dtype[Any]) -> bool:
-    """Whether every version of safetensors takes it. Other dtypes are stored as bytes."""
-    return dtype.char in "?bBhHiIlLqQefd"
-
-
-def _name_dtype(dtype: np.dtype[Any]) -> str:
-    if dtype.type.__module__ == "ml_dtypes":
-        return f"ml_dtypes.{dtype.name}"
-    return repr(np.lib.format.dtype_to_descr(dtype)) if dtype.names else dtype.str
-
-
-def _parse_dtype(name: str) -> np.dtype[Any]:
-    import ast
-
-    dtype: np.dtype[Any]
-    if name.startswith("ml_dtypes."):
-        import ml_dtypes
-
-        dtype = np.dtype(vars(ml_dtypes)[name.removeprefix("ml_dtypes.")])
-    elif name.startswith("["):
-        dtype = np.lib.format.descr_to_dtype(ast.literal_eval(name))
-    else:
-        dtype = np.dtype(name)
-    if dtype.hasobject:
-        raise ValueError(f"the dtype {name} holds objects")
-    return dtype
-
-
-def storable(array: NDArray[Any], name: str) -> NDArray[Any]:
-    """`array` in C order, since safetensors ignores strides, and in little-endian byte order."""
-    dtype = array.dtype
-    if dtype.byteorder == ">" or (dtype.byteorder == "=" and not np.little_endian):
-        dtype = dtype.newbyteorder("<")
-    if not _is_plain(dtype) and (not dtype.itemsize or _parse_dtype(_name_dtype(dtype)) != dtype):
-        raise InvalidArgumentError(f"{name}: the dtype {dtype} cannot be stored")
-    return np.asarray(array, dtype, order="C")
-
-
 def write(path: str, tensors: Mapping[str, NDArray[Any]], contents: dict[str, Any]) -> None:
-    """Store `storable` tensors, and `contents` as JSON."""
-    import json
+    """Store the tensors, and `contents` as JSON."""
+    dtypes: dict[np.dtype[Any], dict[str, Any]] = {}
+    entries: dict[str, dict[str, Any]] = {}
+    for name, array in tensors.items():
+        if array.dtype not in dtypes:
+            dtypes[array.dtype] = _dtypes.entry_for(array.dtype, name)
+        entries[name] = {**dtypes[array.dtype], "shape": array.shape, "crc32": _checksum(b"")}
+    index = _index(tensors)
+    manifest = {**contents, "tensors": entries}
+    # A checksum always has eight digits, so the header's length is known before they are.
+    data_start = len(_header(index, manifest))
 
-    entries = {
-        name: {"dtype": _name_dtype(a.dtype), "shape": a.shape, "crc32": _checksum(_bytes_of(a))}
-        for name, a in tensors.items()
+    def fill(file: BinaryIO) -> None:
+        file.seek(data_start)
+        for name in index:
+            checksum = 0
+            for piece in _pieces(tensors[name]):
+                checksum = zlib.crc32(piece, checksum)
+                file.write(piece)
+            entries[name]["crc32"] = f"{checksum:08x}"
+        file.seek(0)
+        file.write(_header(index, manifest))
+
+    replace(path, fill)
+
+
+def _index(tensors: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+    """The list of tensors that safetensors reads. The widest come first, so all are aligned."""
+    codes = {name: _dtypes.safetensors_code(array.dtype) for name, array in tensors.items()}
+    index, offset = {}, 0
+    for name in sorted(tensors, key=lambda name: -tensors[name].itemsize if codes[name] else -1):
+        array = tensors[name]
+        index[name] = {
+            "dtype": codes[name] or "U8",
+            "shape": array.shape if codes[name] else [array.nbytes],
+            "data_offsets": [offset, offset + array.nbytes],
+        }
+        offset += array.nbytes
+    return index
+
+
+def _header(index: dict[str, Any], manifest: dict[str, Any]) -> bytes:
+    text = json.dumps(manifest)
+    metadata = {
+        "format": FORMAT,
+        "version": VERSION,
+        "manifest": text,
+        "crc32": _checksum(text.encode()),
     }
-    manifest = json.dumps({**contents, "tensors": entries})
-    # The header has the manifest as a string, and a shorter list of the tensors of its own.
-    if len(json.dumps(manifest)) + 2 * len(json.dumps(entries)) + 1000 > _MAX_HEADER_BYTES:
+    header = json.dumps({"__metadata__": metadata, **index}, ensure_ascii=False).encode()
+    header += b" " * (-len(header) % 8)
+    if len(header) > _MAX_HEADER_BYTES:
         raise InvalidArgumentError(
             f"the manifest may take {_MAX_HEADER_BYTES:,} bytes: "
             "give the long lists, strings and bytes of extra as arrays"
         )
-    data = require_safetensors().numpy.save(
-        {name: a if _is_plain(a.dtype) else _bytes_of(a) for name, a in tensors.items()},
-        metadata={
-            "format": FORMAT,
-            "version": VERSION,
-            "manifest": manifest,
-            "crc32": _checksum(manifest.encode()),
-        },
-    )
-    _replace(os.path.realpath(path), data)
+    return len(header).to_bytes(8, "little") + header
 
 
-def _replace(path: str, data: bytes) -> None:
-    """At every moment, a power cut included, `path` is the whole old file or the whole new one."""
-    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
-        raise InvalidArgumentError(f"{path}: expected a regular file, got a device, pipe or socket")
-    folder, name = os.path.split(path)
-    temporary = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            with contextlib.suppress(OSError):  # there is no old file, or no permissions to keep
-                os.chmod(temporary, os.stat(path).st_mode & 0o777)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except BaseException as error:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        if isinstance(error, OSError) and error.errno:
-            raise OSError(error.errno, error.strerror, path) from None
-        raise
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:  # some network file systems cannot sync a folder
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-                raise
-        finally:
-            os.close(descriptor)
+def _pieces(array: NDArray[Any]) -> Iterator[bytes]:
+    """The stored bytes, in C order.
+
+    Each piece is a copy, so it matches its checksum even if another thread writes to the array.
+    """
+    if array.nbytes <= _PIECE_BYTES or array.size == 1:
+        yield array.astype(_dtypes.little_endian(array.dtype), order="C", copy=False).tobytes()
+    elif len(array) == 1:
+        yield from _pieces(array[0])
+    else:
+        rows = max(1, _PIECE_BYTES * len(array) // array.nbytes)
+        for start in range(0, len(array), rows):
+            yield from _pieces(array[start : start + rows])
 
 
 @contextlib.contextmanager
@@ -144,10 +124,11 @@ def reading(path: str) -> Iterator[None]:
         raise InvalidArgumentError(f"{path}: damaged, or not a checkpoint ({error!r})") from error
 
 
-def read(path: str) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
-    """What `write` was given, with every checksum verified. Call it within `reading`."""
-    import json
+def read(path: str, prefix: str = "") -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
+    """The tensors whose names start with `prefix`, and the contents, with checksums verified.
 
+    Call it within `reading`.
+    """
     open(path, "rb").close()  # for the usual OSError, which safetensors does not always give
     with require_safetensors().safe_open(path, framework="numpy") as file:
         metadata = file.metadata() or {}
@@ -162,23 +143,26 @@ def read(path: str) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
             raise InvalidArgumentError("the manifest is damaged: its checksum does not match")
         contents = json.loads(metadata["manifest"])
         present, tensors = set(file.keys()), {}
-        for name, entry in contents.pop("tensors").items():
+        entries = contents.pop("tensors")
+        for name, entry in entries.items():
             if name not in present:
                 raise InvalidArgumentError(f"the tensor {name!r} is missing")
-            tensors[name] = _verified(name, file.get_tensor(name), entry)
-        if unlisted := present - tensors.keys():
+            if name.startswith(prefix):
+                tensors[name] = _verified(name, file.get_tensor(name), entry)
+        if unlisted := present - entries.keys():
             raise InvalidArgumentError(f"the tensor {min(unlisted)!r} is not in the manifest")
     return tensors, contents
 
 
 def _verified(name: str, stored: NDArray[Any], entry: dict[str, Any]) -> NDArray[Any]:
-    dtype, shape = _parse_dtype(entry["dtype"]), tuple(entry["shape"])
-    if _is_plain(dtype) and (stored.shape != shape or stored.dtype != dtype):
+    dtype, shape = _dtypes.stored_dtype(entry), tuple(entry["shape"])
+    if _dtypes.safetensors_code(dtype) and (stored.shape != shape or stored.dtype != dtype):
         raise InvalidArgumentError(
             f"the tensor {name!r} is damaged: expected shape {shape} and dtype {dtype}, "
             f"got {stored.shape} and {stored.dtype}"
         )
-    if _checksum(_bytes_of(stored)) != entry["crc32"]:
+    data = stored.reshape(-1).view(np.uint8)
+    if _checksum(data) != entry["crc32"]:
         raise InvalidArgumentError(f"the tensor {name!r} is damaged: its checksum does not match")
     # A copy, so that nothing handed out can depend on the file's mapping.
-    return np.frombuffer(_bytes_of(stored).copy(), dtype).reshape(shape)
+    return _dtypes.restored(data.copy(), entry).reshape(shape)

@@ -1,6 +1,7 @@
 """What a checkpoint holds, and how it is put back."""
 
 import os
+import threading
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from towercore import _checks
 from towercore._kernels.arrays.sparse import working_dtype
 from towercore._kernels.arrays.trees import flatten
 from towercore._kernels.runtime.sync import set_attributes
-from towercore.checkpoint import _extra, _file
+from towercore.checkpoint import _extra, _file, _snapshot
 from towercore.distribute._context import current_context, current_strategy, current_tower_context
 from towercore.distribute._variables import Variable
 from towercore.errors import ContextError, InvalidArgumentError
@@ -23,23 +24,30 @@ from towercore.nn._optimizers import Assignment, Optimizer
 
 def save(
     path: str | os.PathLike[str],
-    model: Layer,
+    model: Layer | None,
     optimizer: Optimizer | None = None,
     extra: Any = None,
 ) -> None:
     """Write the model, the optimizer, and the current strategy's step and random streams.
 
-    The file is replaced atomically and durably: if the process is killed or the disk is full, the
+    The file holds one whole step, even if another thread or a signal handler saves it while towers
+    run. It is replaced atomically and durably: if the process is killed or the disk is full, the
     previous one stays whole. Under MPI every rank calls this, and one writes.
 
     Parameters
     ----------
     path : str or path
-    model : Layer
+    model : Layer or None
+        With None, and no optimizer, the checkpoint is of `extra` alone.
     optimizer : SGD, Adam or None
     extra : tree, optional
         Arrays, numbers and strings of your own, such as carried state, which `load` returns.
         A dataclass comes back as its own class if that class's module has been imported.
+
+    Raises
+    ------
+    OSError
+        If the file could not be written. The previous one is then still in place.
 
     Examples
     --------
@@ -50,14 +58,11 @@ def save(
     ...     tc.checkpoint.load(f"{folder}/run.safetensors", model)
     {'epoch': 3}
     """
-    name, variables = _checked("save", path, model, optimizer)
+    # Signal handlers run on the main thread, and so inside any tower that runs there.
+    if threading.current_thread() is not threading.main_thread():
+        _refuse_in_tower("save")
+    name, _ = _checked("save", path, model, optimizer)
     strategy = current_strategy()
-    arrays = {f"model/{key}": variable.value for key, variable in variables.items()}
-    contents: dict[str, Any] = {
-        "step": strategy.step,
-        "random": strategy._random_state(),
-        "optimizer": None,
-    }
     if optimizer is not None:
         elsewhere = optimizer._strategy_identity not in (None, strategy._identity)
         if elsewhere and current_context() is None:
@@ -66,22 +71,15 @@ def save(
                 "optimizer ran on; save inside `with strategy.scope():`",
                 stacklevel=2,
             )
-        slots = optimizer._slots()
-        contents["optimizer"] = {
-            "moments": optimizer._moment_names,
-            "learning_rate": optimizer.learning_rate,
-            "updates": {key: slot.updates for key, slot in slots.items()},
-        }
-        for key, slot in slots.items():
-            for moment, array in zip(optimizer._moment_names, slot.moments, strict=True):
-                arrays[f"optimizer/{moment}/{key}"] = array
-    tensors = {key: _file.storable(array, key) for key, array in arrays.items()}
+    tensors, contents = _snapshot.take(strategy, model, optimizer)
     flatten(extra)  # refuses a tree that contains itself
     contents["extra"] = _extra.encode(extra, tensors)
     strategy._write_once(lambda: _file.write(name, tensors, contents))
 
 
-def load(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None = None) -> Any:
+def load(
+    path: str | os.PathLike[str], model: Layer | None, optimizer: Optimizer | None = None
+) -> Any:
     """Restore what `save` wrote, on any number of towers, and return its `extra`.
 
     Loading runs no code from the file, and checks everything before it changes anything.
@@ -89,8 +87,9 @@ def load(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None
     Parameters
     ----------
     path : str or path
-    model : Layer
-        Built, with the same paths, shapes and dtypes as the one that was saved.
+    model : Layer or None
+        Built, with the same paths, shapes and dtypes as the one that was saved. With None, only
+        `extra` is read, and nothing changes.
     optimizer : SGD, Adam or None
         Gets its moments and its learning rate back. With None they are left in the file.
 
@@ -109,33 +108,92 @@ def load(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None
     >>> optimizer.learning_rate
     0.5
     """
+    _refuse_in_tower("load")
     name, variables = _checked("load", path, model, optimizer)
+    assignments: list[Assignment] = []
     with _file.reading(name):
-        tensors, contents = _file.read(name)
-        assignments = _restore_model(variables, tensors)
+        tensors, contents = _file.read(name, "extra" if model is None else "")
+        if model is not None:
+            assignments += _restore_model(variables, tensors)
+            assignments += current_strategy()._restore(contents["step"], contents["random"])
         if optimizer is not None:
             assignments += _restore_optimizer(optimizer, contents["optimizer"], tensors)
             assignments += optimizer._join_strategy(0 if current_context() else contents["step"])
-        assignments += current_strategy()._restore(contents["step"], contents["random"])
         extra = _extra.decode(contents["extra"], tensors)
     set_attributes(assignments)
     return extra
 
 
-def _checked(
-    verb: str, path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None
-) -> tuple[str, dict[str, Variable]]:
+def load_weights(
+    path: str | os.PathLike[str], model: Layer, *, strict: bool = True
+) -> tuple[list[str], list[str]]:
+    """Restore only a checkpoint's parameters, and leave the strategy and any optimizer as they are.
+
+    Parameters
+    ----------
+    path : str or path
+    model : Layer
+        It must be built.
+    strict : bool
+        If false, a parameter that is absent, or has another shape or dtype, is skipped and not
+        refused.
+
+    Returns
+    -------
+    missing, unexpected : list of str
+        The paths of the model's parameters that were not loaded, and of the file's that were not
+        used. One with another shape or dtype is in both.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> saved = tc.nn.Linear("fit", 2, use_bias=False).build(np.ones((1, 3)))
+    >>> model = tc.nn.Linear("fit", 2).build(np.ones((1, 3)))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     tc.checkpoint.save(f"{folder}/run.safetensors", saved)
+    ...     tc.checkpoint.load_weights(f"{folder}/run.safetensors", model, strict=False)
+    (['fit/bias'], [])
+    """
+    _refuse_in_tower("load_weights")
+    strict = _checks.flag(strict, "strict")
+    if model is None:
+        raise InvalidArgumentError("model must be a Layer, got None")
+    name, variables = _checked("load", path, model, None)
+    with _file.reading(name):
+        tensors, _ = _file.read(name, "model/")
+        saved = {key.removeprefix("model/"): array for key, array in tensors.items()}
+        chosen = {
+            key: v
+            for key, v in variables.items()
+            if strict or (key in saved and _fits(saved[key], v.shape, v.dtype))
+        }
+        used = tensors if strict else {f"model/{key}": saved[key] for key in chosen}
+        assignments = _restore_model(chosen, used)
+    missing = [key for key in variables if key not in chosen]
+    unexpected = [key for key in saved if key not in chosen]
+    set_attributes(assignments)
+    return missing, unexpected
+
+
+def _refuse_in_tower(name: str) -> None:
     if current_tower_context() is not None:
-        raise ContextError(f"checkpoint.{verb} must be called outside for_each_tower")
+        raise ContextError(f"checkpoint.{name} must be called outside for_each_tower")
+
+
+def _checked(
+    verb: str, path: str | os.PathLike[str], model: Layer | None, optimizer: Optimizer | None
+) -> tuple[str, dict[str, Variable]]:
     name = _checks.file_name(path, "path")
-    if not isinstance(model, Layer):
+    if not isinstance(model, Layer | None):
         raise InvalidArgumentError(f"model must be a Layer, got {type(model).__name__}")
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise InvalidArgumentError(
             f"optimizer must be an SGD, an Adam or None, got {type(optimizer).__name__}"
         )
-    variables = model.parameters()
-    if not variables:
+    if model is None and optimizer is not None:
+        raise InvalidArgumentError(f"cannot {verb} an optimizer without its model")
+    variables = {} if model is None else model.parameters()
+    if model is not None and not variables:
         raise InvalidArgumentError(
             f"cannot {verb} an unbuilt model, which has no parameters: "
             "call model.build(example) first"
@@ -144,13 +202,17 @@ def _checked(
     return name, variables
 
 
+def _fits(array: NDArray[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+    return array.shape == shape and np.can_cast(array.dtype, dtype, "equiv")
+
+
 def _fitting(
     tensors: Mapping[str, NDArray[Any]], name: str, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> NDArray[Any]:
     if name not in tensors:
         raise InvalidArgumentError(f"the tensor {name!r} is missing")
     array = tensors[name]
-    if array.shape != shape or not np.can_cast(array.dtype, dtype, "equiv"):
+    if not _fits(array, shape, dtype):
         raise InvalidArgumentError(
             f"the tensor {name!r}: expected shape {shape} and dtype {dtype}, "
             f"got {array.shape} and {array.dtype}"

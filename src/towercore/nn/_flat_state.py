@@ -1,10 +1,7 @@
 """An optimizer's state, packed so that one kernel call updates all parameters of a dtype."""
 
-import itertools
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from operator import itemgetter
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,16 +31,21 @@ def plan_for(variables: dict[str, Variable], dtype: np.dtype[Any]) -> PackInform
     return plan_of([zeros_like(variable, dtype) for variable in variables.values()])
 
 
-class FlatState(NamedTuple):
-    """The state of the parameters that are updated in one dtype. No buffer is ever rewritten."""
-
+class _Fields(NamedTuple):
     variables: dict[str, Variable]
-    info: PackInformation  # of each buffer
+    info: PackInformation  # of each moment's buffer
     updates: list[int]
     moments: list[NDArray[Any]]
-    # The variables' values, for as long as their versions are these.
-    weights: NDArray[Any] | None = None
-    versions: list[int] | None = None
+
+
+class FlatState(_Fields):
+    """The state of the parameters that are updated in one dtype. No buffer is ever rewritten."""
+
+    __slots__ = ()
+
+    def __new__(cls, *fields: Any) -> Self:
+        """Pickles of release 0.1.0 have further fields, which are dropped."""
+        return super().__new__(cls, *fields[: len(cls._fields)])
 
     @classmethod
     def of(
@@ -65,28 +67,9 @@ class FlatState(NamedTuple):
             [flatten([slot.moments[i] for slot in own], dtype) for i in range(num_moments)],
         )
 
-    def views(self, buffer: NDArray[Any]) -> list[NDArray[Any]]:
-        views: list[NDArray[Any]] = unpack_tree(buffer, self.info, None)
-        return views
-
     def slots(self) -> dict[str, Slot]:
-        views = [self.views(moment) for moment in self.moments]
+        views = [unpack_tree(moment, self.info, None) for moment in self.moments]
         return {
             path: Slot(self.updates[i], [moment[i] for moment in views])
             for i, path in enumerate(self.variables)
         }
-
-    def current_weights(self, dtype: np.dtype[Any]) -> NDArray[Any]:
-        variables = self.variables.values()
-        if self.weights is not None and self.versions == [v.version for v in variables]:
-            return self.weights
-        return flatten([variable.value for variable in variables], dtype)
-
-    def runs(self, keys: Sequence[int]) -> Iterator[tuple[int, slice]]:
-        """The spans of neighbouring parameters that have the same key."""
-        start = 0
-        pairs = zip(keys, self.variables.values(), strict=True)
-        for key, members in itertools.groupby(pairs, itemgetter(0)):
-            stop = start + sum(math.prod(variable.shape) for _, variable in members)
-            yield key, slice(start, stop)
-            start = stop

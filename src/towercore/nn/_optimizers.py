@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from towercore.nn._layer import Layer
 from towercore.nn._parameters import Parameter
 
 Assignment = tuple[object, str, object]
+States = dict[np.dtype[Any], FlatState]
 
 # The dtype that a parameter is updated in, by the name of its own. Other dtypes are not trained.
 _UPDATED_IN: dict[str, np.dtype[Any]] = {
@@ -55,22 +57,30 @@ class Optimizer:
     """
 
     _moment_names: tuple[str, ...] = ()
+    _weight_decay = 0.0
+    _skip_nonfinite = False
     # The identity of the strategy whose step and random streams go with this state.
     _strategy_identity: bytes | None = None
     # The step of a checkpoint that was loaded outside any scope, until the next update.
     _unscoped_step = 0
 
-    def __init__(self, model: Layer, learning_rate: float, clip_norm: float | None) -> None:
+    def __init__(
+        self,
+        model: Layer,
+        learning_rate: float,
+        clip_norm: float | None,
+        *,
+        weight_decay: float = 0.0,
+        skip_nonfinite: bool = False,
+    ) -> None:
         if not isinstance(model, Layer):
             raise InvalidArgumentError(f"model must be a Layer, got {type(model).__name__}")
         self.model = model
         self.learning_rate = learning_rate
         self.clip_norm = clip_norm
-        self._states: dict[np.dtype[Any], FlatState] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        states = {dtype: state._replace(weights=None) for dtype, state in self._states.items()}
-        return {**vars(self), "_states": states}
+        self._weight_decay = _checks.rate(weight_decay, "weight_decay")
+        self._skip_nonfinite = _checks.flag(skip_nonfinite, "skip_nonfinite")
+        self._states: States = {}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -96,6 +106,17 @@ class Optimizer:
     def clip_norm(self, value: float | None) -> None:
         self._clip_norm = None if value is None else _checks.rate(value, "clip_norm", positive=True)
 
+    # Unlike properties, these leave a subclass free to keep something of its own under the name.
+    @cached_property
+    def weight_decay(self) -> float:
+        """As given to the constructor. Assigning to it does not change the updates."""
+        return self._weight_decay
+
+    @cached_property
+    def skip_nonfinite(self) -> bool:
+        """As given to the constructor. Assigning to it does not change the updates."""
+        return self._skip_nonfinite
+
     def apply(
         self, grads: Mapping[str, Any], *, weight: float | None = None, reduced: bool = False
     ) -> float:
@@ -116,7 +137,8 @@ class Optimizer:
         Returns
         -------
         float
-            The gradient's L2 norm, with the regularizers' part and before clipping.
+            The gradient's L2 norm, with the regularizers' part and before clipping. With
+            `skip_nonfinite`, a norm that is not finite means that nothing was changed.
         """
         if not isinstance(grads, Mapping):
             raise InvalidArgumentError(
@@ -138,12 +160,12 @@ class Optimizer:
         norm: float = strategy._apply_update(self, dict(grads), weight, reduced, self._update)
         return norm
 
-    def _coefficients(self, updates: int) -> dict[str, float]:
-        """The kernel's arguments for a parameter's update number `updates`, counted from 1."""
+    def _rule(self, updates: int, gradient_scale: float) -> training.Rule:
+        """The coefficients of a parameter's update number `updates`, counted from 1."""
         raise NotImplementedError
 
-    def _update(self, grads: Mapping[str, Any]) -> tuple[float, list[Assignment]]:
-        """Changes nothing: the strategy commits the assignments, all or none."""
+    def _update(self, grads: Mapping[str, Any]) -> tuple[float, list[Assignment] | None]:
+        """The norm, and the assignments for the strategy to commit, or None to skip the step."""
         parameters = self.model._index()[0]
         dense = self._gradients(grads, parameters)
         states = self._laid_out(parameters)
@@ -155,6 +177,8 @@ class Optimizer:
             for dtype, s in states.items()
         }
         norm = math.sqrt(sum(map(training.sum_squares, gradients.values())))
+        if self._skip_nonfinite and not math.isfinite(norm):
+            return norm, None
         # As in torch.nn.utils.clip_grad_norm_.
         scale = 1.0 if self._clip_norm is None else min(self._clip_norm / (norm + 1e-6), 1.0)
         assignments: list[Assignment] = []
@@ -205,38 +229,24 @@ class Optimizer:
         present: Mapping[str, Any],
         assignments: list[Assignment],
     ) -> FlatState:
-        dtype = gradient.dtype
-        old = [state.current_weights(dtype), *state.moments]
-        new = [empty(gradient.shape, dtype) for _ in old]
         # Each parameter's update number, or 0 if it sits this step out.
         numbers = [
             done + 1 if path in present else 0
             for path, done in zip(state.variables, state.updates, strict=True)
         ]
-        for number, span in state.runs(numbers):
-            sources, targets = [part[span] for part in old], [part[span] for part in new]
-            if number:
-                coefficients = self._coefficients(number)
-                training.update(
-                    gradient[span], sources, targets, gradient_scale=scale, **coefficients
-                )
-            else:
-                for source, target in zip(sources, targets, strict=True):
-                    target[...] = source
-        variables, versions = state.variables.values(), []
-        for variable, value, number in zip(variables, state.views(new[0]), numbers, strict=True):
-            versions.append(variable.version + bool(number))
-            if number:
-                assignments.append(variable._assignment(value.astype(variable.dtype, copy=False)))
-        return state._replace(
-            updates=list(map(max, numbers, state.updates)),
-            moments=new[1:],
-            # Half types were rounded on their way into the variables.
-            weights=new[0] if all(v.dtype == dtype for v in variables) else None,
-            versions=versions,
-        )
+        rules = {number: self._rule(number, scale) for number in set(numbers) if number}
+        variables = state.variables.values()
+        old = [variable._state.array for variable in variables]
+        moments = [empty(gradient.shape, gradient.dtype) for _ in state.moments]
+        new = training.update(gradient, state.moments, moments, old, list(map(rules.get, numbers)))
+        assignments += [
+            variable._assignment(value.astype(variable.dtype, copy=False))
+            for variable, value in zip(variables, new, strict=True)
+            if value is not None
+        ]
+        return state._replace(updates=list(map(max, numbers, state.updates)), moments=moments)
 
-    def _laid_out(self, parameters: dict[str, Parameter]) -> dict[np.dtype[Any], FlatState]:
+    def _laid_out(self, parameters: dict[str, Parameter]) -> States:
         """The state, laid out anew if the model's parameters have changed."""
         groups = _groups(parameters)
         states = self._states
@@ -244,19 +254,19 @@ class Optimizer:
             list(state.variables.items()) for state in states.values()
         ]:
             return states
-        return self._packed(groups, self._slots())
+        return self._packed(groups, self._slots(states))
 
     def _packed(
         self, groups: dict[np.dtype[Any], dict[str, Variable]], slots: Mapping[str, Slot]
-    ) -> dict[np.dtype[Any], FlatState]:
+    ) -> States:
         count = len(self._moment_names)
         return {dtype: FlatState.of(group, dtype, slots, count) for dtype, group in groups.items()}
 
-    def _slots(self) -> dict[str, Slot]:
+    def _slots(self, states: States) -> dict[str, Slot]:
         """The state of each of the model's parameters that has been updated."""
         by_variable = {
             id(state.variables[path]): slot
-            for state in self._states.values()
+            for state in states.values()
             for path, slot in state.slots().items()
             if slot.updates
         }
@@ -295,6 +305,10 @@ class SGD(Optimizer):
     learning_rate, momentum : float
     clip_norm : float, optional
         A gradient whose L2 norm, over all parameters, is greater is scaled down to this.
+    weight_decay : float
+        After clipping, ``g += weight_decay * w`` for each parameter that has a gradient.
+    skip_nonfinite : bool
+        Whether a step whose gradient's norm is not finite changes nothing, not even `step`.
 
     Examples
     --------
@@ -312,8 +326,16 @@ class SGD(Optimizer):
         momentum: float = 0.0,
         *,
         clip_norm: float | None = None,
+        weight_decay: float = 0.0,
+        skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(model, learning_rate, clip_norm)
+        super().__init__(
+            model,
+            learning_rate,
+            clip_norm,
+            weight_decay=weight_decay,
+            skip_nonfinite=skip_nonfinite,
+        )
         self._momentum = _checks.rate(momentum, "momentum")
         self._moment_names = ("velocity",) if self._momentum else ()
 
@@ -321,8 +343,13 @@ class SGD(Optimizer):
     def momentum(self) -> float:
         return self._momentum
 
-    def _coefficients(self, updates: int) -> dict[str, float]:
-        return {"rate": self._learning_rate, "beta1": self._momentum}
+    def _rule(self, updates: int, gradient_scale: float) -> training.Rule:
+        return training.Rule(
+            gradient_scale=gradient_scale,
+            rate=self._learning_rate,
+            decay=self._weight_decay,
+            beta1=self._momentum,
+        )
 
 
 class Adam(Optimizer):
@@ -335,6 +362,11 @@ class Adam(Optimizer):
     learning_rate, beta1, beta2, epsilon : float
     clip_norm : float, optional
         A gradient whose L2 norm, over all parameters, is greater is scaled down to this.
+    weight_decay : float
+        As in ``torch.optim.AdamW``, a parameter that has a gradient is first multiplied by
+        ``1 - learning_rate * weight_decay``.
+    skip_nonfinite : bool
+        Whether a step whose gradient's norm is not finite changes nothing, not even `step`.
 
     Examples
     --------
@@ -356,8 +388,16 @@ class Adam(Optimizer):
         epsilon: float = 1e-8,
         *,
         clip_norm: float | None = None,
+        weight_decay: float = 0.0,
+        skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(model, learning_rate, clip_norm)
+        super().__init__(
+            model,
+            learning_rate,
+            clip_norm,
+            weight_decay=weight_decay,
+            skip_nonfinite=skip_nonfinite,
+        )
         self._beta1 = _checks.rate(beta1, "beta1", below=1)
         self._beta2 = _checks.rate(beta2, "beta2", below=1)
         self._epsilon = _checks.rate(epsilon, "epsilon")
@@ -374,11 +414,13 @@ class Adam(Optimizer):
     def epsilon(self) -> float:
         return self._epsilon
 
-    def _coefficients(self, updates: int) -> dict[str, float]:
-        return {
-            "rate": self._learning_rate / (1 - self._beta1**updates),
-            "beta1": self._beta1,
-            "beta2": self._beta2,
-            "epsilon": self._epsilon,
-            "second_scale": 1 / math.sqrt(1 - self._beta2**updates),
-        }
+    def _rule(self, updates: int, gradient_scale: float) -> training.Rule:
+        return training.Rule(
+            gradient_scale=gradient_scale,
+            rate=self._learning_rate / (1 - self._beta1**updates),
+            decay=self._learning_rate * self._weight_decay,
+            beta1=self._beta1,
+            beta2=self._beta2,
+            epsilon=self._epsilon,
+            second_scale=1 / math.sqrt(1 - self._beta2**updates),
+        )

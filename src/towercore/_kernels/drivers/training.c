@@ -76,14 +76,36 @@ double tc_sum_squares(const tc_team *team, size_t itemsize, const void *values, 
 
 typedef struct update_job {
     const tc_real_loops *loops;
-    const tc_update *update;
+    size_t count;
+    const tc_update *updates;
+    const size_t *starts;
 } update_job;
+
+static void keep_moment(char *target, const char *source, size_t begin, size_t end) {
+    if (source)
+        memcpy(target + begin, source + begin, end - begin);
+}
 
 static void update_range(const void *job, size_t begin, size_t end) {
     const update_job *j = job;
-    j->loops->update(j->update, begin / j->loops->itemsize, end / j->loops->itemsize);
+    const size_t itemsize = j->loops->itemsize, first = begin / itemsize, last = end / itemsize;
+    for (size_t i = 0; i < j->count && j->starts[i] < last; i++) {
+        const tc_update *u = &j->updates[i];
+        const size_t start = j->starts[i], stop = j->starts[i + 1];
+        if (stop <= first)
+            continue;
+        const size_t from = first > start ? first - start : 0, to = TC_MIN(last, stop) - start;
+        if (u->new_weights) {
+            j->loops->update(u, from, to);
+        } else {
+            keep_moment(u->new_first, u->first, from * itemsize, to * itemsize);
+            keep_moment(u->new_second, u->second, from * itemsize, to * itemsize);
+        }
+    }
 }
 
-void tc_apply_update(const tc_team *team, size_t itemsize, const tc_update *update, size_t count) {
-    tc_run_ranges(team, count * itemsize, update_range, &(update_job){tc_real(itemsize), update});
+void tc_apply_updates(const tc_team *team, size_t itemsize, size_t count, const tc_update *updates,
+                      const size_t *starts) {
+    update_job job = {tc_real(itemsize), count, updates, starts};
+    tc_run_ranges(team, starts[count] * itemsize, update_range, &job);
 }

@@ -19,6 +19,10 @@ void tc_add_rows(size_t itemsize, size_t rows, size_t cols, const int64_t *ids, 
 
 double tc_sum_squares(const tc_team *team, size_t itemsize, const void *values, size_t count);
 
-void tc_apply_update(const tc_team *team, size_t itemsize, const tc_update *update, size_t count);
+/* Updates `count` parameters as one job. Laid end to end, parameter i has the values from starts[i]
+ * up to starts[i + 1], and starts[0] is 0. One with no `new_weights` only has its moments copied.
+ */
+void tc_apply_updates(const tc_team *team, size_t itemsize, size_t count, const tc_update *updates,
+                      const size_t *starts);
 
 #endif

@@ -12,15 +12,24 @@ def cross_entropy(
 ) -> None: ...
 def add_rows(table: NDArray[Any], ids: NDArray[np.int64], values: NDArray[Any]) -> None: ...
 def sum_squares(values: NDArray[Any]) -> float: ...
+
+class Rule:
+    def __init__(
+        self,
+        *,
+        gradient_scale: float,
+        rate: float,
+        decay: float,
+        beta1: float,
+        beta2: float = 0,
+        epsilon: float = 0,
+        second_scale: float = 0,
+    ) -> None: ...
+
 def update(
     gradient: NDArray[Any],
-    old: list[NDArray[Any]],
-    new: list[NDArray[Any]],
-    *,
-    gradient_scale: float,
-    rate: float,
-    beta1: float = 0,
-    beta2: float = 0,
-    epsilon: float = 0,
-    second_scale: float = 0,
-) -> None: ...
+    moments: list[NDArray[Any]],
+    new_moments: list[NDArray[Any]],
+    weights: list[NDArray[Any]],
+    rules: list[Rule | None],
+) -> list[NDArray[Any] | None]: ...

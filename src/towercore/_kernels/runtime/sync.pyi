@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import TypeVar, final
+from typing import Any, TypeVar, final
 
 _T = TypeVar("_T")
 
@@ -21,3 +21,4 @@ class Meeting:
 
 def yield_core() -> bool: ...
 def set_attributes(assignments: list[tuple[object, str, object]]) -> None: ...
+def get_attributes(attributes: list[tuple[object, str]]) -> list[Any]: ...

@@ -1,6 +1,7 @@
-"""Waiting without the GIL: events, and the meeting of towers."""
+"""What threads synchronise with: events, the meeting of towers, and atomic sets of attributes."""
 
 cimport cython
+from cpython.object cimport PyObject_GenericGetAttr, PyObject_GenericSetAttr
 
 from towercore cimport tc_task, tc_team
 from towercore._kernels.library cimport tc_current_team, tc_set_current_team
@@ -114,7 +115,35 @@ def yield_core():
     return yielded
 
 
+# No Python code runs under this lock, so a signal handler never finds its own thread holding it.
+# That is why a class's own __getattribute__ and __setattr__ are passed over.
+cdef cython.pymutex attributes_lock
+
+
 def set_attributes(list assignments not None):
-    """Make every (object, name, value) assignment. No KeyboardInterrupt can come between."""
-    for target, name, value in assignments:
-        setattr(target, name, value)
+    """Make every (object, name, value) assignment, or none, at one moment for `get_attributes`.
+
+    Each attribute must be an ordinary one, not a property, and have a value or a class default.
+    """
+    cdef Py_ssize_t i
+    # The old values outlive the lock, since freeing one can run a finalizer.
+    cdef list replaced = [None] * len(assignments)
+    with attributes_lock:
+        # Storing the old value makes room for the new one, so that the second loop cannot fail.
+        for i in range(len(assignments)):
+            target, name, value = assignments[i]
+            replaced[i] = PyObject_GenericGetAttr(target, name)
+            PyObject_GenericSetAttr(target, name, replaced[i])
+        for target, name, value in assignments:
+            PyObject_GenericSetAttr(target, name, value)
+
+
+def get_attributes(list attributes not None):
+    """The value of each (object, name), with all or none of any call of `set_attributes`."""
+    cdef Py_ssize_t i
+    cdef list values = [None] * len(attributes)
+    with attributes_lock:
+        for i in range(len(attributes)):
+            target, name = attributes[i]
+            values[i] = PyObject_GenericGetAttr(target, name)
+    return values

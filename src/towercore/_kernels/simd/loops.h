@@ -158,12 +158,18 @@ typedef enum tc_cell_stage {
     TC_NUM_CELL_STAGES
 } tc_cell_stage;
 
-/* One optimizer step, from old values to new ones. SGD has no second moment, and has a first only
- * with momentum. */
+/* An optimizer's coefficients. SGD adds `decay` times a weight to its scaled gradient, and Adam
+ * takes that much off the weight itself. */
+typedef struct tc_update_rule {
+    double gradient_scale, rate, decay, beta1, beta2, epsilon, second_scale;
+} tc_update_rule;
+
+/* One parameter's step, from old values to new ones, which overlap nothing. SGD has no second
+ * moment, and has a first only with momentum. */
 typedef struct tc_update {
     const void *gradient, *weights, *first, *second;
     void *new_weights, *new_first, *new_second;
-    double gradient_scale, rate, beta1, beta2, epsilon, second_scale;
+    tc_update_rule rule;
 } tc_update;
 
 /* The loops of one floating-point type. */

@@ -61,32 +61,39 @@ static double sum_squares(const void *values, size_t n) {
     return total;
 }
 
+/* With no decay the weight is left out, since 0 times an infinite one is NaN. */
+TC_INLINE real decayed(real gradient, real weight, real decay) {
+    return decay == 0 ? gradient : gradient + decay * weight;
+}
+
 static void update(const tc_update *u, size_t begin, size_t end) {
+    const tc_update_rule *rule = &u->rule;
     const real *g = u->gradient, *w = u->weights, *m = u->first, *v = u->second;
     real *new_w = u->new_weights, *new_m = u->new_first, *new_v = u->new_second;
-    const real scale = (real)u->gradient_scale, rate = (real)u->rate, beta1 = (real)u->beta1;
+    const real scale = (real)rule->gradient_scale, rate = (real)rule->rate;
+    const real beta1 = (real)rule->beta1, decay = (real)rule->decay;
     if (v) {
-        const real beta2 = (real)u->beta2, epsilon = (real)u->epsilon;
-        const real share1 = (real)(1 - u->beta1), share2 = (real)(1 - u->beta2);
-        const real second_scale = (real)u->second_scale;
+        const real beta2 = (real)rule->beta2, epsilon = (real)rule->epsilon;
+        const real share1 = (real)(1 - rule->beta1), share2 = (real)(1 - rule->beta2);
+        const real second_scale = (real)rule->second_scale, kept = (real)(1 - rule->decay);
         TC_INDEPENDENT
         for (size_t i = begin; i < end; i++) {
             real gradient = g[i] * scale, first = beta1 * m[i] + share1 * gradient;
             real second = beta2 * v[i] + share2 * gradient * gradient;
             new_m[i] = first;
             new_v[i] = second;
-            new_w[i] = w[i] - rate * first / (SQRT(second) * second_scale + epsilon);
+            new_w[i] = kept * w[i] - rate * first / (SQRT(second) * second_scale + epsilon);
         }
     } else if (m) {
         TC_INDEPENDENT
         for (size_t i = begin; i < end; i++) {
-            real first = beta1 * m[i] + g[i] * scale;
+            real first = beta1 * m[i] + decayed(g[i] * scale, w[i], decay);
             new_m[i] = first;
             new_w[i] = w[i] - rate * first;
         }
     } else {
         TC_INDEPENDENT
         for (size_t i = begin; i < end; i++)
-            new_w[i] = w[i] - rate * (g[i] * scale);
+            new_w[i] = w[i] - rate * decayed(g[i] * scale, w[i], decay);
     }
 }

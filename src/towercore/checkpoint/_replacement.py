@@ -1,0 +1,72 @@
+"""Replaces a file so that it is, at every moment and after a power cut, the old or the new one."""
+
+import contextlib
+import errno
+import functools
+import os
+import stat
+import warnings
+from collections.abc import Callable
+from typing import BinaryIO
+
+from towercore.errors import InvalidArgumentError
+
+# The folder may not be read, or is on a network file system that cannot sync one.
+_CANNOT_SYNC = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP)
+
+
+def replace(path: str, fill: Callable[[BinaryIO], None]) -> None:
+    """Put the file that `fill` writes at `path`. After an OSError, the old one is still there."""
+    path = os.path.realpath(path)
+    folder, name = os.path.split(path)
+    old = _status(path)
+    # Until it has the old file's owner and mode, nobody else may read the new one.
+    opener = functools.partial(os.open, mode=0o666 if old is None else 0o600)
+    temporary = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.tmp")
+    try:
+        with open(temporary, "xb", opener=opener) as file:
+            fill(file)
+            file.flush()
+            if old is not None:
+                _copy_access(old, file.fileno())
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        if isinstance(error, OSError) and error.errno:
+            raise OSError(error.errno, error.strerror, path) from None
+        raise
+    try:
+        _sync_folder(folder)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            message = f"{path} was saved, but a power cut may undo that: its folder gave {error!r}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _status(path: str) -> os.stat_result | None:
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+        raise InvalidArgumentError(f"{path}: expected a regular file, got a device, pipe or socket")
+    return status
+
+
+def _copy_access(old: os.stat_result, descriptor: int) -> None:
+    """Copy the group, the owner and the mode, each as far as this user and file system may."""
+    for owner, group in (-1, old.st_gid), (old.st_uid, -1):
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, owner, group)
+    with contextlib.suppress(OSError):  # This is last, since a new owner clears the set-id bits.
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
