@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from towercore import _checks
+from towercore._kernels.arrays.keys import literal_key
 from towercore._kernels.arrays.leaves import read
-from towercore._kernels.arrays.trees import literal_key
 from towercore._kernels.ops.reduce_plan import OPS
 from towercore._kernels.runtime.guard import Changes
 from towercore.devices._device import Device

@@ -2,6 +2,7 @@ foreach name : [
   'convert',
   'dlpack',
   'dtypes',
+  'keys',
   'layout',
   'leaves',
   'memory',

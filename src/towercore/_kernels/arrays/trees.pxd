@@ -1,11 +1,6 @@
 from libc.stdint cimport uint64_t
 
-
-cdef class KeyOrder:
-    cdef tuple keys
-    cdef Py_ssize_t[::1] rank, by_rank
-    cdef bint is_literal
-    cdef uint64_t code
+from towercore._kernels.arrays.keys cimport KeyOrder
 
 
 cdef class Structure:

@@ -14,9 +14,8 @@ cdef enum:
 
 
 cdef insist(function, tuple arguments):
-    cdef int attempt
     first = None
-    for attempt in range(MAX_ATTEMPTS):
+    for _ in range(MAX_ATTEMPTS):
         try:
             last_step = function(*arguments)
             if last_step is not None:

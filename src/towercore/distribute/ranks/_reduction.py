@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from towercore._kernels.arrays.keys import literal_key
 from towercore._kernels.arrays.layout import Form, Layout, layout_of
 from towercore._kernels.arrays.leaves import read_list
 from towercore._kernels.arrays.results import allocate
-from towercore._kernels.arrays.trees import literal_key
 from towercore._kernels.ops.copy import check_outputs, put_leaf, transfer
 from towercore._kernels.ops.reduce import Reduction, compare_meanings, round_into
 from towercore._kernels.ops.reduce_plan import OPS, ReducePlan, reduce_plan

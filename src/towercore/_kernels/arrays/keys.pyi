@@ -1,0 +1,3 @@
+from typing import Any
+
+def literal_key(key: object) -> Any: ...
