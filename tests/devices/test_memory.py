@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import towercore as tc
-from towercore._kernels.arrays import memory
 from towercore._kernels.runtime import threads
 
 
@@ -51,17 +50,11 @@ def test_to_device_names_a_bad_leaf():
 def test_memory_node_knows_only_written_pages():
     if tc.memory_node(np.ones(1)) is None:
         pytest.skip("the system does not say where pages lie")
-    memory.limit_pool(memory.limit_pool(0))
+    tc.release_memory()
     array = tc.empty(1 << 20, device="/cpu:0")
     assert tc.memory_node(array) is None
     array[:] = 1
     assert tc.memory_node(array[::-3]) == tc.list_devices()[0].node
-
-
-def test_the_pool_has_a_limit_from_the_start():
-    limit = memory.limit_pool(0)
-    memory.limit_pool(limit)
-    assert 0 < limit <= 2 << 30
 
 
 def test_numpy_works_on_the_placing_allocator():

@@ -76,6 +76,16 @@ def test_arrays_are_placed_from_another_node(device, size):
     assert page_nodes(empty) == page_nodes(copy) == {device.node}
 
 
+def test_small_arrays_of_several_nodes_never_share_a_page():
+    arrays = []
+    for device in NODES * 3:
+        with tc.device(device):
+            arrays += [(device, np.ones(600)) for _ in range(200)]
+            arrays += [(device, tc.reduce([np.ones(3)] * 2)) for _ in range(20)]
+        del arrays[::2]
+    assert all(page_nodes(array) == {device.node} for device, array in arrays)
+
+
 @each_node
 def test_strict_binding_on_request(device):
     with tc.device(tc.Device("strict", node=device.node, strict=True)):

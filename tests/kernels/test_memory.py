@@ -12,29 +12,13 @@ from towercore._kernels.arrays import memory
 BYTE = np.dtype("u1")
 
 
-@pytest.fixture
-def empty_pool():
+def test_memory_returns_to_the_pool_with_its_last_view():
     gc.collect()
-    before = memory.limit_pool(0)
-    memory.limit_pool(64 << 20)
-    assert memory.pooled_bytes() == 0
-    yield
-    memory.limit_pool(before)
-
-
-def test_memory_returns_to_the_pool_with_its_last_view(empty_pool):
+    tc.release_memory()
     view = memory.empty((1 << 20,), BYTE)[:1]
-    address = view.ctypes.data
-    assert memory.pooled_bytes() == 0
+    assert tc.release_memory() == 0
     del view
-    assert memory.pooled_bytes() >= 1 << 20
-    assert memory.empty((1 << 20,), BYTE).ctypes.data == address
-
-
-def test_the_pool_is_bounded(empty_pool):
-    arrays = [memory.empty((10 << 20,), BYTE) for _ in range(20)]
-    del arrays
-    assert 0 < memory.pooled_bytes() <= 64 << 20
+    assert tc.release_memory() == 1 << 20
 
 
 def test_a_result_is_never_overwritten_by_a_later_call():
@@ -60,7 +44,9 @@ def test_impossible_sizes():
         memory.empty((2**61,), BYTE)
 
 
-def test_with_out_no_layout_is_copied_first(empty_pool):
+def test_with_out_no_layout_is_copied_first():
+    gc.collect()
+    tc.release_memory()
     x = np.ones((1024, 1024), ">f4").T[::-1]
     y, halves = np.ones((1024, 1024), "f4"), [np.ones((1024, 1024), "f4")[:, ::2] for _ in "ab"]
     buffers, info = tc.pack([x, x])
@@ -75,7 +61,7 @@ def test_with_out_no_layout_is_copied_first(empty_pool):
     finally:
         tracemalloc.stop()
     assert peak < 64 << 10
-    assert memory.pooled_bytes() == 0
+    assert tc.release_memory() == 0
 
 
 def test_failing_and_succeeding_calls_leak_nothing():

@@ -67,15 +67,5 @@ cdef extern from "system/pool.h" nogil:
         int num_cpus
         const int *cpus
 
-    ctypedef struct tc_pages:
-        void *data
-        size_t bytes
-        bint fresh
-
-    tc_pages tc_pool_take(size_t bytes, const tc_place *place)
-    void tc_pool_give(tc_pages pages)
-    size_t tc_pool_limit(size_t max_bytes)
-    size_t tc_pool_kept_bytes()
-
 cdef extern from "system/allocator.h" nogil:
     tc_place *tc_current_place()

@@ -64,6 +64,7 @@ libtowercore = build_target(
   'system/meeting.c',
   'system/pool.c',
   'system/region.c',
+  'system/slabs.c',
   target_type: with_python ? 'shared_library' : 'static_library',
   c_args: kernel_args,
   dependencies: kernel_deps,

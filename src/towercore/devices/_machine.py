@@ -3,11 +3,8 @@
 import math
 import threading
 
-from towercore._kernels.arrays import memory
 from towercore._kernels.runtime import threads
-from towercore.devices._topology import Topology, memory_bytes, process_cpus, read_topology
-
-_MAX_POOL_BYTES = 2 << 30
+from towercore.devices._topology import Topology, process_cpus, read_topology
 
 
 def _read() -> Topology:
@@ -32,4 +29,3 @@ def topology() -> Topology:
 
 _mask: bytes | None = None
 _topology = _read()
-memory.limit_pool(min(_MAX_POOL_BYTES, memory_bytes() // 8))

@@ -1,6 +1,7 @@
-"""Arrays on a device: allocating there, copying there, and asking where they are."""
+"""Arrays on a device: allocating there, copying there, asking where they are, and the pool."""
 
 import mmap
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +14,30 @@ from towercore._kernels.arrays import memory
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.ops.copy import copy_tree
 from towercore._kernels.runtime.threads import Placement
+from towercore.devices._cgroups import memory_limit_bytes
 from towercore.devices._device import Device
 from towercore.devices._scope import resolve
+from towercore.devices._topology import memory_bytes
 from towercore.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 _MAX_SAMPLED_PAGES = 1024
+_MAX_POOL_BYTES = 2 << 30
+# Faulting in a full pool again takes a small part of this time, so slower loops lose little.
+_POOL_IDLE_SECONDS = 10.0
+
+
+def _limit_pool(root: str = "") -> None:
+    # A cgroup kills at its limit, and no allocation fails first. So all but a sliver of the pool is
+    # left for the kernel to reclaim, which costs a system call each time that a result dies.
+    firm_bytes = min(memory_limit_bytes(root), sys.maxsize) // 64
+    max_bytes = min(_MAX_POOL_BYTES, memory_bytes(root) // 8)
+    memory.limit_pool(max_bytes, int(firm_bytes), _POOL_IDLE_SECONDS)
+
+
+_limit_pool()
 
 
 def _placement(device: str | Device | None) -> Placement | None:
@@ -90,3 +107,25 @@ def memory_node(array: Any) -> int | None:
     if memory.page_nodes(pages, nodes) or not (nodes >= 0).any():
         return None
     return int(np.bincount(nodes[nodes >= 0]).argmax())
+
+
+def release_memory() -> int:
+    """Give the system back the memory that towercore keeps for later results.
+
+    Arrays that are alive are not affected. Any thread may call this at any time.
+
+    Returns
+    -------
+    int
+        The bytes freed.
+
+    Examples
+    --------
+    >>> result = tc.empty(1 << 20, np.uint8)
+    >>> del result
+    >>> tc.release_memory() >= 1 << 20
+    True
+    >>> tc.release_memory()
+    0
+    """
+    return memory.release_pool()

@@ -1,6 +1,11 @@
 cimport numpy as cnp
 
-from towercore._kernels.library cimport tc_pages, tc_place
+from towercore._kernels.library cimport tc_place
+
+
+cdef extern from "system/allocator.h" nogil:
+    ctypedef struct tc_allocation:
+        char *data
 
 
 cdef enum:
@@ -8,17 +13,13 @@ cdef enum:
 
 
 cdef class Block:
-    cdef tc_pages pages
-    cdef char *data  # at the start of a cache line
-    cdef void *from_heap
+    cdef tc_allocation memory
     cdef bint holds_aggregates
 
 
 cdef class Allocator:
     cdef tc_place place
     cdef object placement
-    cdef Block shared
-    cdef size_t used
     cdef bint aligned
 
     cdef Block block(self, size_t nbytes)

@@ -4,12 +4,9 @@ cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.ref cimport Py_INCREF, PyTypeObject
 from libc.stdint cimport uintptr_t
-from libc.stdlib cimport free, malloc
 
 from towercore cimport TC_MAX_DIMS
-from towercore._kernels.library cimport (
-    tc_current_place, tc_pool_give, tc_pool_kept_bytes, tc_pool_limit, tc_pool_take
-)
+from towercore._kernels.library cimport tc_current_place
 from towercore._kernels.runtime.threads cimport Placement
 
 from towercore.errors import InvalidArgumentError
@@ -25,24 +22,36 @@ cdef extern from "numpy/arrayobject.h":
 cdef extern from "system/affinity.h" nogil:
     int tc_page_nodes(size_t count, void **pages, int *nodes)
 
-cdef enum:
-    # From this size glibc may map and unmap each allocation, and so fault in every page.
-    POOL_BYTES = 128 << 10
+cdef extern from "system/allocator.h" nogil:
+    const size_t TC_POOL_BYTES
+    tc_allocation tc_allocate(size_t bytes, const tc_place *place)
+    void tc_deallocate(tc_allocation memory)
+
+cdef extern from "system/pool.h" nogil:
+    ctypedef struct tc_pool_limits:
+        size_t max_bytes
+        size_t max_firm_bytes
+        double idle_seconds
+    void tc_pool_set_limits(tc_pool_limits limits)
+    size_t tc_pool_release()
+    void tc_pool_tick()
+
+cdef extern from "arrays/numpy_retry.h":
+    int tc_make_numpy_retry() except -1
+
+tc_make_numpy_retry()
 
 
 @cython.final
 cdef class Block:
-    """Memory that arrays are views of. It goes back to the pool with the last of them."""
+    """Memory that arrays are views of. It is given back with the last of them."""
 
     def __dealloc__(self):
-        if self.pages.data != NULL:
-            tc_pool_give(self.pages)
-        else:
-            free(self.from_heap)
+        tc_deallocate(self.memory)
 
     def __getbuffer__(self, Py_buffer *view, int flags):
         """Empty. NumPy makes a frozen array writable again only if its base has such a buffer."""
-        PyBuffer_FillInfo(view, self, self.data, 0, False, flags)
+        PyBuffer_FillInfo(view, self, self.memory.data, 0, False, flags)
 
 
 cdef cnp.ndarray view_of(base, char *data, cnp.dtype dtype, int ndim, const cnp.npy_intp *shape,
@@ -57,17 +66,12 @@ cdef cnp.ndarray view_of(base, char *data, cnp.dtype dtype, int ndim, const cnp.
 @cython.final
 @cython.freelist(8)
 cdef class Allocator:
-    """Makes the results of one call. On a node, the small ones share pages."""
+    """Makes the results of one call."""
 
     cdef Block block(self, size_t nbytes):
         cdef Block block = Block.__new__(Block)
-        if nbytes < POOL_BYTES and self.place.node < 0:
-            block.from_heap = malloc(nbytes + LINE_BYTES)
-            block.data = <char *>((<size_t>block.from_heap + LINE_BYTES - 1) & -<size_t>LINE_BYTES)
-        else:
-            block.pages = tc_pool_take(nbytes, &self.place)
-            block.data = <char *>block.pages.data
-        if block.data == NULL:
+        block.memory = tc_allocate(nbytes, &self.place)
+        if block.memory.data == NULL:
             raise MemoryError(f"cannot allocate {nbytes} bytes")
         return block
 
@@ -81,26 +85,20 @@ cdef class Allocator:
             if shape[d] < 0 or overflows(nbytes, shape[d], &nbytes):
                 raise InvalidArgumentError(
                     f"no array can have the shape {tuple([shape[d] for d in range(ndim)])}")
+        cdef bint placed = self.place.node >= 0 and nbytes > 0
         # NumPy would make an "S0" an "S1".
-        if nbytes >= POOL_BYTES or dtype.itemsize == 0 or self.aligned and self.place.node < 0:
+        if placed or self.aligned or <size_t>nbytes >= TC_POOL_BYTES or dtype.itemsize == 0:
             block = self.block(max(nbytes, 1))
-            return view_of(block, block.data, dtype, ndim, shape, strides, True)
-        if self.place.node < 0 or nbytes == 0:
-            Py_INCREF(dtype)
-            return <cnp.ndarray>PyArray_NewFromDescr(<PyTypeObject *>cnp.ndarray, dtype, ndim,
-                                                     shape, strides, NULL, 0, NULL)
-        if self.shared is None or self.used + nbytes > self.shared.pages.bytes:
-            doubled = 0 if self.shared is None else 2 * self.shared.pages.bytes
-            self.shared = self.block(max(<size_t>nbytes, min(<size_t>doubled, <size_t>POOL_BYTES)))
-            self.used = 0
-        cdef char *data = self.shared.data + self.used
-        self.used += (nbytes + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES
-        return view_of(self.shared, data, dtype, ndim, shape, strides, True)
+            return view_of(block, block.memory.data, dtype, ndim, shape, strides, True)
+        Py_INCREF(dtype)
+        return <cnp.ndarray>PyArray_NewFromDescr(<PyTypeObject *>cnp.ndarray, dtype, ndim, shape,
+                                                 strides, NULL, 0, NULL)
 
 
 cdef Allocator allocator_for(placement):
     """For a `Placement`; with None, or one that has no node, for the calling thread."""
     cdef Allocator allocator = Allocator.__new__(Allocator)
+    tc_pool_tick()
     allocator.place = tc_current_place()[0]
     if placement is not None and (<Placement?>placement).place.node >= 0:
         allocator.placement = placement
@@ -138,10 +136,13 @@ def page_nodes(const uintptr_t[::1] addresses, int[::1] nodes):
     return error
 
 
-def limit_pool(size_t max_bytes):
-    """Set the most that the pool keeps, and return the limit before."""
-    return tc_pool_limit(max_bytes)
+def limit_pool(size_t max_bytes, size_t max_firm_bytes, double idle_seconds):
+    """Empty the pool and set its limits, which system/pool.h explains."""
+    tc_pool_set_limits(tc_pool_limits(max_bytes, max_firm_bytes, idle_seconds))
 
 
-def pooled_bytes():
-    return tc_pool_kept_bytes()
+def release_pool():
+    cdef size_t nbytes
+    with nogil:
+        nbytes = tc_pool_release()
+    return nbytes

@@ -99,7 +99,7 @@ cdef Leaves allocate_together(Layout layout, Py_ssize_t count, bint holds_aggreg
     if lines > <size_t>PY_SSIZE_T_MAX // LINE_BYTES:
         raise InvalidArgumentError("the values are too large for one allocation")
     cdef Block block = allocator_for(None).block(lines * LINE_BYTES)
-    cdef char *data = block.data
+    cdef char *data = block.memory.data
     block.holds_aggregates = holds_aggregates
     for leaf in range(count):
         adopt(leaves, leaf, view_of(block, data, layout.dtype_at(leaf), layout.ndim_at(leaf),

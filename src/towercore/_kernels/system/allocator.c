@@ -4,42 +4,66 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Anything smaller would waste most of its page, and lives in the cache anyway. */
+/* A smaller array of NumPy's lives in the cache anyway, so its node makes no difference. */
 #define MIN_PLACED_BYTES 4096
-#define HEADER_BYTES 64
+#define LINE_BYTES 64
 
+/* This fills the line before an array of NumPy's. */
 typedef struct header {
-    tc_pages pages; /* no data if it came from malloc */
+    tc_allocation memory;
     size_t bytes;
 } header;
+_Static_assert(sizeof(header) <= LINE_BYTES, "the header fits in a line");
+
+static const tc_place anywhere = {.node = -1};
 
 tc_place *tc_current_place(void) {
     static _Thread_local tc_place place = {.node = -1};
     return &place;
 }
 
-static header *header_of(void *data) { return (header *)((char *)data - HEADER_BYTES); }
+tc_allocation tc_allocate(size_t bytes, const tc_place *place) {
+    tc_allocation memory = {0};
+    if (bytes >= TC_POOL_BYTES) {
+        memory.pages = tc_pool_take(bytes, place);
+        memory.data = memory.pages.data;
+    } else if (place->node >= 0) {
+        memory.data = tc_slot_take(bytes, place, &memory.slab);
+    } else if ((memory.heap = malloc(bytes + LINE_BYTES)) ||
+               (tc_pool_release() && (memory.heap = malloc(bytes + LINE_BYTES)))) {
+        memory.data = (char *)memory.heap + -(uintptr_t)memory.heap % LINE_BYTES;
+    }
+    return memory;
+}
+
+void tc_deallocate(tc_allocation memory) {
+    if (memory.pages.data)
+        tc_pool_give(memory.pages);
+    else if (memory.slab)
+        tc_slot_give(memory.slab, memory.data);
+    else
+        free(memory.heap);
+}
+
+static header *header_of(void *data) { return (header *)((char *)data - LINE_BYTES); }
 
 void *tc_placed_malloc(void *unused, size_t bytes) {
     (void)unused;
     if (bytes > PTRDIFF_MAX)
         return NULL;
-    header head = {.bytes = bytes};
-    bool placed = bytes >= MIN_PLACED_BYTES && tc_current_place()->node >= 0;
-    if (placed)
-        head.pages = tc_pool_take(HEADER_BYTES + bytes, tc_current_place());
-    header *start = placed ? head.pages.data : malloc(HEADER_BYTES + bytes);
-    if (!start)
+    const tc_place *place = bytes >= MIN_PLACED_BYTES ? tc_current_place() : &anywhere;
+    const tc_allocation memory = tc_allocate(LINE_BYTES + bytes, place);
+    if (!memory.data)
         return NULL;
-    *start = head;
-    return (char *)start + HEADER_BYTES;
+    *(header *)memory.data = (header){memory, bytes};
+    return memory.data + LINE_BYTES;
 }
 
 void *tc_placed_calloc(void *unused, size_t count, size_t size) {
     size_t bytes;
     void *data =
         __builtin_mul_overflow(count, size, &bytes) ? NULL : tc_placed_malloc(unused, bytes);
-    return data && !header_of(data)->pages.fresh ? memset(data, 0, bytes) : data;
+    return data && !header_of(data)->memory.pages.fresh ? memset(data, 0, bytes) : data;
 }
 
 void *tc_placed_realloc(void *unused, void *data, size_t bytes) {
@@ -55,8 +79,6 @@ void *tc_placed_realloc(void *unused, void *data, size_t bytes) {
 void tc_placed_free(void *unused, void *data, size_t bytes) {
     (void)unused;
     (void)bytes;
-    if (data && header_of(data)->pages.data)
-        tc_pool_give(header_of(data)->pages);
-    else if (data)
-        free(header_of(data));
+    if (data)
+        tc_deallocate(header_of(data)->memory);
 }

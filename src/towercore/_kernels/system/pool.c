@@ -1,19 +1,36 @@
 #include "pool.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "affinity.h"
+#include "event.h"
 
-#define MAX_KEPT 1024
+#define MAX_PIECES 1024
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
+#define TICKS_PER_LOOK 64
+
+/* Pages that were given back together. A request is served from the start of a run of neighbouring
+ * pieces, so batches of any size share pages. Pieces are never merged, so that the end of a run
+ * grows old while its start is in use. */
+typedef struct piece {
+    tc_pages pages;
+    double given_at;
+    bool firm;
+} piece;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static tc_pages kept[MAX_KEPT]; /* oldest first */
-static size_t num_kept, kept_bytes, max_kept_bytes;
+static tc_pool_limits limits;
+static piece kept[MAX_PIECES]; /* in order of address */
+static size_t num_kept, kept_bytes, firm_bytes;
+static size_t lent_bytes, peak_lent_bytes;
+static size_t rlimit_bytes = SIZE_MAX; /* as it was when pages were last mapped */
+static double oldest_given_at;         /* no piece is older */
 
 static void acquire(void) { pthread_mutex_lock(&lock); }
 
@@ -25,7 +42,9 @@ __attribute__((constructor)) static void survive_fork(void) {
 
 static size_t page_bytes(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 
-/* Eight sizes for each power of two, so that near misses share a block. */
+static size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
+/* Eight sizes for each power of two, so that a slightly larger request fits the same pages. */
 static size_t size_class(size_t bytes) {
     size_t step = page_bytes();
     while (step * 16 <= bytes)
@@ -33,18 +52,87 @@ static size_t size_class(size_t bytes) {
     return bytes ? (bytes + step - 1) / step * step : step;
 }
 
-static tc_pages remove_kept(size_t index) {
-    tc_pages pages = kept[index];
-    memmove(kept + index, kept + index + 1, (--num_kept - index) * sizeof *kept);
-    kept_bytes -= pages.bytes;
+static bool is_on(const tc_pages *pages, const tc_place *place) {
+    return pages->node == place->node && pages->strict == place->strict;
+}
+
+/* Only large mappings have huge pages, so a run stays within one mapping. */
+static bool continues(const tc_pages *before, const tc_pages *after) {
+    return before->data + before->bytes == after->data && before->mapping == after->mapping;
+}
+
+/* Takes the first `bytes` of a piece out of the pool. */
+static void cut(size_t index, size_t bytes) {
+    piece *p = &kept[index];
+    kept_bytes -= bytes;
+    firm_bytes -= p->firm ? bytes : 0;
+    p->pages.data += bytes;
+    if (!(p->pages.bytes -= bytes))
+        memmove(p, p + 1, (--num_kept - index) * sizeof *p);
+}
+
+static void unmap(size_t index) {
+    munmap(kept[index].pages.data, kept[index].pages.bytes);
+    cut(index, kept[index].pages.bytes);
+}
+
+/* Looks at the pieces on `place`, or at all if it is NULL. Returns false if there are none. */
+static bool unmap_oldest(const tc_place *place) {
+    const piece *oldest = NULL;
+    for (const piece *p = kept; p < kept + num_kept; p++)
+        if ((!place || is_on(&p->pages, place)) && (!oldest || p->given_at < oldest->given_at))
+            oldest = p;
+    if (oldest)
+        unmap((size_t)(oldest - kept));
+    return oldest != NULL;
+}
+
+static void unmap_given_before(double time) {
+    if (time <= oldest_given_at)
+        return;
+    oldest_given_at = INFINITY;
+    for (size_t i = num_kept; i-- > 0;)
+        if (kept[i].given_at < time)
+            unmap(i);
+        else if (kept[i].given_at < oldest_given_at)
+            oldest_given_at = kept[i].given_at;
+    peak_lent_bytes = least(peak_lent_bytes, lent_bytes + kept_bytes);
+}
+
+/* The start of the shortest run that is long enough, or `num_kept`. Of equal runs it is the one
+ * given last, which is the likeliest to be in the cache. */
+static size_t best_run(size_t bytes, const tc_place *place) {
+    size_t best = num_kept, best_bytes = SIZE_MAX;
+    for (size_t first = 0, end; first < num_kept; first = end) {
+        size_t run_bytes = 0;
+        for (end = first; end < num_kept && is_on(&kept[end].pages, place) &&
+                          (end == first || continues(&kept[end - 1].pages, &kept[end].pages));
+             end++)
+            run_bytes += kept[end].pages.bytes;
+        end += end == first;
+        if (run_bytes >= bytes &&
+            (run_bytes < best_bytes ||
+             (run_bytes == best_bytes && kept[first].given_at > kept[best].given_at)))
+            best = first, best_bytes = run_bytes;
+    }
+    return best;
+}
+
+static tc_pages reuse(size_t bytes, const tc_place *place) {
+    const size_t first = best_run(bytes, place);
+    if (first == num_kept)
+        return (tc_pages){0};
+    tc_pages pages = kept[first].pages;
+    pages.bytes = bytes;
+    for (size_t step; bytes; bytes -= step)
+        cut(first, step = least(bytes, kept[first].pages.bytes));
     return pages;
 }
 
-static void shrink_to(size_t bytes, size_t count) {
-    while (kept_bytes > bytes || num_kept > count) {
-        tc_pages oldest = remove_kept(0);
-        munmap(oldest.data, oldest.bytes);
-    }
+static void lend(size_t bytes) {
+    lent_bytes += bytes;
+    if (lent_bytes > peak_lent_bytes)
+        peak_lent_bytes = lent_bytes;
 }
 
 static char *map(size_t bytes) {
@@ -79,55 +167,104 @@ static void place_pages(char *data, size_t bytes, const tc_place *place) {
     tc_set_affinity(&before);
 }
 
+static size_t rlimit_of(int resource) {
+    struct rlimit limit;
+    const bool capped = getrlimit(resource, &limit) == 0 && limit.rlim_cur < SIZE_MAX;
+    return capped ? (size_t)limit.rlim_cur : SIZE_MAX;
+}
+
+static tc_pages take_fresh(size_t bytes, const tc_place *place) {
+    char *data = map(bytes);
+    if (!data && tc_pool_release())
+        data = map(bytes);
+    if (!data)
+        return (tc_pages){0};
+    const size_t rlimit = least(rlimit_of(RLIMIT_AS), rlimit_of(RLIMIT_DATA));
+    acquire();
+    rlimit_bytes = rlimit;
+    lend(bytes);
+    /* What is kept here was too short to serve. Twice the peak leaves room for the gaps between
+     * live blocks, so that a loop settles. */
+    while (lent_bytes + kept_bytes > 2 * peak_lent_bytes && unmap_oldest(place))
+        continue;
+    release();
+    if (place->node >= 0)
+        place_pages(data, bytes, place);
+    return (tc_pages){data, bytes, data, place->node, place->strict, true};
+}
+
 tc_pages tc_pool_take(size_t bytes, const tc_place *place) {
     if (bytes > SIZE_MAX / 32)
         return (tc_pages){0};
-    tc_pages pages = {NULL, size_class(bytes), place->node, place->strict, true};
+    bytes = size_class(bytes);
     acquire();
-    for (size_t i = num_kept; i-- > 0 && !pages.data;)
-        if (kept[i].bytes == pages.bytes && kept[i].node == pages.node &&
-            kept[i].strict == pages.strict)
-            pages = remove_kept(i);
+    const tc_pages pages = reuse(bytes, place);
+    lend(pages.bytes);
     release();
-    if (pages.data)
-        return pages;
-    if (!(pages.data = map(pages.bytes))) {
-        acquire();
-        shrink_to(0, 0);
-        release();
-        pages.data = map(pages.bytes);
-    }
-    if (pages.data && place->node >= 0)
-        place_pages(pages.data, pages.bytes, place);
-    return pages;
+    return pages.data ? pages : take_fresh(bytes, place);
+}
+
+/* The pages stay mapped, and writing to them costs no fault unless the kernel has taken them. */
+static bool make_reclaimable(const tc_pages *pages) {
+#ifdef MADV_FREE
+    return madvise(pages->data, pages->bytes, MADV_FREE) == 0;
+#else
+    (void)pages;
+    return false;
+#endif
+}
+
+static void keep(piece p) {
+    size_t index = num_kept++;
+    for (; index && (uintptr_t)kept[index - 1].pages.data > (uintptr_t)p.pages.data; index--)
+        kept[index] = kept[index - 1];
+    kept[index] = p;
+    kept_bytes += p.pages.bytes;
+    firm_bytes += p.firm ? p.pages.bytes : 0;
+    if (p.given_at < oldest_given_at)
+        oldest_given_at = p.given_at;
 }
 
 void tc_pool_give(tc_pages pages) {
     pages.fresh = false;
+    const double now = tc_now();
     acquire();
-    bool keep = pages.bytes <= max_kept_bytes;
-    if (keep) {
-        shrink_to(max_kept_bytes - pages.bytes, MAX_KEPT - 1);
-        kept[num_kept++] = pages;
-        kept_bytes += pages.bytes;
-    }
+    lent_bytes -= pages.bytes;
+    unmap_given_before(now - limits.idle_seconds);
+    /* Kept pages count against an rlimit, and most allocators cannot ask for them back. */
+    const size_t max_bytes = least(limits.max_bytes, rlimit_bytes / 4);
+    const bool fits = pages.bytes <= max_bytes;
+    while (kept_bytes + (fits ? pages.bytes : 0) > max_bytes || num_kept == MAX_PIECES)
+        unmap_oldest(NULL);
+    const bool firm = firm_bytes + pages.bytes <= limits.max_firm_bytes;
+    const bool keeping = fits && (firm || make_reclaimable(&pages));
+    if (keeping)
+        keep((piece){pages, now, firm});
     release();
-    if (!keep)
+    if (!keeping)
         munmap(pages.data, pages.bytes);
 }
 
-size_t tc_pool_limit(size_t max_bytes) {
-    acquire();
-    size_t before = max_kept_bytes;
-    max_kept_bytes = max_bytes;
-    shrink_to(max_bytes, MAX_KEPT);
+void tc_pool_tick(void) {
+    static _Thread_local unsigned ticks;
+    if (++ticks % TICKS_PER_LOOK || pthread_mutex_trylock(&lock) != 0)
+        return;
+    if (num_kept)
+        unmap_given_before(tc_now() - limits.idle_seconds);
     release();
-    return before;
 }
 
-size_t tc_pool_kept_bytes(void) {
+size_t tc_pool_release(void) {
     acquire();
-    size_t bytes = kept_bytes;
+    const size_t bytes = kept_bytes;
+    unmap_given_before(INFINITY);
     release();
     return bytes;
+}
+
+void tc_pool_set_limits(tc_pool_limits new_limits) {
+    acquire();
+    limits = new_limits;
+    unmap_given_before(INFINITY);
+    release();
 }

@@ -1,5 +1,5 @@
-/* Page-aligned blocks on a chosen node. A returned block is kept for the next request of its size
- * and node, since faulting in fresh pages costs several times the copy that fills them. */
+/* Whole pages on a chosen node. Returned pages are kept for later requests on that node, since
+ * faulting in fresh ones costs several times the copy that fills them. */
 #ifndef TC_POOL_H
 #define TC_POOL_H
 
@@ -14,8 +14,9 @@ typedef struct tc_place {
 } tc_place;
 
 typedef struct tc_pages {
-    void *data; /* NULL if there was no memory */
+    char *data; /* NULL if there was no memory */
     size_t bytes;
+    const char *mapping; /* the start of the mapping that they were cut from */
     int node;
     bool strict;
     bool fresh; /* all zeros */
@@ -24,8 +25,20 @@ typedef struct tc_pages {
 tc_pages tc_pool_take(size_t bytes, const tc_place *place);
 void tc_pool_give(tc_pages pages);
 
-/* Sets the most that the pool keeps, frees what is over it, and returns the limit before. */
-size_t tc_pool_limit(size_t max_bytes);
-size_t tc_pool_kept_bytes(void);
+/* Unmaps all that the pool keeps, and returns its size. */
+size_t tc_pool_release(void);
+
+/* The pool has no thread, so idle pages are unmapped by later calls. This one is for work that
+ * takes nothing from the pool. Most of the time it only counts. */
+void tc_pool_tick(void);
+
+typedef struct tc_pool_limits {
+    size_t max_bytes;
+    size_t max_firm_bytes; /* the kernel may reclaim the rest whenever it runs short */
+    double idle_seconds;   /* how long unused pages are kept */
+} tc_pool_limits;
+
+/* Also empties the pool, which keeps nothing until this is called. */
+void tc_pool_set_limits(tc_pool_limits limits);
 
 #endif
