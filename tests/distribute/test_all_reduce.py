@@ -58,6 +58,13 @@ def test_all_gather_joins_columns():
             assert [(type(item), item) for item in got] == [(int, 5), (int, 6)]
 
 
+def test_a_whole_leaf_of_objects_is_shared():
+    names = np.array(["a", None])
+    with tc.MirroredStrategy(2) as strategy:
+        shards = strategy.distribute([np.ones(2), names], [0, None])
+    assert [shard[1] is names for shard in shards.values] == [True, True]
+
+
 def read_only(array):
     array.flags.writeable = False
     return array

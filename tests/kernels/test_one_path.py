@@ -235,6 +235,18 @@ def test_the_cache_keeps_no_array_or_key_alive():
     assert [ref() for ref in watched] == [None, None]
 
 
+@pytest.mark.parametrize("make", CONTAINERS)
+def test_a_subtree_that_recurs_is_read_each_time_up_to_the_limit(make):
+    tree = [np.ones(1), np.zeros(1)]
+    for _ in range(10):
+        tree = make(tree, tree)
+    assert tc.pack(tree)[0][0].tolist() == [1, 0] * 1024
+    for _ in range(50):
+        tree = make(tree, tree)
+    with refused("the tree has more than 4194304 nodes"):
+        tc.pack(tree)
+
+
 class TestDataclasses:
     def test_are_rebuilt_without_their_constructor(self):
         @dataclasses.dataclass

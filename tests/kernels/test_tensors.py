@@ -1,5 +1,7 @@
 """PyTorch's tensors are read where they lie, and anything that is not simply its memory is not."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import ml_dtypes
@@ -77,6 +79,44 @@ def test_a_cached_plan_sees_a_tensor_change(torch):
         tc.reduce([tree])
     with refused("overlaps itself"):
         tc.reduce([np.ones(3, "f4")], out=torch.ones(1).expand(3))
+
+
+def test_a_subclass_is_asked_for_its_values(torch):
+    class Scaled(torch.Tensor):
+        def __array__(self, dtype=None, copy=None):
+            return 10 * self.as_subclass(torch.Tensor).numpy()
+
+    assert tc.pack(torch.ones(1).as_subclass(Scaled))[0][0].tolist() == [10]
+
+
+@pytest.mark.timeout(60)
+def test_memory_outlives_another_threads_assignment_to_data(torch):
+    tensor, done = torch.ones(1 << 23), threading.Event()
+
+    def replace():
+        while not done.is_set():
+            tensor.data = torch.ones(1 << 23)
+
+    with ThreadPoolExecutor(1) as pool:
+        replacing = pool.submit(replace)
+        try:
+            assert all(tc.pack(tensor)[0][0].all() for _ in range(30))
+        finally:
+            done.set()
+        replacing.result()
+
+
+def test_units_count_in_sparse_leaves_and_in_an_out_of_weight_zero():
+    import astropy.units as u
+
+    rows = [tc.IndexedSlices([0], [1.0] * unit, (2,)) for unit in (u.km, u.m, u.m)]
+    assert tc.reduce(rows[1:]).values.tolist() == [2]
+    with refused("km"):
+        tc.reduce(rows)
+    lengths = [[1.0] * u.km, [5.0] * u.m]
+    with refused("km"):
+        tc.all_reduce(lengths, "mean", weights=[1, 0], out=lengths)
+    assert lengths[1].value.tolist() == [5]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

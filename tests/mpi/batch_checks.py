@@ -19,17 +19,13 @@ def unequal_global_batches_are_refused_on_every_rank(strategy):
         lambda shards: strategy.gather(shards, 0),
         lambda shards: strategy.reduce(shards.unzip()["x"]),
     ]
-    for odd, axis, options, phrase in [
-        ({"x": np.ones((24, 12)), "c": [1] * 24}, 0, {}, r"\['c'\] with shape \(24,\)"),
-        ({**usual, "x": None}, 0, {}, r"\['x'\] with no shape"),
-        ({**usual, "y": np.ones(12)}, 0, {}, r"\['y'\] with shape"),
-        (usual, -1, {}, "cut along axis 1"),
-        (usual, 0, {"per_rank": True}, "no global batch"),
+    for odd, axis, phrase in [
+        ({"x": np.ones((24, 12)), "c": [1] * 24}, 0, r"\['c'\] with shape \(24,\)"),
+        ({**usual, "x": None}, 0, r"\['x'\] with no shape"),
+        ({**usual, "y": np.ones(12)}, 0, r"\['y'\] with shape"),
+        (usual, -1, "cut along axis 1"),
     ]:
-        if RANK == LAST:
-            shards = strategy.distribute(odd, axis, **options)
-        else:
-            shards = strategy.distribute(usual, 0)
+        shards = strategy.distribute(odd, axis) if RANK == LAST else strategy.distribute(usual, 0)
         for call in calls:
             message = f"where rank {LAST} has .*{phrase}.*per_rank=True"
             with pytest.raises(tc.TowerMismatchError, match=message):

@@ -184,6 +184,12 @@ def a_rank_of_weight_zero_may_have_another_dtype():
         assert_same_bits(got, {"loss": np.array(2.5, "f4"), "n": np.full(2, float(LAST))})
 
 
+@check_on_several
+def a_fraction_is_refused_in_a_sum_of_another_ranks_integers():
+    with pytest.raises(tc.InvalidArgumentError, match="whole numbers"):
+        tc.mpi.all_reduce([None if RANK else np.ones(2, int)], weight=0.5 if RANK else 1)
+
+
 @check
 def none_and_sparse_leaves():
     def make(rank):

@@ -263,3 +263,11 @@ def an_exception_that_cannot_travel_still_reaches_every_rank():
             strategy.for_each_tower(step)
         assert RANK == LAST or str(caught.value) == f"rank {LAST} failed with OddError"
         assert strategy.reduce(strategy.for_each_tower(lambda: 1)) == SIZE
+
+
+@check_on_several
+def equal_batches_pass_whatever_their_keys_and_whoever_brings_them():
+    with tc.mpi.MPIStrategy(devices=1) as strategy:
+        shards = strategy.distribute({object(): np.ones(SIZE), object(): np.ones((SIZE, 2))}, 0)
+        assert strategy.for_each_tower(len, shards).values == (2,)
+        assert strategy.for_each_tower(bool, shards if RANK else None).values == (RANK > 0,)

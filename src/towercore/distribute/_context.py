@@ -15,6 +15,7 @@ import numpy as np
 from towercore import _checks
 from towercore._kernels.arrays.keys import literal_key
 from towercore._kernels.arrays.leaves import read
+from towercore._kernels.arrays.trees import flatten
 from towercore._kernels.ops.reduce_plan import OPS
 from towercore._kernels.runtime.guard import Changes
 from towercore.devices._device import Device
@@ -215,11 +216,13 @@ class InTowerContext(DistributionContext):
     def reduce_scatter(self, tree: Any, axis: Any, op: str = "sum", *, weight: Any = None) -> Any:
         """Reduce over all towers, and return this tower's balanced shard along `axis`."""
         op = _checks.one_of(op, OPS, "op")
+        flatten(axis)  # refuses one that holds itself
         name = f"reduce_scatter(axis={_axis_text(axis)}, {op!r}{given(weight, 'weight')})"
         return self._meet(name, (tree, weight), self.strategy._group.reduce_scatter, op, axis)
 
     def all_gather(self, tree: Any, axis: Any) -> Any:
         """Join all towers' trees along `axis`, an integer or a tree of them."""
+        flatten(axis)  # refuses one that holds itself
         name = f"all_gather(axis={_axis_text(axis)})"
         return self._meet(name, tree, self.strategy._group.all_gather, axis)
 

@@ -23,12 +23,13 @@ class Outline(NamedTuple):
         return [*phrases, f"the end of a batch that is {self.structure}"]
 
 
-def difference(phrases_by_rank: list[list[str]], rank: int) -> str:
-    """The refusal for a rank whose batches are not those of rank 0."""
-    ours, theirs = ([*phrases_by_rank[each], "no global batch"] for each in (0, rank))
-    pairs = (pair for pair in zip(ours, theirs, strict=False) if pair[0] != pair[1])
-    first, other = next(pairs, ("one kind of container", "another"))
+def difference(phrases_by_rank: list[list[str]], first: int, other: int) -> str:
+    """The refusal for two ranks whose batches differ."""
+    pairs = zip(phrases_by_rank[first], phrases_by_rank[other], strict=False)
+    unequal = (pair for pair in pairs if pair[0] != pair[1])
+    ours, theirs = next(unequal, ("one kind of container", "another"))
     return (
-        f"the ranks gave distribute different batches: rank 0 has {first}, where rank {rank} has "
-        f"{other}; give all ranks the same global batch, or pass per_rank=True if each has its own"
+        f"the ranks gave distribute different batches: rank {first} has {ours}, where rank {other} "
+        f"has {theirs}; give all ranks the same global batch, or pass per_rank=True if each has "
+        "its own"
     )

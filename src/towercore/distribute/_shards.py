@@ -116,7 +116,12 @@ def _read(leaf: Any, name: str, is_whole: bool) -> tuple[Any, tuple[int, ...] | 
             return leaf, shape_of(leaf)
         if leaf is None or (is_whole and not _is_array(leaf)):
             return leaf, None
-    array = as_array(leaf, name)
+    try:
+        array = as_array(leaf, name)
+    except InvalidArgumentError:
+        if is_whole:  # such as a frame of strings, which is shared as it is
+            return leaf, None
+        raise
     return array, array.shape
 
 
@@ -143,7 +148,7 @@ def _cut(leaf: Any, axis: int, spans: Sequence[slice]) -> list[Any]:
 
 def copy_batch_leaf(leaf: Any, placement: Placement | None) -> Any:
     """A copy of a NumPy array, a column or a sparse leaf. Anything else is shared."""
-    if isinstance(leaf, np.ndarray):
+    if type(leaf) is np.ndarray and not leaf.dtype.hasobject:
         return copy(leaf, placement)
     if isinstance(leaf, list):
         return list(leaf)

@@ -12,4 +12,4 @@ cdef struct Tensor:
     cnp.npy_intp strides[TC_MAX_DIMS]
 
 
-cdef cnp.dtype describe_tensor(value, Tensor *tensor)
+cdef cnp.dtype describe_tensor(value, Tensor *tensor, list storages=*)

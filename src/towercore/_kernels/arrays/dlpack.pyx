@@ -20,8 +20,13 @@ cdef extern from *:
     """
     #define get_attribute(getter, value) \\
         Py_TYPE(getter)->tp_descr_get(getter, value, (PyObject *)Py_TYPE(value))
+    static inline int has_other_threads(void) {
+        PyThreadState *state = PyThreadState_Get();
+        return state->prev || state->next;
+    }
     """
     object get_attribute(getter, value)
+    bint has_other_threads()
 
 cdef extern from "arrays/dlpack.h":
     ctypedef struct tc_dl_tensor:
@@ -83,9 +88,12 @@ cdef class Reader:
         self.table = <tc_dl_table *>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
         while self.table != NULL and (self.table.major != 1 or self.table.describe == NULL):
             self.table = self.table.older
-        self.is_torch = issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
+        torch = sys.modules.get("torch")
+        self.is_torch = issubclass(kind, getattr(torch, "Tensor", ()))
         if self.is_torch:
-            self.requires_grad, self.is_neg = sys.modules["torch"].Tensor.requires_grad, kind.is_neg
+            self.requires_grad, self.is_neg = torch.Tensor.requires_grad, torch.Tensor.is_neg
+            if kind not in (torch.Tensor, torch.nn.Parameter):
+                self.table = NULL  # A subclass may stand for other values than its memory has.
 
 
 cdef Reader latest = Reader(type(None))
@@ -136,11 +144,14 @@ cdef cnp.dtype translate(const tc_dl_tensor *found, Tensor *tensor):
     return None if dense and found.data == NULL else dtype_of(found)
 
 
-cdef cnp.dtype describe_tensor(value, Tensor *tensor):
+cdef cnp.dtype describe_tensor(value, Tensor *tensor, list storages=None):
     """Describe a tensor through its class's C table, and return its dtype.
 
     None means that `value` has no table, or is not simply its memory. The table does not show that
     PyTorch wants a gradient, or has yet to negate or conjugate the values.
+
+    Another thread could free a PyTorch tensor's memory by assigning to its `data`. So if there is
+    another thread, the storage is added to `storages`.
     """
     cdef tc_dl_tensor found
     cdef Reader reader = latest
@@ -149,6 +160,11 @@ cdef cnp.dtype describe_tensor(value, Tensor *tensor):
     if reader.table == NULL or reader.is_torch and (get_attribute(reader.requires_grad, value)
                                                     or reader.is_neg(value)):
         return None
+    if reader.is_torch and storages is not None and has_other_threads():
+        try:
+            storages.append(value.untyped_storage())
+        except (NotImplementedError, RuntimeError):
+            return None
     if reader.table.describe(<void *>value, &found):
         PyErr_Clear()
         return None

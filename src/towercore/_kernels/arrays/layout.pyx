@@ -63,7 +63,7 @@ cdef int put(Py_ssize_t slot, Layout layout) except -1:
 
 
 cdef int remember(Layout layout) except -1:
-    """Cache a layout, unless that would keep a user's objects alive or anything that can change."""
+    """Cache a layout, unless that would keep a user's keys alive, or anything that can change."""
     cdef Py_ssize_t slot = layout.code % NUM_SLOTS
     cdef Py_ssize_t nbytes = (LAYOUT_BYTES + layout.structure.num_nodes * NODE_BYTES
                               + layout.num_words * sizeof(ptrdiff_t))

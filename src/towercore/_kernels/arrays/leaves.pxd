@@ -20,7 +20,8 @@ cdef class Leaves:
     cdef readonly Layout layout
     cdef readonly object tree  # None unless they were read from one
     cdef readonly list values  # None for leaves that are only places in others
-    cdef dict converted  # the NumPy array of each value that is neither one nor a tensor
+    cdef dict converted  # by position, for values that are neither NumPy arrays nor tensors
+    cdef list storages  # of tensors
     cdef readonly Leaves owner  # of the memory, if `values` is None
     cdef tc_site *sites
     cdef unsigned char *doubts  # for each leaf, what to check before it is written

@@ -129,7 +129,7 @@ cdef class Leaves:
     """A layout, and where each leaf is.
 
     It holds a reference to each value, and its own copy of their shapes and strides, so that
-    nothing that another thread does to an array can pull them from under a kernel.
+    another thread cannot pull them from under a kernel, unless it resizes their memory in place.
     """
 
     def __dealloc__(self):
@@ -182,7 +182,9 @@ cdef class Leaves:
         """For a value that is not exactly a NumPy array."""
         cdef Tensor tensor
         value = self.values[leaf]
-        cdef cnp.dtype dtype = None if value is None else describe_tensor(value, &tensor)
+        if self.storages is None:
+            self.storages = []
+        cdef cnp.dtype dtype = describe_tensor(value, &tensor, self.storages)
         if dtype is not None:
             draft.add(DENSE, <void *>dtype, tensor.ndim, tensor.shape)
             self.sites[leaf] = tc_site(tensor.data, NULL)
@@ -197,6 +199,8 @@ cdef class Leaves:
             imprint(self.fingerprint, 0)
             if value is None:
                 return draft.add_absent()
+            if value._meaning is not None:
+                self.converted = {leaf: None, **(self.converted or {})}
             return draft.add_shaped(SPARSE, <cnp.dtype?>value.values.dtype, value.dense_shape)
         else:
             if self.converted is None:
@@ -225,7 +229,8 @@ cdef class Leaves:
         cdef dict found = {}
         for leaf in self.converted or ():
             if not cnp.PyArray_IsAnyScalar(self.values[leaf]):
-                meaning = meaning_of(self.values[leaf])
+                value = self.values[leaf]
+                meaning = value._meaning if isinstance(value, IndexedSlices) else meaning_of(value)
                 if meaning is not None:
                     found[leaf] = meaning
         return found

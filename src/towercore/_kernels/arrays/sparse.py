@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from towercore import _checks
 from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.meaning import Meaning, meaning_of
 from towercore._kernels.arrays.trees import SparseLeaf
 from towercore.errors import InvalidArgumentError
 
@@ -31,11 +32,14 @@ class IndexedSlices(SparseLeaf):
     indices: NDArray[Any]
     values: NDArray[Any]
     dense_shape: tuple[int, ...]
+    _meaning: Meaning | None = None  # the unit that `values` came in
 
     def __init__(self, indices: Any, values: Any, dense_shape: Sequence[int]) -> None:
         rows = as_array(indices, "indices")
         self.indices = rows if rows.size else rows.astype(np.int64)
         self.values = as_array(values, "values")
+        if (meaning := meaning_of(values)) is not None and meaning.unit is not None:
+            self._meaning = Meaning(unit=meaning.unit)
         if not isinstance(dense_shape, Sequence) and np.ndim(dense_shape) != 1:
             raise InvalidArgumentError(f"dense_shape must be a tuple, got {dense_shape!r}")
         self.dense_shape = tuple(_checks.integer(n, "dense_shape") for n in dense_shape)

@@ -8,10 +8,11 @@ cdef class Structure:
     cdef object detail
     cdef KeyOrder order
     cdef list children
+    cdef list starts  # the position of each child's first leaf, once a path has needed them
     cdef Py_ssize_t size, num_nodes
     cdef readonly Py_ssize_t num_leaves
     # Whether it refers only to classes, strings and integers, so that a cache may keep it.
-    cdef bint is_literal
+    cdef readonly bint is_literal
     cdef uint64_t code  # a hash, which is equal for structures that are the `same`
 
     cpdef list flatten(self, tree, label, error=*, bint lenient=*)

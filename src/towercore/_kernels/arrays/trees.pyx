@@ -13,8 +13,10 @@ from cpython.object cimport PyObject, PyObject_GenericSetAttr
 from towercore._kernels.arrays.keys cimport append_sorted, append_values, same_keys
 
 import dataclasses
+from bisect import bisect_right
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
+from itertools import accumulate
 
 from towercore._kernels.arrays.keys import literal_key
 from towercore.errors import InvalidArgumentError
@@ -31,6 +33,7 @@ cdef enum:
     MAX_DEPTH = 100
     MAX_NODES = 1 << 22
     MAX_REMEMBERED = 256
+    LARGE_NODES = 256
 
 cdef tuple ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__")
 
@@ -260,7 +263,8 @@ cdef class Structure:
             return self.detail[0]._of(nodes[0], nodes[1], self.detail[1])
         if self.kind == RECORD:
             # Its constructor might convert the values a second time, or check their lengths.
-            record = object.__new__(self.detail)
+            base = BaseException if issubclass(self.detail, BaseException) else object
+            record = base.__new__(self.detail)
             for name, node in zip(fields_of(record, RECORD), nodes):
                 PyObject_GenericSetAttr(record, name, node)
             return record
@@ -284,10 +288,11 @@ cdef class Structure:
             raise IndexError(index)
         if self.children is None:
             return "" if self.kind == LEAF else self.key_at(index)
-        for position, child in enumerate(self.children):
-            if index < child.num_leaves:
-                return self.key_at(position) + child.path(index)
-            index -= child.num_leaves
+        if self.starts is None:
+            self.starts = list(accumulate([child.num_leaves for child in self.children], initial=0))
+        position = bisect_right(self.starts, index) - 1
+        child = self.children[position]
+        return self.key_at(position) + child.path(index - self.starts[position])
 
     cpdef str name(self, label, Py_ssize_t index):
         """A leaf of the tree called `label`, for a message."""
@@ -359,7 +364,8 @@ cdef struct Walk:
     bint open_sparse
 
 
-cdef Structure walk(node, list leaves, Walk *state, is_leaf, int depth):
+cdef Structure walk(node, list leaves, Walk *state, is_leaf, dict large, int depth):
+    """`large` has the large subtrees so far, so that one that recurs is not walked again."""
     cdef int d, kind = kind_of(node)
     if kind == LEAF and state.open_sparse and isinstance(node, SparseLeaf):
         kind = SPARSE
@@ -378,6 +384,14 @@ cdef Structure walk(node, list leaves, Walk *state, is_leaf, int depth):
 
     cdef Py_ssize_t first = len(leaves), first_node = state.num_nodes
     cdef KeyOrder order = None
+    cdef Structure child, structure
+    if large and (id(node), depth) in large:
+        _, structure, start = large[id(node), depth]
+        state.num_nodes += structure.num_nodes
+        if state.num_nodes > MAX_NODES:
+            raise InvalidArgumentError(f"the tree has more than {MAX_NODES} nodes")
+        leaves.extend(leaves[start:start + structure.num_leaves])
+        return structure
     if kind == MAPPING:
         order = append_sorted(as_dict(node), leaves)
     else:
@@ -386,7 +400,7 @@ cdef Structure walk(node, list leaves, Walk *state, is_leaf, int depth):
     cdef bint is_flat = only_leaves_from(leaves, first, state.open_sparse)
     if is_flat and kind == LIST:
         return list_structure(len(leaves) - first)
-    cdef Structure child, structure = new_structure(kind, len(leaves) - first)
+    structure = new_structure(kind, len(leaves) - first)
     if kind == NAMED or kind == RECORD:
         structure.detail = type(node)
         if state.num_nodes > MAX_NODES:
@@ -405,13 +419,16 @@ cdef Structure walk(node, list leaves, Walk *state, is_leaf, int depth):
         return structure
     cdef list children = cut_from(leaves, first)
     cdef Py_ssize_t i
+    large = {} if large is None else large
     for i in range(len(children)):
-        children[i] = child = walk(children[i], leaves, state, is_leaf, depth + 1)
+        children[i] = child = walk(children[i], leaves, state, is_leaf, large, depth + 1)
         if child is not leaf:
             structure.children = children
             structure.code = mix(structure.code, child.code + i)
             structure.is_literal &= child.is_literal
     structure.num_leaves, structure.num_nodes = len(leaves) - first, state.num_nodes - first_node
+    if structure.num_nodes > LARGE_NODES:
+        large[id(node), depth] = (node, structure, first)
     return structure
 
 
@@ -420,7 +437,7 @@ cdef Structure walk_tree(tree, list leaves, bint open_sparse, is_leaf=None):
     cdef Walk state
     state.num_nodes = 0
     state.open_sparse = open_sparse
-    return walk(tree, leaves, &state, is_leaf, 0)
+    return walk(tree, leaves, &state, is_leaf, None, 0)
 
 
 def _structure_of(tree):

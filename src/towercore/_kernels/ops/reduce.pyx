@@ -166,10 +166,13 @@ cdef class Reduction:
         if self.plan is None:
             self.plan = reduce_plan(self.op, [leaves.layout for leaves in self.inputs],
                                     self.counted, self.name, self.mismatch)
-        if self.op == TC_SUM and not self.has_whole_weights and self.plan.first_integer >= 0:
+        return self.check_weights(self.plan)
+
+    cpdef int check_weights(self, ReducePlan plan) except -1:
+        if self.op == TC_SUM and not self.has_whole_weights and plan.first_integer >= 0:
             raise InvalidArgumentError(
-                f"{self.name(0, self.plan.first_integer)}: a sum keeps its dtype, "
-                f"{self.plan.result.dtype_at(self.plan.first_integer)}, "
+                f"{self.name(0, plan.first_integer)}: a sum keeps its dtype, "
+                f"{plan.result.dtype_at(plan.first_integer)}, "
                 "so its weights must be whole numbers up to 2**53")
         return 0
 
@@ -204,7 +207,9 @@ cdef class Reduction:
                 if (self.counted is None or self.counted[i])
                 and (<Leaves>self.inputs[i]).layout.kind_at(leaf) != ABSENT}
         for i, leaves in enumerate(outputs or ()):
-            for leaf, meaning in (() if leaves in self.inputs else leaves.meanings().items()):
+            if leaves in self.inputs and self.counted is None:
+                continue
+            for leaf, meaning in leaves.meanings().items():
                 if leaf in found:
                     name = leaves.name(self.out_label(outputs), self.first + i, leaf)
                     found[leaf][name] = meaning

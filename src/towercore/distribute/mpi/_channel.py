@@ -214,10 +214,11 @@ class Channel:
             if record[:2] != expected:
                 with self.transfer():
                     self._disagree(records, describe() if describe else [f"called {call}"])
-        for rank, record in enumerate(records):
-            if record.batches != records[0].batches:
+        ranks = [rank for rank, record in enumerate(records) if record.batches]
+        for rank in ranks:
+            if records[rank].batches != records[ranks[0]].batches:
                 phrases = [phrase for outline in outlines for phrase in outline.describe()]
-                raise ValuesMismatch(difference(self._reports(phrases), rank))
+                raise ValuesMismatch(difference(self._reports(phrases), ranks[0], rank))
         return records
 
     def commit(self, call: str, assignments: list[tuple[object, str, object]]) -> None:

@@ -119,7 +119,11 @@ class MPIStrategy(ThreadedStrategy):
     def _outline_of(self, batch: Batch) -> Outline | None:
         if self.num_ranks == 1:
             return None
-        digest = digest_of(repr((batch.structure.outline(), batch.shapes, batch.axes)))
+        # Other keys may print, and so sort, differently in each process.
+        if batch.structure.is_literal:
+            digest = digest_of(repr((batch.structure.outline(), batch.shapes, batch.axes)))
+        else:
+            digest = digest_of(repr(sorted(map(repr, zip(batch.shapes, batch.axes, strict=True)))))
         return Outline(digest, batch.structure, batch.shapes, batch.axes)
 
     def _comparing(self, outlines: list[Outline]) -> contextlib.AbstractContextManager[None]:

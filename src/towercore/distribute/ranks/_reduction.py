@@ -103,6 +103,7 @@ class RankReduction:
             )
         if not is_settled or weights is not local.weights:
             with transport.preparing(call):
+                local.check_weights(plan)
                 compare_meanings(op, {} if is_settled else meanings)
                 digest = self._fill(plan, weights, zeros)
             if any(record.digest != digest for record in transport.agree(call, digest)):

@@ -52,7 +52,7 @@ class Transport(Protocol):
         """Every rank's Python value."""
 
     def transfer(self) -> AbstractContextManager[None]:
-        """Steps that the other ranks count on. A rank that alone stops midway stops for good."""
+        """Steps that other ranks count on. A rank that alone stops midway stops for good."""
 
     def send(self, data: Bytes, peer: int, tag: int) -> Any:
         """Start a message, and return a request for `wait`."""
