@@ -136,6 +136,25 @@ def test_a_signal_in_mid_step_saves_the_random_streams_of_its_start(path, make):
         signal.signal(signal.SIGUSR1, before)
 
 
+def test_a_merge_function_saves_the_random_streams_as_they_are(path):
+    def draw():
+        return tc.current_tower_context().rng.random()
+
+    def save(_):
+        tc.checkpoint.save(path, optimizer.model, optimizer)
+
+    def step():
+        draw()
+        tc.current_tower_context().merge_call(save)
+        return draw()
+
+    with tc.MirroredStrategy(2) as strategy:
+        optimizer = counter()
+        drawn = strategy.for_each_tower(step).values
+        tc.checkpoint.load(path, optimizer.model, optimizer)
+        assert strategy.for_each_tower(draw).values == drawn
+
+
 def test_between_calls_the_random_streams_go_on(path):
     with tc.MirroredStrategy(1) as strategy:
         optimizer = counter()

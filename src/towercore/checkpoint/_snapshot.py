@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from towercore._kernels.runtime.sync import get_attributes
-from towercore.distribute._context import current_tower_context
+from towercore.distribute._context import current_tower_context, merging
 from towercore.distribute._mirrored import ThreadedStrategy
 from towercore.distribute._random import Streams
 from towercore.distribute._strategy import DistributionStrategy
@@ -55,6 +55,8 @@ def take(
 
 
 def _runs_towers(strategy: DistributionStrategy) -> bool:
+    if merging.get():  # the program chose this point, and all towers wait at it
+        return False
     if isinstance(strategy, ThreadedStrategy):
         return strategy._crew.busy
     return current_tower_context() is not None

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 _current: ContextVar[DistributionContext | None] = ContextVar("context", default=None)
 _running: ContextVar[tuple[InTowerContext, Run, Context] | None] = ContextVar("run", default=None)
 """In a tower: its context, its run, and the Python context of whoever started that."""
+merging: ContextVar[bool] = ContextVar("merging", default=False)
+"""Whether this runs in the function of a `merge_call`."""
 
 _T = TypeVar("_T")
 
@@ -255,6 +257,7 @@ class InTowerContext(DistributionContext):
         fns, args, kwargs = zip(*payloads, strict=True)
         wrap: Callable[..., PerDevice[Any]] = self.strategy._per_device
         _current.set(CrossTowerContext(self.strategy))
+        merging.set(True)
         result = fns[0](
             self.strategy,
             *map(wrap, zip(*args, strict=True)),
