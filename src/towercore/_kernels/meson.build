@@ -91,6 +91,7 @@ cython_args = [
   '-X', 'boundscheck=@0@'.format(get_option('bounds_checks') ? 'True' : 'False'),
   '-X', 'wraparound=False,cdivision=True,initializedcheck=False,auto_pickle=False',
   '-X', 'freethreading_compatible=True',
+  '--shared', 'towercore._kernels._cython',
 ]
 
 extension = {
@@ -106,6 +107,25 @@ extension = {
   'install': true,
   'install_rpath': host_machine.system() == 'darwin' ? '@loader_path/..' : '$ORIGIN/..',
 }
+
+# One module holds the code of typed memoryviews, which would otherwise be most of each.
+cython_runtime = custom_target(
+  output: '_cython.c',
+  command: [
+    meson.get_compiler('cython').cmd_array(),
+    '-3',
+    '-X', 'freethreading_compatible=True',
+    '--generate-shared', '@OUTPUT@',
+  ],
+)
+py.extension_module(
+  '_cython',
+  cython_runtime,
+  override_options: extension['override_options'],
+  install: true,
+  subdir: 'towercore/_kernels',
+)
+
 foreach folder : ['arrays', 'nn', 'ops', 'runtime']
   subdir(folder)
 endforeach
