@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 import threadpoolctl
 from support.faults import MOST_POINTS, Fault, count_points
+from support.machines import memory_policy
 
 import towercore as tc
+from towercore._kernels.runtime.guard import Changes
+from towercore._kernels.runtime.threads import Placement
 from towercore.nn._frames import current_frame
 
 # Python reports and drops an exception that lands in a finalizer.
@@ -26,9 +29,15 @@ def pinned_stack():
     )
 
 
+def on_a_node():
+    """A machine with one node binds no memory in a scope, so this stands in for one."""
+    placement = Placement((), tc.list_devices()[0].node or 0, False, 0)
+    return Changes(lambda changes: changes.bind(placement))
+
+
 def scopes(strategy):
     def run():
-        with tc.trace(), strategy.scope(), tc.device("/cpu:0"), tc.device("SIM:1"):
+        with tc.trace(), strategy.scope(), tc.device("/cpu:0"), tc.device("SIM:1"), on_a_node():
             tc.nn.Linear("fit", 2)(X[0])
         with tc.MirroredStrategy(1):
             pass
@@ -83,6 +92,7 @@ def thread_state():
     def state():
         return {
             "cpus": os.sched_getaffinity(0),
+            "memory policy": memory_policy() if os.path.exists("/proc/self/numa_maps") else None,
             "threads": tc.get_num_threads(),
             "scopes": (tc.current_device(), tc.current_context(), current_frame.get()),
             "traces": len(tc.tracing._active),

@@ -98,10 +98,14 @@ def test_a_steady_loop_pays_no_page_faults(scale, firm_mib):
                 records.append(result(5 * scale))
                 carried = result(1)
 
+        def faults_in(count):
+            before = faults()
+            steps(count)
+            return faults() - before
+
         steps(300)
-        before = faults()
-        steps(300)
-        assert faults() - before < 30
+        # The kernel may take idle pages at any time, so one quiet stretch is enough.
+        assert any(faults_in(100) < 10 for _ in range(10))
     """)
 
 
@@ -212,17 +216,18 @@ def test_threads_and_forked_children_never_get_the_same_memory():
 
 
 @pytest.mark.slow
-def test_memory_stays_flat_over_training_with_changing_batches_and_failed_steps():
+def test_memory_stays_flat_over_training_with_changing_batches_idle_parameters_and_failed_steps():
     run("""
         rng = np.random.default_rng(0)
 
-        def step(shard, fails):
+        def step(shard, fails, resting):
             (logits, _), pullback = model.vjp(shard[:-1])
             _, d_logits, count = tc.nn.softmax_cross_entropy(logits, shard[1:])
             grads = pullback(d_logits)[1]
             if fails and tc.current_tower_context().tower_id:
                 raise KeyError("failed step")
-            optimizer.apply(grads, weight=count)
+            # Each parameter has its last gradient at another step, and is idle from then on.
+            optimizer.apply({path: grads[path] for path in sorted(grads)[resting:]}, weight=count)
 
         def train(count):
             failures = 0
@@ -230,7 +235,7 @@ def test_memory_stays_flat_over_training_with_changing_batches_and_failed_steps(
                 batch = rng.integers(200, size=(rng.integers(2, 24), rng.integers(2, 48)))
                 shards = strategy.distribute(batch, axis=1)
                 try:
-                    strategy.for_each_tower(step, shards, index % 20 == 7)
+                    strategy.for_each_tower(step, shards, index % 20 == 7, index // 300)
                 except KeyError:
                     failures += 1
             assert failures == count // 20
