@@ -1,4 +1,4 @@
-"""Raises an exception on rank 1 at one line of an update after another.
+"""Raises an exception on rank 1 at one line of an update, a save or a load after another.
 
 Afterwards both ranks go on to the same weights, or else rank 1 has stopped for good, which in a
 real job ends the others. Each attempt has a communicator of its own, so this job can go on.
@@ -17,6 +17,8 @@ import towercore as tc
 
 KIND, MOST_POINTS = getattr(builtins, sys.argv[1]), int(sys.argv[2])
 GOAL = 3
+ACTION = sys.argv[3]
+PATH = "step1.safetensors"
 
 
 class Training:
@@ -30,6 +32,19 @@ class Training:
 
     def update(self):
         self.strategy.for_each_tower(self.optimizer.apply, {"fit/bias": -np.ones(1)})
+
+    def save(self):
+        with self.strategy.scope():
+            tc.checkpoint.save(PATH, self.model, self.optimizer)
+
+    def act(self, run):
+        """Calls `run` with the action. A load goes back from step 2 to step 1."""
+        if ACTION == "update":
+            return run(self.update)
+        self.update()
+        function = tc.checkpoint.load if ACTION == "load" else tc.checkpoint.save
+        with self.strategy.scope():
+            return run(lambda: function(PATH, self.model, self.optimizer))
 
     def state(self):
         return self.strategy.step, float(self.model.parameters()["fit/bias"].value[0])
@@ -61,9 +76,9 @@ def watch_for_the_end(channel_module):
 
 
 def attempt(point):
-    training, fault = Training(), Fault(KIND, point)
-    if RANK:
-        error = fault.run(training.update)
+    training, fault = Training(), Fault(KIND, point if RANK else 0)
+    if RANK or ACTION != "update":
+        error = training.act(fault.run)
         assert error is None or isinstance(error, KIND | tc.TowercoreError), (fault.place, error)
     has_reached = training.go_on()
     if RANK and not has_reached:
@@ -76,6 +91,7 @@ def attempt(point):
         WORLD.recv(source=1, tag=1)
     assert all(step == bias for step, bias in states), (places, states)
     assert reached[0] == reached[1], (places, states)
+    assert not has_reached or states[0] == states[1], (places, states)
     training.strategy.close()
     if has_reached and not any(WORLD.allgather(training.strategy._channel.broken)):
         training.comm.Free()
@@ -83,7 +99,8 @@ def attempt(point):
 
 
 watch_for_the_end(sys.modules[type(Training().strategy._channel).__module__])
-points = range(1, WORLD.bcast(count_points(Training().update), root=1) + 1)
+Training().save()
+points = range(1, WORLD.bcast(Training().act(count_points), root=1) + 1)
 chosen = random.Random(0).sample(points, min(len(points), MOST_POINTS))
 went_on = sum(map(attempt, chosen))
 WORLD.Barrier()

@@ -26,11 +26,14 @@ def test_every_check_passes_on_every_rank(num_ranks, parts, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["KeyboardInterrupt", "MemoryError"])
+@pytest.mark.parametrize("action", ["update", "save", "load"])
 @pytest.mark.slow
 @pytest.mark.timeout(1000)
-def test_an_exception_at_any_line_of_an_update_on_one_rank(kind, tmp_path):
+def test_an_exception_at_any_line_on_one_rank(kind, action, tmp_path):
     program, most = str(Path(PROGRAM).with_name("run_faults.py")), str(MOST_POINTS)
-    _, output = launch(2, program, kind, most, cwd=tmp_path, seconds=100 + min(MOST_POINTS, 800))
+    _, output = launch(
+        2, program, kind, most, action, cwd=tmp_path, seconds=100 + min(MOST_POINTS, 800)
+    )
     assert all(f"rank {rank} passed" in output for rank in range(2)), output
 
 

@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from towercore import _checks
 from towercore._kernels.arrays.sparse import working_dtype
 from towercore._kernels.arrays.trees import flatten
-from towercore._kernels.runtime.sync import set_attributes
+from towercore._kernels.runtime.guard import followed_by
 from towercore.checkpoint import _extra, _file, _snapshot
 from towercore.distribute._context import current_context, current_strategy, current_tower_context
 from towercore.distribute._variables import Variable
@@ -77,12 +77,22 @@ def save(
     strategy._write_once(lambda: _file.write(name, tensors, contents))
 
 
+def _conclude_load(
+    path: object = None, model: object = None, *args: object, **kwargs: object
+) -> Callable[[], None] | None:
+    """Tell the other ranks of a load that stopped short."""
+    is_shared = model is not None and current_tower_context() is None
+    return current_strategy()._conclude_load() if is_shared else None
+
+
+@followed_by(_conclude_load)
 def load(
     path: str | os.PathLike[str], model: Layer | None, optimizer: Optimizer | None = None
 ) -> Any:
     """Restore what `save` wrote, on any number of towers, and return its `extra`.
 
-    Loading runs no code from the file, and checks everything before it changes anything.
+    Loading runs no code from the file, and checks everything before it changes anything. In the
+    scope of an `MPIStrategy`, a load that fails on one rank stands on none.
 
     Parameters
     ----------
@@ -120,10 +130,12 @@ def load(
             assignments += _restore_optimizer(optimizer, contents["optimizer"], tensors)
             assignments += optimizer._join_strategy(0 if current_context() else contents["step"])
         extra = _extra.decode(contents["extra"], tensors)
-    set_attributes(assignments)
+    if model is not None:
+        current_strategy()._commit_load(assignments)
     return extra
 
 
+@followed_by(_conclude_load)
 def load_weights(
     path: str | os.PathLike[str], model: Layer, *, strict: bool = True
 ) -> tuple[list[str], list[str]]:
@@ -171,7 +183,7 @@ def load_weights(
         assignments = _restore_model(chosen, used)
     missing = [key for key in variables if key not in chosen]
     unexpected = [key for key in saved if key not in chosen]
-    set_attributes(assignments)
+    current_strategy()._commit_load(assignments)
     return missing, unexpected
 
 

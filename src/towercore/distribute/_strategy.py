@@ -288,6 +288,14 @@ class DistributionStrategy:
             (self, "_streams", Streams.restored(_checks.at_least(step, 0, "step"), random_state))
         ]
 
+    def _commit_load(self, assignments: list[tuple[object, str, object]]) -> None:
+        """Make a load's assignments, unless it has failed in another process."""
+        set_attributes(assignments)
+
+    def _conclude_load(self) -> Callable[[], None] | None:
+        """End a load, whether or not it was committed, as an `insistent` function."""
+        return None
+
     def _write_once(self, function: Callable[[], object]) -> None:
         self._group.once(function)
 

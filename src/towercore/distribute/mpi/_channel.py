@@ -30,6 +30,7 @@ from towercore.distribute._mismatch import ValuesMismatch
 from towercore.distribute._outline import Outline, difference
 from towercore.distribute.mpi._library import abort, completes, is_running, library, will_abort
 from towercore.distribute.mpi._messages import Failure, encode
+from towercore.distribute.ranks._loads import Loads
 from towercore.distribute.ranks._transport import Bytes, Record
 from towercore.errors import (
     ContextError,
@@ -78,6 +79,7 @@ class Channel:
         self.abandoned: list[Any] = []  # requests, whose buffers MPI may still use
         self.pid = os.getpid()
         self.waited_seconds = 0.0  # in all agreements, which is where a rank waits for a late one
+        self.loads = Loads(self)
         self._parent = parent
         self._lock = threading.RLock()
         self._timeout: float | None = None
@@ -101,6 +103,14 @@ class Channel:
                 "MPI was started with a thread level that allows only its own thread"
             )
         return Changes(functools.partial(self._take_turn, timeout))
+
+    @property
+    def reaches_others(self) -> bool:
+        """Whether there are other ranks, and this thread can still send to them."""
+        mpi = library()
+        if self.size == 1 or self.broken or os.getpid() != self.pid or mpi.Is_finalized():
+            return False
+        return bool(mpi.Query_thread() >= mpi.THREAD_SERIALIZED or mpi.Is_thread_main())
 
     def _take_turn(self, timeout: float | None, changes: Changes) -> None:
         changes.make(self._lock.acquire, self._lock.release)
@@ -169,6 +179,9 @@ class Channel:
             self.abandoned += requests
             self.broken = f"{self._call} was cut short by {type(error).__name__}"
             raise
+
+    def completes(self, requests: list[Any], seconds: float) -> bool:
+        return completes(requests, seconds)
 
     def post(self, *record: float) -> tuple[Any, bytearray]:
         table, byte = bytearray(_RECORD.size * self.size), library().BYTE

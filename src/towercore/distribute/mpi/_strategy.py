@@ -88,7 +88,7 @@ class MPIStrategy(ThreadedStrategy):
                 seed = 0 if seed is None else _checks.at_least(seed, 0, "seed")
                 own = rank_devices(devices, neighbours.index(channel.rank), len(neighbours))
             counts, seeds = zip(*channel.gather(call, (len(own), seed)), strict=True)
-            self._next_variable = mirror_variables(channel, call, 0)
+            self._next_variable = mirror_variables(channel, channel.loads, call, 0)
         group = RankGroup(channel, list(counts), own, packer, timeout)
         self._set_up_threads(group, seeds[0], timeout, sequential)
         if sum(counts[rank] for rank in neighbours) > self._crew.cores:
@@ -112,9 +112,21 @@ class MPIStrategy(ThreadedStrategy):
                 raise ContextError("for_each_tower: the strategy is closed")
             if not self._crew.busy:  # which the base class refuses
                 self._next_variable = mirror_variables(
-                    channel, "for_each_tower", self._next_variable
+                    channel, channel.loads, "for_each_tower", self._next_variable
                 )
             return super()._run_towers(tower)
+
+    def _commit_load(self, assignments: list[tuple[object, str, object]]) -> None:
+        if not self._channel.reaches_others:
+            return super()._commit_load(assignments)
+        with self._channel.turn(self._timeout):
+            return self._channel.loads.commit(assignments)
+
+    def _conclude_load(self) -> Callable[[], None] | None:
+        if not self._channel.reaches_others:
+            return None
+        with self._channel.turn(self._timeout):
+            return self._channel.loads.conclude()
 
     def _outline_of(self, batch: Batch) -> Outline | None:
         if self.num_ranks == 1:

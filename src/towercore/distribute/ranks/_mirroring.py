@@ -11,6 +11,7 @@ from towercore._kernels.ops.copy import copy
 from towercore._kernels.runtime.sync import set_attributes
 from towercore.distribute import _variables
 from towercore.distribute._variables import Variable
+from towercore.distribute.ranks._loads import Loads
 from towercore.distribute.ranks._transport import Transport
 
 _Kind = tuple[str | None, tuple[int, ...], str]
@@ -34,8 +35,8 @@ def _checksums(kinds: dict[_Kind, list[Variable]]) -> dict[_Kind, list[int]]:
     }
 
 
-def mirror_variables(transport: Transport, call: str, since: int) -> int:
-    """Equalize the variables from serial number `since` on, and return the next `since`.
+def mirror_variables(transport: Transport, loads: Loads, call: str, since: int) -> int:
+    """Settle the loads, equalize the variables from number `since` on, and return the next `since`.
 
     Variables match by name, shape, dtype and order. A kind of which the ranks have different
     numbers cannot be matched, and stays each rank's own.
@@ -43,7 +44,9 @@ def mirror_variables(transport: Transport, call: str, since: int) -> int:
     serials = range(since, next(_variables.serials))
     sums = _checksums(_by_kind(serials)) if transport.size > 1 else {}
     digest = digest_of(repr(sorted(map(repr, sums.items())))) if sums else 0
-    if all(record.digest == digest for record in transport.agree(call, digest)):
+    records = transport.agree(call, digest, loads.standing)
+    loads.settle(call, [int(record.amount) for record in records])
+    if all(record.digest == digest for record in records):
         return serials.stop + 1
 
     gc.collect()  # or a discarded model would still count on some ranks

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+VOTE_TAG = 2
 
 
 class Record(NamedTuple):
@@ -62,3 +63,6 @@ class Transport(Protocol):
 
     def wait(self, requests: list[Any]) -> None:
         """Return once the messages have gone or come, or raise at the timeout."""
+
+    def completes(self, requests: list[Any], seconds: float) -> bool:
+        """Whether the messages go or come within that time."""
