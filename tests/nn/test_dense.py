@@ -139,3 +139,16 @@ def test_cross_entropy_of_nothing_is_zero(rows):
 def test_refusals(call, message):
     with pytest.raises(tc.InvalidArgumentError, match=message):
         call()
+
+
+@pytest.mark.parametrize("path", ["fit/kernel", "fit/bias"])
+def test_linear_does_not_compute_with_weights_that_were_undone(path):
+    x = np.ones((1, 1))
+    layer = nn.Linear("fit", 1).build(x)
+    variable = layer.parameters()[path]
+    before = variable._state
+    variable.assign(variable.value + 1)
+    layer(x)
+    variable._state = before  # as when a load fails on another rank
+    variable.assign(variable.value + 2)
+    assert_close(layer(x), [[sum(w.item() for w in values(layer).values())]], np.float64)

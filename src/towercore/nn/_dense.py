@@ -11,9 +11,10 @@ from towercore import _checks
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.nn.matmul import Panels, matmul, outer_sums
+from towercore._kernels.nn.stamp import Stamp
 from towercore._kernels.nn.training import add_rows
 from towercore._kernels.ops.copy import copy
-from towercore._kernels.runtime.threads import active_isa, current_node
+from towercore._kernels.runtime.threads import current_node
 from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
 from towercore.nn._layer import Layer, Mode, Pullback
@@ -122,8 +123,9 @@ class Embedding(Layer):
 class _Packed:
     """One version of a Linear's parameters, as the kernels read them."""
 
-    def __init__(self, key: object, kernel: Variable, bias: Variable | None) -> None:
-        self.key = key
+    def __init__(self, kernel: Variable, bias: Variable | None) -> None:
+        # A version number would not do, since a load that is undone gives its number back.
+        self.stamp = Stamp(self, [(v, ("_state",)) for v in (kernel, bias) if v is not None])
         self.kernel = kernel.value
         self.panels = Panels(self.kernel)
         self.bias = None
@@ -187,11 +189,10 @@ class Linear(Layer):
             raise self._error(f"expected an input of shape (..., features), got {x.shape}")
         kernel = self._variable("kernel", dtype, (x.shape[-1], self.units))
         bias = self._variable("bias", dtype, (self.units,), zeros) if self.use_bias else None
-        key = kernel.version, None if bias is None else bias.version, active_isa()
         node = current_node()
         packed = self._packed_by_node.get(node)
-        if packed is None or packed.key != key:
-            packed = self._packed_by_node[node] = _Packed(key, kernel, bias)
+        if packed is None or not packed.stamp.holds(packed):
+            packed = self._packed_by_node[node] = _Packed(kernel, bias)
         return packed
 
 
