@@ -1,5 +1,6 @@
 import copy
 import pickle
+import threading
 import time
 
 import numpy as np
@@ -184,3 +185,21 @@ def test_a_clone_has_equal_parameters_of_its_own(clone):
     twin, expected = clone(model), model(X)
     model.parameters()["a/bias"].assign(np.ones(3))
     np.testing.assert_equal(twin(X), expected)
+
+
+def test_a_tower_that_was_left_behind_creates_no_parameter():
+    layer, go, done = nn.Layer(None), threading.Event(), threading.Event()
+
+    def stuck():
+        go.wait(30)
+        try:
+            layer.get_parameter("late", float, ())
+        finally:
+            done.set()
+
+    with tc.MirroredStrategy(1, timeout=0.2) as strategy:
+        with pytest.raises(tc.TowerTimeoutError):
+            strategy.for_each_tower(stuck)
+        go.set()
+        assert done.wait(30)
+    assert not layer.parameters()

@@ -11,7 +11,11 @@ from towercore import _checks
 from towercore._kernels.runtime.search import Search
 from towercore.devices._scope import current_device, resolve
 from towercore.devices._spec import OpSpecification
-from towercore.distribute._context import current_strategy, current_tower_context
+from towercore.distribute._context import (
+    current_strategy,
+    current_tower_context,
+    unless_left_behind,
+)
 from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
 from towercore.nn._frames import Scope, current_frame, join, scope_of
@@ -334,7 +338,7 @@ class Layer:
                     path, dtype, shape, initializer, regularizer, trainable, collections
                 )
                 # A new dict, since other towers may be walking the old one.
-                self._parameters = {**self._parameters, name: found}
+                unless_left_behind(setattr, self, "_parameters", {**self._parameters, name: found})
                 creation.token = object()
             elif reuse is Reuse.CREATE_ONLY and (
                 context is None or not found.creators or context.tower_id in found.creators
