@@ -30,7 +30,7 @@ def optimizer(monkeypatch):
         yield optimizer
 
 
-def test_a_save(path, optimizer, kind):
+def test_an_exception_at_any_line_of_a_save(path, optimizer, kind):
     def save():
         tc.checkpoint.save(path, optimizer.model, optimizer, np.ones(2))
 
@@ -45,7 +45,7 @@ def test_a_save(path, optimizer, kind):
     assert found == {b"old", new}
 
 
-def test_a_load(path, optimizer, kind):
+def test_an_exception_at_any_line_of_a_load(path, optimizer, kind):
     def load():
         tc.checkpoint.load(path, optimizer.model, optimizer)
 
