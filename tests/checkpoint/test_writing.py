@@ -4,12 +4,14 @@ import errno
 import json
 import os
 import stat
+import sys
 import tracemalloc
 
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+from support.machines import run_python
 
 import towercore as tc
 from towercore.checkpoint import _file
@@ -74,6 +76,44 @@ def test_saving_copies_no_whole_array(path):
     assert peak < big.nbytes / 4
 
 
+SHORT_OF_MEMORY = """
+import os, resource
+path, extra = os.environ["CHECKPOINT"], np.ones(20 << 20, np.uint8)
+save, load = tc.checkpoint.save, tc.checkpoint.load
+
+def fits(room_mib, function, *args):
+    with open("/proc/self/statm") as file:
+        used = int(file.read().split()[0]) * resource.getpagesize()
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (used + int(room_mib * 2**20), before[1]))
+    try:
+        function(*args)
+    except MemoryError:
+        return False
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+    return True
+
+assert [fits(room, save, path, None, None, extra) for room in (0.3, 0.6, 1, 4)][-1]
+load(path, None)
+assert [fits(room, load, path, None) for room in (10, 30)] == [False, True]
+"""
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or "LD_PRELOAD" in os.environ, reason="limits the address space"
+)
+def test_a_first_save_or_a_load_that_is_short_of_memory_raises_memoryerror(path):
+    run_python(SHORT_OF_MEMORY, CHECKPOINT=str(path), RUST_BACKTRACE="0")
+
+
+@pytest.mark.parametrize("function", [tc.checkpoint.save, tc.checkpoint.load])
+def test_without_safetensors_the_error_says_what_to_install(path, monkeypatch, function):
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    with pytest.raises(ImportError, match=r"towercore\[checkpoint\]"):
+        function(path, None)
+
+
 def failing(error):
     def fail(*args, **options):
         raise error
@@ -110,6 +150,13 @@ def test_no_oserror_follows_the_rename(path, monkeypatch):
     with pytest.warns(RuntimeWarning, match="a power cut may undo"):
         tc.checkpoint.save(path, None, extra=2)
     assert tc.checkpoint.load(path, None) == 2
+
+
+def test_an_alarm_while_the_folder_is_synced_reaches_the_caller(path, monkeypatch):
+    monkeypatch.setattr("towercore.checkpoint._replacement._sync_folder", failing(TimeoutError()))
+    with pytest.raises(TimeoutError):
+        tc.checkpoint.save(path, None, extra=1)
+    assert tc.checkpoint.load(path, None) == 1
 
 
 def access(path):

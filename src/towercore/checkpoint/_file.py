@@ -1,11 +1,13 @@
 """The file: safetensors, with a manifest and checksums in its metadata.
 
-The safetensors package reads it. That package cannot write it, since it needs the checksums before
-the data, and every tensor contiguous, and it ends the process if memory runs out.
+The safetensors package checks a file's layout, but moves no data: it needs the checksums before the
+data and every tensor contiguous, and it panics or ends the process if memory runs out.
 """
 
 import contextlib
+import importlib.util
 import json
+import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
@@ -23,14 +25,10 @@ _MAX_HEADER_BYTES = 100_000_000  # safetensors reads no more
 _PIECE_BYTES = 256 << 10  # stays in the cache from its copy to its checksum and its write
 
 
-def require_safetensors() -> Any:
-    try:
-        import safetensors.numpy
-    except ImportError as error:
-        raise ImportError(
-            "checkpoints need safetensors: pip install 'towercore[checkpoint]'"
-        ) from error
-    return safetensors
+def require_safetensors() -> None:
+    """It is not imported here, since with little memory that fails as if it were not installed."""
+    if not sys.modules.get("safetensors") and not importlib.util.find_spec("safetensors"):
+        raise ImportError("checkpoints need safetensors: pip install 'towercore[checkpoint]'")
 
 
 def _checksum(data: Any) -> str:
@@ -115,12 +113,14 @@ def _pieces(array: NDArray[Any]) -> Iterator[bytes]:
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[None]:
     """Names the file in a refusal, and turns what a malformed one causes into a refusal."""
+    from safetensors import SafetensorError
+
     malformed = (ArithmeticError, AttributeError, LookupError, RecursionError, SyntaxError)
     try:
         yield
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{path}: {error}") from None
-    except (*malformed, TypeError, ValueError, require_safetensors().SafetensorError) as error:
+    except (*malformed, TypeError, ValueError, SafetensorError) as error:
         raise InvalidArgumentError(f"{path}: damaged, or not a checkpoint ({error!r})") from error
 
 
@@ -129,40 +129,51 @@ def read(path: str, prefix: str = "") -> tuple[dict[str, NDArray[Any]], dict[str
 
     Call it within `reading`.
     """
-    open(path, "rb").close()  # for the usual OSError, which safetensors does not always give
-    with require_safetensors().safe_open(path, framework="numpy") as file:
-        metadata = file.metadata() or {}
-        if metadata.get("format") != FORMAT:
-            raise InvalidArgumentError("a safetensors file, but not a towercore checkpoint")
-        if metadata.get("version") != VERSION:
-            raise InvalidArgumentError(
-                f"expected format version {VERSION}, got {metadata.get('version')}; "
-                "a newer towercore may read it"
-            )
-        if _checksum(metadata["manifest"].encode()) != metadata["crc32"]:
-            raise InvalidArgumentError("the manifest is damaged: its checksum does not match")
-        contents = json.loads(metadata["manifest"])
-        present, tensors = set(file.keys()), {}
+    from safetensors import safe_open
+
+    with open(path, "rb") as file:
+        with safe_open(path, framework="numpy"):  # refuses a header that does not fit the file
+            index = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start, tensors = file.tell(), {}
+        contents = _contents(index.pop("__metadata__", None) or {})
         entries = contents.pop("tensors")
         for name, entry in entries.items():
-            if name not in present:
+            if name not in index:
                 raise InvalidArgumentError(f"the tensor {name!r} is missing")
             if name.startswith(prefix):
-                tensors[name] = _verified(name, file.get_tensor(name), entry)
-        if unlisted := present - entries.keys():
-            raise InvalidArgumentError(f"the tensor {min(unlisted)!r} is not in the manifest")
+                start, stop = index[name]["data_offsets"]
+                data = np.empty(stop - start, np.uint8)
+                file.seek(data_start + start)
+                file.readinto(data.data)
+                tensors[name] = _verified(name, data, index[name], entry)
+    if unlisted := index.keys() - entries.keys():
+        raise InvalidArgumentError(f"the tensor {min(unlisted)!r} is not in the manifest")
     return tensors, contents
 
 
-def _verified(name: str, stored: NDArray[Any], entry: dict[str, Any]) -> NDArray[Any]:
-    dtype, shape = _dtypes.stored_dtype(entry), tuple(entry["shape"])
-    if _dtypes.safetensors_code(dtype) and (stored.shape != shape or stored.dtype != dtype):
+def _contents(metadata: dict[str, str]) -> Any:
+    if metadata.get("format") != FORMAT:
+        raise InvalidArgumentError("a safetensors file, but not a towercore checkpoint")
+    if metadata.get("version") != VERSION:
         raise InvalidArgumentError(
-            f"the tensor {name!r} is damaged: expected shape {shape} and dtype {dtype}, "
-            f"got {stored.shape} and {stored.dtype}"
+            f"expected format version {VERSION}, got {metadata.get('version')}; "
+            "a newer towercore may read it"
         )
-    data = stored.reshape(-1).view(np.uint8)
+    if _checksum(metadata["manifest"].encode()) != metadata["crc32"]:
+        raise InvalidArgumentError("the manifest is damaged: its checksum does not match")
+    return json.loads(metadata["manifest"])
+
+
+def _verified(
+    name: str, data: NDArray[np.uint8], listed: dict[str, Any], entry: dict[str, Any]
+) -> NDArray[Any]:
+    """`listed` describes the tensor in the index, and `entry` in the manifest."""
+    code, shape = _dtypes.safetensors_code(_dtypes.stored_dtype(entry)), tuple(entry["shape"])
+    if code and (tuple(listed["shape"]) != shape or listed["dtype"] != code):
+        raise InvalidArgumentError(
+            f"the tensor {name!r} is damaged: expected shape {shape} and dtype {code}, "
+            f"got {tuple(listed['shape'])} and {listed['dtype']}"
+        )
     if _checksum(data) != entry["crc32"]:
         raise InvalidArgumentError(f"the tensor {name!r} is damaged: its checksum does not match")
-    # A copy, so that nothing handed out can depend on the file's mapping.
-    return _dtypes.restored(data.copy(), entry).reshape(shape)
+    return _dtypes.restored(data, entry).reshape(shape)

@@ -16,7 +16,7 @@ _CANNOT_SYNC = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP)
 
 
 def replace(path: str, fill: Callable[[BinaryIO], None]) -> None:
-    """Put the file that `fill` writes at `path`. After an OSError, the old one is still there."""
+    """Put the file that `fill` writes at `path`. If the system refuses, the old one stays."""
     path = os.path.realpath(path)
     folder, name = os.path.split(path)
     old = _status(path)
@@ -40,6 +40,8 @@ def replace(path: str, fill: Callable[[BinaryIO], None]) -> None:
     try:
         _sync_folder(folder)
     except OSError as error:
+        if isinstance(error, TimeoutError) and not error.errno:  # from the handler of an alarm
+            raise
         if error.errno not in _CANNOT_SYNC:
             message = f"{path} was saved, but a power cut may undo that: its folder gave {error!r}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -47,7 +47,7 @@ def save(
     Raises
     ------
     OSError
-        If the file could not be written. The previous one is then still in place.
+        If the system could not write the file. The previous one is then still in place.
 
     Examples
     --------
