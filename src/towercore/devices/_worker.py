@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import functools
 import os
+import queue
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,7 +30,7 @@ class Worker:
 
     `num_threads`, unless 0, sizes its kernels' team and other libraries'. `retire` is asked after
     each idle second whether the thread should end. Jobs follow their submitter's floating-point
-    mode.
+    mode. If the thread cannot bind itself, the constructor raises what it did.
     """
 
     def __init__(
@@ -43,14 +44,23 @@ class Worker:
         self._jobs: collections.deque[Callable[[], object] | None] = collections.deque()
         self._event = Event()
         self._float_mode = threads.float_mode()  # which a new thread inherits
+        self._has_started = False
+        started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        serve = functools.partial(self._serve, spin_seconds, retire)
         # An empty context, where free-threaded Python would hand on the creator's for good.
         self.thread = threading.Thread(
             target=contextvars.Context().run,
-            args=(self._serve, device, num_threads, spin_seconds, retire),
+            args=(self._live, device, num_threads, serve, started),
             name=name,
             daemon=True,
         )
-        self.thread.start()
+        try:
+            self.thread.start()
+            if (error := started.get()) is not None:
+                raise error
+        except BaseException:
+            self.close()
+            raise
 
     def submit(self, job: Callable[[], object] | None) -> None:
         if self._float_mode != threads.float_mode():
@@ -63,30 +73,44 @@ class Worker:
         """End the thread after the jobs that it has."""
         self.submit(None)
 
-    def _serve(
+    def _live(
         self,
         device: Device | None,
         num_threads: int,
-        spin_seconds: float,
-        retire: "Callable[[Worker], bool] | None",
+        serve: Callable[[], None],
+        started: "queue.SimpleQueue[BaseException | None]",
     ) -> None:
+        try:
+            with contextlib.nullcontext() if device is None else _scope.device(device):
+                if num_threads:
+                    threads.Placement((), -1, False, num_threads).bind()
+                own = 0 if device is None else device._threads or len(device.cpus)
+                _libraries.confine_thread(num_threads or own or 1)
+                self._has_started = True
+                started.put(None)
+                while True:
+                    try:
+                        return serve()
+                    except MemoryError:  # Later jobs would wait for ever if the thread ended.
+                        continue
+        except BaseException as error:
+            if self._has_started:
+                raise
+            started.put(error)
+
+    def _serve(self, spin_seconds: float, retire: "Callable[[Worker], bool] | None") -> None:
         jobs, event = self._jobs, self._event
         timeout = -1 if retire is None else _IDLE_SECONDS
-        with contextlib.nullcontext() if device is None else _scope.device(device):
-            if num_threads:
-                threads.Placement((), -1, False, num_threads).bind()
-            own = 0 if device is None else device._threads or len(device.cpus)
-            _libraries.confine_thread(num_threads or own or 1)
-            while True:
-                seen = event.count
-                if jobs:
-                    job = jobs.popleft()
-                    if job is None:
-                        return
-                    job()
-                    del job  # or it would keep its strategy alive
-                elif not event.wait(seen, spin_seconds, timeout) and retire and retire(self):
+        while True:
+            seen = event.count
+            if jobs:
+                job = jobs.popleft()
+                if job is None:
                     return
+                job()
+                del job  # or it would keep its strategy alive
+            elif not event.wait(seen, spin_seconds, timeout) and retire and retire(self):
+                return
 
 
 _spare: dict[object, list[Worker]] = {}
