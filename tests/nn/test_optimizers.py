@@ -296,3 +296,14 @@ def test_a_refused_step_changes_nothing(strategy, grads, message):
 def test_bad_options(options):
     with pytest.raises(tc.InvalidArgumentError, match=f"{next(iter(options))} must be"):
         nn.Adam(**{"model": bag(), **options})
+
+
+class Slotted(nn.SGD):
+    __slots__ = ("scratch",)
+
+
+def test_a_subclass_with_slots_can_be_pickled():
+    optimizer = Slotted(nn.Linear("fit", 1), 0.5)
+    optimizer.scratch = 1
+    copy = pickle.loads(pickle.dumps(optimizer))
+    assert (copy.learning_rate, copy.scratch) == (0.5, 1)

@@ -82,8 +82,11 @@ class Optimizer:
         self._skip_nonfinite = _checks.flag(skip_nonfinite, "skip_nonfinite")
         self._states: States = {}
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
+    def __setstate__(self, state: Any) -> None:
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
         vars(self).update(attributes)
+        for name, value in slots.items():  # which a subclass may have
+            setattr(self, name, value)
         # Pickles of release 0.1.0 have offsets in place of the plan.
         self._states = {
             dtype: state._replace(info=plan_for(state.variables, dtype))
