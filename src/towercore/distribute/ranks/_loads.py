@@ -81,7 +81,8 @@ class Loads:
         """Count the open votes, and undo the loads since one at which any rank failed."""
         if set(standings) == {2 * self._count}:
             return
-        refusal, undoing = None, []
+        refusal: str | None = None
+        undoing: list[tuple[object, str, object]] = []
         with self._transport.transfer():
             while self._count < max(standings) // 2:
                 self._cast(_ABSENT)
