@@ -11,6 +11,11 @@ with_python = get_option('python').disable_auto_if(meson.is_subproject()).allowe
 if with_python
   add_languages('cython', native: false)
   py = import('python').find_installation(pure: false)
+  library_type = 'shared_library'
+elif meson.is_subproject()
+  library_type = 'static_library'
+else
+  library_type = 'library'  # shared, static or both, as `default_library` says
 endif
 
 subdir('src/towercore/_kernels')

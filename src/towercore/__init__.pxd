@@ -18,6 +18,9 @@ cdef extern from "towercore.h" nogil:
         TC_UNSUPPORTED
         TC_TOO_LARGE
         TC_NO_MEMORY
+        TC_NOT_IN_TOWER
+        TC_TOWER_MISMATCH
+        TC_CANCELLED
 
     ctypedef enum tc_dtype:
         TC_BOOL
@@ -88,6 +91,11 @@ cdef extern from "towercore.h" nogil:
         _partition_function partition
         _partition_function unpartition
         tc_status (*reduce)(const tc_team *, const tc_reduction *) noexcept nogil
+        int (*tower_id)() noexcept nogil
+        int (*num_towers)() noexcept nogil
+        tc_status (*barrier)() noexcept nogil
+        tc_status (*all_reduce)(tc_op, tc_dtype, const tc_array *, const tc_array *) noexcept nogil
+        tc_status (*shift)(const tc_array *, const tc_array *, int offset, int wrap) noexcept nogil
 
 
 cdef inline const tc_api *import_towercore() except NULL:

@@ -35,6 +35,15 @@ def integer(value: Any, name: str) -> int:
     return number
 
 
+def seed(value: Any, name: str) -> int:
+    """An integer from 0, which may be as large as the entropy of a `SeedSequence`."""
+    if type(value) is not int or value < 0:
+        return at_least(value, 0, name)
+    if value.bit_length() > 8192:  # It has to be printed, and Python limits the digits.
+        raise InvalidArgumentError(f"{name} is too large: the limit is 2**8192")
+    return value
+
+
 def at_least(value: object, least: int, name: str) -> int:
     """An integer with a lower bound."""
     number = integer(value, name)

@@ -6,8 +6,9 @@ From the import of this module on, an uncaught exception ends the whole job.
 
 from towercore.distribute.mpi import _library
 from towercore.distribute.mpi._functions import all_gather, all_reduce, broadcast
+from towercore.distribute.mpi._launch import launch
 from towercore.distribute.mpi._strategy import MPIStrategy
 
-__all__ = ["MPIStrategy", "all_gather", "all_reduce", "broadcast"]
+__all__ = ["MPIStrategy", "all_gather", "all_reduce", "broadcast", "launch"]
 
 _library.end_job_on_uncaught_exception()

@@ -34,6 +34,16 @@ cdef inline tc_array _array(const void *data, const Py_ssize_t *shape, const Py_
                     ndim, 0)
 
 
+cdef inline tc_dtype _dtype(tc_number *data) noexcept nogil:
+    if tc_number is float or tc_number is double:
+        return TC_FLOAT32 if sizeof(tc_number) == 4 else TC_FLOAT64
+    elif tc_number is cython.floatcomplex or tc_number is cython.doublecomplex:
+        return TC_COMPLEX64 if sizeof(tc_number) == 8 else TC_COMPLEX128
+    else:
+        return <tc_dtype>((TC_INT8 if <tc_number>-1 < 1 else TC_UINT8) + (sizeof(tc_number) > 1)
+                          + (sizeof(tc_number) > 2) + (sizeof(tc_number) > 4))
+
+
 cdef inline tc_array *_unstack(tc_array stack) noexcept nogil:
     """Each array along the first axis, in memory for the caller to free; or NULL."""
     cdef tc_array *arrays = <tc_array *>malloc((stack.shape[0] + 1) * sizeof(tc_array))
@@ -120,14 +130,7 @@ cdef inline tc_status reduce(const tc_api *api, const tc_team *team, tc_op op,
 
     A mean of integers is unsupported, since it would not keep their type.
     """
-    cdef tc_dtype dtype
-    if tc_number is float or tc_number is double:
-        dtype = TC_FLOAT32 if sizeof(tc_number) == 4 else TC_FLOAT64
-    elif tc_number is cython.floatcomplex or tc_number is cython.doublecomplex:
-        dtype = TC_COMPLEX64 if sizeof(tc_number) == 8 else TC_COMPLEX128
-    else:
-        dtype = <tc_dtype>((TC_INT8 if <tc_number>-1 < 1 else TC_UINT8) + (sizeof(tc_number) > 1)
-                           + (sizeof(tc_number) > 2) + (sizeof(tc_number) > 4))
+    cdef tc_dtype dtype = _dtype(<tc_number *>out._data)
     if weights is not None and weights.shape[0] != rows.shape[0]:
         return TC_SHAPE_MISMATCH
     cdef tc_array result = _array(out._data, out.shape, out.strides, sizeof(tc_number), 1)
@@ -142,3 +145,19 @@ cdef inline tc_status reduce(const tc_api *api, const tc_team *team, tc_op op,
     cdef tc_status status = api.reduce(team, &reduction)
     free(inputs)
     return status
+
+
+cdef inline tc_status all_reduce(const tc_api *api, tc_op op, const tc_number[:] values,
+                                 tc_number[:] out) noexcept nogil:
+    """Reduce `values` over all towers into `out`, which may be the same view."""
+    cdef tc_array source = _array(values._data, values.shape, values.strides, sizeof(tc_number), 1)
+    cdef tc_array target = _array(out._data, out.shape, out.strides, sizeof(tc_number), 1)
+    return api.all_reduce(op, _dtype(<tc_number *>out._data), &source, &target)
+
+
+cdef inline tc_status shift(const tc_api *api, const tc_number[:] values, tc_number[:] out,
+                            int offset, bint wrap) noexcept nogil:
+    """Fill `out`, which may be the same view, with the values of the tower `offset` before."""
+    cdef tc_array source = _array(values._data, values.shape, values.strides, sizeof(tc_number), 1)
+    cdef tc_array target = _array(out._data, out.shape, out.strides, sizeof(tc_number), 1)
+    return api.shift(&source, &target, offset, wrap)

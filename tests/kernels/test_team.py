@@ -12,8 +12,9 @@ import pytest
 from support.machines import run_python
 
 import towercore as tc
-from towercore._kernels.runtime.sync import Meeting
+from towercore._kernels.collectives.meeting import Meeting
 from towercore.devices._layout import usable_cores
+from towercore.distribute._group import Group
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="asks Linux about threads"),
@@ -117,7 +118,9 @@ def test_one_thread_finishes_a_cell_whose_partners_never_come(small_thresholds, 
 
     with team_of(1):
         expected = train()
-    np.testing.assert_equal(Meeting(3, 0).lead(train, 3), expected)
+    got, meeting = [], Meeting(Group(tuple(tc.simulated_devices(3)), None), 0, 3, False)
+    meeting.perform(lambda *_: got.append(train()) or got, "train", None)
+    np.testing.assert_equal(got, [expected])
 
 
 @pytest.fixture

@@ -16,8 +16,7 @@ from mpi4py import MPI
 
 import towercore as tc
 from towercore._kernels.arrays.trees import map_leaves
-from towercore.distribute.mpi import _channel
-from towercore.distribute.ranks import _buckets, _exchange, _reduction
+from towercore.distribute.ranks import _reduction
 
 
 def like_reduce(make, op="sum", weights=None, in_place=True, **options):
@@ -44,21 +43,20 @@ def every_op_dtype_and_layout():
 
 @check
 def chunks_of_any_length():
-    small = {"CHUNK_BYTES": 96, "MIN_SLICE_BYTES": 8, "WHOLE_BYTES": 0, "PAIR_WHOLE_BYTES": 0}
-    sizes = [1, 2, 3, 11, 12, 13, 23, 24, 25, 97]
-    with mock.patch.multiple(_exchange, **small):
-        like_reduce(
-            lambda rank: [np.random.default_rng(rank).standard_normal(n) for n in sizes],
-            packer=tc.AggregateSmallTensorsPacker(16, 2),
-        )
+    def mixed(rank, length):
+        rng = np.random.default_rng(rank)
+        dtypes = ["i1", "f8", "c16", "f2", "f4"]
+        return [rng.uniform(0, 9, length + n).astype(dtype) for n, dtype in enumerate(dtypes)]
+
+    for length in (1, 700, 2113, 8453, 8457, 40_001):
+        like_reduce(lambda rank, length=length: mixed(rank, length))
     like_reduce(
         lambda rank: [np.full(3000 + n, rank + n) for n in range(150)],
         packer=tc.AggregateSmallTensorsPacker(1, 1),
     )
     like_reduce(lambda rank: np.random.default_rng(rank).standard_normal(700_001, np.float32))
-    with mock.patch.object(_channel, "MAX_MESSAGE_BYTES", 30_001):
-        got = tc.mpi.all_gather(np.arange(20_000) + 20_000 * RANK, 0)
-    assert_same_bits(got, np.arange(20_000 * SIZE))
+    got = tc.mpi.all_gather(np.arange(200_000) + 200_000 * RANK, 0)
+    assert_same_bits(got, np.arange(200_000 * SIZE))
 
 
 def plain_tree(seed, dtypes, way=0):
@@ -126,11 +124,10 @@ def a_packers_aggregates_are_reduced_in_place():
 
 @check
 def a_tied_array_may_be_both_aggregated_and_left_alone():
-    with mock.patch.object(_buckets, "_DEFAULT_PACKER", tc.AggregateSmallTensorsPacker(999, 2)):
-        tied = np.ones(13, np.int16)
-        for _ in range(2):
-            got = tc.mpi.all_reduce({"tied": [tied, 2 * tied, tied]})
-            assert_same_bits(got["tied"], [SIZE * tied, 2 * SIZE * tied, SIZE * tied])
+    tied, packer = np.ones(13, np.int16), tc.AggregateSmallTensorsPacker(999, 2)
+    for _ in range(2):
+        got = tc.mpi.all_reduce({"tied": [tied, 2 * tied, tied]}, packer=packer)
+        assert_same_bits(got["tied"], [SIZE * tied, 2 * SIZE * tied, SIZE * tied])
 
 
 @check
@@ -141,16 +138,6 @@ def out_is_filled_even_if_it_overlaps_the_input():
     foreign = array.array("d", [RANK, 1])
     tc.mpi.all_reduce([foreign], out=[foreign])
     assert list(foreign) == [sum(range(SIZE)), SIZE]
-
-
-@check
-def in_place_sends_large_leaves_from_where_they_are_and_small_ones_together():
-    tree = [np.ones(50_000), *np.ones((100, 8))]
-    with mock.patch.object(_reduction, "exchange", wraps=_reduction.exchange) as exchange:
-        tc.mpi.all_reduce(tree, out=tree)
-    (bucket, _), (source, target) = exchange.call_args.args[1]
-    assert bucket.size == 800
-    assert source is target is tree[0]
 
 
 @check

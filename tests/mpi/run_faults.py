@@ -14,6 +14,7 @@ from job import RANK, WORLD
 from support.faults import Fault, count_points
 
 import towercore as tc
+from towercore.distribute.mpi import _window
 
 KIND, MOST_POINTS = getattr(builtins, sys.argv[1]), int(sys.argv[2])
 GOAL = 3
@@ -60,19 +61,16 @@ class Training:
         return self.strategy.step == GOAL
 
 
-def watch_for_the_end(channel_module):
+def watch_for_the_end(channel_class):
     """Stands in for the abort of the job: rank 0's wait fails when rank 1 says that it stopped."""
-    completes = channel_module.completes
+    keep_watch = channel_class._keep_watch
 
-    def unless_ended(requests, timeout):
-        while timeout is None and not WORLD.Iprobe(1 - RANK, tag=1):
-            if completes(requests, 0.01):
-                return True
-        if timeout is None:
+    def unless_ended(channel, waited):
+        if channel.timeout is None and WORLD.Iprobe(1 - RANK, tag=1):
             raise tc.TowerTimeoutError("the job has ended")
-        return completes(requests, timeout)
+        keep_watch(channel, waited)
 
-    channel_module.completes = unless_ended
+    channel_class._keep_watch = unless_ended
 
 
 def attempt(point):
@@ -98,7 +96,8 @@ def attempt(point):
     return has_reached
 
 
-watch_for_the_end(sys.modules[type(Training().strategy._channel).__module__])
+_window.MAX_WINDOWS = 10_000  # since a communicator that has stopped keeps its own
+watch_for_the_end(type(Training().strategy._channel))
 Training().save()
 points = range(1, WORLD.bcast(Training().act(count_points), root=1) + 1)
 chosen = random.Random(0).sample(points, min(len(points), MOST_POINTS))

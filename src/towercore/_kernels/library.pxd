@@ -48,7 +48,6 @@ cdef extern from "drivers/transfer.h" nogil:
     void tc_find_slots(const tc_layout *, const ptrdiff_t *, const ptrdiff_t *, const tc_site *,
                        tc_site *)
     bint tc_same_site(const tc_layout *, size_t, tc_site, tc_site)
-    void tc_copy_past_cache(char *, const char *, size_t)
 
 cdef extern from "drivers/overlap.h" nogil:
     ctypedef struct tc_span:

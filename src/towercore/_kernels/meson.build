@@ -54,6 +54,7 @@ subdir('drivers')
 libtowercore = build_target(
   'towercore',
   array_drivers,
+  collective_drivers,
   nn_drivers,
   'simd/select.c',
   'system/affinity.c',
@@ -65,17 +66,24 @@ libtowercore = build_target(
   'system/pool.c',
   'system/region.c',
   'system/slabs.c',
-  target_type: with_python ? 'shared_library' : 'static_library',
+  target_type: library_type,
   c_args: kernel_args,
   dependencies: kernel_deps,
   include_directories: kernel_includes,
   link_whole: loops,
-  install: with_python,
+  install: with_python or not meson.is_subproject(),
   install_dir: with_python ? py.get_install_dir() / 'towercore/_kernels' : get_option('libdir'),
 )
 towercore_dep = declare_dependency(link_with: libtowercore, include_directories: public_includes)
 
 if not with_python
+  if not meson.is_subproject()
+    install_headers('../include/towercore.h')
+    import('pkgconfig').generate(
+      libtowercore,
+      description: 'Packing, partitioning and reduction of arrays on all cores',
+    )
+  endif
   subdir_done()
 endif
 
@@ -126,7 +134,7 @@ py.extension_module(
   subdir: 'towercore/_kernels',
 )
 
-foreach folder : ['arrays', 'nn', 'ops', 'runtime']
+foreach folder : ['arrays', 'collectives', 'nn', 'ops', 'runtime']
   subdir(folder)
 endforeach
 

@@ -1,5 +1,6 @@
 """Strategies, the contexts of their towers, and the values and variables that towers share."""
 
+from towercore.distribute._collectives import TowerGroup
 from towercore.distribute._context import (
     CrossTowerContext,
     DistributionContext,
@@ -21,6 +22,7 @@ __all__ = [
     "Mirrored",
     "MirroredStrategy",
     "PerDevice",
+    "TowerGroup",
     "TowerLocalVariable",
     "Variable",
     "current_context",

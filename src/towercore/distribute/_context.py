@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import Context, ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
@@ -13,14 +12,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.arrays.keys import literal_key
-from towercore._kernels.arrays.leaves import read
-from towercore._kernels.arrays.trees import flatten
-from towercore._kernels.ops.reduce_plan import OPS
+from towercore._kernels.collectives.meeting import Seat
 from towercore._kernels.runtime.guard import Changes
 from towercore.devices._device import Device
 from towercore.devices._layout import cores_of
-from towercore.distribute._run import Call, Run, Status
+from towercore.distribute._collectives import Collectives
+from towercore.distribute._group import Group
+from towercore.distribute._run import Run, Status
 from towercore.distribute._values import PerDevice, unwrap
 from towercore.errors import ContextError, InvalidArgumentError
 
@@ -114,7 +112,7 @@ class CrossTowerContext(DistributionContext):
 
 
 @dataclasses.dataclass(frozen=True)
-class InTowerContext(DistributionContext):
+class InTowerContext(DistributionContext, Collectives):
     """The context of one tower, with its collectives.
 
     Every tower must make the same collective calls in the same order, and each owns its result.
@@ -130,10 +128,12 @@ class InTowerContext(DistributionContext):
     """
 
     tower_id: int
-    _status: ClassVar[Status] = Status()  # which a running tower's context replaces with its own
+    # A running tower's context replaces these two with its own.
+    _status: ClassVar[Status] = Status()
+    _seat: ClassVar[Seat | None] = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_status"}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -174,69 +174,30 @@ class InTowerContext(DistributionContext):
         """True once the call has failed, timed out or been interrupted, so that a loop can end."""
         return self._status.has_failed
 
-    def _enter(self, name: str) -> tuple[Run, Context, int]:
-        """The run, the Python context of whoever started that, and `local_id`."""
+    def rng_for(self, index: int) -> np.random.Generator:
+        """A new generator that derives only from the strategy's seed and step, and from `index`.
+
+        So a task draws the same numbers on whichever tower it runs, however many there are.
+        """
+        index = _checks.seed(index, "index")
+        return self._status.unless_abandoned(self.strategy._streams.of_task, index)
+
+    def _enter(self, name: str) -> tuple[Run, Context, Seat]:
+        """The run, the Python context of whoever started that, and this tower's seat."""
         running = _running.get()
         if running is not None:
             context, run, outer = running
-            local = context.tower_id - run.group.tower_ids[0]
-            if (
-                context.strategy is self.strategy
-                and context.tower_id == self.tower_id
-                and run.thread_ids[local] == threading.get_ident()
-                and local in run.running
-            ):
-                return run, outer, local
+            seat = run.seats[context.tower_id - run.group.first]
+            is_same = context.strategy is self.strategy and context.tower_id == self.tower_id
+            if is_same and seat.is_mine():
+                return run, outer, seat
         raise ContextError(
-            f"{name.partition('(')[0]} must be called by tower {self.tower_id} itself, "
-            "during for_each_tower"
+            f"{name} must be called by tower {self.tower_id} itself, during for_each_tower"
         )
 
-    def _meet(self, name: str, payload: Any, work: Callable[..., list[Any]], *args: Any) -> Any:
-        run, _, local = self._enter(name)
-        return run.meet(local, Call(name, None, payload), functools.partial(work, *args))
-
-    def all_reduce(self, tree: Any, op: str = "sum", *, weight: Any = None, out: Any = None) -> Any:
-        """Reduce a tree over all towers, as `tc.reduce` does.
-
-        Parameters
-        ----------
-        tree : tree
-        op : {"sum", "mean", "min", "max", "prod"}
-        weight : number, optional
-            This tower's weight, such as its number of rows. All towers give one, or none does.
-        out : tree, optional
-            Receives the result; `out=tree` is in place. All towers give one, or none does.
-        """
-        op = _checks.one_of(op, OPS, "op")
-        name = f"all_reduce({op!r}{given(weight, 'weight')}{given(out, 'out')})"
-        leaves = _read_early(tree)
-        targets = None if out is None else leaves if out is tree else _read_early(out)
-        result = self._meet(name, (leaves, weight, targets), self.strategy._group.all_reduce, op)
-        return result if out is None else out
-
-    def reduce_scatter(self, tree: Any, axis: Any, op: str = "sum", *, weight: Any = None) -> Any:
-        """Reduce over all towers, and return this tower's balanced shard along `axis`."""
-        op = _checks.one_of(op, OPS, "op")
-        flatten(axis)  # refuses one that holds itself
-        name = f"reduce_scatter(axis={_axis_text(axis)}, {op!r}{given(weight, 'weight')})"
-        return self._meet(name, (tree, weight), self.strategy._group.reduce_scatter, op, axis)
-
-    def all_gather(self, tree: Any, axis: Any) -> Any:
-        """Join all towers' trees along `axis`, an integer or a tree of them."""
-        flatten(axis)  # refuses one that holds itself
-        name = f"all_gather(axis={_axis_text(axis)})"
-        return self._meet(name, tree, self.strategy._group.all_gather, axis)
-
-    def broadcast(self, tree: Any, root: int = 0) -> Any:
-        """A copy of tower `root`'s tree. The other towers' trees are not read."""
-        root = _checks.position(root, self.num_towers, "root")
-        payload = tree if root == self.tower_id else None
-        return self._meet(f"broadcast(root={root})", payload, self.strategy._group.broadcast, root)
-
-    def barrier(self) -> None:
-        """Wait for all towers."""
-        self._meet("barrier()", None, self.strategy._group.barrier)
+    def _seat_for(self, name: str) -> Seat:
+        seat = self._seat
+        return seat if seat is not None and seat.is_mine() else self._enter(name)[2]
 
     def merge_call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Pause all towers, and run ``fn(strategy, *args)`` once, with each argument a `PerDevice`.
@@ -244,16 +205,20 @@ class InTowerContext(DistributionContext):
         The first tower's `fn` runs, on the thread that called `for_each_tower`. Each tower gets
         the result, or its own part of any `PerDevice` in it.
         """
-        run, outer, local = self._enter("merge_call")
+        _, outer, seat = self._enter("merge_call")
         _checks.function(fn, "fn")
         label, code = _code_of(fn)
         arguments = "".join([", ..."] * len(args) + [f", {key}=..." for key in sorted(kwargs)])
-        call = Call(f"merge_call({label}{arguments})", code, (fn, args, kwargs))
-        return run.meet(local, call, lambda given: outer.copy().run(self._merge, given), True)
+        name = f"merge_call({label}{arguments})"
+        return seat.meet(name, self._merge, outer, (fn, args, kwargs), code, True)
 
     merge_run = merge_call
 
-    def _merge(self, payloads: list[Any]) -> list[Any]:
+    def _merge(self, group: Group, call: str, payloads: list[Any], outer: Context) -> list[Any]:
+        group.agree(call)
+        return outer.copy().run(self._run_merge_function, payloads)
+
+    def _run_merge_function(self, payloads: list[Any]) -> list[Any]:
         fns, args, kwargs = zip(*payloads, strict=True)
         wrap: Callable[..., PerDevice[Any]] = self.strategy._per_device
         _current.set(CrossTowerContext(self.strategy))
@@ -270,41 +235,16 @@ def tower_contexts(strategy: DistributionStrategy, run: Run) -> list[Context]:
     """For each tower, a copy of the caller's Python context, in which it is running."""
     outer = copy_context()
     copies = []
-    for tower in run.group.tower_ids:
+    for tower, seat in zip(run.group.tower_ids, run.seats, strict=True):
         # Made afresh, since a strategy that kept them would be in a cycle, and its threads would
         # outlive it until a collection. The checks would be a tenth of an empty call.
         context = object.__new__(InTowerContext)
-        context.__dict__.update(strategy=strategy, tower_id=tower, _status=run.status)
+        context.__dict__.update(strategy=strategy, tower_id=tower, _status=run.status, _seat=seat)
         copy = outer.copy()
         copy.run(_current.set, context)
         copy.run(_running.set, (context, run, outer))
         copies.append(copy)
     return copies
-
-
-def _read_early(tree: Any) -> Any:
-    """A tower reads its own tree before it meets the others, since its core has those objects.
-
-    If that fails, the tower that leads reads it again, and so all towers get the error.
-    """
-    try:
-        return read(tree, "tree{at}")
-    except Exception:
-        return tree
-
-
-def given(value: Any, name: str) -> str:
-    return "" if value is None else f", {name}=..."
-
-
-def _axis_text(axis: Any) -> str:
-    """The same for equal trees of axes."""
-    if isinstance(axis, Mapping):
-        items = (f"{literal_key(key)!r}: {_axis_text(part)}" for key, part in axis.items())
-        return "{" + ", ".join(sorted(items)) + "}"
-    if isinstance(axis, tuple | list):
-        return f"({', '.join(map(_axis_text, axis))})"
-    return str(axis)
 
 
 def _code_of(fn: Any) -> tuple[str, object]:

@@ -1,95 +1,103 @@
-"""The towers of a strategy, and the ways in which they combine values."""
+"""The towers of a strategy or of a `split`, and what is done for them outside the collectives."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from towercore import _checks
+from towercore._kernels.arrays.keys import literal_key
 from towercore._kernels.arrays.leaves import read
+from towercore._kernels.collectives.all_reduce import reduce_trees
+from towercore._kernels.collectives.link import Link
 from towercore._kernels.ops.copy import copy_leaves, copy_tree
 from towercore._kernels.ops.reduce import Reduction, compare_meanings
 from towercore._kernels.runtime.sync import set_attributes
 from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
-from towercore.distribute import _shards
+from towercore.distribute._deadlock import Position
+from towercore.distribute._irregular import IrregularCollectives
 from towercore.distribute._mismatch import ValuesMismatch
 from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
 
+OUTSIDE = " outside towers"  # ends the name of a call that no tower makes
+_NOTHING = nullcontext()
 
-class Group:
-    """Towers in one process. A subclass spans several, by overriding `reduce` and what follows it.
 
-    The tower that leads a collective calls its method, with what each tower brought, and gets each
-    one's result. Lists have an item for each tower of this process, unless a method says otherwise.
+class Courier(Protocol):
+    """Carries messages for the groups of one run that span processes."""
+
+    positions: dict[int, Position]
+
+    def branch(self, tags: dict[int, int]) -> Any: ...
+    def tell(self, positions: dict[int, Position]) -> None: ...
+    def serve(self, is_over: bool) -> float: ...
+    def close(self, timeout: float | None) -> None: ...
+
+
+class Group(IrregularCollectives):
+    """Towers in one process. A subclass spans several, by overriding `turn` and what follows it.
+
+    `members` has the ids of all the towers, and `tower_ids` those of the ones here. Lists have an
+    item for each tower here, unless a method says otherwise.
     """
 
     spans_processes = False
-    """If so, the methods are collective, and run only on the thread that called the strategy."""
 
     def __init__(
         self,
         devices: tuple[Device, ...],
         packer: Packer | None,
-        first: int = 0,
-        size: int | None = None,
+        members: tuple[int, ...] | None = None,
+        noun: str = "tower",
+        link: Link | None = None,
+        counts: list[int] | None = None,
     ) -> None:
-        self.devices, self.packer = devices, packer
-        self.tower_ids = tuple(range(first, first + len(devices)))
-        self.size = len(devices) if size is None else size
-        self.placements: list[Placement | None] = [device._placement for device in devices]
+        placements: list[Placement | None] = [device._placement for device in devices] or [None]
+        counts = counts or [len(placements)]
+        super().__init__(link, counts, placements, packer, noun, ValuesMismatch)
+        self.devices, self.members = devices, members or tuple(range(self.size))
+        self.tower_ids = self.members[self.first : self.first + len(placements)]
 
-    def all_reduce(self, op: str, payloads: list[Any]) -> list[Any]:
-        trees, weights, outs = map(list, zip(*payloads, strict=True))
-        return self.reduce(trees, op, _given(weights), self.placements, _given(outs))
+    def reduce(self, trees: list[Any], op: str, weights: Any) -> Any:
+        """One copy of the reduction over all towers, for the strategy's caller."""
+        call = f"reduce({literal_key(op)!r}{'' if weights is None else ', weights=...'}){OUTSIDE}"
+        with self.turn():
+            return reduce_trees(self, call, trees, op, weights, [None])[0]
 
-    def reduce_scatter(self, op: str, axis: Any, payloads: list[Any]) -> list[Any]:
-        trees, weights = map(list, zip(*payloads, strict=True))
-        total = self.reduce(trees, op, _given(weights), [None])[0]
-        return _shards.split(total, axis, self.size, self.tower_ids[0], self.placements, False)
-
-    def all_gather(self, axis: Any, trees: list[Any]) -> list[Any]:
-        whole = _shards.join(self.all_values(trees), axis)
-        return _shards.split(whole, None, 1, 0, self.placements)
-
-    def broadcast(self, root: int, trees: list[Any]) -> list[Any]:
-        return copy_tree(self.all_values(trees)[root], self.placements)
-
-    def barrier(self, payloads: list[Any]) -> list[Any]:
-        return payloads
-
-    def mean_gradients(self, payloads: list[Any]) -> dict[str, Any]:
+    def mean_gradients(self, call: str, payloads: list[Any]) -> dict[str, Any]:
         """A path that a tower lacks counts as zeros there."""
         grads, weights = map(list, zip(*payloads, strict=True))
         if self.size == 1:
             check_lone_weight(weights[0])
             return dict(grads[0])
-        paths = self.all_paths(list(dict.fromkeys(path for tree in grads for path in tree)))
+        paths = self.all_paths(call, list(dict.fromkeys(path for tree in grads for path in tree)))
         trees = [{path: tree.get(path) for path in paths} for tree in grads]
-        mean: dict[str, Any] = self.reduce(trees, "mean", _given(weights), [None])[0]
+        given = None if weights[0] is None else weights
+        mean: dict[str, Any] = reduce_trees(self, call, trees, "mean", given, [None])[0]
         return mean
 
-    def reduce(
+    def reduce_packed(
         self,
         trees: list[Any],
         op: str,
         weights: Any,
         placements: list[Placement | None],
-        outs: list[Any] | None = None,
+        outs: list[Any] | None,
     ) -> list[Any]:
-        """The reduction over all towers, once for each of `placements`."""
-        reduction = self._reduction(op, weights)
-        if self.packer is None:
-            return reduction.run(trees, placements, outs)
+        """A reduction in one process, through the user's packer."""
+        reduction = self.reduction(op, weights)
         reduction.read_inputs(trees)  # This names towers and paths, which a packer cannot.
         outputs = None if outs is None else reduction.read_outs(outs)
         if outputs is not None:
             reduction.check_outputs(outputs)
         compare_meanings(op, reduction.meanings(outputs))
         packed, info = self.packer.pack(_in_result_dtypes(reduction))
-        totals = self._reduction(op, reduction.weights).run(list(packed), [None])
+        totals = self.reduction(op, reduction.weights).run(list(packed), [None])
         result = reduction.plan.result
         total = result.structure.rebuild(list(self.packer.unpack(totals, info)[0]))
         if outs is None or outputs is None:
@@ -100,27 +108,38 @@ class Group:
             copy_leaves(output, leaves)
         return outs
 
-    def _reduction(self, op: str, weights: Any) -> Reduction:
-        first, count = self.tower_ids[0], len(self.devices)
-        return Reduction(op, weights, count, noun="tower", first=first, mismatch=ValuesMismatch)
+    def subgroup(self, tags: dict[int, int], courier: Courier | None) -> Group:
+        """Of the towers whose ids are the keys. Each has offered a tag for the group's messages."""
+        devices = tuple(self.devices[tower - self.first] for tower in tags)
+        return Group(devices, self.packer, tuple(tags), "member")
 
-    def all_values(self, values: list[Any]) -> list[Any]:
-        """The values of all towers, in every process, in order of tower."""
+    def turn(self) -> AbstractContextManager[None]:
+        """The strategy's caller holds this while it, or its towers, reach other processes."""
+        return _NOTHING
+
+    def new_courier(self) -> Courier | None:
+        return None
+
+    def let_messages_move(self) -> None:
+        """For the caller, while a tower waits for other processes."""
+
+    def all_objects(self, call: str, values: list[Any]) -> list[Any]:
+        """Like `all_values`, for values that are no trees and keep their own types."""
         return values
 
-    def all_paths(self, paths: list[str]) -> list[str]:
+    def all_paths(self, call: str, paths: list[str]) -> list[str]:
         """The paths for which any process has a gradient."""
         return paths
 
-    def agree(self, call: str, describe: Callable[[], list[str]]) -> None:
-        """Check that all processes make this call. `describe` gives a line for each tower."""
+    def agree(self, call: str) -> None:
+        """Check that all processes make this call."""
 
     def share_failure(self, error: BaseException) -> None:
         """Tell the other processes, which wait for this one's next call, that it has failed."""
 
     def preparing_commit(self) -> AbstractContextManager[None]:
         """Work towards a `commit`. If it fails in one process, that commit fails in the others."""
-        return nullcontext()
+        return _NOTHING
 
     def commit(self, assignments: list[tuple[object, str, object]]) -> None:
         """Make all of the assignments in every process, or none in any."""
@@ -129,11 +148,6 @@ class Group:
     def once(self, function: Callable[[], object]) -> None:
         """Call `function` in one process. If it fails, all do."""
         function()
-
-
-def _given(values: list[Any]) -> list[Any] | None:
-    """For an argument that all towers give, or none."""
-    return None if values[0] is None else values
 
 
 def check_lone_weight(weight: Any) -> None:

@@ -108,7 +108,7 @@ class ThreadedStrategy(DistributionStrategy):
                     run.wait(self._timeout)
                 except BaseException as error:
                     run.call_off(error)
-                run.conclude()
+                run.conclude(self._timeout)
 
             def clean_up() -> None:
                 crew.busy = False

@@ -30,6 +30,9 @@ class Streams:
             self._generators.setdefault(tower, self._derive(tower))
         return self._generators[tower]
 
+    def of_task(self, index: int) -> np.random.Generator:
+        return self._derive("task", index)
+
     def fresh(self, tower: int, stream: str) -> np.random.Generator:
         """A new generator, such as for one call of a layer."""
         key = (tower, stream)

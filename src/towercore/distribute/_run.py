@@ -8,14 +8,17 @@ import threading
 from collections.abc import Callable
 from time import monotonic, perf_counter
 from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from towercore import tracing
+from towercore._kernels.collectives.meeting import RETURNED, Meeting, Released, Tower
 from towercore._kernels.runtime.guard import ensure, insistent
-from towercore._kernels.runtime.sync import Event, Meeting
+from towercore._kernels.runtime.sync import Event
 from towercore.devices._worker import POLL_SECONDS
 from towercore.distribute._group import Group
 from towercore.distribute._notes import add_note
+from towercore.distribute._splits import Splits
+from towercore.distribute._turns import Turns
 from towercore.errors import TowerMismatchError, TowerTimeoutError
 
 # How long the caller waits for towers that are busy in user code, before it leaves them behind.
@@ -24,21 +27,7 @@ _GRACE_AFTER_INTERRUPT_SECONDS = 0.3
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-
-class Call(NamedTuple):
-    """A tower's arrival at a collective. All towers must give the same name and identity."""
-
-    name: str
-    identity: object
-    payload: Any
-
-
 _T = TypeVar("_T")
-_RETURNED = Call("returned", None, None)
-
-
-class _Released(BaseException):
-    """Unwinds a tower whose run has failed. `except Exception` does not stop it."""
 
 
 class Status:
@@ -55,7 +44,7 @@ class Status:
         """Touch state that outlives the run. A tower that was left behind is unwound instead."""
         with self.lock:
             if self.is_abandoned:
-                raise _Released
+                raise Released
             return action(*args)
 
 
@@ -75,7 +64,7 @@ def _current_frames() -> dict[int, FrameType]:
 
 
 class Run:
-    """The last tower to reach a collective does its work, and then releases the others."""
+    """The towers meet by themselves. This words what goes wrong, and is their way to the caller."""
 
     def __init__(
         self, group: Group, event: Event, spin_seconds: float, max_threads: int, sequential: bool
@@ -86,19 +75,24 @@ class Run:
         self.running = set(range(count))
         self.thread_ids: list[int | None] = [None] * count
         self.error: BaseException | None = None
-        self._caller = threading.get_ident()
-        self._event, self._spin_seconds, self._max_threads = event, spin_seconds, max_threads
-        self._meeting = Meeting(count, spin_seconds)
-        self._calls: list[Call | None] = [None] * count
-        self._outcome: list[Any] | BaseException = []
-        self._began = 0.0
-        self._num_meetings = 0
-        self._request: Callable[[], None] | None = None
         self.status = Status()
-        self._turns = [threading.Semaphore(i == 0) for i in range(count)] if sequential else None
+        self._caller = threading.get_ident()
+        self._event, self._spin_seconds = event, spin_seconds
+        self._options = spin_seconds, max_threads, sequential or bool(tracing._active)
+        self._meeting = Meeting(group, *self._options)
+        self._meetings = [self._meeting]
+        self._towers = list(map(Tower, range(count)))
+        self.seats = [tower.seat(self._meeting, tower.local) for tower in self._towers]
+        self._turns = Turns(group) if sequential else None
+        self._splits: Splits | None = None
+        self._request: Callable[[], object] | None = None
+        self._last_words: list[str] | None = None  # if another rank has deserted these towers
+        if group.link is not None:
+            group.link.attendant = self
 
     def run_tower(self, local: int, function: Callable[..., Any], *args: Any) -> None:
         """A tower's whole life in this run. Only a fault in ending it can raise."""
+        tower, turns = self._towers[local], self._turns
 
         def live() -> None:
             try:
@@ -106,58 +100,47 @@ class Run:
                     self.thread_ids[local] = threading.get_ident()
                     if local not in self.running:
                         return
-                self._await_turn(local)
-                self.results[local] = function(*args)
-                self._calls[local] = _RETURNED
-                if self._meeting.arrive(local) is None and self.error is None:
-                    self._check_calls()
-            except _Released:
+                if turns is None or turns.wait(local):
+                    tower.begin(self, self.seats[local], turns, tracing._active)
+                    self.results[local] = function(*args)
+                    self.seats[local].depart()
+            except Released:
                 pass
             except BaseException as error:
                 self.fail(error, local)
 
         def end() -> None:
+            tower.end()
             self.running.discard(local)
-            self._pass_turn(local)
+            if turns is not None:
+                turns.leave(local)
             if not self.running:
                 self._event.post()
 
         ensure(live, end)
 
-    def meet(
-        self,
-        local: int,
-        call: Call,
-        work: Callable[[list[Any]], list[Any]],
-        on_caller: bool = False,
-    ) -> Any:
-        """Wait for all towers. `work` maps their payloads to their results, once."""
-        if self.error is not None:
-            raise _Released
-        arrived = perf_counter() if tracing._active else 0.0
-        self._calls[local] = call
-        ticket = self._meeting.arrive(local)
-        if ticket is None:
-            self._lead(call, work, on_caller or self.group.spans_processes)
-        self._pass_turn(local)
-        if ticket is not None and not self._meeting.wait(local, ticket):
-            raise _Released
-        self._await_turn(local)
-        if arrived:
-            waited, tower = max(0.0, self._began - arrived), self.group.tower_ids[local]
-            name = call.name.partition("(")[0]
-            tracing._record("collective", name, arrived, perf_counter(), waited, tower)
-        outcome = self._outcome
-        if isinstance(outcome, BaseException):
-            raise outcome
-        result, outcome[local] = outcome[local], None
-        return result
+    def split(self, group: Group, call: str, colors: list[int], option: None) -> list[Any]:
+        if self._splits is None:
+            self._splits = Splits(self._meeting, self._towers, self._new_meeting)
+        return self._splits.split(group, call, colors)
+
+    def _new_meeting(self, group: Group) -> Meeting:
+        meeting = Meeting(group, *self._options)
+        with self.status.lock:
+            self._meetings.append(meeting)
+            if self.error is not None:
+                meeting.abort()
+        return meeting
+
+    def record(self, local: int, call: str, arrived: float, waited: float) -> None:
+        name, tower = call.partition("(")[0], self.group.tower_ids[local]
+        tracing._record("collective", name, arrived, perf_counter(), waited, tower)
 
     def commit(self, assignments: list[tuple[object, str, object]]) -> None:
         """Make all of the assignments, or none if the caller has been told of a failure."""
         with self.status.lock:
             if self.error is not None:
-                raise _Released
+                raise Released
             self.group.commit(assignments)
 
     @insistent
@@ -168,103 +151,113 @@ class Run:
                 self.status.has_failed, self.error = True, error
                 if local is not None:
                     add_note(error, f"Raised in {self._name(local)}.")
-        self._meeting.abort()
-        for turn in self._turns or ():
-            turn.release()
+            for meeting in self._meetings:
+                meeting.abort()
+        if self._turns is not None:
+            self._turns.stop()
         self._event.post()
 
-    def _lead(self, call: Call, work: Callable[[list[Any]], list[Any]], on_caller: bool) -> None:
-        self._check_calls()
-        self._began = perf_counter()
-        payloads = [arrival.payload for arrival in self._calls if arrival is not None]
+    def refuse(self, meeting: Meeting) -> NoReturn:
+        """Fail because the towers at this meeting have made different calls."""
+        lines = "\n  ".join(self.describe())
+        if len(set(map(meeting.call_of, range(len(meeting.group.tower_ids))))) == 1:
+            lines += "\nThey look alike, but all towers must use one optimizer or function."
+        self.fail(TowerMismatchError(f"the towers made different calls:\n  {lines}"))
+        raise Released
 
-        def perform() -> None:
-            try:
-                self.group.agree(call.name, self._describe)
-                self._outcome = self._meeting.lead(lambda: work(payloads), self._max_threads)
-            except Exception as error:  # every tower raises it, and so may catch it
-                self._outcome = error
+    def desert(self) -> None:
+        """Fail because a rank has left a group. It gives its reason when the run concludes."""
+        with self.status.lock:
+            if self.error is None:
+                self._last_words = self.describe()
+                self.fail(TowerMismatchError("a rank left while towers waited for it in a group"))
 
-        if on_caller and self._caller != threading.get_ident():
-            self._ask_caller(perform)
-        else:
-            perform()
-        self._calls = [None] * len(payloads)
-        self._num_meetings += 1
-        self._meeting.release()
-
-    def _ask_caller(self, perform: Callable[[], None]) -> None:
-        self._request = perform
+    def on_caller(self, function: Callable[[], object]) -> None:
+        if self._caller == threading.get_ident():
+            function()
+            return
+        self._request = function
         self._event.post()
         while True:
             seen = self._event.count
             if self.error is not None:
-                raise _Released
+                raise Released
             if self._request is None:
                 return
             self._event.wait(seen, self._spin_seconds)
 
-    def _check_calls(self) -> None:
-        first = self._calls[0]
-        assert first is not None
-        for call in self._calls:
-            if call is not first and (call is None or call[:2] != first[:2]):
-                lines = "\n  ".join(self._describe())
-                if all(other is not None and other.name == first.name for other in self._calls):
-                    lines += "\nThey look alike, but all towers must use one optimizer or function."
-                self.fail(TowerMismatchError(f"the towers made different calls:\n  {lines}"))
-                raise _Released
+    def wake(self) -> None:
+        """Have the caller `attend`."""
+        self._event.post()
 
-    def _await_turn(self, local: int) -> None:
-        if self._turns and self.error is None:
-            self._turns[local].acquire()
-        if self._turns and self.error is not None:
-            raise _Released
+    def attend(self) -> float:
+        """What the caller does whenever it waits. Returns the seconds until it should again."""
+        link, splits, pause = self.group.link, self._splits, POLL_SECONDS
+        if link is not None and link.broken:
+            return pause
+        if link is not None and link.delegate:
+            self.group.let_messages_move()
+        if splits is None:
+            return pause
+        is_over = self.error is not None or not self.running
+        if splits.courier is not None:
+            pause = splits.courier.serve(is_over)
+        if not is_over and splits.is_deadlocked():
+            lines = "\n  ".join(self.describe())
+            cause = "the towers wait for each other in different groups"
+            self.fail(TowerMismatchError(f"{cause}:\n  {lines}"))
+        return pause
 
-    def _pass_turn(self, local: int) -> None:
-        if self._turns:
-            self._turns[(local + 1) % len(self._turns)].release()
+    def _pause(self, seen: int, spin_seconds: float) -> None:
+        pause = self.attend()
+        is_brief = pause < self._spin_seconds / 2
+        self._event.wait(seen, pause if is_brief else min(pause, spin_seconds), pause)
 
     def _name(self, local: int) -> str:
         return f"tower {self.group.tower_ids[local]} on {self.group.devices[local].name}"
 
-    def _describe(self) -> list[str]:
+    def describe(self) -> list[str]:
         """What each tower is doing, and at which line of the user's code."""
+        if self._last_words is not None:
+            return list(self._last_words)
         frames = _current_frames()
         lines = []
-        for local, call in enumerate(self._calls):
+        for local, tower in enumerate(self._towers):
             frame = frames.get(self.thread_ids[local] or 0) if local in self.running else None
             while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
                 frame = frame.f_back
             site = f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
-            if call is _RETURNED:
+            seat = tower.position()[0] if tower.is_waiting else None
+            call = None if seat is None else seat.meeting.call_of(seat.index)
+            if call == RETURNED:
                 lines.append(f"{self._name(local)} returned")
             else:
-                doing = "is still running" if call is None else f"called {call.name}"
+                doing = "is still running" if call is None else f"called {call}"
                 lines.append(f"{self._name(local)} {doing}{site}")
         return lines
 
     def wait(self, timeout: float | None) -> None:
         """Serve the towers until they end or fail. The timeout starts again at each meeting."""
-        event, spin_seconds = self._event, self._spin_seconds
-        num_meetings, since = 0, monotonic()
+        link, spin_seconds = self.group.link, self._spin_seconds
+        num_held, since = 0, monotonic()
         while True:
-            seen = event.count
+            seen = self._event.count
             if not self.running or self.error is not None:
                 return
             if self._request is not None:
                 self._request()
-                self._request, since = None, monotonic()
-                event.post()
-            elif event.wait(seen, spin_seconds, POLL_SECONDS):
-                spin_seconds = self._spin_seconds
-            elif num_meetings != self._num_meetings:
-                num_meetings, since, spin_seconds = self._num_meetings, monotonic(), 0
-            elif timeout is not None and monotonic() - since > timeout:
-                lines = "\n  ".join(self._describe())
-                raise TowerTimeoutError(f"the timeout of {timeout:g} s expired:\n  {lines}")
-            else:
-                spin_seconds = 0
+                self._request, since, spin_seconds = None, monotonic(), self._spin_seconds
+                self._event.post()
+                continue
+            if timeout is not None:
+                before, num_held = num_held, sum(meeting.num_held for meeting in self._meetings)
+                if num_held != before or (link is not None and link.delegate):  # which times itself
+                    since = monotonic()
+                elif monotonic() - since > timeout:
+                    lines = "\n  ".join(self.describe())
+                    raise TowerTimeoutError(f"the timeout of {timeout:g} s expired:\n  {lines}")
+            self._pause(seen, spin_seconds)
+            spin_seconds = 0
 
     def call_off(self, error: BaseException) -> None:
         """Fail for a cause in the caller. A tower that has not begun never will."""
@@ -278,25 +271,52 @@ class Run:
         with self.status.lock:
             self.status.is_abandoned = True
 
-    def conclude(self) -> None:
+    def conclude(self, timeout: float | None = None) -> None:
         """Raise the run's failure, if it has one, in this process and in the others."""
-        if self.error is None:
-            self.group.agree(_RETURNED.name, self._describe)
-            return
         error = self.error
-        impatient = isinstance(error, KeyboardInterrupt | TowerTimeoutError)
-        grace = _GRACE_AFTER_INTERRUPT_SECONDS if impatient else _GRACE_AFTER_FAILURE_SECONDS
-        deadline = monotonic() + grace
-        while self.running and monotonic() < deadline:
-            seen = self._event.count
-            if self.running:
-                self._event.wait(seen, self._spin_seconds, POLL_SECONDS)
-        for local in sorted(self.running.copy()):
-            add_note(error, f"Left behind, still running: {self._name(local)}.")
-        with contextlib.suppress(TowerTimeoutError):
-            self.group.share_failure(error)
+        is_hurried = isinstance(error, KeyboardInterrupt | TowerTimeoutError)
         try:
+            if error is None:
+                self.group.agree(RETURNED)
+                return
+            grace = _GRACE_AFTER_INTERRUPT_SECONDS if is_hurried else _GRACE_AFTER_FAILURE_SECONDS
+            for local in self._linger(grace, self._busy_towers):
+                add_note(error, f"Left behind, still running: {self._name(local)}.")
+            if self._last_words is not None:
+                self.group.agree("a collective of a group")
+            with contextlib.suppress(TowerTimeoutError):
+                self.group.share_failure(error)
             raise error
         finally:  # the traceback refers to this run, and a cycle would keep its arrays alive
+            if error is not None:
+                self.error = Released()
             del error
-            self.error, self._outcome = _Released(), _Released()
+            self._close(_GRACE_AFTER_INTERRUPT_SECONDS if is_hurried else timeout)
+
+    def _busy_towers(self) -> set[int]:
+        """Those that still run, except any that waits for other ranks to leave its group."""
+        links = [meeting.group.link for meeting in self._meetings[1:]]
+        waiting = {link.delegate for link in links if link is not None}
+        return {local for local in self.running.copy() if self.thread_ids[local] not in waiting}
+
+    def _linger(self, seconds: float, remaining: Callable[[], set[int]]) -> list[int]:
+        deadline = monotonic() + seconds
+        while monotonic() < deadline:
+            seen = self._event.count
+            if not remaining():
+                break
+            self._pause(seen, self._spin_seconds)
+        return sorted(remaining())
+
+    def _close(self, timeout: float | None) -> None:
+        splits = self._splits
+        if splits is not None and splits.courier is not None:
+            with contextlib.suppress(*[TowerTimeoutError] * (self.error is not None)):
+                splits.courier.close(timeout)
+            self._linger(_GRACE_AFTER_INTERRUPT_SECONDS, self.running.copy)
+        self._splits = None
+        for meeting in self._meetings[1:]:
+            if meeting.group.link is not None and not meeting.group.link.delegate:
+                meeting.group.link.attendant = None
+        for tower in self._towers:
+            tower.forget()

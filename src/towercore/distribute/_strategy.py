@@ -13,18 +13,20 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from towercore import _checks, tracing
+from towercore._kernels.collectives.broadcast import broadcast
 from towercore._kernels.runtime.guard import Changes, ensure, insistent
 from towercore._kernels.runtime.sync import Event, set_attributes
 from towercore._kernels.runtime.threads import place_new_arrays
 from towercore.devices import _libraries, simulated_devices
 from towercore.devices._device import Device
 from towercore.distribute import _context, _shards
+from towercore.distribute._collectives import given
 from towercore.distribute._context import CrossTowerContext, refuse_in_tower
 from towercore.distribute._fetch import fetch
-from towercore.distribute._group import Group, check_lone_weight
+from towercore.distribute._group import OUTSIDE, Group, check_lone_weight
 from towercore.distribute._outline import Outline
 from towercore.distribute._random import Streams
-from towercore.distribute._run import Call, Run
+from towercore.distribute._run import Run
 from towercore.distribute._values import Mirrored, PerDevice, unwrap
 from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
@@ -52,7 +54,7 @@ class DistributionStrategy:
 
     def _set_up(self, group: Group, seed: int | None) -> None:
         self._group = group
-        self._streams = Streams(0 if seed is None else _checks.at_least(seed, 0, "seed"), 0)
+        self._streams = Streams(0 if seed is None else _checks.seed(seed, "seed"), 0)
         self._identity = os.urandom(16)  # survives pickling, so that a copy equals its original
         self._entered: dict[int, list[Any]] = {}  # the scopes of open `with` blocks, by thread
 
@@ -232,7 +234,7 @@ class DistributionStrategy:
         """Join the towers' trees along `axis`: the inverse of `distribute`."""
         trees, outlines = self._own_values(value, "gather")
         with self._comparing(outlines):
-            trees = self._group.all_values(trees)
+            trees = self._group.all_values(f"gather(...){OUTSIDE}", trees)
         return _shards.join(trees, axis)
 
     def reduce(self, value: Any, op: str = "sum", *, weights: Any = None) -> Any:
@@ -243,14 +245,16 @@ class DistributionStrategy:
         trees, outlines = self._own_values(value, "reduce")
         weights = weights.values if isinstance(weights, PerDevice) else weights
         with self._comparing(outlines):
-            return self._group.reduce(trees, op, weights, [None])[0]
+            return self._group.reduce(trees, op, weights)
 
     def broadcast(self, tree: Any) -> Mirrored[Any]:
         """Give each tower a copy of the tree, which under MPI is the first process's."""
         refuse_in_tower("broadcast")
         group = self._group
-        trees = [tree if tower == 0 else None for tower in group.tower_ids]
-        return Mirrored._of(group.broadcast(0, trees), group.devices, group.tower_ids)
+        payloads = [(tree if tower == 0 else None, None, None) for tower in group.tower_ids]
+        with group.turn():
+            copies = broadcast(group, f"broadcast(...){OUTSIDE}", payloads, 0)
+        return Mirrored._of(copies, group.devices, group.tower_ids)
 
     def fetch(self, value: Any) -> Any:
         """One copy of each variable, and of each value that is the same on all towers."""
@@ -280,7 +284,8 @@ class DistributionStrategy:
         own = self._streams.state()
         for key in ("counts", "generators") if self._group.spans_processes else ():
             lists = [[row for row in own[key] if row[0] == t] for t in self._group.tower_ids]
-            own[key] = [row for rows in self._group.all_values(lists) for row in rows]
+            by_tower = self._group.all_values("the saving of the random streams", lists)
+            own[key] = [row for rows in by_tower for row in rows]
         return own
 
     def _restore(self, step: int, random_state: Any) -> list[tuple[object, str, object]]:
@@ -320,18 +325,21 @@ class DistributionStrategy:
             result, assignments = take_step(grads)
             set_attributes(assignments)
             return result
-        run, _, local = context._enter("apply")
+        run, _, seat = context._enter("apply")
 
-        def work(payloads: list[Any]) -> list[Any]:
-            mean = payloads[0][0] if reduced else run.group.mean_gradients(payloads)
-            with run.group.preparing_commit():
+        def work(group: Group, call: str, payloads: list[Any], option: None) -> list[Any]:
+            if reduced:
+                group.agree(call)
+            mean = payloads[0][0] if reduced else group.mean_gradients(call, payloads)
+            with group.preparing_commit():
                 result, assignments = take_step(mean)
             run.commit(assignments)
             return [result] * len(payloads)
 
-        options = _context.given(weight, "weight") + (", reduced=True" if reduced else "")
-        call = Call(f"{type(owner).__name__}.apply(grads{options})", id(owner), (grads, weight))
-        return run.meet(local, call, work)
+        options = given(weight, "weight") + (", reduced=True" if reduced else "")
+        name = f"{type(owner).__name__}.apply(grads{options})"
+        # Between processes the caller commits, so that it knows if a Ctrl-C has come first.
+        return seat.meet(name, work, None, (grads, weight), id(owner), run.group.spans_processes)
 
     def _configuration(self) -> dict[str, Any]:
         """The constructor's arguments."""

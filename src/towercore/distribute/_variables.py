@@ -206,7 +206,7 @@ class TowerLocalVariable:
             return values[0]
         group = current_strategy()._group
         if group.spans_processes and len(values) == len(group.devices):
-            (total,) = group.reduce(values, self._op, None, [None])
+            total = group.reduce(values, self._op, None)
         else:
             (total,) = Reduction(self._op, None, len(values)).run(values, [None])
         return _frozen(total)

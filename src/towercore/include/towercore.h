@@ -21,7 +21,10 @@ typedef enum tc_status {
     TC_SHAPE_MISMATCH = 2,
     TC_UNSUPPORTED = 3,
     TC_TOO_LARGE = 4,
-    TC_NO_MEMORY = 5
+    TC_NO_MEMORY = 5,
+    TC_NOT_IN_TOWER = 6,
+    TC_TOWER_MISMATCH = 7,
+    TC_CANCELLED = 8
 } tc_status;
 
 /* A view of memory that the caller owns. It need not be aligned. */
@@ -118,7 +121,7 @@ tc_status tc_reduce(const tc_team *team, const tc_reduction *reduction);
  *     const tc_api *api = PyCapsule_Import(TC_CAPSULE_NAME, 0);
  *
  * Later versions only append, so any `version >= TC_API_VERSION` serves. */
-#define TC_API_VERSION 1
+#define TC_API_VERSION 2
 #define TC_CAPSULE_NAME "towercore._C_API"
 
 typedef tc_status (*tc_pack_function)(const tc_team *, size_t, const tc_array *, const size_t *,
@@ -134,6 +137,23 @@ typedef struct tc_api {
     tc_pack_function pack, unpack;
     tc_partition_function partition, unpartition;
     tc_status (*reduce)(const tc_team *, const tc_reduction *);
+
+    /* Version 2: the calling thread's tower, under any strategy. None of these needs the GIL. The
+     * first two return -1 outside a tower. */
+    int (*tower_id)(void);
+    int (*num_towers)(void);
+
+    /* All towers make the same calls in the same order, with arrays of one shape and type. An
+     * output may be the very same view as the input. A refusal reaches every tower with nothing
+     * written, and they may go on. After TC_CANCELLED a tower should return: another has failed
+     * or made another call, or for_each_tower has timed out or been interrupted. */
+    tc_status (*barrier)(void);
+    /* Gives every tower the bits of ctx.all_reduce. A mean of integers is unsupported. */
+    tc_status (*all_reduce)(tc_op op, tc_dtype dtype, const tc_array *input,
+                            const tc_array *output);
+    /* Tower i gets the input of tower i - offset. Unless `wrap`, one that has no such sender keeps
+     * its output as it is. */
+    tc_status (*shift)(const tc_array *input, const tc_array *output, int offset, int wrap);
 } tc_api;
 
 #ifdef __cplusplus

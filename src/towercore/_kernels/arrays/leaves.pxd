@@ -21,7 +21,7 @@ cdef class Leaves:
     cdef readonly object tree  # None unless they were read from one
     cdef readonly list values  # None for leaves that are only places in others
     cdef dict converted  # by position, for values that are neither NumPy arrays nor tensors
-    cdef list storages  # of tensors
+    cdef list storages  # of tensors, or the memory of scratch
     cdef readonly Leaves owner  # of the memory, if `values` is None
     cdef tc_site *sites
     cdef unsigned char *doubts  # for each leaf, what to check before it is written

@@ -122,10 +122,6 @@ def empty(shape, dtype, placement=None, bint aligned=False):
     return allocator.new(<cnp.dtype?>dtype, ndim, dims, NULL)
 
 
-def address_of(cnp.ndarray array not None):
-    return <size_t>array.data
-
-
 def page_nodes(const uintptr_t[::1] addresses, int[::1] nodes):
     """Ask the kernel for the node of each page. Returns 0 or an errno."""
     if addresses.shape[0] != nodes.shape[0] or not nodes.shape[0]:

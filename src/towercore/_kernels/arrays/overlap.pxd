@@ -26,7 +26,7 @@ cdef class OverlapSearch:
 
     cdef int add(self, Leaves leaves, bint written, label, Py_ssize_t number,
                  Leaves twin=*) except -1
-    cdef int run(self) except -1
+    cdef int run(self, bint settles=*) except -1
     cdef size_t list_spans(self, tc_span *spans) noexcept
     cdef int settle(self, const tc_span *spans, size_t count) except -1
 

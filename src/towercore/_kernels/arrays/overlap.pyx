@@ -50,7 +50,8 @@ cdef class OverlapSearch:
                                   leaves.layout.code)
         return 0
 
-    cdef int run(self) except -1:
+    cdef int run(self, bint settles=True) except -1:
+        """Unless it `settles` whether leaves whose ranges meet share a value, it returns True."""
         cdef dict cleared = self.plan.cleared
         if cleared is not None and cleared.get(self.fingerprint[0]) == self.fingerprint[1]:
             return 0
@@ -63,6 +64,8 @@ cdef class OverlapSearch:
         cdef size_t num_met = tc_keep_overlapping(spans, self.list_spans(spans),
                                                   <uint64_t *>(spans + self.num_leaves))
         try:
+            if num_met and not settles:
+                return True
             if num_met:
                 self.settle(spans, num_met)
         finally:

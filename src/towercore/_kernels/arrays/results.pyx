@@ -106,3 +106,17 @@ cdef Leaves allocate_together(Layout layout, Py_ssize_t count, bint holds_aggreg
                                     layout.shape_at(leaf), NULL, True))
         data += lines_of(layout, leaf) * LINE_BYTES
     return leaves
+
+
+cdef Leaves allocate_scratch(Layout layout):
+    """Room for the dense leaves, in native byte order, with no array for any."""
+    cdef Leaves leaves = places_in(None, layout)
+    cdef Py_ssize_t leaf
+    cdef size_t nbytes = layout.nbytes + layout.count * <size_t>LINE_BYTES
+    cdef Block block = allocator_for(None).block(nbytes + 1)
+    cdef char *data = block.memory.data
+    leaves.storages = [block]
+    for leaf in range(layout.count):
+        leaves.sites[leaf] = tc_site(data, NULL)
+        data += lines_of(layout, leaf) * LINE_BYTES
+    return leaves

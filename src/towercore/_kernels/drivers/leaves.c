@@ -38,7 +38,8 @@ void tc_list_site(tc_listing *l, size_t column, size_t leaf, const tc_array *a) 
     const size_t at = column * l->capacity + leaf;
     /* No type needs more alignment than the largest power of two, up to 16, in its size. */
     const size_t size = a->itemsize | 16, alignment = size & -size;
-    const bool is_simple = !a->strides && !a->swap_bytes && (uintptr_t)a->data % alignment == 0;
+    const bool is_dense = !a->strides || (a->ndim == 1 && a->strides[0] == (ptrdiff_t)a->itemsize);
+    const bool is_simple = is_dense && !a->swap_bytes && (uintptr_t)a->data % alignment == 0;
     l->steps[at] = a->strides && a->ndim == 1
                        ? (tc_steps){NULL, a->strides[0], a->swap_bytes}
                        : (tc_steps){a->strides, (ptrdiff_t)a->itemsize, a->swap_bytes};

@@ -13,6 +13,8 @@ array_drivers = files(
   'transfer.c',
 )
 
+collective_drivers = files('all_reduce.c', 'link.c', 'routes.c', 'span.c', 'tower_calls.c')
+
 nn_drivers = files(
   'cell_gradients.c',
   'cell_step.c',

@@ -7,6 +7,8 @@ static bool is_half(tc_dtype dtype) { return dtype == TC_FLOAT16 || dtype == TC_
 
 static bool is_whole(tc_dtype dtype) { return dtype <= TC_UINT64; }
 
+bool tc_is_extreme(double divisor) { return abs(ilogb(divisor)) > 40; }
+
 tc_status tc_weigh(tc_op op, const double *weights, size_t num_inputs, double divisor, double *room,
                    tc_weighing *w) {
     double total = weights ? 0 : (double)num_inputs;
@@ -27,7 +29,7 @@ tc_status tc_weigh(tc_op op, const double *weights, size_t num_inputs, double di
     /* A mean does not depend on the weights' scale, so bring an extreme one into float32's range.
      * A power of two changes no rounding. */
     int exponent = ilogb(w->divisor);
-    if (weights && divisor == 0 && abs(exponent) > 40) {
+    if (weights && divisor == 0 && tc_is_extreme(w->divisor)) {
         for (size_t i = 0; i < num_inputs; i++)
             room[i] = ldexp(room[i], -exponent);
         w->divisor = ldexp(w->divisor, -exponent);

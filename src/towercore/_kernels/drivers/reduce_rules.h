@@ -14,6 +14,9 @@ typedef struct tc_weighing {
 tc_status tc_weigh(tc_op op, const double *weights, size_t num_inputs, double divisor, double *room,
                    tc_weighing *weighing);
 
+/* Whether the weights of a mean, whose sum this is, are rescaled. */
+bool tc_is_extreme(double divisor);
+
 /* The result's dtype, unless the reduction is one stage of several. */
 tc_dtype tc_usual_output(tc_op op, tc_dtype input);
 

@@ -15,6 +15,12 @@ const char *tc_status_message(tc_status status) {
         return "a size or a count is too large";
     case TC_NO_MEMORY:
         return "out of memory";
+    case TC_NOT_IN_TOWER:
+        return "a collective must be called by a tower's own thread, during for_each_tower";
+    case TC_TOWER_MISMATCH:
+        return "another rank refused its arrays, or they do not fit this rank's";
+    case TC_CANCELLED:
+        return "the call of for_each_tower has failed, and will raise the cause";
     }
     return "unknown status";
 }

@@ -87,8 +87,3 @@ void tc_find_slots(const tc_layout *layout, const ptrdiff_t *buffer_of, const pt
         slots[leaf] = slot;
     }
 }
-
-void tc_copy_past_cache(char *dst, const char *src, size_t bytes) {
-    tc_active->copy->run(dst, src, bytes, true);
-    tc_active->copy->fence();
-}

@@ -16,7 +16,4 @@ void tc_find_slots(const tc_layout *layout, const ptrdiff_t *buffer_of, const pt
 /* Whether each value of a leaf is the same memory, read the same way, at both sites. */
 bool tc_same_site(const tc_layout *layout, size_t leaf, tc_site a, tc_site b);
 
-/* Copies on the calling thread, and leaves `dst` in no cache. */
-void tc_copy_past_cache(char *dst, const char *src, size_t bytes);
-
 #endif

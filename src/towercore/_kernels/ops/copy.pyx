@@ -6,7 +6,7 @@ from towercore._kernels.arrays.layout cimport SPARSE, Plan
 from towercore._kernels.arrays.leaves cimport read, read_array
 from towercore._kernels.arrays.overlap cimport OverlapSearch, overlap_search
 from towercore._kernels.arrays.results cimport allocate
-from towercore._kernels.library cimport tc_copy_past_cache, tc_current_team, tc_transfer
+from towercore._kernels.library cimport tc_current_team, tc_transfer
 
 
 cpdef int transfer(Layout layout, Leaves targets, Leaves sources) except -1:
@@ -85,10 +85,3 @@ def check_outputs(list outs not None, label):
         out.check_writable(label)
         search.add(out, True, label, 0)
     search.run()
-
-
-def copy_past_cache(unsigned char[::1] target not None, const unsigned char[::1] source not None):
-    """For bytes that another core reads next. The two do not overlap."""
-    if target.shape[0] != source.shape[0] or not source.shape[0]:
-        raise ValueError("expected two buffers of one size, which is not 0")
-    tc_copy_past_cache(<char *>&target[0], <const char *>&source[0], source.shape[0])

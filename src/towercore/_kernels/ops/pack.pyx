@@ -113,39 +113,9 @@ def unpack_tree(buffers, info, out):
     return out
 
 
-def new_packed(PackInformation plan not None, Leaves lender, list buffers=None):
-    """A packer's list for one device: `buffers` or else new ones, and room for each value that
-    passes through. That is the array of `lender` if it is contiguous and of the plan's dtype."""
-    cdef Layout layout = plan.layout
-    cdef Py_ssize_t i, leaf
-    cdef list packed = new_aggregates(plan) if buffers is None else buffers[:plan.num_buffers]
-    for i in range(plan.passing.shape[0]):
-        leaf = plan.passing[i]
-        if layout.kind_at(leaf) != DENSE:
-            packed.append(None)
-        elif (lender is not None and lender.sites[leaf].steps == NULL
-              and lender.misfit(leaf, layout, leaf) is None):
-            packed.append(lender.array(leaf))
-        else:
-            packed.append(allocator_for(None).new(layout.dtype_at(leaf), layout.ndim_at(leaf),
-                                                  layout.shape_at(leaf), NULL))
-    return packed
-
-
 cdef list new_aggregates(PackInformation plan):
     """Views of one marked block, by which `unpack` can tell an aggregate."""
     return allocate_together(plan.packed, plan.num_buffers, True).values[:plan.num_buffers]
-
-
-def slots_of(PackInformation plan not None, packed):
-    """Each value's place in a packer's list for one device."""
-    return plan.slots_in(read_packed(plan, as_lists([packed], "packed", 1, plan.packed.count)[0],
-                                     PACKED, 0))
-
-
-def views_of(PackInformation plan not None, packed):
-    """The values in a packer's list for one device."""
-    return views_in(plan, (<Leaves>slots_of(plan, packed)).owner)
 
 
 cdef list as_list(values, str label):

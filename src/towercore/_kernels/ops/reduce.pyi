@@ -1,9 +1,6 @@
 from collections.abc import Sequence
 from typing import Any, final
 
-import numpy as np
-from numpy.typing import NDArray
-
 from towercore._kernels.arrays.leaves import Leaves
 from towercore._kernels.arrays.meaning import Meaning
 from towercore._kernels.ops.reduce_plan import ReducePlan
@@ -45,11 +42,4 @@ class Reduction:
 def reduce_trees(trees: object, op: str, weights: object, out: object) -> Any: ...
 def all_reduce_trees(trees: object, op: str, weights: object, out: object) -> list[Any]: ...
 def compare_meanings(op: str, meanings: dict[int, dict[str, Meaning | None]]) -> int: ...
-def round_into(op: str, outputs: list[Leaves], source: Leaves) -> None: ...
-def combine(
-    op: str,
-    dtype: np.dtype[Any],
-    partials: Sequence[NDArray[np.uint8] | None],
-    divisor: float,
-    out: NDArray[np.uint8],
-) -> None: ...
+def round_into(outputs: list[Leaves], total: Leaves) -> int: ...

@@ -5,9 +5,8 @@ cimport numpy as cnp
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.math cimport fabs, floor, isfinite
 
-from towercore cimport TC_MAX_INPUTS, TC_MEAN, TC_SUM, tc_op, tc_status, tc_team
+from towercore cimport TC_MAX_INPUTS, TC_MEAN, TC_PROD, TC_SUM, tc_op, tc_status, tc_team
 from towercore._kernels.arrays.convert cimport GIL_BYTES, check_status
-from towercore._kernels.arrays.dtypes cimport code_of
 from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE, Layout
 from towercore._kernels.arrays.leaves cimport Leaves, read, read_list
 from towercore._kernels.arrays.overlap cimport OverlapSearch, overlap_search
@@ -89,22 +88,10 @@ cdef class Reduction:
     `mismatch`. If it `is_first_stage` of a longer one, it does not divide a mean.
     """
 
-    cdef tc_op op
-    cdef Py_ssize_t num_inputs, first
-    cdef str noun, label, label_of_outs
-    cdef object mismatch
-    cdef bint is_first_stage, has_whole_weights
-    cdef readonly list weights, inputs
-    cdef readonly ReducePlan plan
-    cdef double[::1] factors  # the weights
-    cdef tuple counted
-    cdef list trees
-
     def __init__(self, op, weights, Py_ssize_t num_inputs, *, str noun="input", Py_ssize_t first=0,
                  mismatch=InvalidArgumentError, bint is_first_stage=False):
         self.first, self.is_first_stage, self.mismatch = first, is_first_stage, mismatch
         self.noun, self.label = noun, noun + " {n}{at}"
-        self.label_of_outs = "the out of " + self.label
         self.set_up(op, weights, num_inputs)
 
     cdef int set_up(self, op, weights, Py_ssize_t num_inputs) except -1:
@@ -147,7 +134,7 @@ cdef class Reduction:
         return (<Leaves>self.inputs[0]).name(self.label, self.first + i, leaf)
 
     cdef str out_label(self, list outs):
-        return "out{at}" if len(outs) == 1 else self.label_of_outs
+        return "out{at}" if len(outs) == 1 else "the out of " + self.label
 
     cpdef int read_inputs(self, list trees) except -1:
         """Each tree may be `Leaves` that were read from it."""
@@ -296,7 +283,7 @@ cdef list as_list(trees, str name):
 cdef Reduction reduction_of(list inputs, op, weights):
     cdef Reduction reduction = Reduction.__new__(Reduction)
     reduction.noun, reduction.label = "input", "input {n}{at}"
-    reduction.label_of_outs, reduction.mismatch = "the out of input {n}{at}", WRONG_ARGUMENT
+    reduction.mismatch = WRONG_ARGUMENT
     reduction.set_up(op, weights, len(inputs))
     return reduction
 
@@ -317,39 +304,7 @@ def all_reduce_trees(trees, op, weights, out):
     return out if isinstance(out, list) else outs
 
 
-def round_into(op, list outputs not None, Leaves source not None):
+cpdef int round_into(list outputs, Leaves total) except -1:
     """The last stage of a reduction: copy its total to outputs that have been checked, and round
     the leaves that are of a half type there."""
-    reduce_leaves(op_code(op), NULL, 1, source.layout, [source], outputs)
-
-
-def combine(op, cnp.dtype dtype not None, partials, double divisor,
-            unsigned char[::1] out not None):
-    """Reduce flat, aligned buffers of `dtype` into `out`, and divide a mean by `divisor`.
-
-    A partial may be None, or `out` itself. Nothing else may overlap.
-    """
-    cdef const unsigned char[::1] partial
-    cdef ptrdiff_t nbytes = out.shape[0], itemsize = dtype.itemsize, code = code_of(dtype)
-    cdef ptrdiff_t ndim = 1, shape_at = 0, length = nbytes // itemsize
-    cdef tc_layout layout = tc_layout(1, &nbytes, &itemsize, &ndim, &shape_at, &length)
-    cdef Py_ssize_t i, n = len(partials)
-    cdef tc_site *sites = <tc_site *>PyMem_Malloc((n + 1) * (sizeof(tc_site) + sizeof(void *)))
-    if sites == NULL:
-        raise MemoryError()
-    cdef const tc_site **trees = <const tc_site **>(sites + n + 1)
-    cdef tc_tree_reduction r = tc_tree_reduction(TC_SUM, NULL, divisor, &layout, &code, &code, n, 1,
-                                                 trees)
-    try:
-        r.op = op_code(op)
-        for i in range(n + 1 if nbytes else 0):
-            partial = partials[i] if i < n else out
-            if partial is not None and partial.shape[0] != nbytes:
-                raise ValueError("expected buffers of one size")
-            trees[i], sites[i].data, sites[i].steps = sites + i, NULL, NULL
-            if partial is not None:
-                sites[i].data = <char *>&partial[0]
-        if nbytes:
-            execute(&r)
-    finally:
-        PyMem_Free(sites)
+    return reduce_leaves(TC_PROD, NULL, 1, total.layout, [total], outputs)

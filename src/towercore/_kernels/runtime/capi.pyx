@@ -3,6 +3,7 @@
 from cpython.pycapsule cimport PyCapsule_New
 
 from towercore cimport TC_API_VERSION, TC_CAPSULE_NAME, tc_api
+from towercore._kernels.collectives.meeting cimport fill_in_tower_functions
 from towercore._kernels.library cimport (
     tc_exported_team, tc_pack, tc_partition, tc_reduce, tc_status_message, tc_unpack, tc_unpartition
 )
@@ -14,5 +15,6 @@ api.current_team = tc_exported_team
 api.pack, api.unpack = tc_pack, tc_unpack
 api.partition, api.unpartition = tc_partition, tc_unpartition
 api.reduce = tc_reduce
+fill_in_tower_functions(&api)
 
 capsule = PyCapsule_New(&api, TC_CAPSULE_NAME, NULL)

@@ -1,10 +1,7 @@
-"""What threads synchronise with: events, the meeting of towers, and atomic sets of attributes."""
+"""What threads synchronise with: events, and atomic sets of attributes."""
 
 cimport cython
 from cpython.object cimport PyObject_GenericGetAttr, PyObject_GenericSetAttr
-
-from towercore cimport tc_task, tc_team
-from towercore._kernels.library cimport tc_current_team, tc_set_current_team
 
 
 cdef extern from *:
@@ -19,17 +16,6 @@ cdef extern from "system/event.h" nogil:
     bint tc_yield()
     void tc_join_queue(double spin_seconds)
     void tc_leave_queue()
-
-cdef extern from "system/meeting.h" nogil:
-    ctypedef struct tc_meeting:
-        pass
-    tc_meeting *tc_meeting_new(int size, double spin_seconds)
-    void tc_meeting_free(tc_meeting *meeting)
-    bint tc_meeting_arrive(tc_meeting *meeting, int member, unsigned *round)
-    bint tc_meeting_wait(tc_meeting *meeting, int member, unsigned round)
-    void tc_meeting_release(tc_meeting *meeting)
-    void tc_meeting_abort(tc_meeting *meeting)
-    void tc_meeting_run(void *meeting, tc_task task, void *job, int num_shares) noexcept
 
 
 @cython.final
@@ -54,57 +40,6 @@ cdef class Event:
                 changed = tc_event_wait(&self.event, seen, spin_seconds, timeout)
                 tc_join_queue(spin_seconds if HAS_GIL else 0)
         return changed
-
-
-@cython.final
-cdef class Meeting:
-    """A barrier whose last arrival leads, with the others as its team. See meeting.h."""
-
-    cdef tc_meeting *meeting
-    cdef int size
-    cdef double spin_seconds
-
-    def __cinit__(self, int size, double spin_seconds):
-        if size < 1:
-            raise ValueError(f"a meeting needs a member, got {size}")
-        self.size, self.spin_seconds = size, spin_seconds
-        self.meeting = tc_meeting_new(size, spin_seconds)
-        if self.meeting == NULL:
-            raise MemoryError()
-
-    def __dealloc__(self):
-        tc_meeting_free(self.meeting)
-
-    def arrive(self, int member):
-        """None for the leader. The others get the round, for `wait`."""
-        cdef unsigned round
-        return None if tc_meeting_arrive(self.meeting, member % self.size, &round) else round
-
-    def wait(self, int member, unsigned round):
-        """False if the meeting was aborted."""
-        cdef bint released
-        with nogil:
-            tc_leave_queue()
-            released = tc_meeting_wait(self.meeting, member % self.size, round)
-            tc_join_queue(self.spin_seconds if HAS_GIL else 0)
-        return released
-
-    def lead(self, function, int max_threads):
-        """Call `function`, whose kernels run on the waiting members."""
-        cdef tc_team before = tc_current_team()
-        if self.size > 1:
-            tc_set_current_team(
-                tc_team(min(self.size, max_threads), 0, NULL, tc_meeting_run, self.meeting))
-        try:
-            return function()
-        finally:
-            tc_set_current_team(before)
-
-    def release(self):
-        tc_meeting_release(self.meeting)
-
-    def abort(self):
-        tc_meeting_abort(self.meeting)
 
 
 def yield_core():

@@ -30,19 +30,21 @@ static struct timespec duration(double seconds) {
 #include <unistd.h>
 
 static void wake_sleepers(tc_event *event) {
-    syscall(SYS_futex, &event->count, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+    const int operation = event->is_shared ? FUTEX_WAKE : FUTEX_WAKE_PRIVATE;
+    syscall(SYS_futex, &event->count, operation, INT_MAX, NULL, NULL, 0);
 }
 
 static void doze(tc_event *event, unsigned seen, double seconds) {
     struct timespec time = duration(fmax(seconds, 0));
-    syscall(SYS_futex, &event->count, FUTEX_WAIT_PRIVATE, seen, seconds < 0 ? NULL : &time, NULL,
-            0);
+    const int operation = event->is_shared ? FUTEX_WAIT : FUTEX_WAIT_PRIVATE;
+    syscall(SYS_futex, &event->count, operation, seen, seconds < 0 ? NULL : &time, NULL, 0);
 }
 
 #else
 #include <pthread.h>
 
-/* Other systems have no common futex, so all events share one condition. */
+/* Other systems have no common futex, so all events share one condition. A wait on another
+ * process then lasts until its timeout. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 

@@ -8,6 +8,7 @@
 /* All zeros is a new event, and an old one needs no cleaning up. */
 typedef struct tc_event {
     atomic_uint count, sleepers;
+    bool is_shared; /* set this before the first use, if other processes wait on it */
 } tc_event;
 
 /* Seconds on the monotonic clock. */

@@ -4,6 +4,9 @@
 
 #include "event.h"
 
+/* A member with a core of its own keeps it this long, since a yield outlasts a small collective. */
+#define KEEP_SECONDS 3e-6
+
 struct tc_meeting {
     int size, leader;
     double spin_seconds;
@@ -55,7 +58,8 @@ bool tc_meeting_wait(tc_meeting *m, int member, unsigned round) {
         if (aborted)
             return false;
         try_share(m, member);
-        tc_event_wait(&m->news, seen, m->spin_seconds, -1);
+        if (!(m->spin_seconds > 0 && tc_event_spin(&m->news, seen, KEEP_SECONDS)))
+            tc_event_wait(&m->news, seen, m->spin_seconds, -1);
     }
 }
 
@@ -69,6 +73,8 @@ void tc_meeting_abort(tc_meeting *m) {
     atomic_store(&m->aborted, true);
     tc_event_post(&m->news);
 }
+
+bool tc_meeting_is_aborted(tc_meeting *m) { return atomic_load(&m->aborted); }
 
 void tc_meeting_run(void *meeting, tc_task task, void *job, int num_shares) {
     tc_meeting *m = meeting;

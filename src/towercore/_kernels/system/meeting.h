@@ -25,6 +25,8 @@ void tc_meeting_release(tc_meeting *meeting);
 /* Ends every wait, now and later. */
 void tc_meeting_abort(tc_meeting *meeting);
 
+bool tc_meeting_is_aborted(tc_meeting *meeting);
+
 /* A tc_team's `run`, for the leader alone. Member i takes share i, unless the leader runs out of
  * work before it wakes. `num_shares` is at most the meeting's size. */
 void tc_meeting_run(void *meeting, tc_task task, void *job, int num_shares);

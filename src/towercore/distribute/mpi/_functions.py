@@ -1,21 +1,27 @@
 """Collectives on trees, for programs that use no strategy."""
 
 import contextlib
+from collections.abc import Iterator
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 from towercore import _checks, tracing
-from towercore._kernels.arrays.leaves import read
-from towercore._kernels.arrays.trees import flatten
-from towercore._kernels.ops.copy import check_outputs
-from towercore._kernels.ops.pack import pack_tree, unpack_tree
-from towercore.distribute import _shards
-from towercore.distribute._context import _axis_text
+from towercore._kernels.collectives import all_gather as gathering
+from towercore._kernels.collectives import broadcast as broadcasting
+from towercore._kernels.collectives.all_reduce import reduce_trees
+from towercore._kernels.ops.reduce_plan import OPS
+from towercore._kernels.runtime.guard import Changes
+from towercore._kernels.runtime.threads import Placement
+from towercore.distribute._collectives import checked_axis, reduction_name
+from towercore.distribute._group import OUTSIDE
 from towercore.distribute._mirrored import check_options
 from towercore.distribute.mpi._channel import Channel, channel_of
-from towercore.distribute.ranks._reduction import RankReduction
+from towercore.distribute.ranks._group import RankGroup
 from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
+
+_HERE: list[Placement | None] = [None]
 
 
 def checked_timeout(channel: Channel, call: str, timeout: Any) -> float | None:
@@ -28,31 +34,26 @@ def checked_timeout(channel: Channel, call: str, timeout: Any) -> float | None:
         raise
 
 
-def _traced(channel: Channel, name: str) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def _traced(channel: Channel, name: str) -> Iterator[None]:
     start, before = perf_counter(), channel.waited_seconds
-
-    def record() -> None:
+    try:
+        yield
+    finally:
         waited = channel.waited_seconds - before
         tracing._record("collective", f"mpi.{name}", start, perf_counter(), waited)
 
-    stack = contextlib.ExitStack()
-    stack.callback(record)
-    return stack
 
+def _turn(channel: Channel, name: str, timeout: Any) -> contextlib.AbstractContextManager[object]:
+    turn = channel.turn(None if timeout is None else checked_timeout(channel, name, timeout))
+    if not tracing._active:
+        return turn
 
-_UNTRACED = contextlib.nullcontext()
+    def begin(changes: Changes) -> None:
+        for part in (turn, _traced(channel, name)):
+            changes.make(part.__enter__, partial(part.__exit__, None, None, None))
 
-
-def _span(channel: Channel, name: str) -> contextlib.AbstractContextManager[object]:
-    return _traced(channel, name) if tracing._active else _UNTRACED
-
-
-def _check_out(tree: Any, out: Any) -> None:
-    """Refuse an `out` that could not receive `tree`."""
-    layout = read(tree, "tree{at}", open_sparse=True).layout
-    targets = read(out, "out{at}", like=layout, lenient=True)
-    check_outputs([targets], "out{at}")
-    targets.check_fit(layout, "out{at}")
+    return Changes(begin)
 
 
 def all_reduce(
@@ -77,7 +78,7 @@ def all_reduce(
     weight : number, optional
         This rank's weight, such as its number of rows. All ranks give one, or none does.
     packer : Packer, optional
-        Makes the buckets that are sent. The default aggregates leaves of up to 64 KiB.
+        Makes the buckets that are sent. It is faster to do without, even for small leaves.
     out : tree, optional
         Receives the result; ``out=tree`` is in place, and the fastest.
     timeout : float, optional
@@ -89,14 +90,18 @@ def all_reduce(
     {'w': array([1., 1.])}
     """
     channel = channel_of(comm)
-    timeout = checked_timeout(channel, "all_reduce", timeout)
-    with channel.turn(timeout), _span(channel, "all_reduce"):
-        if packer is not None:
-            with channel.preparing("all_reduce"):
+    with _turn(channel, "all_reduce", timeout):
+        try:
+            word = op if type(op) is str else _checks.one_of(op, OPS, "op")
+            call, group = reduction_name(word, weight is not None, False, OUTSIDE), channel.group
+            if packer is not None:
                 check_options(packer, None)
-        reduction = RankReduction(channel, [1] * channel.size, packer, op, "rank")
+                group = RankGroup(channel, group.counts, (), packer, noun="rank")
+        except BaseException as error:
+            channel.fail(error, "all_reduce")
+            raise
         weights, outs = None if weight is None else [weight], None if out is None else [out]
-        return reduction.run([tree], weights, [None], outs)[0]
+        return reduce_trees(group, call, [tree], word, weights, _HERE, outs)[0]
 
 
 def broadcast(
@@ -121,24 +126,17 @@ def broadcast(
     [array([0, 1])]
     """
     channel = channel_of(comm)
-    timeout = checked_timeout(channel, "broadcast", timeout)
-    with channel.turn(timeout), _span(channel, "broadcast"):
+    with _turn(channel, "broadcast", timeout):
         with channel.preparing("broadcast"):
             root = _checks.position(root, channel.size, "root")
-        call = f"broadcast(root={root})"
-        with channel.preparing(call):
-            packed = pack_tree(tree, None) if channel.rank == root else None
-        messages, have_out = zip(*channel.gather(call, (packed, out is not None)), strict=True)
-        buffers, info = messages[root]
-        if any(have_out):
-            with channel.preparing(call):
-                if out is not None:
-                    _check_out(unpack_tree(buffers, info, None), out)
-            channel.agree(call)
-        return unpack_tree(buffers, info, out)
+        payload = tree if channel.rank == root else None, None, out
+        call = f"broadcast(root={root}){OUTSIDE}"
+        return broadcasting.broadcast(channel.group, call, [payload], root)[0]
 
 
-def all_gather(tree: Any, axis: Any, *, comm: Any = None, timeout: float | None = None) -> Any:
+def all_gather(
+    tree: Any, axis: Any, *, comm: Any = None, out: Any = None, timeout: float | None = None
+) -> Any:
     """Join all ranks' trees along `axis`, in order of rank.
 
     Parameters
@@ -147,6 +145,8 @@ def all_gather(tree: Any, axis: Any, *, comm: Any = None, timeout: float | None 
         Its leaves may differ from rank to rank in their length along the axis.
     axis : int or tree of int
     comm : mpi4py.MPI.Intracomm, optional
+    out : tree, optional
+        Receives the result.
     timeout : float, optional
         The seconds to wait for the other ranks.
 
@@ -156,12 +156,8 @@ def all_gather(tree: Any, axis: Any, *, comm: Any = None, timeout: float | None 
     array([0, 1])
     """
     channel = channel_of(comm)
-    timeout = checked_timeout(channel, "all_gather", timeout)
-    with channel.turn(timeout), _span(channel, "all_gather"):
+    with _turn(channel, "all_gather", timeout):
         with channel.preparing("all_gather"):
-            structure = flatten(tree, False, _shards.is_shard_leaf)[1]
-            _shards.axes_of(axis, flatten(tree, False, _shards.is_batch_leaf)[1])
-            call = f"all_gather(axis={_axis_text(axis)})"
-        joined = _shards.join(channel.gather(call, tree), axis, "rank")
-        # The result has this rank's own containers.
-        return structure.rebuild(flatten(joined, False, _shards.is_shard_leaf)[0])
+            axis, text = checked_axis(axis, "axis")
+        call = f"all_gather(axis={text}){OUTSIDE}"
+        return gathering.all_gather(channel.group, call, [(tree, None, out)], axis)[0]

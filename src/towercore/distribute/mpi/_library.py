@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from towercore._kernels.runtime.sync import yield_core
@@ -100,7 +101,14 @@ def abort() -> None:
         mpi.COMM_WORLD.Abort(1)
 
 
-def completes(requests: list[Any], timeout: float | None) -> bool:
+def pause_after(waited: float) -> float:
+    """How long to sleep between looks, in a wait that has lasted this long."""
+    return min(waited / 32, _MAX_SLEEP_SECONDS)
+
+
+def completes(
+    requests: list[Any], timeout: float | None, idle: Callable[[float], object] | None = None
+) -> bool:
     """Wait as ``MPI_Waitall`` would, but open to signals, and leaving the core to other ranks."""
     test = library().Request.Testall
     for _ in range(_EAGER_TESTS):
@@ -111,6 +119,8 @@ def completes(requests: list[Any], timeout: float | None) -> bool:
         waited = time.monotonic() - start
         if timeout is not None and waited > timeout:
             return False
+        if idle is not None:
+            idle(waited)
         if waited >= _YIELD_SECONDS or not yield_core():
-            time.sleep(min(waited / 32, _MAX_SLEEP_SECONDS))
+            time.sleep(pause_after(waited))
     return True

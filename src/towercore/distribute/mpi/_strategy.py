@@ -9,6 +9,7 @@ from towercore._kernels.arrays.layout import digest_of
 from towercore.devices._device import Device, simulated_devices
 from towercore.devices._layout import _cores_by_node, _share_out, tower_devices, usable_cores
 from towercore.distribute._context import refuse_in_tower
+from towercore.distribute._group import Group
 from towercore.distribute._mirrored import ThreadedStrategy, check_options
 from towercore.distribute._outline import Outline
 from towercore.distribute._shards import Batch
@@ -50,7 +51,7 @@ class MPIStrategy(ThreadedStrategy):
         This rank's towers, as for `MirroredStrategy`. Ranks that have the same host and affinity
         mask first share out its cores.
     packer : Packer, optional
-        Makes the buckets that are sent. The default aggregates leaves of up to 64 KiB.
+        Makes the buckets that are sent. It is faster to do without, even for small leaves.
     seed : int, optional
         Of parameters and random streams. All ranks take rank 0's, and the default is 0.
     timeout : float, optional
@@ -81,15 +82,18 @@ class MPIStrategy(ThreadedStrategy):
         call, channel = "MPIStrategy()", self._channel
         timeout = checked_timeout(channel, call, timeout)
         with channel.turn(timeout):
-            neighbours = channel.neighbours()
+            channel.count_neighbours()
+            neighbours = channel.neighbours
             with channel.preparing(call):
                 check_options(packer, None)
                 sequential = _checks.bit(sequential, "sequential")
-                seed = 0 if seed is None else _checks.at_least(seed, 0, "seed")
+                seed = 0 if seed is None else _checks.seed(seed, "seed")
                 own = rank_devices(devices, neighbours.index(channel.rank), len(neighbours))
             counts, seeds = zip(*channel.gather(call, (len(own), seed)), strict=True)
             self._next_variable = mirror_variables(channel, channel.loads, call, 0)
-        group = RankGroup(channel, list(counts), own, packer, timeout)
+        group = Group(own, packer)
+        if channel.size > 1:
+            group = RankGroup(channel, list(counts), own, packer, timeout)
         self._set_up_threads(group, seeds[0], timeout, sequential)
         if sum(counts[rank] for rank in neighbours) > self._crew.cores:
             self._crew.spin_seconds = 0.0
@@ -160,7 +164,8 @@ class MPIStrategy(ThreadedStrategy):
             with channel.turn(self._timeout):
                 with channel.preparing(call):
                     shards = next(batches, None)
-                have = [record.amount for record in channel.agree(call, 0, shards is not None)]
+                channel.agree(call, 0, shards is not None)
+                have = channel.amounts
                 if not any(have):
                     return
                 if not all(have):

@@ -1,82 +1,117 @@
-"""The towers of all ranks."""
+"""The towers of several ranks."""
 
+import collections
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 from towercore._kernels.arrays.layout import digest_of
+from towercore._kernels.arrays.leaves import Leaves
+from towercore._kernels.ops.reduce import Reduction
 from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
-from towercore.distribute._group import Group
+from towercore.distribute._group import Courier, Group
 from towercore.distribute.ranks._reduction import RankReduction
-from towercore.distribute.ranks._transport import Transport
 from towercore.packing import Packer
 
 _COMMIT = "the commit of an update"
 
 
 class RankGroup(Group):
-    """`counts` has the number of towers of each rank."""
+    """`counts` has the number of towers of each of the transport's ranks."""
 
     spans_processes = True
 
     def __init__(
         self,
-        transport: Transport,
+        transport: Any,
         counts: list[int],
         devices: tuple[Device, ...],
         packer: Packer | None,
-        timeout: float | None,
+        timeout: float | None = None,
+        members: tuple[int, ...] | None = None,
+        noun: str = "tower",
     ) -> None:
-        super().__init__(devices, packer, sum(counts[: transport.rank]), sum(counts))
-        self._transport, self._counts, self._timeout = transport, counts, timeout
+        super().__init__(devices, packer, members, noun, transport, counts)
+        self.transport, self.counts, self._timeout = transport, counts, timeout
 
-    def reduce(
+    def reduce_irregular(
         self,
-        trees: list[Any],
+        call: str,
         op: str,
-        weights: Any,
+        local: Reduction,
+        outputs: list[Leaves] | None,
         placements: list[Placement | None],
-        outs: list[Any] | None = None,
     ) -> list[Any]:
-        with self._transport.turn(self._timeout):
-            if self._transport.size == 1:
-                return super().reduce(trees, op, weights, placements, outs)
-            reduction = RankReduction(self._transport, self._counts, self.packer, op, "tower")
-            return reduction.run(trees, weights, placements, outs)
+        return RankReduction(self, call, op, local, outputs).run(placements)
 
-    def all_values(self, values: list[Any]) -> list[Any]:
-        with self._transport.turn(self._timeout):
-            return [value for own in self._transport.gather("a gather", values) for value in own]
+    def subgroup(self, tags: dict[int, int], courier: Courier | None) -> Group:
+        ranks = self.ranks
+        counts = collections.Counter(ranks[tower] for tower in tags)
+        if len(counts) == 1 or courier is None:
+            return super().subgroup(tags, courier)
+        by_rank = {ranks[tower]: tag for tower, tag in tags.items()}
+        devices = tuple(self.devices[t - self.first] for t in tags if t in self.tower_ids)
+        branch = courier.branch(by_rank)
+        return RankGroup(branch, [*counts.values()], devices, self.packer, None, (*tags,), "member")
 
-    def all_paths(self, paths: list[str]) -> list[str]:
-        call, digest = "the listing of gradients", digest_of(repr(sorted(map(repr, paths))))
-        with self._transport.turn(self._timeout):
-            if all(record.digest == digest for record in self._transport.agree(call, digest)):
-                return paths
-            by_rank = self._transport.gather(call, paths)
+    def turn(self) -> AbstractContextManager[None]:
+        turn: AbstractContextManager[None] = self.transport.turn(self._timeout)
+        return turn
+
+    def new_courier(self) -> Courier | None:
+        courier: Courier = self.transport.new_courier()
+        return courier
+
+    def let_messages_move(self) -> None:
+        self.transport.let_messages_move()
+
+    def all_values(self, call: str, values: list[Any]) -> list[Any]:
+        with self.turn():
+            return [value for own in self.transport.gather(call, values) for value in own]
+
+    def all_objects(self, call: str, values: list[Any]) -> list[Any]:
+        return [value for own in self.transport.gather(call, values, False) for value in own]
+
+    def swap_values(self, call: str, rows: list[dict[int, Any]]) -> list[list[Any]]:
+        with self.preparing(call):
+            ranks = self.ranks
+            by_rank: list[list[dict[int, Any]]] = [[{} for _ in rows] for _ in self.counts]
+            for sender, row in enumerate(rows):
+                for to, value in row.items():
+                    by_rank[ranks[to]][sender][to] = value
+        received = self.transport.swap(call, by_rank)
+        return super().swap_values(call, [row for own in received for row in own])
+
+    def all_paths(self, call: str, paths: list[str]) -> list[str]:
+        if self.transport.agree(call, digest_of(repr(sorted(map(repr, paths))))):
+            return paths
+        by_rank = self.transport.gather(call, paths)
         return list(dict.fromkeys(path for own in by_rank for path in own))
 
-    def agree(self, call: str, describe: Callable[[], list[str]]) -> None:
-        with self._transport.turn(self._timeout):
-            self._transport.agree(f"the towers' call {call!r}", describe=describe)
+    def agree(self, call: str) -> None:
+        with self.turn():
+            self.transport.agree(call)
 
     def share_failure(self, error: BaseException) -> None:
-        with self._transport.turn(self._timeout):
-            self._transport.fail(error)
+        with self.turn():
+            if self.transport.delegate:
+                cause = type(error).__name__
+                self.transport.broken = f"{self.transport.call} was cut short by {cause}"
+            self.transport.fail(error)
 
     def preparing_commit(self) -> AbstractContextManager[None]:
-        return self._transport.preparing(_COMMIT)
+        return self.preparing(_COMMIT)
 
     def commit(self, assignments: list[tuple[object, str, object]]) -> None:
-        with self._transport.turn(self._timeout):
-            self._transport.commit(_COMMIT, assignments)
+        with self.turn():
+            self.transport.commit(_COMMIT, assignments)
 
     def once(self, function: Callable[[], object]) -> None:
         call = "a write by rank 0"
-        with self._transport.turn(self._timeout):
-            self._transport.agree(call)
-            with self._transport.preparing(call):
-                if self._transport.rank == 0:
+        with self.turn():
+            self.transport.agree(call)
+            with self.preparing(call):
+                if self.transport.rank == 0:
                     function()
-            self._transport.agree(call)
+            self.transport.agree(call)

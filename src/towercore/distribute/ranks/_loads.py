@@ -10,19 +10,21 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from towercore._kernels.runtime.sync import get_attributes, set_attributes
-from towercore.distribute.ranks._transport import VOTE_TAG, Bytes, Transport
+from towercore.distribute.ranks._transport import Transport
 from towercore.errors import TowercoreError
 
 PATIENCE_SECONDS = 2.0
+VOTE_TAG = 2
 _ABSENT, _LOADED, _FAILED = range(3)
 
 Assignments = list[tuple[object, str, object]]
 
 
 class _Ballot(NamedTuple):
-    votes: Bytes  # by rank
+    votes: NDArray[np.uint8]  # by rank
     requests: list[Any]
     undoing: Assignments  # of a load that stands for the time being
 
@@ -31,10 +33,30 @@ class _Ballot(NamedTuple):
         return f"rank {failed[0]} could not load the checkpoint" if failed.size else None
 
 
+class Messenger(Transport):
+    """A transport that also sends single messages, which need no agreement."""
+
+    def send(self, data: Any, peer: int, tag: int) -> Any:
+        """Start a message, and return a request for `wait`."""
+        raise NotImplementedError
+
+    def receive(self, data: Any, peer: int, tag: int) -> Any:
+        """Expect a message, and return a request for `wait`."""
+        raise NotImplementedError
+
+    def wait(self, requests: list[Any]) -> None:
+        """Return once the messages have gone or come, or raise at the timeout."""
+        raise NotImplementedError
+
+    def completes(self, requests: list[Any], seconds: float) -> bool:
+        """Whether the messages go or come within that time."""
+        raise NotImplementedError
+
+
 class Loads:
     """The votes of one transport's ranks. Its methods are used during a turn."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Messenger) -> None:
         self._transport = transport
         self._open: list[_Ballot] = []
         self._count = 0  # of this rank's votes

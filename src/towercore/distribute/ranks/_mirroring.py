@@ -44,9 +44,9 @@ def mirror_variables(transport: Transport, loads: Loads, call: str, since: int) 
     serials = range(since, next(_variables.serials))
     sums = _checksums(_by_kind(serials)) if transport.size > 1 else {}
     digest = digest_of(repr(sorted(map(repr, sums.items())))) if sums else 0
-    records = transport.agree(call, digest, loads.standing)
-    loads.settle(call, [int(record.amount) for record in records])
-    if all(record.digest == digest for record in records):
+    are_equal = transport.agree(call, digest, loads.standing)
+    loads.settle(call, list(map(int, transport.amounts)))
+    if are_equal:
         return serials.stop + 1
 
     gc.collect()  # or a discarded model would still count on some ranks

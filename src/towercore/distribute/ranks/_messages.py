@@ -1,4 +1,4 @@
-"""Python values and exceptions as bytes."""
+"""Python values, layouts and exceptions as bytes."""
 
 import collections
 import functools
@@ -13,14 +13,15 @@ import numpy as np
 
 from towercore._kernels.arrays.bare import family_of
 from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.layout import Layout, layout_of
 from towercore._kernels.arrays.meaning import Labelled, meaning_of
-from towercore._kernels.arrays.trees import is_record
+from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays.trees import flatten, is_record
 from towercore.distribute._notes import add_note, summary_of
 from towercore.distribute._records import field_names, stand_in
-from towercore.distribute.ranks._transport import Bytes
 from towercore.errors import InvalidArgumentError, TowercoreError
 
-_MIN_SEPARATE_BYTES = 1 << 16  # a smaller array is cheaper to copy than to send by itself
+_BYTE = np.dtype(np.uint8)
 
 
 @functools.cache
@@ -65,7 +66,9 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is np.ndarray or isinstance(value, np.generic | np.ndarray):
+        if kind is np.ndarray and not value.flags.forc:  # which would go inside the pickle
+            return np.asarray, (value.copy(),)
+        if isinstance(value, np.generic | np.ndarray):
             return NotImplemented
         if kind in (Labelled, _Unreadable) or family_of(value) == "scipy sparse":
             return NotImplemented
@@ -90,23 +93,45 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def encode(value: Any) -> tuple[Bytes, list[Bytes]]:
-    """A header, and the value's large arrays, which are not copied."""
-    bodies: list[Bytes] = []
+class Parcel(NamedTuple):
+    """A value on its way: a header with the pickle, and the memory of its arrays beside that."""
 
-    def is_in_header(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _MIN_SEPARATE_BYTES:
-            return True
-        bodies.append(np.frombuffer(buffer.raw(), np.uint8))
-        return False
+    header: bytes | bytearray
+    bodies: list[Any]
 
-    stream = io.BytesIO()
+    @classmethod
+    def with_room(cls, header: bytearray) -> "Parcel":
+        return cls(header, [empty((size,), _BYTE) for size in pickle.loads(header)[1]])
+
+    def open(self) -> Any:
+        return pickle.loads(pickle.loads(self.header)[0], buffers=self.bodies)
+
+
+def encode(value: Any, is_tree: bool) -> Parcel:
+    """Contiguous arrays are not copied. A tree may arrive in other containers than it had."""
+    bodies: list[Any] = []
+    stream, pickler = io.BytesIO(), _Pickler if is_tree else pickle.Pickler
     try:
-        _Pickler(stream, 5, buffer_callback=is_in_header).dump(value)
+        pickler(stream, 5, buffer_callback=lambda buffer: bodies.append(buffer.raw())).dump(value)
     except (AttributeError, TypeError, pickle.PicklingError) as error:
         raise InvalidArgumentError(f"the value cannot be sent to other ranks: {error}") from error
-    header = pickle.dumps((stream.getvalue(), [body.size for body in bodies]))
-    return np.frombuffer(header, np.uint8), bodies
+    bodies = [np.frombuffer(body, _BYTE) for body in bodies]
+    return Parcel(pickle.dumps((stream.getvalue(), [body.size for body in bodies])), bodies)
+
+
+def encode_layout(layout: Layout) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream, 5).dump((layout.structure.rebuild([0] * layout.count), layout.forms()))
+    return stream.getvalue()
+
+
+def decode_layouts(data: bytes) -> list[Layout]:
+    """The inverse of `encode_layout`, for any number of them end to end."""
+    stream, layouts = io.BytesIO(data), []
+    while stream.tell() < len(data):
+        skeleton, forms = pickle.load(stream)
+        layouts.append(layout_of(flatten(skeleton)[1], forms))
+    return layouts
 
 
 class Failure(NamedTuple):

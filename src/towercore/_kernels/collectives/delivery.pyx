@@ -1,0 +1,246 @@
+"""What the collectives that move leaves have in common.
+
+Each reads its sources, learns the other towers' layouts, makes or checks its targets, lists its
+routes, and runs those. Ranks agree before the second step and before the last.
+"""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from libc.stdint cimport int64_t
+
+from towercore cimport tc_status, tc_team
+from towercore._kernels.arrays.convert cimport GIL_BYTES
+from towercore._kernels.arrays.layout cimport SPARSE, Plan
+from towercore._kernels.arrays.leaves cimport read
+from towercore._kernels.arrays.overlap cimport OverlapSearch, overlap_search
+from towercore._kernels.arrays.results cimport allocate, allocate_scratch
+from towercore._kernels.collectives.drivers cimport tc_record, tc_run_routes
+from towercore._kernels.collectives.link cimport Link
+from towercore._kernels.collectives.roster cimport column
+from towercore._kernels.library cimport tc_current_team
+from towercore._kernels.ops.copy cimport copy_leaves, transfer
+
+from towercore._kernels.arrays.layout import digest_of
+from towercore.errors import InvalidArgumentError
+
+cdef enum:
+    MAX_KNOWN = 256
+    MAX_KNOWN_BYTES = 1 << 18
+
+
+@cython.final
+cdef class Description(Plan):
+    """A layout in a form that other ranks can read."""
+
+    cdef bytes data
+    cdef int64_t digest
+
+
+cdef Description description_of(Link link, Layout layout):
+    cdef Description description = <Description>layout.find("description")
+    if description is None:
+        description = Description.__new__(Description)
+        description.data = link._encode_layout(layout)
+        description.digest = digest_of(description.data.hex()) | 1
+        layout.keep("description", description, layout.count)
+    return description
+
+
+cdef list layouts_in(Link link, bytes data):
+    cdef list layouts = link.layouts.get(data)
+    if layouts is None:
+        layouts = link._decode_layouts(data)
+        if len(link.layouts) >= MAX_KNOWN:
+            link.layouts.clear()
+        if len(data) <= MAX_KNOWN_BYTES:
+            link.layouts[data] = layouts
+    return layouts
+
+
+cdef tree_of(brought):
+    """A tower brings a tree, or the leaves that it has read from one."""
+    return (<Leaves>brought).tree if type(brought) is Leaves else brought
+
+
+cdef Delivery new_delivery(Roster group, str call, list payloads):
+    cdef Delivery delivery = Delivery.__new__(Delivery)
+    delivery.group, delivery.call, delivery.kept = group, call, []
+    delivery.trees, delivery.outs = column(payloads, 0), column(payloads, 2)
+    return delivery
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class Delivery:
+    def __dealloc__(self):
+        PyMem_Free(self.routes)
+
+    cdef bint read_sources(self, bint compares_meanings) except -1:
+        """Whether this process's trees are regular: of dense leaves and None, in containers that
+        other ranks can be told of, and with no labels or units that have to be compared."""
+        cdef Leaves leaves
+        cdef Py_ssize_t leaf
+        self.sources = []
+        for tree in self.trees:
+            try:
+                leaves = read(tree, "tree{at}")
+            except InvalidArgumentError:
+                return False
+            for leaf in range(leaves.layout.count):
+                if leaves.layout.kind_at(leaf) == SPARSE:
+                    return False
+            if compares_meanings and leaves.converted is not None and leaves.meanings():
+                return False
+            if self.group.link is not None and not leaves.layout.structure.is_literal:
+                return False
+            self.sources.append(leaves)
+        return True
+
+    cdef bint learn_layouts(self, bint is_regular) except -1:
+        """Whether all ranks' trees are regular. Descriptions travel only if some differ."""
+        cdef Link link = self.group.link
+        cdef list own = [(<Leaves>leaves).layout for leaves in self.sources] if is_regular else []
+        self.layouts = own
+        if link is None:
+            return is_regular
+        cdef Description description
+        cdef int64_t digest = 0
+        cdef Py_ssize_t rank, nbytes = 0 if is_regular else -1
+        cdef list parts = [], others
+        with link.preparing(self.call):
+            for layout in own:
+                description = description_of(link, layout)
+                digest = description.digest if not parts or digest == description.digest else 0
+                nbytes += len(description.data)
+                parts.append(description.data)
+        if link.agree(self.call, digest, nbytes) and digest:
+            self.layouts = own[:1] * self.group.c.size
+            self.layouts[self.group.c.first:self.group.c.first + len(own)] = own
+            return True
+        for rank in range(link.c.size):
+            if link.c.records[rank].amount < 0:
+                return False
+        with link.preparing(self.call):
+            others = [(rank, bytearray(<Py_ssize_t>link.c.records[rank].amount))
+                      for rank in range(link.c.size) if rank != link.c.rank]
+            data = b"".join(parts)
+        link.move(self.call, [(0, data)], others, True)
+        with link.preparing(self.call):
+            parts = [layouts_in(link, bytes(buffer)) for _, buffer in others]
+            parts.insert(link.c.rank, own)
+            self.layouts = [layout for part in parts for layout in part]
+        return True
+
+    cdef int make_targets(self, list layouts, bint are_equal=False) except -1:
+        """Check each tower's `out`, or allocate in its place. A tower whose layout is None gets
+        nothing. If the results `are_equal`, towers may give the same `out`.
+
+        Sources that might overlap an `out` are replaced by copies.
+        """
+        cdef Roster group = self.group
+        cdef Py_ssize_t i, first = group.c.first
+        cdef Leaves target, source
+        cdef Layout layout, model = None
+        cdef list written = []
+        label = "out{at}" if group.noun == "rank" else "the out of " + group.label
+        self.targets = []
+        for i, layout in enumerate(layouts):
+            if layout is None or self.outs[i] is None:
+                target = None if layout is None else allocate(layout, group.placements[i])
+            else:
+                target = read(self.outs[i], label, first + i, layout, None, True)
+                target.check_writable(label, first + i)
+                target.check_fit(layout, label, first + i)
+                model = layout
+                written.append(i)
+            self.targets.append(target)
+        if model is None:
+            return 0
+        key = "equal outs" if are_equal else "outs"
+        cdef Plan plan = model.find(key) or model.keep(key, Plan(), 0)
+        cdef OverlapSearch everything = overlap_search(plan, 2 * len(layouts), are_equal)
+        cdef OverlapSearch outs = overlap_search(plan, len(layouts), are_equal)
+        for i in written:
+            everything.add(self.targets[i], True, label, first + i)
+            outs.add(self.targets[i], True, label, first + i)
+        for i, source in enumerate(self.sources):
+            # A source that is its own tower's result, as a root's may be, is never changed.
+            target = self.targets[i] if are_equal and self.outs[i] is not None else None
+            if target is not None and target.layout is not source.layout:
+                target = None
+            everything.add(source, False, label, 0, target)
+        if everything.run(False):
+            outs.run()
+            for i, source in enumerate(self.sources):
+                self.sources[i] = target = allocate_scratch(source.layout)
+                transfer(source.layout, target, source)
+        return 0
+
+    cdef int add(self, Layout layout, Leaves target, Leaves source, Py_ssize_t position) except -1:
+        """A route. If the target or the source is None, it is that of the tower at `position`."""
+        cdef void *routes
+        if self.num_routes == self.room:
+            routes = PyMem_Realloc(self.routes, (2 * self.room + 8) * sizeof(tc_route))
+            if routes == NULL:
+                raise MemoryError()
+            self.routes, self.room = <tc_route *>routes, 2 * self.room + 8
+        self.kept.append((layout, target, source))
+        cdef tc_route *route = self.routes + self.num_routes
+        route.layout, route.peer = &layout.tables, self.group.c.ranks[position]
+        route.target = NULL if target is None else target.sites
+        route.source = NULL if source is None else source.sites
+        self.num_routes += 1
+        return 0
+
+    cdef int run(self, bint to_all=False) except -1:
+        """Run the routes, and forget them. With `to_all`, what a rank sends goes to all others."""
+        cdef Link link = self.group.link
+        cdef tc_record record = tc_record(0, 0, 0, 0, 0)
+        cdef tc_team team = tc_current_team()
+        cdef Py_ssize_t count = self.num_routes
+        cdef size_t nbytes = 0
+        cdef tc_status status
+        self.num_routes = 0
+        for route in self.kept:
+            nbytes += (<Layout>(<tuple>route)[0]).nbytes
+        if link is None and nbytes < GIL_BYTES:
+            return tc_run_routes(&team, NULL, record, to_all, self.routes, count)
+        if link is not None:
+            record = link.begin(self.call, 0, 0)
+        with nogil:
+            status = tc_run_routes(&team, self.group.c.link, record, to_all, self.routes, count)
+        return link is None or link.conclude(status)
+
+    cdef list results(self):
+        cdef Leaves target
+        return [None if target is None else tree_of(out) if out is not None else
+                target.layout.structure.rebuild(target.values)
+                for target, out in zip(self.targets, self.outs)]
+
+    cdef list hand_over(self, str method, tuple options):
+        """Leave an irregular collective to this method of the group."""
+        with self.group.transfer():
+            trees, outs = list(map(tree_of, self.trees)), list(map(tree_of, self.outs))
+            return getattr(self.group, method)(self.call, trees, outs, *options)
+
+
+def deliver(Roster group not None, str call not None, make, list outs not None, bint are_equal):
+    """The end of an irregular collective. `make` gives new trees, which go into any `outs`."""
+    cdef Delivery delivery = Delivery.__new__(Delivery)
+    cdef Leaves source, target
+    delivery.group, delivery.outs, delivery.sources = group, outs, []
+    with group.preparing(call):
+        trees = make()
+        sources = [None if tree is None or out is None else read(tree, "the result{at}")
+                   for tree, out in zip(trees, outs)]
+        delivery.make_targets([None if source is None else source.layout for source in sources],
+                              are_equal)
+    if group.link is not None:
+        group.link.agree(call)
+    for i, source in enumerate(sources):
+        if source is not None:
+            target = delivery.targets[i]
+            copy_leaves(target, source, group.placements[i])
+            trees[i] = outs[i]
+    return trees

@@ -1,0 +1,42 @@
+/* The collectives of the C API, as the tower that leads a meeting performs them for all. */
+#ifndef TC_TOWER_CALLS_H
+#define TC_TOWER_CALLS_H
+
+#include "link.h"
+
+/* Where a group's towers are. Those of this process are `count` from position `first`. */
+typedef struct tc_roster {
+    int size, first, count;
+    int max_count;    /* of any rank */
+    const int *ranks; /* [position] */
+    tc_link *link;    /* NULL in one process */
+} tc_roster;
+
+/* The position from which `position` gets its value in a shift by `offset`, or -1. */
+static inline int tc_sender_to(int position, int64_t offset, bool wrap, int size) {
+    const int64_t sender = wrap ? (position - offset % size + size) % size : position - offset;
+    return sender >= 0 && sender < size ? (int)sender : -1;
+}
+
+typedef enum tc_call_kind { TC_NO_CALL, TC_BARRIER, TC_ALL_REDUCE, TC_SHIFT } tc_call_kind;
+
+/* What one tower brings. */
+typedef struct tc_call {
+    alignas(TC_LINE_BYTES) tc_call_kind kind;
+    int option; /* the operation, or the offset */
+    bool wrap;
+    tc_dtype dtype;
+    const tc_array *input, *output;
+} tc_call;
+
+/* Equal for calls that may meet. */
+static inline int64_t tc_name_of(const tc_call *call) {
+    return ((int64_t)call->option * 2 + call->wrap) * 8 + call->kind;
+}
+
+/* `calls` has one for each tower of this process, all with one name. Unless the link has stopped,
+ * or its records show another call or a failure, all ranks then return a status of the same kind:
+ * success or not. */
+tc_status tc_perform_calls(const tc_team *team, const tc_roster *roster, const tc_call *calls);
+
+#endif

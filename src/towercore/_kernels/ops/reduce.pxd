@@ -1,0 +1,38 @@
+cimport cython
+
+from towercore cimport tc_op
+from towercore._kernels.arrays.layout cimport Layout
+from towercore._kernels.arrays.leaves cimport Leaves
+from towercore._kernels.ops.reduce_plan cimport ReducePlan
+
+
+@cython.final
+cdef class Reduction:
+    cdef tc_op op
+    cdef Py_ssize_t num_inputs, first
+    cdef str noun, label
+    cdef object mismatch
+    cdef bint is_first_stage, has_whole_weights
+    cdef readonly list weights, inputs
+    cdef readonly ReducePlan plan
+    cdef double[::1] factors  # the weights
+    cdef tuple counted
+    cdef list trees
+
+    cdef int set_up(self, op, weights, Py_ssize_t num_inputs) except -1
+    cdef int read_weights(self, weights) except -1
+    cdef str out_label(self, list outs)
+    cpdef int read_inputs(self, list trees) except -1
+    cpdef int check_weights(self, ReducePlan plan) except -1
+    cpdef list read_outs(self, list outs)
+    cdef bint has_converted(self) noexcept
+    cpdef dict meanings(self, list outputs)
+    cpdef int write(self, list outputs) except -1
+    cpdef int check_outputs(self, list outputs) except -1
+    cdef reduce_sparse(self, Py_ssize_t leaf)
+    cpdef list run(self, list trees, placements, list outs=*)
+
+
+cdef int reduce_leaves(tc_op op, const double *weights, double divisor, Layout layout, list inputs,
+                       list outputs) except -1
+cpdef int round_into(list outputs, Leaves total) except -1

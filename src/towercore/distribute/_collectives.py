@@ -1,0 +1,242 @@
+"""The collectives that a tower calls, on its context or on a group."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from towercore import _checks
+from towercore._kernels.arrays.keys import literal_key
+from towercore._kernels.arrays.trees import flatten, is_record
+from towercore._kernels.collectives.all_gather import all_gather
+from towercore._kernels.collectives.all_reduce import all_reduce
+from towercore._kernels.collectives.all_to_all import all_to_all
+from towercore._kernels.collectives.broadcast import broadcast
+from towercore._kernels.collectives.meeting import Seat
+from towercore._kernels.collectives.reduce_scatter import reduce_scatter
+from towercore._kernels.collectives.roster import barrier
+from towercore._kernels.collectives.scan import scan
+from towercore._kernels.collectives.shift import shift
+from towercore._kernels.ops.reduce_plan import OPS
+from towercore.distribute._group import Group
+from towercore.distribute._records import field_names
+from towercore.errors import ContextError, InvalidArgumentError
+
+
+class Collectives:
+    """Positions, such as a root, are counted among the towers that take part."""
+
+    _where = ""  # ends the name of each call
+
+    def _seat_for(self, name: str) -> Seat:
+        raise NotImplementedError
+
+    def all_reduce(self, tree: Any, op: str = "sum", *, weight: Any = None, out: Any = None) -> Any:
+        """Reduce a tree over all towers, as `tc.reduce` does.
+
+        Parameters
+        ----------
+        tree : tree
+        op : {"sum", "mean", "min", "max", "prod"}
+        weight : number, optional
+            This tower's weight, such as its number of rows. All towers give one, or none does.
+        out : tree, optional
+            Receives the result; `out=tree` is in place. All towers give one, or none does.
+        """
+        if type(op) is not str:
+            op = _checks.one_of(op, OPS, "op")
+        name = reduction_name(op, weight is not None, out is not None, self._where)
+        return self._seat_for("all_reduce").bring(name, all_reduce, op, tree, weight, out)
+
+    def reduce_scatter(
+        self, tree: Any, axis: Any, op: str = "sum", *, weight: Any = None, out: Any = None
+    ) -> Any:
+        """Reduce over all towers, and return this tower's balanced shard along `axis`."""
+        op, (axis, text) = _checks.one_of(op, OPS, "op"), checked_axis(axis, "axis")
+        name = f"reduce_scatter(axis={text}, {op!r}{given(weight, 'weight')}){self._where}"
+        seat = self._seat_for("reduce_scatter")
+        return seat.bring(name, reduce_scatter, (op, axis), tree, weight, out)
+
+    def all_gather(self, tree: Any, axis: Any, *, out: Any = None) -> Any:
+        """Join all towers' trees along `axis`, an integer or a tree of them."""
+        axis, text = checked_axis(axis, "axis")
+        name = f"all_gather(axis={text}){self._where}"
+        return self._seat_for("all_gather").bring(name, all_gather, axis, tree, None, out)
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """A list of every tower's Python value. Only those from other processes are copies."""
+        seat, name = self._seat_for("all_gather_object"), f"all_gather_object(){self._where}"
+        values: list[Any] = seat.meet(name, _all_objects, None, value)
+        return values
+
+    def all_to_all(self, tree: Any, split_axis: Any, concat_axis: Any, *, out: Any = None) -> Any:
+        """Cut `split_axis` into a balanced piece for each tower, and join the pieces that arrive.
+
+        They are joined along `concat_axis` in order of sender, and may differ in that length.
+
+        Examples
+        --------
+        >>> def transpose(rows):
+        ...     return tc.current_tower_context().all_to_all(rows, 1, 0).tolist()
+        >>> with tc.MirroredStrategy(2) as strategy:
+        ...     rows = strategy.distribute(np.arange(6).reshape(3, 2), axis=0)
+        ...     strategy.for_each_tower(transpose, rows).values
+        ([[0], [2], [4]], [[1], [3], [5]])
+        """
+        split_axis, split_text = checked_axis(split_axis, "split_axis")
+        concat_axis, concat_text = checked_axis(concat_axis, "concat_axis")
+        name = f"all_to_all(split_axis={split_text}, concat_axis={concat_text}){self._where}"
+        seat = self._seat_for("all_to_all")
+        return seat.bring(name, all_to_all, (split_axis, concat_axis), tree, None, out)
+
+    def broadcast(self, tree: Any, root: int = 0, *, out: Any = None) -> Any:
+        """A copy of tower `root`'s tree. The other towers' trees are not read."""
+        seat = self._seat_for("broadcast")
+        group = seat.meeting.group
+        root = _checks.position(root, group.size, "root")
+        own = tree if root == group.first + seat.index else None
+        return seat.bring(f"broadcast(root={root}){self._where}", broadcast, root, own, None, out)
+
+    def shift(self, tree: Any, offset: int = 1, *, wrap: bool = True, out: Any = None) -> Any:
+        """A copy of the tree of the tower that is `offset` places before this one.
+
+        Without `wrap`, a tower that has no such sender gets None, and its `out` is untouched.
+        """
+        offset, wrap = _checks.integer(offset, "offset"), _checks.flag(wrap, "wrap")
+        seat, name = self._seat_for("shift"), f"shift(offset={offset}, wrap={wrap}){self._where}"
+        if not wrap:  # so that no position overflows
+            offset = max(-(2**32), min(offset, 2**32))
+        return seat.bring(name, shift, (offset, wrap), tree, None, out)
+
+    def scan(self, tree: Any, op: str = "sum", *, inclusive: bool = True, out: Any = None) -> Any:
+        """The `tc.reduce` of the trees of the towers up to this one.
+
+        Unless `inclusive`, this tower's own is left out, and the first tower gets zeros for a sum
+        or ones for a product.
+
+        Examples
+        --------
+        >>> def first_row(rows):
+        ...     return int(tc.current_tower_context().scan(len(rows), inclusive=False))
+        >>> with tc.MirroredStrategy(3) as strategy:
+        ...     strategy.for_each_tower(first_row, strategy.distribute(np.ones(8), axis=0)).values
+        (0, 3, 6)
+        """
+        op, inclusive = _checks.one_of(op, OPS, "op"), _checks.flag(inclusive, "inclusive")
+        if not inclusive and op not in ("sum", "prod"):
+            raise InvalidArgumentError(
+                f"with inclusive=False, op must be 'sum' or 'prod', since the first tower would "
+                f"get the {op!r} of nothing"
+            )
+        name = f"scan({op!r}, inclusive={inclusive}){self._where}"
+        return self._seat_for("scan").bring(name, scan, (op, inclusive), tree, None, out)
+
+    def barrier(self) -> None:
+        """Wait for all towers."""
+        self._seat_for("barrier").meet(f"barrier(){self._where}", barrier, None, None)
+
+    def split(self, color: int) -> TowerGroup:
+        """The group of the towers that give this integer, which lasts until they return.
+
+        Examples
+        --------
+        >>> def sum_of_pair():
+        ...     ctx = tc.current_tower_context()
+        ...     return int(ctx.split(ctx.tower_id // 2).all_reduce(ctx.tower_id))
+        >>> with tc.MirroredStrategy(4) as strategy:
+        ...     strategy.for_each_tower(sum_of_pair).values
+        (1, 1, 5, 5)
+        """
+        color, seat = _checks.integer(color, "color"), self._seat_for("split")
+        seat, serial = seat.meet(f"split(...){self._where}", seat.tower.run.split, None, color)
+        group = object.__new__(TowerGroup)
+        group._seat = seat
+        group._where = f" in the group of towers {_listed(group.tower_ids)} from split {serial}"
+        return group
+
+
+class TowerGroup(Collectives):
+    """Some of the towers, which meet independently of the others. `ctx.split` makes one.
+
+    Each tower has its own object. Its collectives count positions within the group.
+    """
+
+    _seat: Seat
+
+    def __init__(self) -> None:
+        raise ContextError("a TowerGroup is made by a tower, with ctx.split(color)")
+
+    @property
+    def index(self) -> int:
+        """This tower's position in the group."""
+        return int(self._seat.meeting.group.first + self._seat.index)
+
+    @property
+    def size(self) -> int:
+        """The number of towers in the group, in all processes."""
+        return len(self.tower_ids)
+
+    @property
+    def tower_ids(self) -> tuple[int, ...]:
+        """The ids of the group's towers, in ascending order."""
+        members: tuple[int, ...] = self._seat.meeting.group.members
+        return members
+
+    def _seat_for(self, name: str) -> Seat:
+        if not self._seat.is_mine():
+            raise ContextError(
+                f"a group's {name} must be called by tower {self.tower_ids[self.index]} itself, "
+                "during the for_each_tower that made the group"
+            )
+        return self._seat
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a TowerGroup cannot be pickled or copied, since it ends with its towers")
+
+    def __repr__(self) -> str:
+        return f"TowerGroup(index={self.index}, tower_ids={self.tower_ids})"
+
+
+def _all_objects(group: Group, call: str, values: list[Any], option: None) -> list[Any]:
+    everyones = group.all_objects(call, values)
+    return [list(everyones) for _ in values]
+
+
+def _listed(ids: tuple[int, ...]) -> str:
+    return ", ".join(map(str, ids if len(ids) <= 8 else (*ids[:3], "...", ids[-1])))
+
+
+def given(value: Any, name: str) -> str:
+    return "" if value is None else f", {name}=..."
+
+
+@functools.lru_cache(256)
+def reduction_name(op: str, has_weight: bool, has_out: bool, where: str) -> str:
+    _checks.one_of(op, OPS, "op")
+    return f"all_reduce({op!r}{', weight=...' * has_weight}{', out=...' * has_out}){where}"
+
+
+def checked_axis(axis: Any, name: str) -> tuple[Any, str]:
+    """An integer or a tree of them, and a text that is the same for equal ones."""
+    if type(axis) is int and -64 <= axis < 64:
+        return axis, str(axis)
+    entries, structure = flatten(axis)  # refuses one that holds itself
+    axis = structure.rebuild(
+        [
+            None if entry is None else _checks.integer(entry, structure.name(name, index))
+            for index, entry in enumerate(entries)
+        ]
+    )
+    return axis, _axis_text(axis)
+
+
+def _axis_text(axis: Any) -> str:
+    if is_record(axis):
+        axis = {field: getattr(axis, field) for field in field_names(axis)}
+    if isinstance(axis, Mapping):
+        items = (f"{literal_key(key)!r}: {_axis_text(part)}" for key, part in axis.items())
+        return "{" + ", ".join(sorted(items)) + "}"
+    if isinstance(axis, tuple | list):
+        return f"({', '.join(map(_axis_text, axis))})"
+    return str(axis)

@@ -1,0 +1,140 @@
+"""The collectives of trees that the compiled schedules hand over.
+
+Such a tree has sparse leaves, columns, labels or units, or it does not fit the other towers' and
+the cause has to be put into words. Each method gets the trees and the outs of the towers here.
+"""
+
+from typing import Any
+
+from towercore._kernels.arrays.meaning import Labelled, meaning_of
+from towercore._kernels.arrays.results import allocate
+from towercore._kernels.arrays.trees import flatten
+from towercore._kernels.collectives.all_reduce import reduce_trees
+from towercore._kernels.collectives.delivery import deliver
+from towercore._kernels.collectives.roster import Roster
+from towercore._kernels.ops.copy import copy_tree
+from towercore._kernels.ops.reduce import Reduction
+from towercore.distribute import _shards
+from towercore.distribute._mismatch import ValuesMismatch
+
+
+class IrregularCollectives(Roster):
+    """They stand on two exchanges of Python values, which in one process move nothing."""
+
+    def all_values(self, call: str, values: list[Any]) -> list[Any]:
+        """The values of all towers, in every process, in order of tower."""
+        return values
+
+    def swap_values(self, call: str, rows: list[dict[int, Any]]) -> list[list[Any]]:
+        """What was sent to each tower here, in order of sender. A row maps receivers to values."""
+        here = range(self.first, self.first + len(self.placements))
+        return [[row[to] for row in rows if to in row] for to in here]
+
+    def broadcast_irregular(
+        self, call: str, trees: list[Any], outs: list[Any], root: int
+    ) -> list[Any]:
+        tree = self.all_values(call, trees)[root]
+        return deliver(self, call, lambda: copy_tree(tree, self.placements), outs, True)
+
+    def shift_irregular(
+        self, call: str, trees: list[Any], outs: list[Any], senders: list[int]
+    ) -> list[Any]:
+        rows = [
+            {senders.index(sender): tree} if sender in senders else {}
+            for sender, tree in enumerate(trees, self.first)
+        ]
+        both = zip(self.swap_values(call, rows), self.placements, strict=True)
+
+        def copies() -> list[Any]:
+            return [copy_tree(got[0], [placement])[0] if got else None for got, placement in both]
+
+        return deliver(self, call, copies, outs, False)
+
+    def all_gather_irregular(
+        self, call: str, trees: list[Any], outs: list[Any], axis: Any
+    ) -> list[Any]:
+        everyones = self.all_values(call, trees)
+
+        def copies() -> list[Any]:
+            whole = self._join(everyones, axis, trees[0])
+            return _shards.split(whole, None, 1, 0, self.placements)
+
+        return deliver(self, call, copies, outs, True)
+
+    def all_to_all_irregular(
+        self, call: str, trees: list[Any], outs: list[Any], split_axis: Any, concat_axis: Any
+    ) -> list[Any]:
+        with self.preparing(call):
+            rows = [dict(enumerate(_pieces(tree, split_axis, self.size))) for tree in trees]
+        received = zip(self.swap_values(call, rows), trees, self.placements, strict=True)
+
+        def joins() -> list[Any]:
+            return [
+                _shards.split(self._join(pieces, concat_axis, own), None, 1, 0, [placement])[0]
+                for pieces, own, placement in received
+            ]
+
+        return deliver(self, call, joins, outs, False)
+
+    def reduce_scatter_irregular(
+        self, call: str, trees: list[Any], outs: list[Any], op: str, weights: Any, axis: Any
+    ) -> list[Any]:
+        (total,) = reduce_trees(self, call, trees, op, weights, [None])
+
+        def shards() -> list[Any]:
+            return _shards.split(total, axis, self.size, self.first, self.placements, False)
+
+        return deliver(self, call, shards, outs, False)
+
+    def scan_irregular(
+        self, call: str, trees: list[Any], outs: list[Any], op: str, inclusive: bool
+    ) -> list[Any]:
+        everyones = self.all_values(call, trees)
+
+        def reduction_of(count: int) -> Reduction:
+            return Reduction(op, None, count, noun=self.noun, mismatch=ValuesMismatch)
+
+        def prefixes() -> list[Any]:
+            whole = reduction_of(self.size)
+            whole.run(everyones, [None])  # refuses a tree that no prefix includes
+            return [
+                reduction_of(count).run(everyones[:count], [placement])[0]
+                if count
+                else _identity(whole, op, placement)
+                for count, placement in enumerate(self.placements, self.first + inclusive)
+            ]
+
+        return deliver(self, call, prefixes, outs, False)
+
+    def _join(self, trees: list[Any], axis: Any, own: Any) -> Any:
+        """Another rank's containers may have arrived as stand-ins, so it takes those of `own`."""
+        whole = _shards.join(trees, axis, self.noun)
+        if self.link is None:
+            return whole
+        structure = flatten(own, False, _shards.is_shard_leaf)[1]
+        return structure.rebuild(flatten(whole, False, _shards.is_shard_leaf)[0])
+
+
+def _pieces(tree: Any, axis: Any, count: int) -> list[Any]:
+    """Views that keep the labels and units of the whole, for the receiver to compare."""
+    meanings = list(map(meaning_of, flatten(tree, False, _shards.is_batch_leaf)[0]))
+    batch = _shards.Batch(tree, axis, same_length=False)
+    pieces = batch.shards(count, 0, [None] * count, copies=False)
+    if not any(meanings):
+        return pieces
+    rows = [flatten(piece, False, _shards.is_shard_leaf)[0] for piece in pieces]
+    return [
+        batch.structure.rebuild(
+            [x if m is None else Labelled(x, m) for x, m in zip(row, meanings, strict=True)]
+        )
+        for row in rows
+    ]
+
+
+def _identity(reduction: Reduction, op: str, placement: Any) -> Any:
+    """The reduction of no trees. A sparse leaf is None, which counts as zeros."""
+    values = allocate(reduction.plan.result, placement).values
+    for value in values:
+        if value is not None:
+            value.fill(op == "prod")
+    return reduction.plan.result.structure.rebuild(values)
