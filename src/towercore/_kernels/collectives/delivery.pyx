@@ -6,7 +6,7 @@ routes, and runs those. Ranks agree before the second step and before the last.
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from towercore cimport tc_status, tc_team
 from towercore._kernels.arrays.convert cimport GIL_BYTES
@@ -25,7 +25,7 @@ from towercore.errors import InvalidArgumentError
 
 cdef enum:
     MAX_KNOWN = 256
-    MAX_KNOWN_BYTES = 1 << 18
+    MAX_KNOWN_BYTES = 1 << 20
 
 
 @cython.final
@@ -33,7 +33,7 @@ cdef class Description(Plan):
     """A layout in a form that other ranks can read."""
 
     cdef bytes data
-    cdef int64_t digest
+    cdef uint64_t digest
 
 
 cdef Description description_of(Link link, Layout layout):
@@ -41,19 +41,35 @@ cdef Description description_of(Link link, Layout layout):
     if description is None:
         description = Description.__new__(Description)
         description.data = link._encode_layout(layout)
-        description.digest = digest_of(description.data.hex()) | 1
+        description.digest = <int64_t>digest_of(description.data.hex()) | 1
         layout.keep("description", description, layout.count)
     return description
 
 
-cdef list layouts_in(Link link, bytes data):
-    cdef list layouts = link.layouts.get(data)
-    if layouts is None:
-        layouts = link._decode_layouts(data)
-        if len(link.layouts) >= MAX_KNOWN:
-            link.layouts.clear()
-        if len(data) <= MAX_KNOWN_BYTES:
-            link.layouts[data] = layouts
+cdef list others_layouts(Link link, str call, list descriptions):
+    """Each other rank's layouts, after an agreement on their digests and sizes.
+
+    All ranks remember the same agreements, so all or none of them ask for the descriptions.
+    """
+    cdef Py_ssize_t rank, nbytes = 0
+    cdef list layouts, others
+    with link.preparing(call):
+        key = tuple([(link.c.records[rank].digest, link.c.records[rank].amount)
+                     for rank in range(link.c.size)])
+        layouts = link.layouts.get(key)
+        if layouts is not None:
+            return layouts
+        others = [(rank, bytearray(int(key[rank][1])))
+                  for rank in range(link.c.size) if rank != link.c.rank]
+        data = b"".join([(<Description>each).data for each in descriptions])
+    link.move(call, [(0, data)], others, True)
+    with link.preparing(call):
+        layouts = [link._decode_layouts(bytes(buffer)) for _, buffer in others]
+        nbytes = sum([int(size) for _, size in key]) + MAX_KNOWN_BYTES // MAX_KNOWN
+        if link.known_bytes + nbytes > MAX_KNOWN_BYTES:
+            link.forget_layouts()
+        if nbytes <= MAX_KNOWN_BYTES:
+            link.layouts[key], link.known_bytes = layouts, link.known_bytes + nbytes
     return layouts
 
 
@@ -98,37 +114,37 @@ cdef class Delivery:
         return True
 
     cdef bint learn_layouts(self, bint is_regular) except -1:
-        """Whether all ranks' trees are regular. Descriptions travel only if some differ."""
+        """Whether all ranks' trees are regular. Descriptions travel only if some differ,
+        and only the first time."""
         cdef Link link = self.group.link
         cdef list own = [(<Leaves>leaves).layout for leaves in self.sources] if is_regular else []
         self.layouts = own
         if link is None:
             return is_regular
         cdef Description description
-        cdef int64_t digest = 0
+        cdef uint64_t digest = 0  # which is odd if the towers here are alike
         cdef Py_ssize_t rank, nbytes = 0 if is_regular else -1
-        cdef list parts = [], others
+        cdef list parts = []
         with link.preparing(self.call):
             for layout in own:
                 description = description_of(link, layout)
-                digest = description.digest if not parts or digest == description.digest else 0
+                if parts and digest != description.digest:
+                    digest = (digest ^ digest >> 29) * 0x9E3779B97F4A7C15UL + description.digest
+                    digest = (digest + len(parts)) << 1
+                else:
+                    digest = description.digest
                 nbytes += len(description.data)
-                parts.append(description.data)
-        if link.agree(self.call, digest, nbytes) and digest:
+                parts.append(description)
+        if link.agree(self.call, <int64_t>digest, nbytes) and digest & 1:
             self.layouts = own[:1] * self.group.c.size
             self.layouts[self.group.c.first:self.group.c.first + len(own)] = own
             return True
         for rank in range(link.c.size):
             if link.c.records[rank].amount < 0:
                 return False
+        parts = others_layouts(link, self.call, parts)
         with link.preparing(self.call):
-            others = [(rank, bytearray(<Py_ssize_t>link.c.records[rank].amount))
-                      for rank in range(link.c.size) if rank != link.c.rank]
-            data = b"".join(parts)
-        link.move(self.call, [(0, data)], others, True)
-        with link.preparing(self.call):
-            parts = [layouts_in(link, bytes(buffer)) for _, buffer in others]
-            parts.insert(link.c.rank, own)
+            parts = [*parts[:link.c.rank], own, *parts[link.c.rank:]]
             self.layouts = [layout for part in parts for layout in part]
         return True
 

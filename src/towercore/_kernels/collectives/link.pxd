@@ -13,7 +13,8 @@ cdef class Link:
     cdef bint is_from_c
     cdef readonly unsigned long owner, delegate  # the threads that have the turn, and that use it
     cdef unsigned long checked_thread
-    cdef dict layouts  # of other ranks' towers, by their descriptions
+    cdef dict layouts  # of other ranks' towers, by the agreement that announced them
+    cdef Py_ssize_t known_bytes  # of their descriptions
     cdef public object attendant  # the run of towers that is using it, or None
     cdef public object timeout
     cdef public list outlines, compared
@@ -21,6 +22,7 @@ cdef class Link:
     cdef public int max_threads
 
     cdef tc_record begin(self, str call, int64_t digest, double amount) except *
+    cdef void forget_layouts(self) noexcept
     cdef int conclude(self, tc_status status) except -1
     cdef bint calls_agree(self) noexcept nogil
     cpdef int cut_short(self, error) except -1

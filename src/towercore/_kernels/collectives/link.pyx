@@ -230,10 +230,15 @@ cdef class Link:
                 return False
         return True
 
+    cdef void forget_layouts(self) noexcept:
+        self.layouts.clear()
+        self.known_bytes = 0
+
     cdef int conclude(self, tc_status status) except -1:
         """True if a schedule has run, and False if the digests differed. Anything else raises."""
         if status == TC_OK or status != TC_CANCELLED and self.calls_agree():
             return status == TC_OK
+        self.forget_layouts()  # A rank that has failed may lack some.
         failure, self.failure = self.failure, None
         if failure is not None:
             self.broken = f"{self.call} was cut short by {type(failure).__name__}"
@@ -271,6 +276,7 @@ cdef class Link:
         cdef tc_record record = self.begin(call, 0, 0)
         cdef tc_status status
         record.state = state
+        self.forget_layouts()
         with nogil:
             status = tc_link_agree(&self.c, &record)
         if status == TC_CANCELLED:

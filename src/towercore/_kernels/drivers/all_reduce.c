@@ -9,7 +9,8 @@
 #include "span.h"
 
 /* If all ranks' trees are this small together, a second round would cost more than it saves. Two
- * ranks read as much of each other's either way. */
+ * ranks read as much of each other's either way, and could not keep a sum in their outbox while
+ * they read an inbox. */
 #define WHOLE_BYTES ((size_t)64 << 10)
 
 typedef struct job {

@@ -61,16 +61,23 @@ void tc_link_detach(tc_link *link) {
     free(link->scratch);
 }
 
+/* Two ranks hand their buffers to each other. Each then writes the lines that it has just read and
+ * still has in its cache, which is up to half again as fast as taking back its own. */
+static char *buffer_of(const tc_link *link, int rank, uint64_t round) {
+    if (link->size == 2)
+        return link->peers[((uint64_t)rank + round) % 2].area->buffers[0];
+    return link->peers[rank].area->buffers[round % 2];
+}
+
 char *tc_box_of(const tc_link *link, int peer, tc_box box) {
     const tc_peer *p = link->peers + peer;
     const size_t number = (size_t)peer * TC_NUM_BOXES + (peer == link->rank ? 0 : box);
     if (!p->area)
         return link->boxes + number * link->box_bytes;
     if (box == TC_OUT)
-        return link->peers[link->rank].area->buffers[link->round % 2] +
-               (size_t)p->distance * link->box_bytes;
+        return buffer_of(link, link->rank, link->round) + (size_t)p->distance * link->box_bytes;
     const int distance = box == TC_IN ? link->num_sharing - p->distance : 0;
-    return p->area->buffers[(link->round - 1) % 2] + (size_t)distance * link->box_bytes;
+    return buffer_of(link, peer, link->round - 1) + (size_t)distance * link->box_bytes;
 }
 
 static tc_status compare_records(const tc_link *link) {

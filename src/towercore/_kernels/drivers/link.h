@@ -38,8 +38,8 @@ typedef struct tc_area {
 typedef enum tc_box { TC_OUT, TC_IN, TC_COMMON_IN, TC_NUM_BOXES } tc_box;
 
 typedef struct tc_peer {
-    tc_area *area;              /* NULL if messages reach it */
-    int distance;               /* from this rank, in the ring of those that share memory */
+    tc_area *area; /* NULL if messages reach it */
+    int distance;  /* from this rank, in the ring of those that share memory */
     size_t bytes[TC_NUM_BOXES];
 } tc_peer;
 
@@ -86,7 +86,8 @@ static inline size_t tc_lone_box_bytes(const tc_link *link) {
     return link->num_sharing == link->size ? TC_BUFFER_BYTES : link->box_bytes;
 }
 
-/* An outbox of the coming round, or an inbox of the last. */
+/* An outbox of the coming round, or an inbox of the last. If there are only two ranks, those are
+ * the same memory. */
 char *tc_box_of(const tc_link *link, int peer, tc_box box);
 
 /* Says how many bytes the coming round has in a peer's boxes. Only messages need to know. */

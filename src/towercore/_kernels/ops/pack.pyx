@@ -5,7 +5,7 @@ cimport numpy as cnp
 from towercore cimport TC_MAX_DIMS
 from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE, Draft, Layout, new_draft
 from towercore._kernels.arrays.leaves cimport UNTOUCHED, Leaves, read, read_list
-from towercore._kernels.arrays.memory cimport Block, allocator_for, view_of
+from towercore._kernels.arrays.memory cimport Block, view_of
 from towercore._kernels.arrays.overlap cimport OverlapSearch, overlap_search
 from towercore._kernels.arrays.results cimport allocate_together
 from towercore._kernels.library cimport tc_same_site

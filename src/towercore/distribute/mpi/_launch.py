@@ -15,7 +15,6 @@ ended               the supervisor's account of why there is no job, or is none 
 
 import codecs
 import contextlib
-import importlib
 import json
 import math
 import os
@@ -27,7 +26,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -38,8 +36,9 @@ from towercore.devices._machine import topology
 from towercore.distribute._context import refuse_in_tower
 from towercore.distribute._notes import summary_of
 from towercore.distribute.mpi import _launch_supervisor
+from towercore.distribute.mpi._launch_pickles import write_call
 from towercore.distribute.mpi._launch_rank import RANK_VARIABLES
-from towercore.errors import ContextError, InvalidArgumentError, TowercoreError, TowerTimeoutError
+from towercore.errors import ContextError, TowercoreError, TowerTimeoutError
 
 _T = TypeVar("_T")
 
@@ -101,7 +100,7 @@ def launch(
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         relays = [stack.enter_context(_Relay(folder, name)) for name in ("stdout", "stderr")]
         supervisor = stack.enter_context(_supervised(folder, count))
-        _write_call(folder / "call", fn, args)
+        write_call(folder / "call", fn, args)
         _tell(supervisor, _launch_supervisor.START)
         return _await_results(folder, count, supervisor, relays, deadline, seconds)
 
@@ -256,46 +255,3 @@ def _read_result(rank: int, path: Path) -> Any:
     except Exception as error:
         message = f"the result of rank {rank} cannot be unpickled: {summary_of(error)}"
         raise TowercoreError(message) from error
-
-
-# A class that travels by value must come back by reference. Otherwise cloudpickle would overwrite
-# the caller's methods with copies, which no longer see the caller's globals.
-_sent_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
-
-
-def sent_class(key: int) -> type:
-    return _sent_classes[key]
-
-
-def pickler(file: Any, reduce_class: Callable[[type], Any]) -> Any:
-    """A cloudpickler that shows each class to `reduce_class`, which returns None to leave it."""
-    try:
-        cloudpickle: Any = importlib.import_module("cloudpickle")
-    except ImportError as error:
-        message = f"tc.mpi.launch needs cloudpickle: pip install 'towercore[mpi]' ({error})"
-        raise TowercoreError(message) from error
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, value: Any) -> Any:
-            usual = super().reducer_override(value)
-            is_by_value = isinstance(value, type) and usual is not NotImplemented
-            return (is_by_value and reduce_class(value)) or usual
-
-    return Pickler(file, protocol=5)
-
-
-def _write_call(path: Path, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    """Three pickles with one memo: the function, its arguments, and the classes among them."""
-    classes: dict[int, type] = {}
-    with open(path, "wb") as file:
-        writer = pickler(file, lambda cls: classes.update({id(cls): cls}))
-        for name, value in [("fn", fn), ("args", args)]:
-            try:
-                writer.dump(value)
-            except (OSError, MemoryError):
-                raise
-            except Exception as error:
-                message = f"{name} cannot be sent to the ranks: {summary_of(error)}"
-                raise InvalidArgumentError(message) from error
-        writer.dump(dict(classes))
-    _sent_classes.update(classes)

@@ -58,7 +58,7 @@ def _flush() -> None:
 
 def _run(folder: Path, rank: int, count: int) -> None:
     from towercore.distribute._notes import summary_of
-    from towercore.distribute.mpi._launch import pickler, sent_class
+    from towercore.distribute.mpi._launch_pickles import pickler, sent_class
     from towercore.distribute.mpi._launch_supervisor import segments_of
     from towercore.distribute.mpi._library import library
     from towercore.distribute.ranks._messages import Failure
