@@ -1,99 +1,23 @@
-"""Pins version 1 of the C API's binary layout, which compiled extensions rely on.
-
-The declarations here are those of the release, and must never follow a change to towercore.h.
-"""
+"""Version 1 of the C API, called as an extension that was built against it does."""
 
 import ctypes
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import CFUNCTYPE, POINTER, Structure, byref, c_double, c_int, c_size_t, c_void_p
+from ctypes import CFUNCTYPE, byref, c_double, c_int, c_size_t, c_void_p
 
-import ml_dtypes
 import numpy as np
 import pytest
+from support.c_api import DTYPES, OK, OPS, SHAPE_MISMATCH, Reduction, Team, describe, import_table
 from threadpoolctl import ThreadpoolController, threadpool_limits
 
 import towercore as tc
 from towercore._kernels.runtime import threads
 
-OK, SHAPE_MISMATCH = 0, 2
-OPS = [np.sum, np.mean, np.min, np.max, np.prod]
-DTYPES = [
-    *(np.bool_, np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64),
-    *(np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.longdouble),
-    *(np.complex64, np.complex128, np.clongdouble),
-]
-
-
-class Array(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("shape", POINTER(ctypes.c_ssize_t)),
-        ("strides", POINTER(ctypes.c_ssize_t)),
-        ("itemsize", c_size_t),
-        ("ndim", c_int),
-        ("swap_bytes", c_int),
-    )
-
-
-class Team(Structure):
-    _fields_ = (
-        ("num_threads", c_int),
-        ("num_cpus", c_int),
-        ("cpus", POINTER(c_int)),
-        ("run", c_void_p),
-        ("pool", c_void_p),
-    )
-
-
-class Reduction(Structure):
-    _fields_ = (
-        ("op", c_int),
-        ("num_leaves", c_size_t),
-        ("num_inputs", c_size_t),
-        ("num_outputs", c_size_t),
-        ("inputs", POINTER(Array)),
-        ("outputs", POINTER(Array)),
-        ("input_dtypes", POINTER(c_int)),
-        ("output_dtypes", POINTER(c_int)),
-        ("weights", POINTER(c_double)),
-        ("divisor", c_double),
-    )
-
-
-Pack = CFUNCTYPE(c_int, c_void_p, c_size_t, c_void_p, c_void_p, c_size_t, c_void_p)
-Partition = CFUNCTYPE(c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_void_p)
-
-
-class Table(Structure):
-    _fields_ = (
-        ("version", ctypes.c_uint),
-        ("status_message", CFUNCTYPE(ctypes.c_char_p, c_int)),
-        ("current_team", CFUNCTYPE(Team)),
-        ("pack", Pack),
-        ("unpack", Pack),
-        ("partition", Partition),
-        ("unpartition", Partition),
-        ("reduce", CFUNCTYPE(c_int, c_void_p, c_void_p)),
-    )
-
 
 @pytest.fixture
 def api():
-    signature = ctypes.PYFUNCTYPE(POINTER(Table), ctypes.c_char_p, c_int)
-    table = signature(("PyCapsule_Import", ctypes.pythonapi))(b"towercore._C_API", 0).contents
-    assert table.version >= 1
-    return table
-
-
-def describe(*arrays):
-    return (Array * len(arrays))(
-        *(
-            Array(a.ctypes.data, a.ctypes.shape, a.ctypes.strides, a.itemsize, a.ndim)
-            for a in arrays
-        )
-    )
+    return import_table(1)
 
 
 def reduce(api, op, dtype, inputs, out, **options):

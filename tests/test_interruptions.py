@@ -71,6 +71,19 @@ def collective(strategy):
     return run
 
 
+def in_groups(strategy):
+    def step():
+        context = tc.current_tower_context()
+        group = context.split(0)
+        moved = group.shift(context.all_to_all(group.scan(np.ones(2)), 0, 0))
+        return sum(group.all_gather_object(moved.sum()))
+
+    def run():
+        assert strategy.for_each_tower(step).values == (6, 6)
+
+    return run
+
+
 def update(strategy):
     model = tc.nn.Linear("fit", 1).build(X[0])
     optimizer = tc.nn.SGD(model, 1.0)
@@ -103,7 +116,9 @@ def thread_state():
     return state
 
 
-WORKS = pytest.mark.parametrize("work", [scopes, wrapped_cell, pipeline, collective, update])
+WORKS = pytest.mark.parametrize(
+    "work", [scopes, wrapped_cell, pipeline, collective, in_groups, update]
+)
 
 
 @WORKS

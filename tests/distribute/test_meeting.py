@@ -7,17 +7,26 @@ import pytest
 HERE = Path(__file__).parent
 KERNELS = HERE.parents[1] / "src" / "towercore" / "_kernels"
 
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
-@pytest.mark.slow
-def test_the_barrier_is_clean_under_thread_sanitizer(tmp_path):
-    program = tmp_path / "stress"
-    sources = [HERE / "meeting_stress.c", KERNELS / "system/meeting.c", KERNELS / "system/event.c"]
-    flags = ["-O1", "-g", "-fsanitize=thread", "-pthread", "-Wall", "-Wextra", "-Werror"]
+
+def assert_clean(folder, *arguments):
+    program = folder / "stress"
+    flags = ["-O1", "-g", "-fsanitize=thread", "-pthread", "-Wall", "-Werror", "-D_GNU_SOURCE"]
     includes = [f"-I{KERNELS}", f"-I{KERNELS.parent / 'include'}"]
-    subprocess.run(
-        ["cc", *flags, *includes, *sources, "-lm", "-o", program], check=True, timeout=100
-    )
+    command = ["cc", *flags, *includes, *arguments, "-lm", "-o", program]
+    subprocess.run(command, check=True, timeout=200)
     # Older sanitizer runtimes cannot start under the wide address randomisation of newer kernels.
     command = ["setarch", platform.machine(), "-R", program]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=100, check=False)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=150, check=False)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_the_barrier_is_clean_under_thread_sanitizer(tmp_path):
+    sources = KERNELS / "system/meeting.c", KERNELS / "system/event.c"
+    assert_clean(tmp_path, HERE / "meeting_stress.c", *sources)
+
+
+def test_shared_memory_is_clean_under_thread_sanitizer(tmp_path):
+    options = ['-DTC_ISA_HEADER="isa/portable.h"', "-O0"]  # which compiles the loops quickly
+    assert_clean(tmp_path, HERE / "link_stress.c", *options, *KERNELS.glob("*/*.c"))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.ranks import launch
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,6 +34,15 @@ def test_the_cython_extension(tmp_path):
         "print((a == 4 * np.arange(1e6)).all())"
     )
     assert run(sys.executable, "-c", script, cwd=tmp_path) == "True\n"
+
+
+def test_the_compiled_loop_on_threads_and_on_ranks(tmp_path):
+    run("meson", "setup", ".", ROOT / "examples/compiled_loop", "-Doptimization=0", cwd=tmp_path)
+    run("meson", "compile", cwd=tmp_path)
+    script = shutil.copy(ROOT / "examples/compiled_loop/solve.py", tmp_path)
+    on_threads = run(sys.executable, script, cwd=tmp_path)
+    assert "the middle is at 50.0 degrees" in on_threads
+    assert launch(3, script, "--mpi", cwd=tmp_path) == (0, on_threads)
 
 
 def test_the_memoryview_forms(tmp_path, monkeypatch):

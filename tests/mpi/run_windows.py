@@ -1,0 +1,44 @@
+"""Looks at the memory that ranks share, as Linux shows it."""
+
+import os
+from pathlib import Path
+
+from job import RANK, SIZE, WORLD
+
+import towercore as tc
+from towercore.distribute.mpi import _window
+from towercore.distribute.mpi._channel import channel_of
+
+
+def mapping_of(address):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(word, 16) for word in line.split()[0].split("-"))
+        if start <= address < end:
+            return end - start, line
+    raise AssertionError(address)
+
+
+def window_of(comm):
+    assert tc.mpi.all_reduce(1, comm=comm) == SIZE
+    return channel_of(comm).window
+
+
+assert 32 * _window.MAX_WINDOWS * _window.BYTES_PER_RANK < 64e6
+nbytes, line = mapping_of(window_of(WORLD).address_of(RANK))
+assert nbytes <= SIZE * 520 * 1024 + 8192, line
+assert line.endswith("(deleted)"), line  # so no one can open it, and no ending leaves it behind
+
+comms = [WORLD.Dup() for _ in range(4)]
+assert [window_of(comm) is not None for comm in comms] == [True, True, False, False]
+for _ in range(10):
+    comms.pop(0).Free()
+    comms.append(WORLD.Dup())
+    window_of(comms[-1])
+    assert len(_window._windows) == 3
+
+for comm in comms:
+    comm.Free()
+statvfs = os.statvfs
+os.statvfs = lambda path: os.statvfs_result((0,) * 10) if RANK else statvfs(path)
+assert window_of(WORLD.Dup()) is None  # One rank has found /dev/shm full.
+print(f"rank {RANK} passed", flush=True)

@@ -1,0 +1,75 @@
+"""The collectives in every placement of towers, and what they take of the machine."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from support.ranks import launch
+
+HERE = Path(__file__).parent
+ROUTES = {
+    "shared": {},
+    "messages": {"TOWERCORE_SHARED_MEMORY": "0"},
+    "mixed": {"MPIR_CVAR_NUM_CLIQUES": "2"},  # which makes MPICH see two hosts
+}
+
+pytestmark = pytest.mark.timeout(300)
+on_one_host = pytest.mark.skipif("MPIR_CVAR_NOLOCAL" in os.environ, reason="MPI sees many hosts")
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    def run(route, num_ranks, program, *arguments):
+        if route == "mixed" and "TOWERCORE_TEST_MPIEXEC" in os.environ:
+            pytest.skip("only MPICH can pretend that there are two hosts")
+        if route != "shared" and "MPIR_CVAR_NOLOCAL" in os.environ:
+            pytest.skip("every route is by messages here")
+        for name, value in ROUTES[route].items():
+            monkeypatch.setenv(name, value)
+        status, output = launch(num_ranks, HERE / program, *arguments, cwd=tmp_path, seconds=250)
+        assert status == 0, output
+        assert all(f"rank {rank} passed" in output for rank in range(num_ranks)), output
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("route", "towers"),
+    [
+        ("shared", "1 1"),
+        ("messages", "2 1"),
+        ("mixed", "1 2 1"),
+        slow("shared", "1"),
+        slow("shared", "2 2 sequential"),
+        slow("shared", "1 3 1"),
+        slow("shared", "2 2 2 2"),
+        slow("shared", "1 1 1 1 1 1 1"),
+        slow("messages", "1 1"),
+        slow("messages", "1 3 2 sequential"),
+        slow("mixed", "1 1 1 1 1"),
+        slow("mixed", "3 1 2 2"),
+        slow("shared", "1 1 long"),
+        slow("shared", "2 1 2 long"),
+        slow("mixed", "1 2 1 1 long"),
+    ],
+)
+def test_every_placement(route, towers, run):
+    run(route, len(re.findall(r"\d+", towers)), "run_collectives.py", route, *towers.split())
+
+
+@pytest.mark.parametrize(
+    ("route", "num_ranks"),
+    [("messages", 3), slow("messages", 2), pytest.param("shared", 2, marks=on_one_host)],
+)
+def test_the_traffic_is_as_the_manual_says(route, num_ranks, run):
+    run(route, num_ranks, "run_traffic.py", route)
+
+
+@on_one_host
+def test_shared_memory_is_small_private_and_nameless(run):
+    run("shared", 2, "run_windows.py")
