@@ -16,15 +16,18 @@ from bench.contest import THREAD_COUNTS, Contestant
 LOOPS = ("memcpy", "streaming stores", "add")  # In the order of limit.c.
 
 
+def compile_library(source: Path, *flags: str) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, source.name).with_suffix(".so")
+        compiler = shlex.split(os.environ.get("CC", "cc"))
+        command = [*compiler, "-O3", "-march=native", "-shared", "-fPIC", *flags]
+        subprocess.run([*command, source, "-o", library], check=True)
+        return ctypes.CDLL(str(library))
+
+
 @cache
 def compiled():
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "limit.so")
-        compiler = shlex.split(os.environ.get("CC", "cc"))
-        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
-        source = Path(__file__).with_suffix(".c")
-        subprocess.run([*compiler, *flags, source, "-o", library], check=True)
-        repeat = ctypes.CDLL(str(library)).repeat
+    repeat = compile_library(Path(__file__).with_suffix(".c"), "-fopenmp").repeat
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
     repeat.argtypes = [ctypes.c_int, pointer, pointer, size, ctypes.c_int, size]
     repeat.restype = None

@@ -1,4 +1,4 @@
-"""Contestants that live in two MPI ranks on this host, driven over a private Unix socket.
+"""Contestants that live in MPI ranks on this host, driven over a private Unix socket.
 
 Between turns the ranks block on that socket, so they take no time from other contestants.
 """
@@ -25,7 +25,8 @@ LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "HYDRA_IFACE", "FI_TCP_IFACE"], 
 class Ranks:
     """The job, started on first use and again after a failure."""
 
-    def __init__(self):
+    def __init__(self, count: int) -> None:
+        self.count = count
         self.process = None
         self.connections = []
         atexit.register(self.close)
@@ -43,13 +44,13 @@ class Ranks:
             server.listen()
             server.settimeout(PATIENCE_SECONDS)
             self.process = subprocess.Popen(
-                [launcher, "-n", str(COUNT), *program, self.folder],
+                [launcher, "-n", str(self.count), *program, self.folder],
                 cwd=Path(__file__).parents[1],
                 env={**os.environ, **LOOPBACK, "OMP_NUM_THREADS": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,
             )
-            self.connections = [Connection(server.accept()[0].detach()) for _ in range(COUNT)]
+            self.connections = [Connection(server.accept()[0].detach()) for _ in range(self.count)]
 
     def ask(self, *request):
         try:
@@ -91,7 +92,7 @@ class Ranks:
         self.process, self.connections = None, []
 
 
-RANKS = Ranks()
+RANKS, CROWD = Ranks(COUNT), Ranks(2 * COUNT)
 
 
 def serve(folder):
@@ -100,7 +101,7 @@ def serve(folder):
 
     comm = MPI.COMM_WORLD
     cpus = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {cpus[comm.rank % len(cpus)]})
+    os.sched_setaffinity(0, {cpus[comm.rank % min(COUNT, len(cpus))]})
     torch.distributed.init_process_group(
         "gloo", init_method=f"file://{folder}/store", rank=comm.rank, world_size=comm.size
     )

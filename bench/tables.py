@@ -7,6 +7,7 @@ from bench import (
     collectives,
     importing,
     kernels,
+    meetings,
     memory,
     recurrent,
     threads,
@@ -31,6 +32,11 @@ TRANSPOSED = [
 
 def dimensions(shape):
     return "x".join(map(str, shape))
+
+
+def size_label(nbytes: int) -> str:
+    power = nbytes.bit_length() - 1
+    return f"{nbytes >> power // 10 * 10} {['B', 'KiB', 'MiB', 'GiB'][power // 10]}"
 
 
 def partition_row(shape, splits, axis, out, *scoring, **variant):
@@ -70,6 +76,40 @@ def cold_and_busy() -> Iterator[Row]:
     yield Row("busy: 100 barriers of 2 towers", partial(threads.barriers, 100), busy=True)
 
 
+def function_row(nbytes: int, target: float = 1.0) -> Row:
+    name = f"tc.mpi.all_reduce {size_label(nbytes)}, 2 ranks"
+    return Row(name, partial(meetings.function, nbytes), target)
+
+
+def meeting_rows(name: str, nbytes: int, target: float | None) -> Iterator[Row]:
+    for where, setup in [("threads", meetings.between_threads), ("ranks", meetings.between_ranks)]:
+        yield Row(
+            f"{name} {size_label(nbytes)}, towers on 2 {where}",
+            partial(setup, name, nbytes),
+            target,
+        )
+
+
+def small_collectives() -> Iterator[Row]:
+    for power, target in {3: 1, 12: 1.5, 16: 2.5, 20: 2, 24: 1.8}.items():
+        yield function_row(1 << power, target)
+    yield from meeting_rows("all_reduce", 8, 0.5)
+    yield from meeting_rows(meetings.FROM_C, 8, 2)
+    for nbytes, times in [(8, 100), (1 << 20, 10)]:
+        name = f"{times} of tc.mpi.all_reduce {size_label(nbytes)}"
+        setup = partial(meetings.function, nbytes, times)
+        yield Row(f"busy: {name}, 2 ranks", setup, busy=True)
+        yield Row(f"crowded: {name}, 4 ranks on 2 cores", partial(setup, crowded=True))
+
+
+def every_collective() -> Iterator[Row]:
+    for power in range(3, 27):
+        yield function_row(1 << power)
+    for name in meetings.OURS:
+        for nbytes in (4 << 10, 16 << 20):
+            yield from meeting_rows(name, nbytes, None)
+
+
 def main():
     yield Row("pack Tiny", partial(kernels.pack, TINY, out=False), 8)
     yield Row("unpack Tiny as views", partial(kernels.unpack_views, TINY), 3)
@@ -99,9 +139,10 @@ def main():
     for name, ratio in [("Tiny", 10), ("ResNet", 2.5)]:
         setup = partial(collectives.between_towers, name)
         yield Row(f"ctx.all_reduce {name}, 2 towers", setup, ratio, name == "ResNet")
-    for name, ratio in [("Tiny", 5), ("ResNet", 1.2)]:
+    for name, ratio in [("Tiny", 8), ("ResNet", 1.8)]:
         setup = partial(collectives.between_ranks, name)
         yield Row(f"tc.mpi.all_reduce {name}, 2 ranks", setup, ratio)
+    yield from small_collectives()
 
     small, large = (100, 1, 64, 128), (100, 32, 256, 256)
     wide = active_isa() == "avx512"  # Narrower instruction sets have lower targets.
@@ -145,7 +186,6 @@ def main():
 def sizes():
     for power in (6, 10, 14, 18, 20, 22, 24, 26, 30):
         nbytes, rows = 1 << power, 1 << (power - 2) // 2
-        label = f"{1 << power % 10} {['B', 'KiB', 'MiB', 'GiB'][power // 10]}"
         quarters = [(nbytes // 16,)] * 4
         setups = {
             "pack": partial(kernels.pack, quarters, out=True),
@@ -154,7 +194,7 @@ def sizes():
             "all-reduce": partial(kernels.all_reduce, [(nbytes // 8,)], out=True),
         }
         for work, setup in setups.items():
-            yield Row(f"{work} {label}, out=", setup, point=(work, nbytes))
+            yield Row(f"{work} {size_label(nbytes)}, out=", setup, point=(work, nbytes))
 
 
 def layouts():
@@ -206,4 +246,4 @@ def rnn():
                 yield recurrent_row(kind, backward, (steps, batch, inputs, hidden), 1.0, onnx=False)
 
 
-SWEEPS = {"sizes": sizes, "layouts": layouts, "rnn": rnn}
+SWEEPS = {"sizes": sizes, "layouts": layouts, "rnn": rnn, "collectives": every_collective}

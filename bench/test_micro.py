@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import towercore as tc
+from bench import meetings, workloads
 from bench import trees as tree_contests
-from bench import workloads
 from bench.contest import compare
 
 libraries = pytest.mark.parametrize("library", ["towercore", "numpy"])
@@ -131,3 +131,24 @@ def test_transposing_pack(benchmark, dtype: str, library: str) -> None:
     assert_same([out], [x])
     benchmark.group = f"pack transposed {dtype}"
     benchmark(run)
+
+
+@pytest.mark.parametrize("name", meetings.OURS)
+@pytest.mark.parametrize("nbytes", [4 << 10, 16 << 20], ids=["4 KiB", "16 MiB"])
+def test_collective(benchmark: Callable, name: str, nbytes: int) -> None:
+    a, b = (meetings.arrays(name, nbytes, tower)[0] for tower in range(2))
+    half = a.size // 2
+    at_first_tower = {
+        "all_to_all": np.concatenate([a[:half], b[:half]]),
+        "shift": b,
+        "scan": a,
+        "all_gather": np.concatenate([a, b]),
+        "reduce_scatter": (a + b)[:half],
+        "broadcast": a,
+        "all_gather_object": [a, b],
+    }.get(name, a + b)
+    with tc.MirroredStrategy(2) as strategy:
+        towers = meetings.on_towers(name, nbytes, strategy)
+        assert_same([towers.result()], [at_first_tower])
+        benchmark.group = f"10 collectives of {nbytes:,} bytes, on 2 towers"
+        benchmark(towers.clock, 10)
