@@ -68,8 +68,8 @@ def unless_left_behind(action: Callable[..., _T], *args: Any) -> _T:
 
 def refuse_in_tower(name: str) -> None:
     running = _running.get()
-    context = current_tower_context() if running is None else running[0]
-    if context is not None:
+    context = _current.get() if running is None else running[0]
+    if context is not None and isinstance(context, InTowerContext):
         raise ContextError(
             f"{name} works across towers, but was called inside tower {context.tower_id}; "
             "call it outside for_each_tower, or from a merge_call"

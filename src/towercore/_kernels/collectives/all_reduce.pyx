@@ -144,8 +144,7 @@ cdef list reduce_across(Roster group, str call, list trees, op, weights, list pl
     return [local.plan.result.structure.rebuild(leaves.values) for leaves in targets]
 
 
-def reduce_trees(Roster group not None, str call not None, list trees not None, op, weights,
-                 list placements not None, list outs=None):
+cdef list reduce_for(Roster group, str call, list trees, op, weights, list placements, list outs):
     """The reduction over all towers, for each of `placements`: in `outs`, or else a new tree."""
     if group.link is not None:
         return reduce_across(group, call, trees, op, weights, placements, outs)
@@ -154,8 +153,13 @@ def reduce_trees(Roster group not None, str call not None, list trees not None, 
     return group.reduction(op, weights).run(trees, placements, outs)
 
 
+def reduce_trees(Roster group not None, str call not None, list trees not None, op, weights,
+                 list placements not None, list outs=None):
+    return reduce_for(group, call, trees, op, weights, placements, outs)
+
+
 def all_reduce(Roster group not None, str call not None, list payloads not None, op):
     cdef list outs = given(column(payloads, 2))
-    results = reduce_trees(group, call, column(payloads, 0), op, given(column(payloads, 1)),
-                           group.placements, outs)
+    results = reduce_for(group, call, column(payloads, 0), op, given(column(payloads, 1)),
+                         group.placements, outs)
     return results if outs is None else [tree_of(out) for out in outs]

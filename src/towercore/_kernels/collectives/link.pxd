@@ -8,7 +8,8 @@ cdef class Link:
     cdef tc_link c
     cdef object failure  # what a function of the subclass raised in the middle of a schedule
     cdef object why_broken, why_ended
-    cdef readonly object lock
+    cdef readonly object lock, acquire, release
+    cdef public list traces  # that are active, if a subclass can `_record` its calls
     cdef str last_call
     cdef bint is_from_c
     cdef readonly unsigned long owner, delegate  # the threads that have the turn, and that use it

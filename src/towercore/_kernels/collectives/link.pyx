@@ -17,6 +17,7 @@ from towercore._kernels.library cimport tc_layout, tc_site
 
 import threading
 from collections import namedtuple
+from time import perf_counter
 
 from towercore._kernels.arrays.layout import digest_of
 from towercore.errors import ContextError, TowercoreError
@@ -121,6 +122,7 @@ cdef class Link:
     def __init__(self, int rank, int size):
         self.c.rank, self.c.size, self.c.carrier, self.c.owner = rank, size, &carrier, <void *>self
         self.lock, self.layouts, self.last_call = threading.RLock(), {}, "the first call"
+        self.acquire, self.release, self.traces = self.lock.acquire, self.lock.release, []
         self.attach([0] * size, 1)
 
     def __dealloc__(self):
@@ -340,6 +342,19 @@ cdef class Link:
         turn.link, turn.timeout = self, timeout
         return turn
 
+    def bring(self, group, str call not None, work, option, tuple payload not None, timeout):
+        """A collective of trees outside towers, in a turn of its own."""
+        cdef Turn turn = Turn.__new__(Turn)
+        turn.link, turn.timeout = self, timeout
+        turn.begin()
+        cdef double start = perf_counter() if self.traces else 0, before = self.c.waited_seconds
+        try:
+            return work(group, call, [payload], option)[0]
+        finally:
+            turn.end()
+            if start:
+                self._record(call, start, self.c.waited_seconds - before)
+
 
 @cython.final
 @cython.no_gc
@@ -374,14 +389,20 @@ cdef class Turn:
     cdef bint is_held
 
     def __enter__(self):
+        self.begin()
+
+    def __exit__(self, kind, error, trace):
+        self.end()
+
+    cdef int begin(self) except -1:
         cdef Link link = self.link
         cdef unsigned long thread = PyThread_get_thread_ident()
         if thread == link.delegate:
-            return
+            return 0
         if thread != link.checked_thread:
             link._check_thread()
             link.checked_thread = thread
-        link.lock.acquire()
+        link.acquire()
         self.is_held, self.outer_limit = True, tc_thread_limit()
         self.outer_owner, self.outer_timeout = link.owner, link.timeout
         link.owner = thread
@@ -391,12 +412,14 @@ cdef class Turn:
             try:
                 link._open()
             except BaseException:
-                self.__exit__(None, None, None)
+                self.end()
                 raise
         tc_limit_threads(min(self.outer_limit or link.max_threads, link.max_threads))
+        return 0
 
-    def __exit__(self, kind, error, trace):
+    cdef int end(self) except -1:
         if self.is_held:
             tc_limit_threads(self.outer_limit)
             self.link.owner, self.link.timeout = self.outer_owner, self.outer_timeout
-            self.link.lock.release()
+            self.link.release()
+        return 0

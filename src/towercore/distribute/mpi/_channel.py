@@ -6,8 +6,10 @@ import os
 import sys
 import threading
 from contextlib import AbstractContextManager
+from time import perf_counter
 from typing import Any
 
+from towercore import tracing
 from towercore._kernels.arrays.layout import digest_of
 from towercore._kernels.runtime.guard import Changes
 from towercore.devices._layout import usable_cores
@@ -43,6 +45,7 @@ class Channel(Messenger):
 
     def __init__(self, parent: Any) -> None:
         super().__init__(parent.Get_rank(), list(range(parent.Get_size())))
+        self.traces = tracing._active
         self.comm: Any = None
         self.window: Window | None = None
         self.abandoned: list[Any] = []  # requests, whose buffers MPI may still use
@@ -139,6 +142,10 @@ class Channel(Messenger):
     def let_messages_move(self) -> None:
         """A rank that waits in shared memory may be holding up a message of the user's."""
         self.comm.Iprobe(library().ANY_SOURCE, _UNUSED_TAG)
+
+    def _record(self, call: str, start: float, waited: float) -> None:
+        name = f"mpi.{call.partition('(')[0]}"
+        tracing._record("collective", name, start, perf_counter(), waited)
 
     def _share_records(self, own: bytes, table: memoryview) -> None:
         byte = library().BYTE

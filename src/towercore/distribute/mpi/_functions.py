@@ -1,18 +1,13 @@
 """Collectives on trees, for programs that use no strategy."""
 
 import contextlib
-from collections.abc import Iterator
-from functools import partial
-from time import perf_counter
-from typing import Any
+from typing import Any, NoReturn
 
-from towercore import _checks, tracing
+from towercore import _checks
 from towercore._kernels.collectives import all_gather as gathering
+from towercore._kernels.collectives import all_reduce as reducing
 from towercore._kernels.collectives import broadcast as broadcasting
-from towercore._kernels.collectives.all_reduce import reduce_trees
 from towercore._kernels.ops.reduce_plan import OPS
-from towercore._kernels.runtime.guard import Changes
-from towercore._kernels.runtime.threads import Placement
 from towercore.distribute._collectives import checked_axis, reduction_name
 from towercore.distribute._group import OUTSIDE
 from towercore.distribute._mirrored import check_options
@@ -21,39 +16,15 @@ from towercore.distribute.ranks._group import RankGroup
 from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
 
-_HERE: list[Placement | None] = [None]
 
-
-def checked_timeout(channel: Channel, call: str, timeout: Any) -> float | None:
-    """In seconds. If one rank's is refused, all ranks raise."""
-    try:
-        return _checks.timeout(timeout)
-    except InvalidArgumentError as error:
-        with channel.turn(None):
-            channel.fail(error, call)
-        raise
-
-
-@contextlib.contextmanager
-def _traced(channel: Channel, name: str) -> Iterator[None]:
-    start, before = perf_counter(), channel.waited_seconds
-    try:
-        yield
-    finally:
-        waited = channel.waited_seconds - before
-        tracing._record("collective", f"mpi.{name}", start, perf_counter(), waited)
-
-
-def _turn(channel: Channel, name: str, timeout: Any) -> contextlib.AbstractContextManager[object]:
-    turn = channel.turn(None if timeout is None else checked_timeout(channel, name, timeout))
-    if not tracing._active:
-        return turn
-
-    def begin(changes: Changes) -> None:
-        for part in (turn, _traced(channel, name)):
-            changes.make(part.__enter__, partial(part.__exit__, None, None, None))
-
-    return Changes(begin)
+def refuse(channel: Channel, call: str, error: BaseException, timeout: Any) -> NoReturn:
+    """Raise on all ranks what is wrong with this one's arguments, which may be its timeout."""
+    seconds = None
+    with contextlib.suppress(InvalidArgumentError):
+        seconds = _checks.timeout(timeout)
+    with channel.turn(seconds):
+        channel.fail(error, call)
+    raise error
 
 
 def all_reduce(
@@ -90,18 +61,16 @@ def all_reduce(
     {'w': array([1., 1.])}
     """
     channel = channel_of(comm)
-    with _turn(channel, "all_reduce", timeout):
-        try:
-            word = op if type(op) is str else _checks.one_of(op, OPS, "op")
-            call, group = reduction_name(word, weight is not None, False, OUTSIDE), channel.group
-            if packer is not None:
-                check_options(packer, None)
-                group = RankGroup(channel, group.counts, (), packer, noun="rank")
-        except BaseException as error:
-            channel.fail(error, "all_reduce")
-            raise
-        weights, outs = None if weight is None else [weight], None if out is None else [out]
-        return reduce_trees(group, call, [tree], word, weights, _HERE, outs)[0]
+    try:
+        word = op if type(op) is str else _checks.one_of(op, OPS, "op")
+        call, group = reduction_name(word, weight is not None, False, OUTSIDE), channel.group
+        seconds = None if timeout is None else _checks.timeout(timeout)
+        if packer is not None:
+            check_options(packer, None)
+            group = RankGroup(channel, group.counts, (), packer, noun="rank")
+    except BaseException as error:
+        refuse(channel, "all_reduce", error, timeout)
+    return channel.bring(group, call, reducing.all_reduce, word, (tree, weight, out), seconds)
 
 
 def broadcast(
@@ -126,12 +95,13 @@ def broadcast(
     [array([0, 1])]
     """
     channel = channel_of(comm)
-    with _turn(channel, "broadcast", timeout):
-        with channel.preparing("broadcast"):
-            root = _checks.position(root, channel.size, "root")
-        payload = tree if channel.rank == root else None, None, out
+    try:
+        root, seconds = _checks.position(root, channel.size, "root"), _checks.timeout(timeout)
         call = f"broadcast(root={root}){OUTSIDE}"
-        return broadcasting.broadcast(channel.group, call, [payload], root)[0]
+        payload = tree if channel.rank == root else None, None, out
+    except BaseException as error:
+        refuse(channel, "broadcast", error, timeout)
+    return channel.bring(channel.group, call, broadcasting.broadcast, root, payload, seconds)
 
 
 def all_gather(
@@ -156,8 +126,9 @@ def all_gather(
     array([0, 1])
     """
     channel = channel_of(comm)
-    with _turn(channel, "all_gather", timeout):
-        with channel.preparing("all_gather"):
-            axis, text = checked_axis(axis, "axis")
-        call = f"all_gather(axis={text}){OUTSIDE}"
-        return gathering.all_gather(channel.group, call, [(tree, None, out)], axis)[0]
+    try:
+        (axis, text), seconds = checked_axis(axis, "axis"), _checks.timeout(timeout)
+        call, payload = f"all_gather(axis={text}){OUTSIDE}", (tree, None, out)
+    except BaseException as error:
+        refuse(channel, "all_gather", error, timeout)
+    return channel.bring(channel.group, call, gathering.all_gather, axis, payload, seconds)

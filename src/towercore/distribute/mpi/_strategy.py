@@ -15,10 +15,10 @@ from towercore.distribute._outline import Outline
 from towercore.distribute._shards import Batch
 from towercore.distribute._values import PerDevice
 from towercore.distribute.mpi._channel import channel_of
-from towercore.distribute.mpi._functions import checked_timeout
+from towercore.distribute.mpi._functions import refuse
 from towercore.distribute.ranks._group import RankGroup
 from towercore.distribute.ranks._mirroring import mirror_variables
-from towercore.errors import ContextError
+from towercore.errors import ContextError, InvalidArgumentError
 from towercore.packing import Packer
 
 
@@ -80,7 +80,10 @@ class MPIStrategy(ThreadedStrategy):
     ) -> None:
         self._comm, self._channel = comm, channel_of(comm)
         call, channel = "MPIStrategy()", self._channel
-        timeout = checked_timeout(channel, call, timeout)
+        try:
+            timeout = _checks.timeout(timeout)
+        except InvalidArgumentError as error:
+            refuse(channel, call, error, None)
         with channel.turn(timeout):
             channel.count_neighbours()
             neighbours = channel.neighbours
