@@ -65,7 +65,10 @@ def on_mpi4py(name: str, nbytes: int, times: int, comm: Any) -> Contestant:
 
 def on_function(nbytes: int, times: int, comm: Any) -> Contestant:
     x, _ = arrays("all_reduce", nbytes, comm.rank)
-    call = partial(tc.mpi.all_reduce, x, comm=comm, out=x)
+
+    def call() -> object:  # which is quicker than a `partial` with keywords
+        return tc.mpi.all_reduce(x, comm=comm, out=x)
+
     return Contestant("", repeated(call, times), call)
 
 

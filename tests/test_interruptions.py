@@ -1,8 +1,10 @@
 """Wherever an exception lands on the calling thread, it is as it was, and the next call works."""
 
+import gc
 import os
 import random
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from support.machines import memory_policy
 import towercore as tc
 from towercore._kernels.runtime.guard import Changes
 from towercore._kernels.runtime.threads import Placement
+from towercore.devices._worker import run_stages
 from towercore.nn._frames import current_frame
 
 # Python reports and drops an exception that lands in a finalizer.
@@ -171,3 +174,21 @@ def test_real_signals_at_random_moments(work, thread_state, alarm):
         assert thread_state() == before
         run()
     strategy.close()
+
+
+@pytest.mark.timeout(100)
+def test_a_signal_while_threads_start_leaves_none_behind(alarm):
+    def start_threads():
+        with tc.MirroredStrategy(2) as strategy:
+            strategy.for_each_tower(int)
+        run_stages([(None, int)] * 2, int)
+
+    before, rng = set(threading.enumerate()), random.Random(0)
+    for _ in range(min(MOST_POINTS, 5000)):
+        with pytest.raises(KeyboardInterrupt):
+            interrupt(alarm, rng.uniform(1e-4, 2e-3), start_threads)
+        alarm(0)
+    gc.collect()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(20)
+        assert not thread.is_alive()

@@ -57,7 +57,7 @@ def test_products_and_kernels_leave_towers_and_scopes_where_they_are(binding):
         def tower():
             before = thread_ids()
             mask = mask_after_work()
-            assert thread_ids() == before and limits("blas") == {1} and limits("openmp") == {1}
+            assert thread_ids() <= before and limits("blas") == {1} and limits("openmp") == {1}
             return mask
 
         def in_a_scope():

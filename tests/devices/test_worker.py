@@ -28,6 +28,7 @@ def test_a_thread_that_cannot_set_itself_up_fails_the_call_and_the_next_works(mo
 
 def test_a_worker_outlives_a_job_that_is_short_of_memory():
     worker, done = Worker(None, "worker"), threading.Event()
+    worker.start(id)
     worker.submit(short_of_memory)
     worker.submit(done.set)
     worker.close()

@@ -139,3 +139,27 @@ def test_a_scope_still_decorates_a_function():
     strategy = tc.DistributionStrategy()
     inside = strategy.scope()(tc.current_strategy)
     assert inside() is inside() is strategy is not tc.current_strategy()
+
+
+def test_a_tower_left_in_an_initializer_holds_up_no_other_layer():
+    release = threading.Event()
+
+    class Slow(tc.nn.Layer):
+        def forward_without_context(self, x, mode):
+            return self.get_parameter("w", float, (), lambda *_: release.wait(50))
+
+    with tc.MirroredStrategy(2, timeout=0.2) as strategy, pytest.raises(tc.TowerTimeoutError):
+        strategy.for_each_tower(Slow("slow"), np.ones(1))
+    with tc.MirroredStrategy(2, timeout=20) as strategy:
+        strategy.for_each_tower(tc.nn.Linear("other", 1), np.ones((1, 1)))
+    release.set()
+
+
+def test_a_copy_does_not_spawn_the_same_generators_again():
+    def draw():
+        return tc.current_tower_context().rng.spawn(1)[0].random()
+
+    with tc.MirroredStrategy(2) as strategy:
+        strategy.for_each_tower(draw)
+        with copy.copy(strategy) as twin:
+            assert twin.for_each_tower(draw).values == strategy.for_each_tower(draw).values

@@ -6,6 +6,8 @@ import os
 import pickle
 import sys
 import threading
+import time
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -322,3 +324,50 @@ def equal_batches_pass_whatever_their_keys_and_whoever_brings_them():
         shards = strategy.distribute({object(): np.ones(SIZE), object(): np.ones((SIZE, 2))}, 0)
         assert strategy.for_each_tower(len, shards).values == (2,)
         assert strategy.for_each_tower(bool, shards if RANK else None).values == (RANK > 0,)
+
+
+@check_on_several
+def a_failure_on_one_rank_cancels_the_towers_of_all():
+    def step(ctx, fails):
+        if fails and RANK == LAST:
+            raise ZeroDivisionError
+        deadline = time.monotonic() + (30 if fails else 0.12)
+        while not ctx.cancelled and time.monotonic() < deadline:
+            time.sleep(0.01)
+        seen.append(ctx.cancelled)
+
+    with tc.mpi.MPIStrategy(devices=1) as strategy:
+        seen = []
+        with pytest.raises(ZeroDivisionError):
+            in_towers(strategy, lambda ctx: (ctx.barrier(), step(ctx, True)))
+        in_towers(strategy, step, False)
+        assert seen == [True] * (RANK != LAST) + [False]
+
+
+@check_on_several
+def arguments_that_one_rank_refuses_are_refused_on_all():
+    with tc.mpi.MPIStrategy(devices=1) as strategy:
+        values = tc.PerDevice([1] * (1 + (RANK == LAST)))
+        for call in (partial(strategy.for_each_tower, int), strategy.reduce):
+            with pytest.raises(tc.InvalidArgumentError, match="one for each tower"):
+                call(values)
+            assert_works(strategy)
+
+
+@check_on_several
+def new_variables_are_equalized_on_all_ranks_or_on_none():
+    with tc.mpi.MPIStrategy(devices=1) as strategy:
+        variable = tc.Variable(RANK, name="differs")
+        failing = mock.patch("towercore.distribute.ranks._mirroring.copy", side_effect=MemoryError)
+        with failing if RANK == LAST else contextlib.nullcontext(), pytest.raises(MemoryError):
+            assert_works(strategy)
+        assert_works(strategy)
+        assert variable.value == 0
+
+
+@check
+def one_ranks_pickle_gives_each_rank_its_own_devices():
+    with tc.mpi.MPIStrategy() as strategy:
+        pickled = WORLD.bcast(pickle.dumps(strategy))
+        with pickle.loads(pickled) as copy:
+            assert copy.devices == strategy.devices

@@ -1,5 +1,6 @@
 """The pinned thread that runs a tower, or a stage of a pipeline."""
 
+import _thread
 import collections
 import contextlib
 import contextvars
@@ -30,7 +31,7 @@ class Worker:
 
     `num_threads`, unless 0, sizes its kernels' team and other libraries'. `retire` is asked after
     each idle second whether the thread should end. Jobs follow their submitter's floating-point
-    mode. If the thread cannot bind itself, the constructor raises what it did.
+    mode. If the thread cannot bind itself, `start` raises what it did.
     """
 
     def __init__(
@@ -45,22 +46,34 @@ class Worker:
         self._event = Event()
         self._float_mode = threads.float_mode()  # which a new thread inherits
         self._has_started = False
-        started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         serve = functools.partial(self._serve, spin_seconds, retire)
         # An empty context, where free-threaded Python would hand on the creator's for good.
         self.thread = threading.Thread(
             target=contextvars.Context().run,
-            args=(self._live, device, num_threads, serve, started),
+            args=(self._live, device, num_threads, serve),
             name=name,
             daemon=True,
         )
+
+    def start(self, keep: "Callable[[Worker], object]") -> None:
+        """Start the thread and `keep` the worker. If that is cut short, the thread ends."""
+        kept: list[object] = []
+
+        def start_and_keep() -> None:
+            # `Thread.start` is not safe from signal handlers, which only the main thread runs.
+            _thread.start_new_thread(self._start_thread, ())
+            if (error := self._started.get()) is not None:
+                raise error
+            kept.extend(map(keep, [self]))  # No handler runs in this, if `keep` is compiled.
+
+        ensure(start_and_keep, lambda: None if kept else self.close())
+
+    def _start_thread(self) -> None:
         try:
             self.thread.start()
-            if (error := started.get()) is not None:
-                raise error
-        except BaseException:
-            self.close()
-            raise
+        except BaseException as error:
+            self._started.put(error)
 
     def submit(self, job: Callable[[], object] | None) -> None:
         if self._float_mode != threads.float_mode():
@@ -73,13 +86,7 @@ class Worker:
         """End the thread after the jobs that it has."""
         self.submit(None)
 
-    def _live(
-        self,
-        device: Device | None,
-        num_threads: int,
-        serve: Callable[[], None],
-        started: "queue.SimpleQueue[BaseException | None]",
-    ) -> None:
+    def _live(self, device: Device | None, num_threads: int, serve: Callable[[], None]) -> None:
         try:
             with contextlib.nullcontext() if device is None else _scope.device(device):
                 if num_threads:
@@ -87,7 +94,7 @@ class Worker:
                 own = 0 if device is None else device._threads or len(device.cpus)
                 _libraries.confine_thread(num_threads or own or 1)
                 self._has_started = True
-                started.put(None)
+                self._started.put(None)
                 while True:
                     try:
                         return serve()
@@ -96,7 +103,7 @@ class Worker:
         except BaseException as error:
             if self._has_started:
                 raise
-            started.put(error)
+            self._started.put(error)
 
     def _serve(self, spin_seconds: float, retire: "Callable[[Worker], bool] | None") -> None:
         jobs, event = self._jobs, self._event
@@ -125,19 +132,35 @@ def _retire(spare: list[Worker], worker: Worker) -> bool:
     return True
 
 
-def _take_worker(device: Device | None) -> tuple[Worker, list[Worker]]:
-    if device is not None and device.cpus:
+class _Lease:
+    """The use of a spare worker. Wherever a signal lands, the worker is here or with the spares."""
+
+    def __init__(self, device: Device | None) -> None:
+        self._device, self._num_threads = device, 0
         key: object = device
-        num_threads = 0
-    else:  # a stage with no cores of its own runs where its caller may, on one thread
-        mask = frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-        key, num_threads = (device, mask), 1
-    spare = _spare.setdefault(key, [])
-    try:
-        return spare.pop(), spare
-    except IndexError:
-        retire = functools.partial(_retire, spare)
-        return Worker(device, "towercore-stage", num_threads, retire=retire), spare
+        if device is None or not device.cpus:  # It runs where its caller may, on one thread.
+            mask = frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+            key, self._num_threads = (device, mask), 1
+        self._spare = _spare.setdefault(key, [])
+        self._held: list[Worker] = []
+
+    def take(self) -> Worker:
+        try:
+            self._held.extend(map(list.pop, [self._spare]))
+        except IndexError:
+            retire = functools.partial(_retire, self._spare)
+            worker = Worker(self._device, "towercore-stage", self._num_threads, retire=retire)
+            worker.start(self._held.append)
+        return self._held[0]
+
+    def give_back(self) -> None:
+        """On the worker's own thread."""
+        if self._held:
+            self._spare.append(self._held.pop())
+
+    def end(self) -> None:
+        for worker in self._held.copy():
+            worker.submit(self.give_back)
 
 
 def run_stages(
@@ -150,20 +173,20 @@ def run_stages(
     results: list[Any] = [None] * len(stages)
     errors: list[BaseException] = []
     running: set[int] = set()
-    done = Event()
+    leases, done = [_Lease(device) for device, _ in stages], Event()
 
     def call(index: int) -> None:
         threads.place_new_arrays()
         _libraries.prepare_thread()
         results[index] = stages[index][1]()
 
-    def run(index: int, context: contextvars.Context, worker: Worker, spare: list[Worker]) -> None:
+    def run(index: int, context: contextvars.Context) -> None:
         try:
             context.run(call, index)
         except BaseException as error:
             errors.append(error)
             cancel()
-        spare.append(worker)
+        leases[index].give_back()
         running.discard(index)
         done.post()
 
@@ -175,13 +198,15 @@ def run_stages(
             max_polls -= not done.wait(seen, 0, POLL_SECONDS)
 
     def start_and_wait() -> None:
-        for index, (device, _) in enumerate(stages):
-            worker, spare = _take_worker(device)
+        for index, lease in enumerate(leases):
+            worker = lease.take()
             running.add(index)
-            worker.submit(functools.partial(run, index, contextvars.copy_context(), worker, spare))
+            worker.submit(functools.partial(run, index, contextvars.copy_context()))
         wait(float("inf"))
 
     def stop_the_rest() -> None:
+        for lease in leases:
+            lease.end()
         if running:
             cancel()
             wait(0.5 / POLL_SECONDS)

@@ -120,8 +120,9 @@ class Group(IrregularCollectives):
     def new_courier(self) -> Courier | None:
         return None
 
-    def let_messages_move(self) -> None:
-        """For the caller, while a tower waits for other processes."""
+    def has_failed_elsewhere(self) -> bool:
+        """Whether another process waits to report a failure. Asking also lets messages move."""
+        return False
 
     def all_objects(self, call: str, values: list[Any]) -> list[Any]:
         """Like `all_values`, for values that are no trees and keep their own types."""

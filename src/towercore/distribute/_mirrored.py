@@ -46,7 +46,8 @@ class _Crew:
             if self.workers[local] is None:
                 share = 0 if device.cpus else max(1, unscoped_threads() // len(self._devices))
                 name = f"towercore-tower-{self._tower_ids[local]}"
-                self.workers[local] = Worker(device, name, share, self.spin_seconds)
+                keep = functools.partial(self.workers.__setitem__, local)
+                Worker(device, name, share, self.spin_seconds).start(keep)
         return self.workers  # type: ignore[return-value]
 
     def dismiss(self, local_ids: Sequence[int]) -> list[Worker]:

@@ -11,6 +11,12 @@ import numpy as np
 from towercore.errors import InvalidArgumentError
 
 
+def _state_of(bits: Any) -> dict[str, Any]:
+    """NumPy's own leaves out how many generators `spawn` has made."""
+    spawned = bits.seed_seq.n_children_spawned
+    return {**bits.state, "spawned": spawned} if spawned else dict(bits.state)
+
+
 class Streams:
     """The random state of one step. A new step starts afresh, with a new object."""
 
@@ -20,9 +26,10 @@ class Streams:
         self._counters: dict[tuple[int, str], itertools.count[int]] = {}
         self._generators: dict[int, np.random.Generator] = {}
 
-    def _derive(self, *key: object) -> np.random.Generator:
+    def _derive(self, *key: object, spawned: int = 0) -> np.random.Generator:
         text = repr((self.seed, self.step, *key)).encode()
-        return np.random.Generator(np.random.PCG64(int.from_bytes(text, "little")))
+        seeds = np.random.SeedSequence(int.from_bytes(text, "little"), n_children_spawned=spawned)
+        return np.random.Generator(np.random.PCG64(seeds))
 
     def of_tower(self, tower: int) -> np.random.Generator:
         """The tower's own generator, which carries on from call to call."""
@@ -50,7 +57,7 @@ class Streams:
             "seed": self.seed,
             "counts": [[*key, count] for key, count in sorted(self._counts.items())],
             "generators": [
-                [tower, generator.bit_generator.state]
+                [tower, _state_of(generator.bit_generator)]
                 for tower, generator in sorted(self._generators.items())
             ],
         }
@@ -62,7 +69,9 @@ class Streams:
             for tower, stream, count in state["counts"]:
                 streams._counts[int(tower), str(stream)] = int(count)
             for tower, generator_state in state["generators"]:
-                streams.of_tower(int(tower)).bit_generator.state = generator_state
-        except (LookupError, OverflowError, TypeError, ValueError) as error:
+                generator = streams._derive(int(tower), spawned=generator_state.get("spawned", 0))
+                generator.bit_generator.state = generator_state
+                streams._generators[int(tower)] = generator
+        except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             raise InvalidArgumentError(f"the random state is damaged: {error!r}") from None
         return streams

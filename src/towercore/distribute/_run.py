@@ -25,7 +25,7 @@ from towercore.errors import TowerMismatchError, TowerTimeoutError
 _GRACE_AFTER_FAILURE_SECONDS = 5.0
 _GRACE_AFTER_INTERRUPT_SECONDS = 0.3
 
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_USERS = os.path.dirname(os.path.dirname(__file__)) + os.sep, threading.__file__
 
 _T = TypeVar("_T")
 
@@ -55,8 +55,8 @@ def _current_frames() -> dict[int, FrameType]:
     """Python 3.11 deadlocks if a collection inside this call frees a `threading.local`."""
     with _inspection:
         was_enabled = gc.isenabled()
-        gc.disable()
         try:
+            gc.disable()
             return sys._current_frames()
         finally:
             if was_enabled:
@@ -195,8 +195,8 @@ class Run:
         link, splits, pause = self.group.link, self._splits, POLL_SECONDS
         if link is not None and link.broken:
             return pause
-        if link is not None and link.delegate:
-            self.group.let_messages_move()
+        if self.group.has_failed_elsewhere():
+            self.status.has_failed = True
         if splits is None:
             return pause
         is_over = self.error is not None or not self.running
@@ -224,7 +224,7 @@ class Run:
         lines = []
         for local, tower in enumerate(self._towers):
             frame = frames.get(self.thread_ids[local] or 0) if local in self.running else None
-            while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+            while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
                 frame = frame.f_back
             site = f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
             seat = tower.position()[0] if tower.is_waiting else None

@@ -133,11 +133,12 @@ class DistributionStrategy:
         a tower raises, the others are released from their collectives and the error is raised here.
         """
         refuse_in_tower("for_each_tower")
-        _checks.function(fn, "fn")
         count = len(self._group.devices)
         outlines: list[Outline] = []
-        columns = [unwrap(arg, count, outlines) for arg in args]
-        named = {key: unwrap(value, count, outlines) for key, value in kwargs.items()}
+        with self._group.preparing("for_each_tower"):
+            _checks.function(fn, "fn")
+            columns = [unwrap(arg, count, outlines) for arg in args]
+            named = {key: unwrap(value, count, outlines) for key, value in kwargs.items()}
 
         def tower(local: int) -> _T:
             place_new_arrays()
@@ -176,9 +177,11 @@ class DistributionStrategy:
     def _own_values(self, value: Any, name: str) -> tuple[list[Any], list[Outline]]:
         refuse_in_tower(name)
         outlines: list[Outline] = []
-        values = unwrap(value, len(self.devices), outlines)
-        if values[0] is value and self.num_towers > 1:
-            raise InvalidArgumentError(f"{name} expects a PerDevice, got a {type(value).__name__}")
+        with self._group.preparing(name):
+            values = unwrap(value, len(self.devices), outlines)
+            if values[0] is value and self.num_towers > 1:
+                kind = type(value).__name__
+                raise InvalidArgumentError(f"{name} expects a PerDevice, got a {kind}")
         return values, outlines
 
     def distribute(

@@ -329,7 +329,9 @@ class Layer:
         if not isinstance(reuse, Reuse):
             raise InvalidArgumentError(f"{path}: reuse must be a tc.nn.Reuse, got {reuse!r}")
         context = current_tower_context()
-        with creation.lock:
+        gate = creation.gate()
+        with gate.lock:
+            gate.holder = None if context is None else context._status
             found = self._parameters.get(name)
             if found is None:
                 if reuse is Reuse.REUSE_ONLY:

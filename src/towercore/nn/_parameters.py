@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from towercore import _checks
 from towercore._kernels.arrays.convert import as_array
 from towercore.distribute._context import current_strategy
+from towercore.distribute._run import Status
 from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
 
@@ -55,17 +56,33 @@ class Parameter:
         return result[0], result[1]
 
 
+class _Gate:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.holder: Status | None = None  # of the last tower that took the lock
+
+
 class _Creation:
     """The lock under which parameters are made, and a token that changes whenever one is."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
         self.token = object()
+        self.renew()
+
+    def renew(self) -> None:
+        self._gate, self._renewal = _Gate(), threading.RLock()
+
+    def gate(self) -> _Gate:
+        """A tower that was left behind in an initializer may keep its lock, so that is replaced."""
+        with self._renewal:
+            if self._gate.holder is not None and self._gate.holder.is_abandoned:
+                self._gate = _Gate()
+            return self._gate
 
 
 creation = _Creation()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(creation, "lock", threading.RLock()))
+    os.register_at_fork(after_in_child=creation.renew)
 
 
 def glorot(shape: tuple[int, ...], dtype: np.dtype[Any], rng: "np.random.Generator") -> Any:

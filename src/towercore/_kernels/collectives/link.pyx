@@ -273,9 +273,9 @@ cdef class Link:
             status = tc_link_agree(&self.c, &record)
         return self.conclude(status)
 
-    def announce(self, int state, str call not None):
+    def announce(self, int state, str call not None, double amount):
         """Bring another state than `READY` to an agreement. The caller reads the records."""
-        cdef tc_record record = self.begin(call, 0, 0)
+        cdef tc_record record = self.begin(call, 0, amount)
         cdef tc_status status
         record.state = state
         self.forget_layouts()

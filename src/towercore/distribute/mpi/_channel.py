@@ -23,7 +23,7 @@ from towercore.distribute.ranks._group import RankGroup
 from towercore.distribute.ranks._loads import VOTE_TAG, Loads, Messenger
 from towercore.errors import ContextError, InvalidArgumentError, TowerTimeoutError
 
-_BOX_TAG, _UNUSED_TAG = range(2)  # Each depth of runs has a tag after VOTE_TAG, for its courier.
+_BOX_TAG, _NOTICE_TAG = range(2)  # Each depth of runs has a tag after VOTE_TAG, for its courier.
 
 
 class _Reporting:
@@ -57,6 +57,7 @@ class Channel(Messenger):
         self._parent = parent
         self._depth = 0  # of runs, since a merge function may start another strategy's
         self._farewell: list[Any] | None = None
+        self._notices: list[Any] = []  # requests for them that have not been seen to end
 
     def _check_thread(self) -> None:
         refuse_in_tower("an MPI collective")
@@ -139,9 +140,20 @@ class Channel(Messenger):
     def completes(self, requests: list[Any], seconds: float) -> bool:
         return completes(requests, seconds)
 
-    def let_messages_move(self) -> None:
-        """A rank that waits in shared memory may be holding up a message of the user's."""
-        self.comm.Iprobe(library().ANY_SOURCE, _UNUSED_TAG)
+    def _send_notices(self) -> None:
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        self._notices += [self.send(b"", peer, _NOTICE_TAG) for peer in peers]
+
+    def _drop_stale_notices(self) -> None:
+        while self.stale_notices:
+            self._notices.append(self.receive(bytearray(), self.stale_notices.pop(), _NOTICE_TAG))
+
+    def has_notice(self) -> bool:
+        """Asking lets MPI make progress, which a message of the user's may be waiting for."""
+        self._drop_stale_notices()
+        if self._notices and library().Request.Testall(self._notices):
+            self._notices.clear()
+        return bool(self.comm.Iprobe(library().ANY_SOURCE, _NOTICE_TAG))
 
     def _record(self, call: str, start: float, waited: float) -> None:
         name = f"mpi.{call.partition('(')[0]}"
@@ -162,7 +174,7 @@ class Channel(Messenger):
     def _idle(self, waited: float) -> None:
         """Called now and then during a wait in shared memory, perhaps by a tower."""
         if threading.get_ident() == self.owner:
-            self.let_messages_move()
+            self.has_notice()
         self._keep_watch(waited)
 
     def _keep_watch(self, waited: float) -> None:
@@ -178,7 +190,8 @@ class Channel(Messenger):
 
     def leave(self) -> list[Any]:
         """Match the next agreement of any rank that still counts on this one, without waiting."""
-        self._farewell = []
+        self._drop_stale_notices()
+        self._farewell = self._notices
         if self.comm is not None:
             self.post_exit()
         self.broken = "the program has ended"
@@ -190,6 +203,7 @@ class Channel(Messenger):
         if self.window is not None:
             self.window.retire()
         if self.comm is not None:
+            self.has_notice()  # which takes the stale ones
             self.comm.Free()
 
 

@@ -94,6 +94,8 @@ class MPIStrategy(ThreadedStrategy):
                 own = rank_devices(devices, neighbours.index(channel.rank), len(neighbours))
             counts, seeds = zip(*channel.gather(call, (len(own), seed)), strict=True)
             self._next_variable = mirror_variables(channel, channel.loads, call, 0)
+        # A count suits any rank that unpickles it, and a list of devices only this one.
+        self._wanted = devices if devices is None or isinstance(devices, int | str) else list(own)
         group = Group(own, packer)
         if channel.size > 1:
             group = RankGroup(channel, list(counts), own, packer, timeout)
@@ -181,7 +183,7 @@ class MPIStrategy(ThreadedStrategy):
     def _configuration(self) -> dict[str, Any]:
         return {
             "comm": self._comm,
-            "devices": list(self.devices),
+            "devices": self._wanted,
             "packer": self._group.packer,
             "seed": self.seed,
             "timeout": self._timeout,

@@ -63,8 +63,8 @@ class RankGroup(Group):
         courier: Courier = self.transport.new_courier()
         return courier
 
-    def let_messages_move(self) -> None:
-        self.transport.let_messages_move()
+    def has_failed_elsewhere(self) -> bool:
+        return bool(self.transport.has_notice())
 
     def all_values(self, call: str, values: list[Any]) -> list[Any]:
         with self.turn():
@@ -98,7 +98,7 @@ class RankGroup(Group):
             if self.transport.delegate:
                 cause = type(error).__name__
                 self.transport.broken = f"{self.transport.call} was cut short by {cause}"
-            self.transport.fail(error)
+            self.transport.fail(error, with_notice=True)
 
     def preparing_commit(self) -> AbstractContextManager[None]:
         return self.preparing(_COMMIT)

@@ -8,7 +8,6 @@ import numpy as np
 
 from towercore._kernels.arrays.layout import digest_of
 from towercore._kernels.ops.copy import copy
-from towercore._kernels.runtime.sync import set_attributes
 from towercore.distribute import _variables
 from towercore.distribute._variables import Variable
 from towercore.distribute.ranks._loads import Loads
@@ -60,7 +59,9 @@ def mirror_variables(transport: Transport, loads: Loads, call: str, since: int) 
         if any(sums[kind][index] != first[index] for sums in by_rank)
     ]
     arrays = transport.gather(call, [v._state.array for v in unequal if transport.rank == 0])[0]
-    set_attributes([v._assignment(copy(array)) for v, array in zip(unequal, arrays, strict=True)])
+    with transport.preparing(call):
+        assignments = [v._assignment(copy(a)) for v, a in zip(unequal, arrays, strict=True)]
+    transport.commit(call, assignments)
     for kind in kinds:
         counts = [len(sums.get(kind, ())) for sums in by_rank]
         if len(set(counts)) > 1 and sum(map(bool, counts)) > 1:

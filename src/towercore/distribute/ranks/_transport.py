@@ -26,6 +26,7 @@ class Transport(Link):
     def __init__(self, rank: int, numbers: list[int]) -> None:
         super().__init__(rank, len(numbers))
         self.numbers = numbers
+        self.stale_notices: list[int] = []  # the senders of those whose failures have been reported
 
     def gather(self, call: str, value: Any, is_tree: bool = True) -> list[Any]:
         """Every rank's value. This rank's is the same object."""
@@ -82,14 +83,19 @@ class Transport(Link):
             self.agree(call)
             set_attributes(assignments)
 
-    def fail(self, error: BaseException, call: str = _REPORT) -> None:
-        """Have the other ranks raise `error` from their next agreement, unless they have left."""
+    def fail(self, error: BaseException, call: str = _REPORT, with_notice: bool = False) -> None:
+        """Have the other ranks raise `error` from their next agreement, unless they have left.
+
+        A notice is a message that tells them at once, so that their towers can stop work.
+        """
         if self.broken or self.ending is not None:
             return
         is_hurried = isinstance(error, KeyboardInterrupt | TowerTimeoutError)
         timeout = HURRIED_SECONDS if is_hurried else None
         with contextlib.suppress(TowerTimeoutError), self.turn(timeout), self.transfer():
-            self.announce(FAILED, call)
+            if with_notice:
+                self._send_notices()
+            self.announce(FAILED, call, with_notice)
             if self._exited_rank() is None:
                 self._exchange_reports(Failure.of(error), lambda reports: error)
 
@@ -123,6 +129,11 @@ class Transport(Link):
         self, report: object, conclusion: Callable[[list[Any]], BaseException]
     ) -> BaseException:
         are_apart = len({record.call for record in self.records}) > 1
+        self.stale_notices += [
+            rank
+            for rank, record in enumerate(self.records)
+            if rank != self.rank and record.state == FAILED and record.amount
+        ]
         parcels = self._circulate(_REPORT, encode(report, False))
         error = conclusion(
             [parcels[rank].open() if rank in parcels else report for rank in range(self.size)]
@@ -138,6 +149,9 @@ class Transport(Link):
                 self._note_exit(rank)
                 return rank
         return None
+
+    def _send_notices(self) -> None:
+        raise NotImplementedError
 
     def _note_exit(self, rank: int) -> None:
         self.broken = f"rank {rank} exited"
