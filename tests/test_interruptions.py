@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 import threadpoolctl
-from support.faults import MOST_POINTS, Fault, count_points
+from support.faults import MOST_POINTS, Fault, count_points, exchanges, in_last_tower
 from support.machines import memory_policy
 
 import towercore as tc
@@ -75,16 +75,7 @@ def collective(strategy):
 
 
 def in_groups(strategy):
-    def step():
-        context = tc.current_tower_context()
-        group = context.split(0)
-        moved = group.shift(context.all_to_all(group.scan(np.ones(2)), 0, 0))
-        return sum(group.all_gather_object(moved.sum()))
-
-    def run():
-        assert strategy.for_each_tower(step).values == (6, 6)
-
-    return run
+    return lambda: strategy.for_each_tower(exchanges)
 
 
 def update(strategy):
@@ -142,6 +133,20 @@ def test_an_exception_at_any_line(work, kind, thread_state):
         run()
     strategy.close()
     assert num_raised > min(len(points), MOST_POINTS) // 2
+
+
+@pytest.mark.parametrize("sequential", [False, True])
+@pytest.mark.timeout(100 if MOST_POINTS < 100 else 3000)
+def test_an_exception_at_any_line_of_a_towers_collectives(sequential):
+    with tc.MirroredStrategy(3, sequential=sequential) as strategy:
+        points = range(1, in_last_tower(strategy, count_points, exchanges) + 1)
+        errors = []
+        for point in random.Random(0).sample(points, min(len(points), MOST_POINTS)):
+            fault = Fault(MemoryError, point)
+            errors.append(in_last_tower(strategy, fault.run, exchanges))
+            assert errors[-1] is None or type(errors[-1]) is MemoryError, fault.place
+            strategy.for_each_tower(exchanges)
+    assert any(errors)
 
 
 @pytest.fixture

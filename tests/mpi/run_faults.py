@@ -1,4 +1,5 @@
-"""Raises an exception on rank 1 at one line of an update, a save or a load after another.
+"""Raises an exception on rank 1 at one line after another, of an update, a save, a load, or
+some collectives, in their caller or in a tower.
 
 Afterwards both ranks go on to the same weights, or else rank 1 has stopped for good, which in a
 real job ends the others. Each attempt has a communicator of its own, so this job can go on.
@@ -11,10 +12,12 @@ import sys
 
 import numpy as np
 from job import RANK, WORLD
-from support.faults import Fault, count_points
+from support.faults import Fault, count_points, exchanges, in_last_tower
 
 import towercore as tc
 from towercore.distribute.mpi import _window
+from towercore.distribute.mpi._channel import Channel
+from towercore.distribute.mpi._courier import Courier
 
 KIND, MOST_POINTS = getattr(builtins, sys.argv[1]), int(sys.argv[2])
 GOAL = 3
@@ -25,7 +28,8 @@ PATH = "step1.safetensors"
 class Training:
     def __init__(self):
         self.comm = WORLD.Dup()
-        self.strategy = tc.mpi.MPIStrategy(self.comm, devices=1)
+        devices = 2 if ACTION in ("caller", "tower") and not RANK else 1
+        self.strategy = tc.mpi.MPIStrategy(self.comm, devices=devices)
         with self.strategy.scope():
             self.model = tc.nn.Linear("fit", 1).build(np.ones((1, 1)))
         self.optimizer = tc.nn.SGD(self.model, 1.0)
@@ -42,6 +46,10 @@ class Training:
         """Calls `run` with the action. A load goes back from step 2 to step 1."""
         if ACTION == "update":
             return run(self.update)
+        if ACTION == "caller":
+            return run(lambda: self.strategy.for_each_tower(exchanges))
+        if ACTION == "tower":
+            return in_last_tower(self.strategy, run, exchanges)
         self.update()
         function = tc.checkpoint.load if ACTION == "load" else tc.checkpoint.save
         with self.strategy.scope():
@@ -61,16 +69,17 @@ class Training:
         return self.strategy.step == GOAL
 
 
-def watch_for_the_end(channel_class):
+def watch_for_the_end(owner, name, channel_of):
     """Stands in for the abort of the job: rank 0's wait fails when rank 1 says that it stopped."""
-    keep_watch = channel_class._keep_watch
+    method = getattr(owner, name)
 
-    def unless_ended(channel, waited):
-        if channel.timeout is None and WORLD.Iprobe(1 - RANK, tag=1):
+    def unless_ended(self, argument):
+        if channel_of(self).timeout is None and WORLD.Iprobe(1 - RANK, tag=1):
+            channel_of(self).broken = "the job has ended"
             raise tc.TowerTimeoutError("the job has ended")
-        keep_watch(channel, waited)
+        return method(self, argument)
 
-    channel_class._keep_watch = unless_ended
+    setattr(owner, name, unless_ended)
 
 
 def attempt(point):
@@ -97,7 +106,8 @@ def attempt(point):
 
 
 _window.MAX_WINDOWS = 10_000  # since a communicator that has stopped keeps its own
-watch_for_the_end(type(Training().strategy._channel))
+watch_for_the_end(Channel, "_keep_watch", lambda channel: channel)
+watch_for_the_end(Courier, "serve", lambda courier: courier.channel)
 Training().save()
 points = range(1, WORLD.bcast(Training().act(count_points), root=1) + 1)
 chosen = random.Random(0).sample(points, min(len(points), MOST_POINTS))

@@ -26,7 +26,7 @@ def test_every_check_passes_on_every_rank(num_ranks, parts, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["KeyboardInterrupt", "MemoryError"])
-@pytest.mark.parametrize("action", ["update", "save", "load"])
+@pytest.mark.parametrize("action", ["update", "save", "load", "caller", "tower"])
 @pytest.mark.slow
 @pytest.mark.timeout(1000)
 def test_an_exception_at_any_line_on_one_rank(kind, action, tmp_path):

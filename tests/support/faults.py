@@ -4,6 +4,8 @@ import linecache
 import os
 import sys
 
+import numpy as np
+
 import towercore as tc
 
 PACKAGE = os.path.dirname(tc.__file__) + os.sep
@@ -49,6 +51,37 @@ class Fault:
         finally:
             sys.settrace(None)
         return None
+
+
+def in_last_tower(strategy, run, step):
+    """Call `step` on all towers, and on the last through `run`. Returns what that did."""
+    returned = []
+
+    def tower():
+        if tc.current_tower_context().local_id < len(strategy.devices) - 1:
+            return step()
+        returned.append(run(step))
+        if isinstance(returned[0], BaseException):
+            raise returned[0]
+        return None
+
+    try:
+        strategy.for_each_tower(tower)
+    except BaseException as error:
+        return error
+    return returned[0]
+
+
+def exchanges():
+    """On the context and in a group, on arrays and on a leaf that goes through Python."""
+    ctx = tc.current_tower_context()
+    last = ctx.num_towers - 1
+    group = ctx.split(int(ctx.tower_id in (0, last)))
+    for towers, size in [(ctx, ctx.num_towers), (group, group.size)]:
+        ones = towers.all_to_all(np.ones((size, 1 + ctx.tower_id)), 0, 1)
+        assert towers.shift(ones).all()
+        assert max(towers.all_gather_object(towers.scan(1))) == size
+        assert towers.shift(tc.IndexedSlices([0], np.ones(1), (1,))).to_dense() == 1
 
 
 def count_points(function):
