@@ -109,7 +109,7 @@ class ThreadedStrategy(DistributionStrategy):
                     run.wait(self._timeout)
                 except BaseException as error:
                     run.call_off(error)
-                run.conclude(self._timeout)
+                run.conclude()
 
             def clean_up() -> None:
                 crew.busy = False

@@ -271,7 +271,7 @@ class Run:
         with self.status.lock:
             self.status.is_abandoned = True
 
-    def conclude(self, timeout: float | None = None) -> None:
+    def conclude(self) -> None:
         """Raise the run's failure, if it has one, in this process and in the others."""
         error = self.error
         is_hurried = isinstance(error, KeyboardInterrupt | TowerTimeoutError)
@@ -291,7 +291,7 @@ class Run:
             if error is not None:
                 self.error = Released()
             del error
-            self._close(_GRACE_AFTER_INTERRUPT_SECONDS if is_hurried else timeout)
+            self._close()
 
     def _busy_towers(self) -> set[int]:
         """Those that still run, except any that waits for other ranks to leave its group."""
@@ -308,12 +308,7 @@ class Run:
             self._pause(seen, self._spin_seconds)
         return sorted(remaining())
 
-    def _close(self, timeout: float | None) -> None:
-        splits = self._splits
-        if splits is not None and splits.courier is not None:
-            with contextlib.suppress(*[TowerTimeoutError] * (self.error is not None)):
-                splits.courier.close(timeout)
-            self._linger(_GRACE_AFTER_INTERRUPT_SECONDS, self.running.copy)
+    def _close(self) -> None:
         self._splits = None
         for meeting in self._meetings[1:]:
             if meeting.group.link is not None and not meeting.group.link.delegate:

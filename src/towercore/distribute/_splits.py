@@ -34,8 +34,8 @@ class Splits:
         here = [tower - self._whole.first for tower in parent.tower_ids]
         with parent.preparing(call):
             offers = list(map(self._offer, here, colors))
-        offers = parent.all_values(call, offers)
-        with parent.transfer():
+        with parent.transfer():  # All ranks make the group and its courier, or none does.
+            offers = parent.all_values(call, offers)
             self.courier = self.courier or self._whole.new_courier()
             serial = 1 + max(offer[1] for offer in offers)
             meetings = {color: self._meeting_of(parent, offers, color) for color in set(colors)}

@@ -37,6 +37,7 @@ class _Reporting:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is not None and not self._channel.is_shared(error):
+            self._channel.retire_courier()
             self._channel.fail(error)
 
 
@@ -55,6 +56,7 @@ class Channel(Messenger):
         self.neighbours = [self.rank]  # the ranks that have its host and its affinity mask
         self.handle: Any = parent  # what the user last passed as `comm`, to find it again quickly
         self._parent = parent
+        self._courier: Courier | None = None  # of the innermost run
         self._depth = 0  # of runs, since a merge function may start another strategy's
         self._farewell: list[Any] | None = None
         self._notices: list[Any] = []  # requests for them that have not been seen to end
@@ -101,8 +103,20 @@ class Channel(Messenger):
                 changes.assign(self, "ending", None)
             changes.assign(self, "_depth", self._depth + 1)
             changes.assign(self, "attendant", self.attendant)
+            changes.assign(self, "_courier", None)
+            changes.defer(self._dismiss_courier)
 
         return Changes(begin)
+
+    def retire_courier(self) -> None:
+        """Ranks that have finished the run wait for this before they come to any agreement."""
+        if self._courier is not None:
+            self._courier.retire()
+
+    def _dismiss_courier(self) -> None:
+        """This waits for the other ranks, so it comes after the report of any failure."""
+        if self._courier is not None:
+            self._courier.close(self.timeout)
 
     def _note_parting(self, error: BaseException) -> None:
         if self._depth:
@@ -121,7 +135,8 @@ class Channel(Messenger):
         return _Reporting(self)
 
     def new_courier(self) -> Courier:
-        return Courier(self, VOTE_TAG + self._depth)
+        self._courier = Courier(self, VOTE_TAG + self._depth)
+        return self._courier
 
     def send(self, data: Any, peer: int, tag: int) -> Any:
         return self.comm.Isend([data, library().BYTE], peer, tag)
@@ -183,10 +198,13 @@ class Channel(Messenger):
                 f"the timeout of {self.timeout:g} s expired while rank {self.rank} waited "
                 f"for the other ranks in {self.call}"
             )
-        if self.attendant is not None and threading.get_ident() == self.owner:
-            self.attendant.attend()
+        if threading.get_ident() != self.owner:
+            if self.attendant is not None:
+                self.attendant.wake()
+        elif self._courier is not None and self._courier.has_retired:
+            self._courier.serve(True)
         elif self.attendant is not None:
-            self.attendant.wake()
+            self.attendant.attend()
 
     def leave(self) -> list[Any]:
         """Match the next agreement of any rank that still counts on this one, without waiting."""

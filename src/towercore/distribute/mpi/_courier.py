@@ -87,6 +87,7 @@ class Courier:
         self._letters: list[Any] = []
         self._num_open = channel.size - 1  # the ranks that may still send positions
         self._last_news = monotonic()
+        self.has_retired = False
 
     def branch(self, tags: dict[int, int]) -> Branch:
         branch = Branch(self, tags)
@@ -134,13 +135,19 @@ class Courier:
                 errand.is_done, self._last_news = True, monotonic()
                 errand.branch.event.post()
 
+    def retire(self) -> None:
+        """Tell the other ranks that no more positions will come. This does not wait."""
+        with self.channel.transfer():
+            if not self.has_retired and not self.channel.broken:
+                self.has_retired = True
+                self.tell(None)
+
     def close(self, timeout: float | None) -> None:
         """Wait until no message is left, so that the next run can use the same tags."""
         channel, event, start = self.channel, Event(), monotonic()
         try:
             with channel.transfer():
-                if not channel.broken:
-                    self.tell(None)
+                self.retire()
                 while not channel.broken and not self._is_finished():
                     waited = monotonic() - start
                     if timeout is not None and waited > timeout:
