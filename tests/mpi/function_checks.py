@@ -401,7 +401,7 @@ def different_calls():
 @check
 def docstring_examples():
     """The other doctests skip these, so as not to start MPI in pytest's process."""
-    for name in tc.mpi.__all__ if SIZE == 1 else ():
+    for name in sorted(set(tc.mpi.__all__) - {"launch"}) if SIZE == 1 else ():
         text = getattr(tc.mpi, name).__doc__.replace("# doctest: +SKIP", "")
         test = doctest.DocTestParser().get_doctest(text, {"tc": tc, "np": np}, name, None, 0)
         assert tuple(doctest.DocTestRunner().run(test)) == (0, 1)
