@@ -232,6 +232,31 @@ def sparse_leaves_strings_and_trees_of_axes(towers, index, size):
     assert_same(got["b"], joined([piece(tree["b"], size, 1, index) for tree in trees], 0))
 
 
+class Key:
+    """Equal keys whose reprs, by which they are sorted, are in another order on each tower."""
+
+    def __init__(self, number, tower):
+        self.number, self.place = number, (number + tower) % 3
+
+    def __eq__(self, other):
+        return self.number == other.number
+
+    def __hash__(self):
+        return self.number
+
+    def __repr__(self):
+        return f"Key at {self.place}"
+
+
+@check_in_groups
+def values_stay_with_keys_that_have_no_order(towers, index, size):
+    tree = {Key(number, index): np.full(size, number) for number in range(3)}
+    for got in towers.all_gather(tree, 0), towers.all_to_all(tree, 0, 0), towers.shift(tree):
+        assert {key.number: set(value) for key, value in got.items()} == {0: {0}, 1: {1}, 2: {2}}
+    sums = {key.number: value[0] for key, value in towers.scan(tree).items()}
+    assert sums == {number: number * (index + 1) for number in range(3)}
+
+
 @check_in_groups
 def a_refusal_reaches_all_with_nothing_written(towers, index, size):
     is_odd_one = index == size - 1

@@ -112,7 +112,10 @@ class IrregularCollectives(Roster):
         if self.link is None:
             return whole
         structure = flatten(own, False, _shards.is_shard_leaf)[1]
-        return structure.rebuild(flatten(whole, False, _shards.is_shard_leaf)[0])
+        leaves, theirs = flatten(whole, False, _shards.is_shard_leaf)
+        # Keys that have no order of their own may sort differently in each process.
+        order = structure.spread(theirs.rebuild(list(range(len(leaves)))), "the result")
+        return structure.rebuild([leaves[index] for index in order])
 
 
 def _pieces(tree: Any, axis: Any, count: int) -> list[Any]:

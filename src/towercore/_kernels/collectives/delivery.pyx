@@ -93,8 +93,8 @@ cdef class Delivery:
         PyMem_Free(self.routes)
 
     cdef bint read_sources(self, bint compares_meanings) except -1:
-        """Whether this process's trees are regular: of dense leaves and None, in containers that
-        other ranks can be told of, and with no labels or units that have to be compared."""
+        """Whether this process's trees are regular: of dense leaves and None, under keys that can be
+        compared as text, and with no labels or units that have to be compared."""
         cdef Leaves leaves
         cdef Py_ssize_t leaf
         self.sources = []
@@ -108,7 +108,7 @@ cdef class Delivery:
                     return False
             if compares_meanings and leaves.converted is not None and leaves.meanings():
                 return False
-            if self.group.link is not None and not leaves.layout.structure.is_literal:
+            if not leaves.layout.structure.is_literal:
                 return False
             self.sources.append(leaves)
         return True
