@@ -58,6 +58,10 @@ class Refusal(Exception):
 
 def work(point):
     assert sys.stdin.read() == ""
+    with tc.mpi.MPIStrategy(devices=1) as strategy:
+        gather = lambda: tc.current_tower_context().all_gather_object([point, Refusal()])
+        (both,) = strategy.for_each_tower(gather).values
+    assert [list(map(type, each)) for each in both] == [[Point, Refusal]] * 2
     return Point(point.scaled() + neighbour.offset()), os.getcwd(), sys.argv[1:]
 
 def refuse():
@@ -407,6 +411,8 @@ def test_the_launcher_of_another_mpi_is_passed_over(tmp_path):
     folders = [str(tmp_path / "a"), str(tmp_path / "b")]
     assert find_mpiexec("MPICH", folders)[0] == hydra
     assert find_mpiexec("Open MPI", folders[::-1])[0] == open_mpi
+    (tmp_path / "bin").symlink_to("a")
+    assert find_mpiexec("Open MPI", [str(tmp_path / "bin")])[0] == open_mpi
     with pytest.raises(Exception, match=r"needs the mpiexec of MPICH.*pip install mpich.*another"):
         find_mpiexec("MPICH", folders[:1])
 

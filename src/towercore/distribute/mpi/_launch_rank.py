@@ -12,7 +12,8 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -56,6 +57,14 @@ def _flush() -> None:
             stream.flush()
 
 
+def _stand_in_for_script(classes: Iterable[type]) -> None:
+    """Let pickle find the classes of the caller's script, so that they can pass between ranks."""
+    script = sys.modules["__main__"] = types.ModuleType("__main__")
+    for cls in classes:
+        if cls.__module__ == "__main__" and cls.__qualname__ == cls.__name__:
+            setattr(script, cls.__name__, cls)
+
+
 def _run(folder: Path, rank: int, count: int) -> None:
     from towercore.distribute._notes import summary_of
     from towercore.distribute.mpi._launch_pickles import pickler, sent_class
@@ -83,6 +92,7 @@ def _run(folder: Path, rank: int, count: int) -> None:
             reader = pickle.Unpickler(file)
             fn, args, classes = reader.load(), reader.load(), reader.load()
         keys.update({id(cls): key for key, cls in classes.items()})
+        _stand_in_for_script(classes.values())
         result = fn(*args)
         _flush()
         try:

@@ -87,7 +87,8 @@ def find_mpiexec(vendor: str, folders: list[str]) -> tuple[str, str]:
     # Debian installs its MPI libraries side by side, and gives each launcher a suffix.
     suffix = ".openmpi" if _is_open_mpi(vendor) else ".mpich"
     others = []
-    for folder in dict.fromkeys(folders):
+    # Open MPI takes the folder above its launcher's as its prefix, and refuses the one above /bin.
+    for folder in dict.fromkeys(map(os.path.realpath, folders)):
         for name in ("mpiexec" + suffix, "mpiexec"):
             if path := shutil.which(name, path=folder):
                 version = _version_of(path)
