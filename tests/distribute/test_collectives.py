@@ -1,9 +1,12 @@
 import pickle
+import signal
 import threading
+import time
 
 import numpy as np
 import pytest
-from support.collective_suite import CHECKS, mixed_run
+from support import c_api
+from support.collective_suite import CHECKS, all_reduce_from_c, mixed_run
 from support.strategy_suite import in_towers
 
 import towercore as tc
@@ -78,6 +81,45 @@ def test_a_group_belongs_to_its_tower():
         in_towers(strategy, tower)
     with pytest.raises(tc.ContextError, match="split"):
         tc.TowerGroup()
+
+
+def test_a_group_that_keeps_meeting_does_not_put_off_the_timeout():
+    def tower(ctx):
+        group = ctx.split(ctx.tower_id // 2)
+        while not ctx.cancelled:
+            time.sleep(0.002) if ctx.tower_id == 3 else group.barrier()
+
+    expected = pytest.raises(tc.TowerTimeoutError, match=r"tower 3 on .* is still running")
+    with tc.MirroredStrategy(4, timeout=0.3) as strategy, expected:
+        in_towers(strategy, tower)
+
+
+def test_a_cancelled_call_from_c_has_finished_with_its_arrays():
+    """The caller may free them as soon as the call returns."""
+    values, marks = np.ones(1 << 21), []
+    outs = [np.zeros_like(values) for _ in range(4)]
+    main = threading.get_ident()
+
+    def tower(ctx):
+        out = outs[ctx.tower_id]
+        if ctx.all_reduce(1) and ctx.tower_id == 0:
+            threading.Timer(0.02, signal.pthread_kill, [main, signal.SIGINT]).start()
+        while all_reduce_from_c("sum", values, out) == c_api.OK:
+            pass
+        out[::4096] = -1
+        time.sleep(0.03)
+        marks.append(set(out[::4096]))
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with tc.MirroredStrategy(4) as strategy:
+            for _ in range(8):
+                with pytest.raises(KeyboardInterrupt):
+                    in_towers(strategy, tower)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert marks
+    assert all(mark == {-1} for mark in marks)
 
 
 def draws(count, seed, steps=0):

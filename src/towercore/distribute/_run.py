@@ -15,6 +15,7 @@ from towercore._kernels.collectives.meeting import RETURNED, Meeting, Released, 
 from towercore._kernels.runtime.guard import ensure, insistent
 from towercore._kernels.runtime.sync import Event
 from towercore.devices._worker import POLL_SECONDS
+from towercore.distribute._clock import Clock
 from towercore.distribute._group import Group
 from towercore.distribute._notes import add_note
 from towercore.distribute._splits import Splits
@@ -237,23 +238,24 @@ class Run:
         return lines
 
     def wait(self, timeout: float | None) -> None:
-        """Serve the towers until they end or fail. The timeout starts again at each meeting."""
+        """Serve the towers until they end or fail. A tower's time starts again at its meetings."""
         link, spin_seconds = self.group.link, self._spin_seconds
-        num_held, since = 0, monotonic()
+        clock = None if timeout is None else Clock(self._towers, timeout)
         while True:
             seen = self._event.count
             if not self.running or self.error is not None:
                 return
             if self._request is not None:
                 self._request()
-                self._request, since, spin_seconds = None, monotonic(), self._spin_seconds
+                if clock is not None:
+                    clock.restart()
+                self._request, spin_seconds = None, self._spin_seconds
                 self._event.post()
                 continue
-            if timeout is not None:
-                before, num_held = num_held, sum(meeting.num_held for meeting in self._meetings)
-                if num_held != before or (link is not None and link.delegate):  # which times itself
-                    since = monotonic()
-                elif monotonic() - since > timeout:
+            if clock is not None:
+                if link is not None and link.delegate:  # which times itself
+                    clock.restart()
+                elif clock.has_expired(self.running.copy()):
                     lines = "\n  ".join(self.describe())
                     raise TowerTimeoutError(f"the timeout of {timeout:g} s expired:\n  {lines}")
             self._pause(seen, spin_seconds)

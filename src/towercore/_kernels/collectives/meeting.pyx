@@ -62,6 +62,9 @@ cdef extern from "system/meeting.h" nogil:
     void tc_meeting_release(tc_meeting *meeting)
     void tc_meeting_abort(tc_meeting *meeting)
     bint tc_meeting_is_aborted(tc_meeting *meeting)
+    bint tc_meeting_begin_work(tc_meeting *meeting)
+    void tc_meeting_end_work(tc_meeting *meeting)
+    void tc_meeting_outwait_work(tc_meeting *meeting)
     void tc_meeting_run(void *meeting, tc_task task, void *job, int num_shares) noexcept
 
 cdef enum:
@@ -86,7 +89,7 @@ cdef class Meeting:
     cdef Py_ssize_t *arrivals
     cdef list names, identities, payloads, results
     cdef readonly Roster group
-    cdef readonly Py_ssize_t num_held
+    cdef Py_ssize_t num_held
     cdef int count, max_threads
     cdef double spin_seconds, began
     cdef bint has_failed  # so that the results are the exception
@@ -161,12 +164,13 @@ cdef class Meeting:
         tc_set_current_team(self.team())
         try:
             # The caller uses the link once the run has failed, unless it finds a delegate.
-            if tc_meeting_is_aborted(self.barrier):
+            if not tc_meeting_begin_work(self.barrier):
                 raise Released
             self.results, self.has_failed = work(self.group, name, payloads, option), False
         except Exception as error:  # every tower raises it, and so may catch it
             self.results, self.has_failed = [error] * self.count, True
         finally:
+            tc_meeting_end_work(self.barrier)
             tc_set_current_team(before)
             if is_delegate:
                 publish(&link.delegate, 0)
@@ -234,6 +238,10 @@ cdef class Tower:
                 seat.meeting.payloads[seat.index] = seat.meeting.identities[seat.index] = None
                 seat.meeting.results[seat.index] = None
             self.last, self.seats = NULL, {}
+
+    def num_meetings(self):
+        """How many it has been released from, in all of its groups."""
+        return sum([(<Meeting>meeting).num_held for meeting in list(self.seats)])
 
     def position(self):
         """Its last seat, and how often it had come there; and then those counts for every seat."""
@@ -361,6 +369,7 @@ cdef class Seat:
                            tc_meeting_wait(self.meeting.barrier, self.index, round))
             self.tower.is_waiting = False
         if not is_released:
+            tc_meeting_outwait_work(self.meeting.barrier)
             return TC_CANCELLED
         self.meeting.calls[self.index].kind = TC_NO_CALL
         return self.meeting.status
@@ -379,8 +388,9 @@ cdef class Seat:
             return self.fail_from_c(False)
         if self.meeting.group.link is not None:
             publish(&self.meeting.group.link.delegate, self.tower.thread)
-        if not tc_meeting_is_aborted(self.meeting.barrier):
+        if tc_meeting_begin_work(self.meeting.barrier):
             has_ended = self.meeting.run_calls() or self.fail_from_c(True)
+        tc_meeting_end_work(self.meeting.barrier)
         if self.meeting.group.link is not None:
             publish(&self.meeting.group.link.delegate, 0)
         if has_ended:

@@ -20,6 +20,8 @@ struct tc_meeting {
     tc_task task;
     void *job;
     int num_shares;
+    char apart[64]; /* keeps what follows out of the cache line on which members spin */
+    atomic_bool working;
     atomic_bool offered[];
 };
 
@@ -75,6 +77,26 @@ void tc_meeting_abort(tc_meeting *m) {
 }
 
 bool tc_meeting_is_aborted(tc_meeting *m) { return atomic_load(&m->aborted); }
+
+bool tc_meeting_begin_work(tc_meeting *m) {
+    atomic_store(&m->working, true);
+    return !atomic_load(&m->aborted);
+}
+
+void tc_meeting_end_work(tc_meeting *m) {
+    atomic_store(&m->working, false);
+    if (atomic_load(&m->aborted))
+        tc_event_post(&m->news);
+}
+
+void tc_meeting_outwait_work(tc_meeting *m) {
+    for (;;) {
+        unsigned seen = tc_event_count(&m->news);
+        if (!atomic_load(&m->working))
+            return;
+        tc_event_sleep(&m->news, seen, -1);
+    }
+}
 
 void tc_meeting_run(void *meeting, tc_task task, void *job, int num_shares) {
     tc_meeting *m = meeting;

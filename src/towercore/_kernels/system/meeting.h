@@ -27,6 +27,12 @@ void tc_meeting_abort(tc_meeting *meeting);
 
 bool tc_meeting_is_aborted(tc_meeting *meeting);
 
+/* These two enclose work on the members' own memory, which must not start if the first is false.
+ * A member that is turned away by an abort calls the third, and may then free that memory. */
+bool tc_meeting_begin_work(tc_meeting *meeting);
+void tc_meeting_end_work(tc_meeting *meeting);
+void tc_meeting_outwait_work(tc_meeting *meeting);
+
 /* A tc_team's `run`, for the leader alone. Member i takes share i, unless the leader runs out of
  * work before it wakes. `num_shares` is at most the meeting's size. */
 void tc_meeting_run(void *meeting, tc_task task, void *job, int num_shares);
