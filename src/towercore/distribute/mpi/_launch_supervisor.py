@@ -106,9 +106,9 @@ def _start(
 ) -> "subprocess.Popen[bytes]":
     """The options keep all ranks on this machine, also inside a batch system's allocation."""
     count, options = settings["ranks"], []
+    env["OMPI_MCA_orte_tmpdir_base"] = env["PRTE_MCA_prte_tmpdir_base"] = str(folder)
     if _is_open_mpi(version):
         options = ["--host", f"localhost:{count}", "--oversubscribe", "--bind-to", "none"]
-        env["OMPI_MCA_orte_tmpdir_base"] = env["PRTE_MCA_prte_tmpdir_base"] = str(folder)
         if count > len(settings["cpus"]):  # With a slot for each rank, it would not notice.
             env.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
     elif "HYDRA" in version:
