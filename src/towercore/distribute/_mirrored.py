@@ -154,7 +154,7 @@ class MirroredStrategy(ThreadedStrategy):
     seed : int, optional
         Of parameters and random streams. The default is 0, so that runs repeat.
     timeout : float, optional
-        The seconds that towers may take to reach their next collective, or to return.
+        The seconds that each tower may take to get through its next collective, or to return.
     sequential : bool
         Run one tower at a time, in order, for a debugger.
 
