@@ -93,8 +93,8 @@ cdef class Delivery:
         PyMem_Free(self.routes)
 
     cdef bint read_sources(self, bint compares_meanings) except -1:
-        """Whether this process's trees are regular: of dense leaves and None, under keys that can be
-        compared as text, and with no labels or units that have to be compared."""
+        """Whether this process's trees are regular: of dense leaves and None, under keys that can
+        be compared as text, and with no labels or units that have to be compared."""
         cdef Leaves leaves
         cdef Py_ssize_t leaf
         self.sources = []
