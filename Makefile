@@ -55,6 +55,8 @@ check-all: $(VENV)/.with-test dist
 	TOWERCORE_TEST_FAULTS=100000 $(BIN)/python -m pytest -k "any_line or real_signals"
 	.ci/portability
 	.ci/openmpi $(BIN)/python
+	.ci/mpi-tcp $(BIN)/python
+	.ci/wheel $(BIN)/python --git
 
 clean:
 	rm -rf $(VENV) build dist
