@@ -11,4 +11,5 @@ from towercore.distribute.mpi._strategy import MPIStrategy
 
 __all__ = ["MPIStrategy", "all_gather", "all_reduce", "broadcast", "launch"]
 
+_library.allow_early_messages()
 _library.end_job_on_uncaught_exception()

@@ -97,6 +97,31 @@ def test_a_rank_holds_little_more_than_its_blocks(route, side, run):
     run(route, 2, "run_grid_memory.py", str(side))
 
 
+def test_many_groups_may_send_before_the_one_that_a_rank_waits_for(monkeypatch):
+    program = """
+import time
+import towercore as tc
+
+def meet(is_second_rank):
+    ctx = tc.current_tower_context()
+    pair, own_rank = ctx.split(ctx.local_id), ctx.split(is_second_rank)
+    is_last = ctx.local_id == 79
+    if is_second_rank and not is_last:
+        own_rank.barrier()
+        return pair.all_reduce(1)
+    time.sleep(0.3 * is_last)
+    total = pair.all_reduce(1)
+    own_rank.barrier()
+    return total
+
+with tc.mpi.MPIStrategy(devices=80) as strategy:
+    assert strategy.for_each_tower(meet, strategy.rank).values == (2,) * 80
+"""
+    monkeypatch.delenv("FI_TCP_MAX_SAVED", raising=False)
+    status, output = launch(2, "-c", program, seconds=40)
+    assert status == 0, output
+
+
 @on_one_host
 def test_shared_memory_is_small_private_and_nameless(run):
     run("shared", 2, "run_windows.py")

@@ -70,6 +70,15 @@ class _Hook:
                 abort()
 
 
+def allow_early_messages() -> None:
+    """This takes effect only if MPI has not started yet.
+
+    libfabric's TCP provider stops reading from a rank once 64 of its messages have come before
+    their receives. Each group can have one such, so a run with more groups could wait for ever.
+    """
+    os.environ.setdefault("FI_TCP_MAX_SAVED", "1000000")
+
+
 def end_job_on_uncaught_exception() -> None:
     """This does not start MPI."""
     if not isinstance(sys.excepthook, _Hook):
