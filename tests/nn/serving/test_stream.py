@@ -407,6 +407,24 @@ def test_a_reset_follows_a_learned_zero_state():
     assert_same(stream.step(x[1:], [1]), rnn(x[None, 1:]).output[0])
 
 
+@pytest.mark.parametrize(
+    ("base", "argument"),
+    [(nn.GRUCell, 4), (nn.LSTMCell, 4), (nn.StackedCell, [nn.GRUCell("inner", 4)])],
+)
+def test_a_built_in_cells_subclass_starts_from_its_own_zero_state_everywhere(base, argument):
+    class Warm(base):
+        def zero_state(self, batch_size, dtype=None):
+            return map_leaves(lambda zeros: zeros + 0.5, super().zero_state(batch_size, dtype))
+
+    cell = Warm("warm", argument)
+    rnn, x = rnn_of(cell), X[:2]
+    rnn(x[None])
+    want = rnn(x[None], initial_state=cell.zero_state(2)).output[0]
+    assert_same(rnn(x[None]).output[0], want)
+    assert_same(cell(nn.RNNTuple(x, None)).output, want)
+    assert_same(nn.Stream(rnn, 2).step(x), want)
+
+
 def test_a_state_in_the_dtype_of_a_users_cell_can_be_restored():
     model = nn.Sequential("model", [nn.Linear("in", 2), rnn_of(Total("total"))])
     stream, x = nn.Stream(model, 2), np.full((2, 5), 0.1)

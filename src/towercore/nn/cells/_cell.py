@@ -191,12 +191,14 @@ class RNNCell(Layer):
         with scope:
             label, cell = self._label(), self.create_cell_without_context(mode, shape)
             if not isinstance(cell, SweepingCell):
-                overridden = type(self).zero_state is not RNNCell.zero_state
-                cell = StepwiseCell(label, cell, shape, self.zero_state if overridden else None)
+                cell = StepwiseCell(label, cell, shape)
             self._known_state = (cell.state_shape,)
+            start = None if type(self).zero_state is RNNCell.zero_state else self.zero_state
             if not is_step:
-                return ScopedCell(cell, label, self.name, True)
-            return ScopedCell(cell, label, None, False) if isinstance(cell, StepwiseCell) else cell
+                return ScopedCell(cell, label, self.name, True, start)
+            if start is not None or isinstance(cell, StepwiseCell):
+                return ScopedCell(cell, label, None, False, start)
+            return cell
 
     def _home(self) -> AbstractContextManager[object]:
         """The device that the whole cell is known to be on, so that a call enters it only once."""

@@ -1,5 +1,6 @@
 """Keeps a bound cell in the scope that it was made in: its path, its device and its trace."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,10 +15,21 @@ from towercore.nn.cells._sweep import STAY, Array, Course, ForwardSweep, Gradien
 
 
 class ScopedCell(SweepingCell):
-    """Made inside a layer's scope. `name` leads its gradients' paths, and a trace shows `label`."""
+    """Made inside a layer's scope. `name` leads its gradients' paths, and a trace shows `label`.
 
-    def __init__(self, cell: SweepingCell, label: str, name: str | None, is_traced: bool) -> None:
+    `zero_state` is the layer's method of that name, if a subclass has overridden it.
+    """
+
+    def __init__(
+        self,
+        cell: SweepingCell,
+        label: str,
+        name: str | None,
+        is_traced: bool,
+        zero_state: Callable[[int, Any], Any] | None,
+    ) -> None:
         self._cell, self._label, self._name, self._is_traced = cell, label, name, is_traced
+        self._zero_state = zero_state
         self._input_shape, self._products = cell._input_shape, cell._products
         self.output_shape, self.state_shape = cell.output_shape, cell.state_shape
         here = current()
@@ -36,6 +48,8 @@ class ScopedCell(SweepingCell):
         return self._cell._add_step(plan, x, self._device)
 
     def _begin(self, course: Course, state: Any) -> ForwardSweep:
+        if state is None and self._zero_state is not None:
+            state = self._zero_state(course.batch, course.dtype)
         sweep = self._cell._begin(course, state)
         return _Forward(self, sweep) if course.keep or self._is_users or tracing._active else sweep
 

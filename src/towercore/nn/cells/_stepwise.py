@@ -1,6 +1,6 @@
 """Sweeps of a user's cell, which call it once for each step on the rows that are active."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -75,23 +75,16 @@ def _copies(leaves: list[Any]) -> list[Any]:
 
 
 class StepwiseCell(SweepingCell):
-    """Gives sweeps to a bound cell that has only steps. `zero_state` is the layer's override."""
+    """Gives sweeps to a bound cell that has only steps."""
 
-    def __init__(
-        self,
-        label: str,
-        cell: BoundCell,
-        input_shape: Shape,
-        zero_state: Callable[[int, np.dtype[Any]], Any] | None,
-    ) -> None:
+    def __init__(self, label: str, cell: BoundCell, input_shape: Shape) -> None:
         for name in ("output_shape", "state_shape", "step"):
             if not hasattr(cell, name):
                 raise InvalidArgumentError(
                     f"{label}: expected create_cell_without_context to return a BoundCell, "
                     f"got a {type(cell).__name__} with no {name}"
                 )
-        self._label, self._input_shape = label, input_shape
-        self._cell, self._zero_state = cell, zero_state
+        self._label, self._input_shape, self._cell = label, input_shape, cell
         self.output_shape = as_shape(cell.output_shape, f"{label}: a size in output_shape")
         self.state_shape = cell.state_shape
         outline = _outline(cell.state_shape, f"{label}: a size in state_shape")
@@ -115,8 +108,6 @@ class StepwiseCell(SweepingCell):
         return leaves
 
     def _begin(self, course: Course, state: Any) -> ForwardSweep:
-        if state is None and self._zero_state is not None:
-            state = self._zero_state(course.batch, course.dtype)
         return _Forward(
             self, course, _copies(self._flatten(state, course.batch, course.dtype, "state"))
         )
