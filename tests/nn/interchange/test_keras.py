@@ -318,5 +318,6 @@ def test_keras_objects_in_place_of_arrays(keras):
     expected = layer(masked).detach().numpy()
     rnn = tc.nn.from_keras("GRU", layer.weights, **layer.get_config())
     assert_allclose(rnn(masked).output, expected, atol=1e-4)
-    with pytest.raises(tc.InvalidArgumentError, match=r"layer\.get_weights"):
-        tc.nn.from_keras("GRU", layer)
+    for arguments in [("GRU", layer), (layer,)]:
+        with pytest.raises(tc.InvalidArgumentError, match=r"layer\.get_weights"):
+            tc.nn.from_keras(*arguments)

@@ -160,5 +160,6 @@ def test_onnx_objects_in_place_of_arrays():
     ones = np.ones((1, 2, 2))
     with pytest.raises(tc.InvalidArgumentError, match=r"W is an ONNX TensorProto.*to_array"):
         tc.nn.from_onnx("RNN", numpy_helper.from_array(ones), ones)
-    with pytest.raises(tc.InvalidArgumentError, match="the node's op_type"):
-        tc.nn.from_onnx(helper.make_node("RNN", list("XWR"), ["Y"]), ones, ones)
+    for weights in [(ones, ones), ()]:
+        with pytest.raises(tc.InvalidArgumentError, match="the node's op_type"):
+            tc.nn.from_onnx(helper.make_node("RNN", list("XWR"), ["Y"]), *weights)

@@ -166,7 +166,7 @@ def _conventions(layer: _Direction) -> KerasConventions:
     )
 
 
-def from_keras(layer_type: str, weights: Sequence[Any], **config: Any) -> Layer:
+def from_keras(layer_type: str, weights: Sequence[Any] = (), **config: Any) -> Layer:
     """A built driver that computes what a recurrent layer of Keras 2 or 3 does.
 
     Like that layer it takes ``(batch, time, features)``, and the steps that a `mask` skips have

@@ -54,8 +54,8 @@ def _activations(kind: str, given: Any, directions: int) -> list[str]:
 
 def from_onnx(
     op_type: str,
-    W: Any,
-    R: Any,
+    W: Any = None,
+    R: Any = None,
     B: Any = None,
     P: Any = None,
     *,
