@@ -84,6 +84,31 @@ def test_mkl_is_present_where_it_is_meant_to_be():
     assert {"libmkl_rt", "libomp"} <= {library["prefix"] for library in threadpool_info()}
 
 
+@pytest.mark.skipif("TOWERCORE_TEST_MKL" not in os.environ, reason="only .ci/portability has MKL")
+def test_ctrl_c_does_not_lose_a_threads_limit_in_mkl():
+    code = """
+        import random, signal
+        from threadpoolctl import ThreadpoolController
+
+        (mkl,) = ThreadpoolController().select(internal_api="mkl").lib_controllers
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        strategy, rng = tc.MirroredStrategy(2), random.Random(0)
+        with strategy.scope():
+            assert mkl.get_num_threads() == 1
+        for _ in range(3000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 4e-4))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    with strategy.scope():
+                        pass
+                time.sleep(0.01)  # The signal may still be on its way.
+            except KeyboardInterrupt:
+                pass
+            assert mkl.get_num_threads() == 2
+    """
+    run_python(code, before="import time", MKL_NUM_THREADS="2")
+
+
 @pytest.mark.peer
 @BINDINGS
 @pytest.mark.parametrize("setting", ["pass", "torch.set_num_threads(3)"])

@@ -17,6 +17,8 @@ import towercore as tc
 from towercore.distribute.grids import _tiling
 
 pytestmark = pytest.mark.timeout(100)
+# NumPy 2.5 deprecates a timedelta that has no unit.
+UNITLESS_TIMES = [np.timedelta64(1)] if np.lib.NumpyVersion(np.__version__) < "2.5.0" else []
 
 
 @pytest.fixture
@@ -96,7 +98,7 @@ def test_copies(strategy):
         (">c8", [1j, 2], [1e40j]),
         ("U2", [12], [123]),
         ("M8[s]", [0, np.datetime64("NaT", "s"), np.datetime64("2020-01-01")], [0.5]),
-        ("m8[s]", [3, np.timedelta64(2, "m")], [np.timedelta64(1, "ms")]),
+        ("m8[s]", [3, np.timedelta64(2, "m"), *UNITLESS_TIMES], [np.timedelta64(1, "ms")]),
         ([("a", "u1"), ("b", ">f4", (2,))], [3], [-1]),
     ],
 )
