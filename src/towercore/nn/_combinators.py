@@ -36,8 +36,17 @@ def _pull(layer: Layer, pullback: Pullback, d_output: Any) -> tuple[Any, ...]:
     return pullback(d_output)
 
 
-def _for_each(owner: Layer, layers: Sequence[Layer], options: dict[str, Any]) -> list[Any]:
+def _for_each(
+    owner: Layer, layers: Sequence[Layer], input: Any, options: dict[str, Any]
+) -> list[Any]:
     """The keywords of each layer: `lengths`, `resets` and `mask` go to all that need them."""
+    # A Keras tensor carries its mask, which the first layer's output would not.
+    if (
+        (mask := getattr(input, "_keras_mask", None)) is not None
+        and options.get("mask") is None
+        and any(getattr(layer, "_keras_conventions", None) for _, layer in owner._walk())
+    ):
+        options = {**options, "mask": mask}
     given: list[dict[str, Any]] = [{} for _ in layers]
     for keyword, value in options.items():
         if keyword not in SHARED:
@@ -71,11 +80,11 @@ class Compose(Layer):
         self.first, self.second = _members(self, (first, second))
 
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
-        first, second = _for_each(self, (self.first, self.second), options)
+        first, second = _for_each(self, (self.first, self.second), input, options)
         return self.second.forward(self.first.forward(input, mode, **first), mode, **second)
 
     def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
-        first, second = _for_each(self, (self.first, self.second), options)
+        first, second = _for_each(self, (self.first, self.second), input, options)
         middle, first_pullback = self.first.vjp(input, mode, **first)
         output, second_pullback = self.second.vjp(middle, mode, **second)
 
@@ -105,11 +114,11 @@ class Concatenate(Layer):
         self.layers = _members(self, layers)
 
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
-        calls = zip(self.layers, _for_each(self, self.layers, options), strict=True)
+        calls = zip(self.layers, _for_each(self, self.layers, input, options), strict=True)
         return [layer.forward(input, mode, **given) for layer, given in calls]
 
     def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
-        calls = zip(self.layers, _for_each(self, self.layers, options), strict=True)
+        calls = zip(self.layers, _for_each(self, self.layers, input, options), strict=True)
         results = [layer.vjp(input, mode, **given) for layer, given in calls]
         outputs, pullbacks = zip(*results, strict=True)
 
@@ -240,7 +249,7 @@ class Sequential(Layer):
             raise self._error("initial_state needs an RNN among the layers")
         initial = self._split(state, "initial_state")
         states: list[Any] = []
-        for layer, given in zip(self.layers, _for_each(self, self.layers, options), strict=True):
+        for layer, given in zip(self.layers, _for_each(self, self.layers, x, options), strict=True):
             if layer._recurrent:
                 x, state = call(layer, x, {**given, "initial_state": initial[len(states)]})
                 states.append(state)

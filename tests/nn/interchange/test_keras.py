@@ -318,6 +318,9 @@ def test_keras_objects_in_place_of_arrays(keras):
     expected = layer(masked).detach().numpy()
     rnn = tc.nn.from_keras("GRU", layer.weights, **layer.get_config())
     assert_allclose(rnn(masked).output, expected, atol=1e-4)
+    front = tc.nn.Linear("front", X.shape[-1])
+    for model in [tc.nn.Sequential("model", [front, rnn]), front >> rnn]:
+        assert np.array_equal(model(masked).output, model(masked.numpy(), mask=MASK).output)
     for arguments in [("GRU", layer), (layer,)]:
         with pytest.raises(tc.InvalidArgumentError, match=r"layer\.get_weights"):
             tc.nn.from_keras(*arguments)
