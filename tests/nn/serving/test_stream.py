@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import pickle
 import threading
@@ -423,6 +424,24 @@ def test_a_built_in_cells_subclass_starts_from_its_own_zero_state_everywhere(bas
     assert_same(rnn(x[None]).output[0], want)
     assert_same(cell(nn.RNNTuple(x, None)).output, want)
     assert_same(nn.Stream(rnn, 2).step(x), want)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda first: first,
+        lambda first: first.map(np.tanh),
+        lambda first: nn.Sequential("model", [first >> Doubled("twice")]),
+        lambda first: Doubled("twice") + first,
+    ],
+)
+def test_slots_are_never_taken_for_features(around, is_traced):
+    stream = nn.Stream(around(nn.Linear("first", 3)), 3)
+    with tc.trace() if is_traced else contextlib.nullcontext():
+        stream.step(np.ones((3, 3)))
+        with pytest.raises(tc.InvalidArgumentError, match=r"\(3, features\), got \(3,\)"):
+            stream.step(np.ones(3))
 
 
 def test_a_state_in_the_dtype_of_a_users_cell_can_be_restored():

@@ -7,7 +7,8 @@ import numpy as np
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.trees import map_leaves
 from towercore.errors import InvalidArgumentError
-from towercore.nn._combinators import Sequential, _join
+from towercore.nn._combinators import Compose, Concatenate, Map, Sequential, _join
+from towercore.nn._dense import Linear
 from towercore.nn._layer import Layer
 from towercore.nn._tuples import RNNTuple
 from towercore.nn.cells import RNN, RNNCell
@@ -67,6 +68,17 @@ def has_open_dtypes(model: Layer) -> bool:
     """Whether only a step can show the state's dtypes, as a user's cell may follow its input's."""
     cells = [layer for _, layer in model._walk() if isinstance(layer, RNNCell)]
     return any(cell._watched() is None or not cell.parameters() for cell in cells)
+
+
+def starts_with_linear(layer: Layer) -> bool:
+    """Whether the input goes straight to a `Linear`, which takes any last axis for features."""
+    if isinstance(layer, Concatenate):
+        return any(map(starts_with_linear, layer.layers))
+    if isinstance(layer, Sequential):
+        return starts_with_linear(layer.layers[0])
+    if isinstance(layer, Compose):
+        return starts_with_linear(layer.first)
+    return starts_with_linear(layer.layer) if isinstance(layer, Map) else isinstance(layer, Linear)
 
 
 def call_once(model: Layer, x: Array, state: Any) -> tuple[Any, Any]:

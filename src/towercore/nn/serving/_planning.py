@@ -6,7 +6,6 @@ from towercore._kernels.arrays.trees import flatten
 from towercore._kernels.nn.stamp import Stamp
 from towercore._kernels.nn.stream import Plan, Slots
 from towercore.devices._scope import current
-from towercore.errors import InvalidArgumentError
 from towercore.nn._combinators import Compose, Concatenate, Sequential
 from towercore.nn._dense import Embedding, Linear
 from towercore.nn._int8 import Quantizable
@@ -68,10 +67,6 @@ def can_plan(model: Layer, x: Array) -> bool:
         return False
     layers = [layer for _, layer in model._walk()]
     tables = sum(isinstance(layer, Embedding) for layer in layers)
-    if x.ndim == 1 and not tables:  # A Linear would take the slots for its features.
-        raise InvalidArgumentError(
-            f"Stream: expected x of shape ({len(x)}, features), got {x.shape}"
-        )
     if (tables, x.ndim) not in ((0, 2), (1, 1)) or (tables and x.dtype.kind not in "iu"):
         return False
     return not any(

@@ -68,7 +68,7 @@ class Stream:
     def step(self, x: Any, slots: Any = None, out: Any = None) -> Any:
         """Advance some slots by one time step, and return the model's output for them.
 
-        A step that is refused changes nothing.
+        A step that is refused changes no slot's state.
 
         Parameters
         ----------
@@ -145,6 +145,10 @@ class Stream:
             raise InvalidArgumentError(
                 f"Stream: expected x with one row for each of {self._slots.count} slots, "
                 f"got shape {x.shape}"
+            )
+        if x.ndim == 1 and _anatomy.starts_with_linear(self._model):
+            raise InvalidArgumentError(
+                f"Stream: expected x of shape ({len(x)}, features), got {x.shape}"
             )
 
     def _plan(self, x: Array) -> Planned | None:
