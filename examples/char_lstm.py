@@ -36,7 +36,7 @@ def read_text(path: Path | None) -> str:
     # The default threshold takes text that is rich in accents or symbols for noise, and by
     # default an encoding that the text only mentions would come before the one that it is in.
     match = charset_normalizer.from_path(
-        path, cp_isolation=ENCODINGS, threshold=1.0, preemptive_behaviour=False
+        path, cp_isolation=ENCODINGS, threshold=np.inf, preemptive_behaviour=False
     ).best()
     if match is None or "\0" in str(match):
         raise ValueError(

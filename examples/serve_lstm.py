@@ -53,6 +53,8 @@ def is_header(fields: list[str]) -> bool:
             "0, 1, 2, ... is ambiguous: remove the line if it numbers the columns, "
             "or write 0.0 if it holds features"
         )
+    if set(fields) == {"NA"}:  # R writes a row of missing values so.
+        return False
     return not any(map(is_number, fields)) and any(f.lstrip('"')[:1].isalpha() for f in fields)
 
 
@@ -74,7 +76,7 @@ def features(fields: list[str]) -> NDArray[np.float32]:
 def serve(stream: tc.nn.Stream, lines: Iterable[str]) -> None:
     first = True
     for number, line in enumerate(lines, 1):
-        if not line.strip():
+        if not line.strip() and "\t" not in line:  # Tabs alone separate empty fields.
             stream.reset()
             print(flush=True)
             continue

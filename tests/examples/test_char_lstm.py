@@ -103,6 +103,8 @@ def test_every_encoding_gives_the_same_characters(text, bom, encoding, newline):
         FRENCH * 200,
         (FRENCH * 200)[: demo.MIN_CHARACTERS],
         "¿Qué pasó, señor? Ação não é solução. Größe: 5 m², ±2 °C.\n" * 30,
+        "Hyvää päivää, älä määrää.\n" * 100,
+        "1,2,3;é\n" * 400,
         "One accent, far from the start.\n" * 500 + "Voilà.\n",
     ]:
         text.write_bytes(bom + expected.replace("\n", newline).encode(encoding))

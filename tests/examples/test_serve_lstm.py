@@ -99,6 +99,8 @@ def test_every_way_to_write_a_line_gets_the_same_answer(answers, text):
         ("1,2,3,4,5,", "line 1: field 6 is empty"),
         ("a;b;c;d;e\n\n1; ;2;3;4;5", "line 3: field 2 is empty"),
         ("1\t\t2\t3\t4\t5", "line 1: field 2 is empty"),
+        ("1 2 3 4 5\n\t\t\t\t\n", "line 2: field 1 is empty"),
+        ("NA,NA,NA,NA,NA", "line 1: field 1, 'NA', is not a number"),
         ("1,5 2,5 3", "line 1: field 2, '5 2', is ambiguous"),
         ("1,5\t2,5\t3", "line 1: field 2, .* is ambiguous"),
         ("1.234;2,5;3;4;5", "line 1: field 2, '2,5', is ambiguous"),
