@@ -434,9 +434,11 @@ def test_a_built_in_cells_subclass_starts_from_its_own_zero_state_everywhere(bas
         lambda first: first.map(np.tanh),
         lambda first: nn.Sequential("model", [first >> Doubled("twice")]),
         lambda first: Doubled("twice") + first,
+        lambda _: nn.GRUCell("gru", 4),
+        lambda _: rnn_of(nn.DeviceWrapper(None, nn.LSTMCell("lstm", 4))),
     ],
 )
-def test_slots_are_never_taken_for_features(around, is_traced):
+def test_a_first_layer_that_is_built_in_names_a_missing_feature_axis(around, is_traced):
     stream = nn.Stream(around(nn.Linear("first", 3)), 3)
     with tc.trace() if is_traced else contextlib.nullcontext():
         stream.step(np.ones((3, 3)))

@@ -70,15 +70,19 @@ def has_open_dtypes(model: Layer) -> bool:
     return any(cell._watched() is None or not cell.parameters() for cell in cells)
 
 
-def starts_with_linear(layer: Layer) -> bool:
-    """Whether the input goes straight to a `Linear`, which takes any last axis for features."""
+def needs_features(layer: Layer) -> bool:
+    """Whether the input goes straight to a `Linear` or a built-in cell, which take vectors."""
+    if isinstance(layer, RNN):
+        return needs_features(layer.cell)
+    if isinstance(layer, RNNCell):
+        return layer._watched() is not None
     if isinstance(layer, Concatenate):
-        return any(map(starts_with_linear, layer.layers))
+        return any(map(needs_features, layer.layers))
     if isinstance(layer, Sequential):
-        return starts_with_linear(layer.layers[0])
+        return needs_features(layer.layers[0])
     if isinstance(layer, Compose):
-        return starts_with_linear(layer.first)
-    return starts_with_linear(layer.layer) if isinstance(layer, Map) else isinstance(layer, Linear)
+        return needs_features(layer.first)
+    return needs_features(layer.layer) if isinstance(layer, Map) else isinstance(layer, Linear)
 
 
 def call_once(model: Layer, x: Array, state: Any) -> tuple[Any, Any]:

@@ -146,7 +146,7 @@ class Stream:
                 f"Stream: expected x with one row for each of {self._slots.count} slots, "
                 f"got shape {x.shape}"
             )
-        if x.ndim == 1 and _anatomy.starts_with_linear(self._model):
+        if x.ndim == 1 and _anatomy.needs_features(self._model):
             raise InvalidArgumentError(
                 f"Stream: expected x of shape ({len(x)}, features), got {x.shape}"
             )
