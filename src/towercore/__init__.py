@@ -2,8 +2,10 @@
 
 import importlib as _importlib
 import os as _os
+import sys as _sys
 import typing as _typing
 
+from towercore import _old_names
 from towercore._kernels.runtime.capi import capsule as _C_API  # noqa: F401
 from towercore.devices import (
     Device,
@@ -105,6 +107,8 @@ __all__ = [
 ]
 
 __version__ = "0.2.0"
+
+_sys.meta_path.append(_old_names.Finder())
 
 
 def get_include() -> str:

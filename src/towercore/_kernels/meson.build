@@ -161,4 +161,4 @@ foreach folder : ['arrays', 'collectives', 'nn', 'ops', 'runtime']
   subdir(folder)
 endforeach
 
-py.install_sources('__init__.py', 'plans.py', 'sparse.py', 'trees.py', subdir: 'towercore/_kernels')
+py.install_sources('__init__.py', subdir: 'towercore/_kernels')

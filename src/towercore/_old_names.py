@@ -1,0 +1,38 @@
+"""Where the classes and functions that stored pickles name now live.
+
+A pickle names the private module that defined each class. When such a module is moved or removed,
+its old name gets an entry here, and importing that name gives a module that forwards to the new
+places. `_migration` has what else a stored object needs.
+"""
+
+import importlib
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+# For each module that is gone, the present "module:name" of each name that pickles take from it.
+MOVED = {
+    "towercore._kernels.plans": {"_restore": "towercore._kernels.ops.pack_plan:_restore"},
+    "towercore._kernels.sparse": {"IndexedSlices": "towercore:IndexedSlices"},
+    "towercore._kernels.trees": {"_structure_of": "towercore._kernels.arrays.trees:_structure_of"},
+}
+
+
+def _find(place: str) -> object:
+    module, _, name = place.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+class Finder:
+    """Imports the modules of `MOVED`. It goes at the end of `sys.meta_path`."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update({name: _find(new) for name, new in MOVED[module.__name__].items()})
