@@ -8,18 +8,20 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Sequence
-from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
 
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_MAX_DTYPE_DEPTH = 16  # of the containers that describe nested records
+
+_Function = TypeVar("_Function", bound=Callable[..., Any] | None)
 
 
 def _refusal(name: str, rule: str, value: object) -> InvalidArgumentError:
-    return InvalidArgumentError(f"{name} must be {rule}, got {value!r}")
+    return InvalidArgumentError(f"{name} must be {rule}, got {quoted(value)}")
 
 
 def integer(value: Any, name: str) -> int:
@@ -52,27 +54,11 @@ def at_least(value: object, least: int, name: str) -> int:
     return number
 
 
-def extent(value: object, least: int, name: str) -> int:
-    """The length of one of a cell's dimensions."""
+def between(value: object, least: int, most: int, name: str) -> int:
+    """An integer with two bounds, both of which it may equal."""
     number = integer(value, name)
-    if number < least:
-        raise _refusal(name, f"{least} or more", number)
-    return number
-
-
-def position(value: object, count: int, name: str) -> int:
-    """The number of one of `count` towers or ranks."""
-    number = integer(value, name)
-    if not 0 <= number < count:
-        raise _refusal(name, f"in [0, {count - 1}]", number)
-    return number
-
-
-def count(value: object, most: int, name: str) -> int:
-    """How many of something there are to be, up to a limit."""
-    number = integer(value, name)
-    if not 1 <= number <= most:
-        raise _refusal(name, f"from 1 to {most}", number)
+    if not least <= number <= most:
+        raise _refusal(name, f"from {least} to {most}", number)
     return number
 
 
@@ -93,49 +79,43 @@ def flag(value: object, name: str) -> bool:
     return bool(value)
 
 
-def bit(value: object, name: str) -> bool:
-    """A flag for which 1 and 0 also serve."""
-    return flag(bool(value) if value in (0, 1) else value, name)
+def _real(value: Any) -> float:
+    """The one real number that `value` holds, as a 0-d tensor does, or else NaN."""
+    if type(value) not in (int, float) and (
+        isinstance(value, (str, bytes, bytearray, memoryview, complex, np.complexfloating))
+        or getattr(value, "ndim", 0)
+        or np.any(getattr(value, "mask", False))
+    ):
+        return math.nan
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
 
 
 def number(value: object, name: str) -> float:
-    """A finite constant of a layer."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
-        raise _refusal(name, "a finite number", value)
-    return float(value)
-
-
-def rate(value: object, name: str, *, positive: bool = False, below: float = math.inf) -> float:
-    """A number from 0, or above 0 if `positive`, up to but not including `below`."""
-    if isinstance(value, Real) and not isinstance(value, bool):
-        given = float(value)
-        if (given > 0 if positive else given >= 0) and given < below:
-            return given
-    raise _refusal(name, f"a number in {'(' if positive else '['}0, {below})", value)
-
-
-def weight(value: Any, name: str) -> float:
-    """Anything that holds one finite real number, such as a bool or a 0-d tensor."""
-    try:
-        if type(value) not in (int, float) and (
-            isinstance(value, (str, bytes, complex, np.complexfloating)) or np.ndim(value)
-        ):
-            raise TypeError
-        given = float(value)
-    except (TypeError, ValueError, OverflowError):
-        given = math.nan
+    """Anything that holds one finite real number."""
+    given = _real(value)
     if not math.isfinite(given):
         raise _refusal(name, "a finite real number", value)
     return given
 
 
+def rate(value: object, name: str, *, positive: bool = False, below: float = math.inf) -> float:
+    """A number that is no bool, from 0, or above 0 if `positive`, and less than `below`."""
+    given = math.nan if isinstance(value, (bool, np.bool_)) else _real(value)
+    if not ((given > 0 if positive else given >= 0) and given < below):
+        raise _refusal(name, f"a number in {'(' if positive else '['}0, {below})", value)
+    return given
+
+
 def timeout(value: object) -> float | None:
     """Seconds, or None for no limit."""
-    if value is None or value == math.inf:
+    if value is None or _real(value) == math.inf:
         return None
-    seconds = weight(value, "timeout")
+    seconds = number(value, "timeout")
     if seconds <= 0:
-        raise InvalidArgumentError(f"timeout must be more than 0 seconds, got {value}")
+        raise InvalidArgumentError(f"timeout must be more than 0 seconds, got {seconds:g}")
     return seconds
 
 
@@ -143,10 +123,30 @@ def one_of(value: object, words: Sequence[str], name: str) -> str:
     """One of two or more words."""
     if isinstance(value, str) and value in words:
         return words[words.index(value)]
-    quoted = list(map(repr, words))
-    if len(words) > 3:
-        raise _refusal(name, f"one of {', '.join(quoted)}", value)
-    raise _refusal(name, f"{', '.join(quoted[:-1])} or {quoted[-1]}", value)
+    *others, last = map(repr, words)
+    raise _refusal(name, f"{', '.join(others)} or {last}", value)
+
+
+def _may_be_dtype(value: object, depth: int = 0) -> bool:
+    """NumPy's own refusal prints the whole value, so it is shown only those of a dtype's form."""
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return depth < _MAX_DTYPE_DEPTH and all(_may_be_dtype(item, depth + 1) for item in items)
+    is_typed = isinstance(getattr(value, "dtype", None), np.dtype) and np.ndim(value) == 0  # type: ignore[arg-type]
+    return is_typed or isinstance(value, np.dtype | type | str | bytes | int | None)
+
+
+def dtype(value: Any, name: str) -> np.dtype[Any]:
+    """Anything that NumPy takes for a dtype of fixed size."""
+    try:
+        if not _may_be_dtype(value):
+            raise TypeError
+        result: np.dtype[Any] = np.dtype(value)
+    except (TypeError, ValueError):
+        raise _refusal(name, "a dtype", value) from None
+    if result.hasobject:
+        raise _refusal(name, "a dtype of fixed size", result)
+    return result
 
 
 def text(value: object, name: str, *, optional: bool = False) -> None:
@@ -162,14 +162,8 @@ def file_name(value: Any, name: str) -> str:
     return os.fsdecode(value)
 
 
-def callback(value: object, name: str, rule: str = "a function") -> None:
-    """An option that is None or can be called."""
-    if value is not None and not callable(value):
-        raise _refusal(name, rule, value)
-
-
-def function(value: _Function, name: str) -> _Function:
-    """Anything that can be called."""
-    if not callable(value):
-        raise InvalidArgumentError(f"{name}: expected a function, got a {type(value).__name__}")
+def function(value: _Function, name: str, *, optional: bool = False) -> _Function:
+    """Anything that can be called, or None if it is `optional`."""
+    if not callable(value) and not (optional and value is None):
+        raise _refusal(name, "a function", value)
     return value

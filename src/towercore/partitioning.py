@@ -9,6 +9,7 @@ from towercore import _checks
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.ops.partition import cut_array, join_arrays, replicate
 from towercore._kernels.runtime.threads import Placement
+from towercore._quoting import quoted
 from towercore.devices._device import Device
 from towercore.devices._scope import current_device, resolve
 from towercore.devices._topology import memory_bytes
@@ -20,7 +21,7 @@ __all__ = ["PartitionedOutput", "partition", "unpartition"]
 def _placements(devices: Sequence[str | Device]) -> list[Placement | None]:
     if isinstance(devices, str) or not isinstance(devices, Sequence):
         raise InvalidArgumentError(
-            f"devices: expected a list with one device for each part, got {devices!r}"
+            f"devices: expected a list with one device for each part, got {quoted(devices)}"
         )
     return [None if device is None else device._placement for device in map(resolve, devices)]
 
@@ -197,5 +198,5 @@ class PartitionedOutput(Sequence[NDArray[Any]]):
     def __repr__(self) -> str:
         return (
             f"PartitionedOutput(num_splits={len(self)}, partition_dim={self._partition_dim}, "
-            f"shape={tuple(self._output[0].shape)}, device={self._device!r})"
+            f"shape={tuple(self._output[0].shape)}, device={quoted(self._device)})"
         )

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from towercore._quoting import quoted
 from towercore.checkpoint import _dtypes
 from towercore.checkpoint._replacement import replace
 from towercore.errors import InvalidArgumentError
@@ -139,7 +140,7 @@ def read(path: str, prefix: str = "") -> tuple[dict[str, NDArray[Any]], dict[str
         entries = contents.pop("tensors")
         for name, entry in entries.items():
             if name not in index:
-                raise InvalidArgumentError(f"the tensor {name!r} is missing")
+                raise InvalidArgumentError(f"the tensor {quoted(name)} is missing")
             if name.startswith(prefix):
                 start, stop = index[name]["data_offsets"]
                 data = np.empty(stop - start, np.uint8)
@@ -147,7 +148,7 @@ def read(path: str, prefix: str = "") -> tuple[dict[str, NDArray[Any]], dict[str
                 file.readinto(data.data)
                 tensors[name] = _verified(name, data, index[name], entry)
     if unlisted := index.keys() - entries.keys():
-        raise InvalidArgumentError(f"the tensor {min(unlisted)!r} is not in the manifest")
+        raise InvalidArgumentError(f"the tensor {quoted(min(unlisted))} is not in the manifest")
     return tensors, contents
 
 
@@ -171,9 +172,11 @@ def _verified(
     code, shape = _dtypes.safetensors_code(_dtypes.stored_dtype(entry)), tuple(entry["shape"])
     if code and (tuple(listed["shape"]) != shape or listed["dtype"] != code):
         raise InvalidArgumentError(
-            f"the tensor {name!r} is damaged: expected shape {shape} and dtype {code}, "
+            f"the tensor {quoted(name)} is damaged: expected shape {shape} and dtype {code}, "
             f"got {tuple(listed['shape'])} and {listed['dtype']}"
         )
     if _checksum(data) != entry["crc32"]:
-        raise InvalidArgumentError(f"the tensor {name!r} is damaged: its checksum does not match")
+        raise InvalidArgumentError(
+            f"the tensor {quoted(name)} is damaged: its checksum does not match"
+        )
     return _dtypes.restored(data, entry).reshape(shape)

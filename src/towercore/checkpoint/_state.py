@@ -13,6 +13,7 @@ from towercore import _checks
 from towercore._kernels.arrays.sparse import working_dtype
 from towercore._kernels.arrays.trees import flatten
 from towercore._kernels.runtime.guard import followed_by
+from towercore._quoting import quoted
 from towercore.checkpoint import _extra, _file, _snapshot
 from towercore.distribute._context import current_context, current_strategy, current_tower_context
 from towercore.distribute._variables import Variable
@@ -226,11 +227,11 @@ def _fitting(
     tensors: Mapping[str, NDArray[Any]], name: str, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> NDArray[Any]:
     if name not in tensors:
-        raise InvalidArgumentError(f"the tensor {name!r} is missing")
+        raise InvalidArgumentError(f"the tensor {quoted(name)} is missing")
     array = tensors[name]
     if not _fits(array, shape, dtype):
         raise InvalidArgumentError(
-            f"the tensor {name!r}: expected shape {shape} and dtype {dtype}, "
+            f"the tensor {quoted(name)}: expected shape {shape} and dtype {dtype}, "
             f"got {array.shape} and {array.dtype}"
         )
     return array.astype(dtype, copy=False)
@@ -243,7 +244,7 @@ def _restore_model(
     for name in tensors:
         if name.startswith("model/") and name.removeprefix("model/") not in variables:
             raise InvalidArgumentError(
-                f"the model has no parameter for the tensor {name!r}: is all of it built?"
+                f"the model has no parameter for the tensor {quoted(name)}: is all of it built?"
             )
     return [v._assignment(value) for v, value in zip(variables.values(), values, strict=True)]
 
@@ -262,8 +263,10 @@ def _restore_optimizer(
     variables, slots = optimizer.model.parameters(trainable=True), {}
     for key, updates in saved["updates"].items():
         if key not in variables:
-            raise InvalidArgumentError(f"the optimizer's model has no trainable parameter {key!r}")
-        _checks.at_least(updates, 1, f"the update count of {key!r}")
+            raise InvalidArgumentError(
+                f"the optimizer's model has no trainable parameter {quoted(key)}"
+            )
+        _checks.at_least(updates, 1, f"the update count of {quoted(key)}")
         shape, dtype = variables[key].shape, working_dtype(variables[key].dtype)
         moments = [_fitting(tensors, f"optimizer/{name}/{key}", shape, dtype) for name in names]
         slots[key] = Slot(updates, moments)

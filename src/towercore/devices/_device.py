@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from towercore import _checks
 from towercore._kernels.runtime.threads import Placement
+from towercore._quoting import quoted
 from towercore.devices._machine import topology
 from towercore.devices._spec import DeviceSpec
 from towercore.devices._topology import Topology, format_list
@@ -178,15 +179,15 @@ def _own_name(name: str) -> str:
     spec = DeviceSpec.parse(name)
     whole = spec.device_type is not None and spec.device_index is not None
     if spec.device_type in _BUILT_IN:
-        raise InvalidArgumentError(f"{name!r} is a built-in name: choose a type of your own")
+        raise InvalidArgumentError(f"{quoted(name)} is a built-in name: choose a type of your own")
     if not whole or (spec.job, spec.replica, spec.task) != (None, None, None):
-        raise InvalidArgumentError(f"name must be a word or /device:TYPE:N, got {name!r}")
+        raise InvalidArgumentError(f"name must be a word or /device:TYPE:N, got {quoted(name)}")
     return str(spec)
 
 
 def _own_cpus(cpus: Iterable[int], machine: Topology) -> tuple[int, ...]:
     if not isinstance(cpus, Iterable) or isinstance(cpus, str | bytes):
-        raise InvalidArgumentError(f"cpus must be a list of CPU numbers, got {cpus!r}")
+        raise InvalidArgumentError(f"cpus must be a list of CPU numbers, got {quoted(cpus)}")
     usable, chosen = set(machine.cpus), set()
     for value in cpus:
         if (cpu := _checks.integer(value, "each of cpus")) not in usable:
@@ -237,7 +238,9 @@ def find(name: str) -> Device:
     names = [device.name for device in known]
     if (cores := len(topology().cores)) > 8:
         names[:cores] = [f"{names[0]} to {names[cores - 1]}"]
-    raise DeviceError(f"no device {name!r}: there are {', '.join(names)} and any /device:SIM:N")
+    raise DeviceError(
+        f"no device {quoted(name)}: there are {', '.join(names)} and any /device:SIM:N"
+    )
 
 
 def list_devices() -> list[Device]:
@@ -259,5 +262,5 @@ def simulated_devices(count: int) -> list[Device]:
     >>> [device.name for device in tc.simulated_devices(2)]
     ['/device:SIM:0', '/device:SIM:1']
     """
-    count = _checks.count(count, MAX_SIMULATED, "the number of devices")
+    count = _checks.between(count, 1, MAX_SIMULATED, "the number of devices")
     return [new_device(f"/device:SIM:{index}", (), None) for index in range(count)]

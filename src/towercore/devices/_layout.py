@@ -9,6 +9,7 @@ import numpy as np
 
 from towercore import _checks
 from towercore._kernels.runtime.threads import default_threads
+from towercore._quoting import quoted
 from towercore.devices._device import Device, list_devices, made, simulated_devices
 from towercore.devices._machine import topology
 from towercore.devices._scope import resolve
@@ -76,7 +77,9 @@ def _listed(devices: Iterable[object]) -> list[Device]:
     for name in devices:
         device = resolve(name) if isinstance(name, str | Device | DeviceSpec) and name else None
         if device is None:
-            raise InvalidArgumentError(f"devices: expected a device or its name, got {name!r}")
+            raise InvalidArgumentError(
+                f"devices: expected a device or its name, got {quoted(name)}"
+            )
         if device in found:
             raise InvalidArgumentError(
                 f"devices: {device} is listed twice; for more towers than cores, give a count"
@@ -95,7 +98,7 @@ def _choose(devices: object, nodes: list[list[_Core]]) -> list[Device]:
         return [whole.get(own) or _device_of(own) for own in cpus]
     if isinstance(devices, str | bytes | Device | set | frozenset):
         raise InvalidArgumentError(
-            f'devices must be None, a count, "numa" or a list of devices, got {devices!r}'
+            f'devices must be None, a count, "numa" or a list of devices, got {quoted(devices)}'
         )
     if np.iterable(devices):
         return _listed(devices)

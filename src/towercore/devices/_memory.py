@@ -18,7 +18,6 @@ from towercore.devices._cgroups import memory_limit_bytes
 from towercore.devices._device import Device
 from towercore.devices._scope import resolve
 from towercore.devices._topology import memory_bytes
-from towercore.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -65,12 +64,8 @@ def empty(
     """
     sizes: Iterable[object] = shape if np.iterable(shape) else [shape]
     dims = [_checks.integer(size, "shape") for size in sizes]
-    try:
-        element = np.empty(0, dtype)  # settles the size of "U", and unfolds "(2,)f4"
-    except (TypeError, ValueError) as error:
-        raise InvalidArgumentError(f"dtype: {error}") from None
-    if element.dtype.hasobject:
-        raise InvalidArgumentError(f"dtype must have a fixed size, got {element.dtype}")
+    # This settles the size of "U", and unfolds "(2,)f4".
+    element = np.empty(0, _checks.dtype(dtype, "dtype"))
     return memory.empty([*dims, *element.shape[1:]], element.dtype, _placement(device))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from towercore import _checks
 from towercore._kernels.runtime.guard import close_frame, insistent, open_frame
+from towercore._quoting import quoted
 from towercore.devices._device import Device, find
 from towercore.devices._libraries import prepare_thread
 from towercore.devices._spec import DeviceSpec, OpSpecification
@@ -48,7 +49,7 @@ def _resolve(name: object, outer: Device | None, labels: str) -> tuple[Device | 
     if isinstance(name, Device):
         return name, labels
     if not isinstance(name, (str, DeviceSpec)):
-        raise InvalidArgumentError(f"expected a device name or a Device, got {name!r}")
+        raise InvalidArgumentError(f"expected a device name or a Device, got {quoted(name)}")
     outer_name = "" if outer is None else outer._name
     labels, local = _merge(str(name), labels, outer_name)
     # A tower's device keeps its name in that tower, whatever has taken the name since.
@@ -92,7 +93,7 @@ class device:
     def __init__(
         self, name: str | Device | DeviceSpec = "", device_function: DeviceFunction | None = None
     ) -> None:
-        _checks.callback(device_function, "device_function")
+        _checks.function(device_function, "device_function", optional=True)
         self._name = name
         self._function = device_function
 
@@ -180,7 +181,7 @@ def place_op(name: str, op_type: str) -> Device | None:
         answer = function(OpSpecification(name, op_type, _full_name(target, labels)))
         if not isinstance(answer, str | Device | DeviceSpec | None):
             raise InvalidArgumentError(
-                f"the device function returned {answer!r} for {name!r}: expected a device name"
+                f"the device function returned {quoted(answer)} for {quoted(name)}: expected a device name"
             )
         if answer is not None:
             target, labels = _resolve(answer, target, labels)

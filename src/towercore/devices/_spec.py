@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from towercore import _checks
+from towercore._quoting import quoted
 from towercore.errors import DeviceError, InvalidArgumentError
 
 _WORD = "[a-z][a-z0-9_]*"
@@ -46,7 +47,7 @@ class DeviceSpec:
         for field in ("job", "device_type"):
             word = getattr(self, field)
             if not (word is None or (isinstance(word, str) and re.fullmatch(_WORD, word, _FLAGS))):
-                raise InvalidArgumentError(f"{field} must be a word or None, got {word!r}")
+                raise InvalidArgumentError(f"{field} must be a word or None, got {quoted(word)}")
         for field in ("replica", "task", "device_index"):
             number = getattr(self, field)
             if number is not None:
@@ -61,7 +62,7 @@ class DeviceSpec:
         Raises `DeviceError` if it is malformed.
         """
         if not isinstance(name, str):
-            raise InvalidArgumentError(f"expected a device name, got {name!r}")
+            raise InvalidArgumentError(f"expected a device name, got {quoted(name)}")
         fields: dict[str, Any] = {}
         for part in filter(None, name.split("/")):
             if part.upper() in ("CPU", "NUMA", "SIM"):
@@ -70,7 +71,7 @@ class DeviceSpec:
             found = {key: text for key, text in match.groupdict().items() if text} if match else {}
             if not found or found.keys() & fields.keys():
                 raise DeviceError(
-                    f"malformed device name {name!r}, at {part!r}: expected some of "
+                    f"malformed device name {quoted(name)}, at {quoted(part)}: expected some of "
                     "/job:NAME/replica:N/task:N/device:TYPE:N, each once"
                 )
             for key, text in found.items():
@@ -80,7 +81,7 @@ class DeviceSpec:
     def merge(self, inner: "DeviceSpec") -> "DeviceSpec":
         """The fields of `inner`, with this one's where those are open."""
         if not isinstance(inner, DeviceSpec):
-            raise InvalidArgumentError(f"expected a DeviceSpec, got {inner!r}")
+            raise InvalidArgumentError(f"expected a DeviceSpec, got {quoted(inner)}")
         fields = {key: getattr(inner, key) for key in self.__slots__}
         return DeviceSpec(**{k: getattr(self, k) if v is None else v for k, v in fields.items()})
 

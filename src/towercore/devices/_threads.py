@@ -40,7 +40,7 @@ def set_num_threads(count: int | None) -> None:
     >>> tc.set_num_threads(None)
     """
     if count is not None:
-        count = _checks.count(count, _MAX_THREADS, "the number of threads")
+        count = _checks.between(count, 1, _MAX_THREADS, "the number of threads")
     threads.request_threads(count or 0)
 
 

@@ -95,7 +95,7 @@ class Collectives:
         """A copy of tower `root`'s tree. The other towers' trees are not read."""
         seat = self._seat_for("broadcast")
         group = seat.meeting.group
-        root = _checks.position(root, group.size, "root")
+        root = _checks.between(root, 0, group.size - 1, "root")
         own = tree if root == group.first + seat.index else None
         return seat.bring(f"broadcast(root={root}){self._where}", broadcast, root, own, None, out)
 

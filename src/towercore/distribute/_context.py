@@ -138,7 +138,7 @@ class InTowerContext(DistributionContext, Collectives):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(
-            self, "tower_id", _checks.position(self.tower_id, self.num_towers, "tower_id")
+            self, "tower_id", _checks.between(self.tower_id, 0, self.num_towers - 1, "tower_id")
         )
 
     @property

@@ -9,12 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.arrays.keys import literal_key
 from towercore._kernels.arrays.leaves import read
 from towercore._kernels.collectives.all_reduce import reduce_trees
 from towercore._kernels.collectives.link import Link
 from towercore._kernels.ops.copy import copy_leaves, copy_tree
 from towercore._kernels.ops.reduce import Reduction, compare_meanings
+from towercore._kernels.ops.reduce_plan import OPS
 from towercore._kernels.runtime.sync import set_attributes
 from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
@@ -64,8 +64,10 @@ class Group(IrregularCollectives):
 
     def reduce(self, trees: list[Any], op: str, weights: Any) -> Any:
         """One copy of the reduction over all towers, for the strategy's caller."""
-        call = f"reduce({literal_key(op)!r}{'' if weights is None else ', weights=...'}){OUTSIDE}"
         with self.turn():
+            with self.preparing("reduce"):
+                op = _checks.one_of(op, OPS, "op")
+            call = f"reduce({op!r}{'' if weights is None else ', weights=...'}){OUTSIDE}"
             return reduce_trees(self, call, trees, op, weights, [None])[0]
 
     def mean_gradients(self, call: str, payloads: list[Any]) -> dict[str, Any]:
@@ -151,7 +153,7 @@ class Group(IrregularCollectives):
 
 
 def check_lone_weight(weight: Any) -> None:
-    if weight is not None and _checks.weight(weight, "weight") == 0:
+    if weight is not None and _checks.number(weight, "weight") == 0:
         raise InvalidArgumentError("the weights of a mean must not be all 0, got [0]")
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from towercore._quoting import quoted
 from towercore.distribute._mismatch import ValuesMismatch
 from towercore.errors import InvalidArgumentError
 
@@ -34,7 +35,7 @@ def lack_of_room(interiors: Sequence[int], width: int, boundary: object) -> str 
     if width and at_edge < least:
         return (
             f"needs an interior of length {least} or more at the array's edge for "
-            f"boundary={boundary!r}, got {at_edge}"
+            f"boundary={quoted(boundary)}, got {at_edge}"
         )
     return None
 

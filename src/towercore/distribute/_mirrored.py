@@ -185,5 +185,5 @@ class MirroredStrategy(ThreadedStrategy):
         sequential: bool = False,
     ) -> None:
         timeout = check_options(packer, timeout)
-        sequential = _checks.bit(sequential, "sequential")
+        sequential = _checks.flag(sequential, "sequential")
         self._set_up_threads(Group(tower_devices(devices), packer), seed, timeout, sequential)

@@ -232,9 +232,8 @@ class DistributionStrategy:
             raise InvalidArgumentError(
                 f"expected an iterable of batches, got a {type(iterable).__name__}"
             ) from None
-        # A subclass's `distribute` need not take `copy`.
-        options = {} if _checks.flag(copy, "copy") else {"copy": False}
-        return (self.distribute(batch, axis, per_rank=per_rank, **options) for batch in batches)
+        copy = _checks.flag(copy, "copy")
+        return (self.distribute(batch, axis, per_rank=per_rank, copy=copy) for batch in batches)
 
     def shard(
         self,

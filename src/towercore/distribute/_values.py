@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from towercore._kernels.runtime.search import Search
+from towercore._quoting import quoted
 from towercore.devices._device import Device
 from towercore.devices._scope import resolve
 from towercore.distribute._outline import Outline
@@ -91,8 +92,8 @@ class PerDevice(Generic[_T]):
                 )
             if _keys(value) != _keys(first):
                 raise InvalidArgumentError(
-                    f"tower {tower}: expected the items {list(_keys(first))}, "
-                    f"got {list(_keys(value))}"
+                    f"tower {tower}: expected the items {quoted(list(_keys(first)))}, "
+                    f"got {quoted(list(_keys(value)))}"
                 )
         values: tuple[Any, ...] = self._values
         columns = [

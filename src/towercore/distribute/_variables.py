@@ -12,6 +12,7 @@ from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.ops.copy import copy
 from towercore._kernels.ops.reduce import Reduction
 from towercore._kernels.runtime.threads import Placement, current_node
+from towercore._quoting import quoted
 from towercore.devices import _scope
 from towercore.devices._device import Device
 from towercore.distribute._context import (
@@ -81,7 +82,7 @@ class Variable:
 
     def __init__(self, value: Any, *, name: str | None = None, trainable: bool = True) -> None:
         if name is not None and not isinstance(name, str):
-            raise InvalidArgumentError(f"name must be a string or None, got {name!r}")
+            raise InvalidArgumentError(f"name must be a string or None, got {quoted(name)}")
         self.name, self.trainable = name, bool(trainable)
         self._home = _scope.place_op(name or "", "Variable") or _scope.current()
         self._state = _State(_frozen(_native_copy(value)), 0, {})
@@ -240,4 +241,4 @@ class TowerLocalVariable:
 
     def __repr__(self) -> str:
         initial = self._initial
-        return f"TowerLocalVariable(shape={initial.shape}, dtype={initial.dtype}, op={self._op!r})"
+        return f"TowerLocalVariable(shape={initial.shape}, dtype={initial.dtype}, op={quoted(self._op)})"

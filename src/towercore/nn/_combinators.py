@@ -152,7 +152,7 @@ class Map(Layer):
         super().__init__(None)
         label = f"{layer._label()}: map takes functions"
         _checks.function(fn, f"{label}; fn")
-        _checks.callback(vjp, f"{label}; vjp")
+        _checks.function(vjp, f"{label}; vjp", optional=True)
         self.layer, self._fn, self._fn_vjp = layer, fn, vjp
 
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:

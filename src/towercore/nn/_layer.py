@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from towercore import _checks
 from towercore._kernels.runtime.search import Search
+from towercore._quoting import quoted
 from towercore.devices._scope import current_device, resolve
 from towercore.devices._spec import OpSpecification
 from towercore.distribute._context import (
@@ -234,7 +235,7 @@ class Layer:
         )
         if caching_device is None:
             return variable.value
-        _checks.callback(caching_device, f"{self._label()}: caching_device", "a device function")
+        _checks.function(caching_device, f"{self._label()}: caching_device", optional=True)
         op = OpSpecification(join(self._path(), name), "Variable", current_device())
         place = resolve(caching_device(op) or "")
         return variable.value if place is None else variable._copy_on(place)
@@ -326,7 +327,7 @@ class Layer:
                 f"mode must be a tc.nn.Mode, got a {type(mode).__name__}; "
                 "give a state by keyword, as initial_state="
             )
-        return self._error(f"mode must be a tc.nn.Mode, got {mode!r}")
+        return self._error(f"mode must be a tc.nn.Mode, got {quoted(mode)}")
 
     def _prefix(self, grads: Mapping[str, Any]) -> dict[str, Any]:
         if self.name is None:
@@ -353,7 +354,7 @@ class Layer:
         path = join(self._path(), name)
         dtype, shape = as_dtype(dtype, path), as_shape(shape, path)
         if not isinstance(reuse, Reuse):
-            raise InvalidArgumentError(f"{path}: reuse must be a tc.nn.Reuse, got {reuse!r}")
+            raise InvalidArgumentError(f"{path}: reuse must be a tc.nn.Reuse, got {quoted(reuse)}")
         context = current_tower_context()
         gate = creation.gate()
         with gate.lock:
@@ -402,7 +403,7 @@ class Layer:
                 path = join(outer, name)
                 if owners.setdefault(path, found) is not found:
                     raise InvalidArgumentError(
-                        f"two parameters have the path {path!r}: give their layers different names"
+                        f"two parameters have the path {quoted(path)}: give their layers different names"
                     )
                 first_paths.setdefault(found, path)
         aliases = {path: first_paths[p] for path, p in owners.items() if first_paths[p] != path}

@@ -14,6 +14,7 @@ from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.arrays.sparse import IndexedSlices, working_dtype
 from towercore._kernels.nn import training
+from towercore._quoting import quoted
 from towercore.distribute._context import current_strategy
 from towercore.distribute._variables import Variable
 from towercore.errors import InvalidArgumentError
@@ -205,9 +206,11 @@ class Optimizer:
         """The dense gradient, with its regularizer's, of each parameter that is to be updated."""
         for path in grads:
             if path not in parameters:
-                known = f"such as {next(iter(parameters))!r}" if parameters else "and it has none"
+                known = (
+                    f"such as {quoted(next(iter(parameters)))}" if parameters else "and it has none"
+                )
                 raise InvalidArgumentError(
-                    f"grads: expected paths of the model's parameters, {known}, got {path!r}"
+                    f"grads: expected paths of the model's parameters, {known}, got {quoted(path)}"
                 )
         dense: dict[str, Any] = {}
         for path, parameter in parameters.items():
@@ -219,7 +222,7 @@ class Optimizer:
                     f"{path}: a {variable.dtype} parameter cannot be trained"
                 )
             if gradient is not None:
-                gradient = _dense(gradient, variable, f"grads[{path!r}]")
+                gradient = _dense(gradient, variable, f"grads[{quoted(path)}]")
             if parameter.regularizer is not None:
                 penalty = _dense(parameter.penalty()[1], variable, f"{path}: the regularizer")
                 gradient = penalty if gradient is None else np.asarray(gradient + penalty)

@@ -98,12 +98,9 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype[Any], rng: "np.random.Generato
 
 
 def as_dtype(dtype: Any, path: str) -> np.dtype[Any]:
-    try:
-        result: np.dtype[Any] | None = None if dtype is None else np.dtype(dtype)
-    except (TypeError, ValueError):
-        result = None
-    if result is None or result.hasobject:
-        raise InvalidArgumentError(f"{path}: expected a dtype of numbers, got {dtype!r}")
+    if dtype is None:  # which NumPy would take for float64
+        raise InvalidArgumentError(f"{path}: dtype must be a dtype, got None")
+    result = _checks.dtype(dtype, f"{path}: dtype")
     return result if result.isnative else result.newbyteorder("=")
 
 
@@ -124,8 +121,8 @@ def create_parameter(
     trainable: bool,
     collections: Iterable[str],
 ) -> Parameter:
-    _checks.callback(initializer, f"{path}: initializer")
-    _checks.callback(regularizer, f"{path}: regularizer")
+    _checks.function(initializer, f"{path}: initializer", optional=True)
+    _checks.function(regularizer, f"{path}: regularizer", optional=True)
     names = frozenset([collections] if isinstance(collections, str) else collections)
     seed = np.random.SeedSequence(current_strategy().seed, spawn_key=tuple(path.encode()))
     made = (initializer or glorot)(shape, dtype, np.random.default_rng(seed))

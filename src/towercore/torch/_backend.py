@@ -162,7 +162,7 @@ class SharedMemoryGroup(_ProcessGroup):  # type: ignore[misc]
         root, link = opts.rootRank, self._link
 
         def plan() -> tuple[Parcels, Parcels]:
-            if _checks.position(root, link.size, "src") != link.rank:
+            if _checks.between(root, 0, link.size - 1, "src") != link.rank:
                 return {}, {root: _lone(tensors)}
             return {to: _lone(tensors) for to in range(link.size) if to != root}, {}
 
@@ -173,7 +173,7 @@ class SharedMemoryGroup(_ProcessGroup):  # type: ignore[misc]
         root, link = opts.rootRank, self._link
 
         def plan() -> tuple[Parcels, Parcels]:
-            is_root = _checks.position(root, link.size, "dst") == link.rank
+            is_root = _checks.between(root, 0, link.size - 1, "dst") == link.rank
             receives = for_each_rank(link, _lone(outputs), "gather_list") if is_root else {}
             return {root: _lone(inputs)}, receives
 
@@ -184,7 +184,7 @@ class SharedMemoryGroup(_ProcessGroup):  # type: ignore[misc]
         root, link = opts.rootRank, self._link
 
         def plan() -> tuple[Parcels, Parcels]:
-            is_root = _checks.position(root, link.size, "src") == link.rank
+            is_root = _checks.between(root, 0, link.size - 1, "src") == link.rank
             sends = for_each_rank(link, _lone(inputs), "scatter_list") if is_root else {}
             return sends, {root: _lone(outputs)}
 

@@ -102,7 +102,7 @@ def all_reduce_gradients(module: nn.Module, *, weight: Any = None) -> None:
         return check_lone_weight(weight)
     parameters = dict(module.named_parameters())
     own = np.array([_kind_of(name, p.grad) for name, p in parameters.items()], np.int8)
-    if is_left_out := weight is not None and _checks.weight(weight, "weight") == 0:
+    if is_left_out := weight is not None and _checks.number(weight, "weight") == 0:
         own[:] = _ABSENT
     trained = {id(p) for p in parameters.values() if p.requires_grad}
     seat, call = context._seat_for("all_reduce_gradients"), "all_reduce_gradients(...)"

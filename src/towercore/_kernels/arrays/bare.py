@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
 # A library that has not been imported has no instances, so none is imported here. The first match
@@ -70,7 +71,7 @@ def bare_values(value: Any) -> object:
     elif family == "astropy table":
         for name in value.colnames:
             if _hides_values(value[name]):
-                raise _lost_mask(f"a table with masked values in {name!r}", ".filled()")
+                raise _lost_mask(f"a table with masked values in {quoted(name)}", ".filled()")
     elif family == "astropy masked" and _hides_values(value):
         raise _lost_mask("a masked array", ".filled(fill_value)")
     elif family == "astropy image" and _hides_values(value):
@@ -130,7 +131,7 @@ def _frame_values(frame: Any) -> object:
     for position, dtype in enumerate(frame.dtypes):
         if isinstance(dtype, np.dtype) and (dtype == array.dtype or dtype.kind not in "iumM"):
             continue
-        column, name = frame.iloc[:, position], f"the column {frame.columns[position]!r}"
+        column, name = frame.iloc[:, position], f"the column {quoted(frame.columns[position])}"
         _check_column(column, name)
         if not array.dtype.hasobject and not _is_exact(np.asarray(column), array[:, position]):
             raise InvalidArgumentError(

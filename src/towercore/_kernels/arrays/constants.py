@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from towercore._kernels.arrays.dtypes import native
 from towercore._kernels.arrays.layout import digest_of
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
 
@@ -36,7 +37,9 @@ def constant_of(value: Any, dtype: np.dtype[Any], words: tuple[str, ...]) -> Con
         value = value[()]
     if not isinstance(value, Number | np.generic) or isinstance(value, np.flexible):
         choices = ", ".join(map(repr, words))
-        raise InvalidArgumentError(f"boundary must be None, {choices} or a number, got {value!r}")
+        raise InvalidArgumentError(
+            f"boundary must be None, {choices} or a number, got {quoted(value)}"
+        )
     if isinstance(value, int) and value.bit_length() > 1024:  # which Python may refuse to print
         raise InvalidArgumentError("boundary is too large")
     convert = _converted if isinstance(value, int | float) else _converted.__wrapped__

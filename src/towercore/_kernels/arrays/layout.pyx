@@ -12,6 +12,7 @@ import hashlib
 from collections import namedtuple
 
 from towercore._kernels.arrays.foreign import check_fixed_size
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
@@ -217,7 +218,8 @@ cdef class Draft:
         cdef tuple lengths = tuple(shape)
         cdef Py_ssize_t d
         if len(lengths) > TC_MAX_DIMS or min(lengths, default=0) < 0 or dtype.shape:
-            raise InvalidArgumentError(f"no array can have the shape {lengths} and dtype {dtype}")
+            raise InvalidArgumentError(
+                f"no array can have the shape {quoted(lengths)} and dtype {dtype}")
         for d in range(len(lengths)):
             dims[d] = lengths[d]
         return self.add(kind, <void *>dtype, <int>len(lengths), dims)

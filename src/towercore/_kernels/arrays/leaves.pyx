@@ -24,6 +24,7 @@ from towercore._kernels.library cimport tc_array_at, tc_may_overlap_itself, tc_s
 from towercore._kernels.arrays.foreign import check_is_view
 from towercore._kernels.arrays.meaning import meaning_of
 from towercore._kernels.arrays.sparse import IndexedSlices
+from towercore._quoting import shortened
 from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
@@ -53,7 +54,7 @@ cdef str name_of(label, Py_ssize_t number, Structure structure, Py_ssize_t leaf)
     if callable(label):
         return label(leaf)
     path = structure.path(leaf)
-    return label.format(leaf, n=number, at=f" at {path}" if path else "")
+    return label.format(leaf, n=number, at=f" at {shortened(path)}" if path else "")
 
 
 cdef inline void imprint(uint64_t *fingerprint, uint64_t word) noexcept:

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towercore._kernels.arrays.bare import family_of
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
 __all__ = ["Labelled", "Meaning", "compare", "meaning_of"]
@@ -242,7 +243,7 @@ def compare(
 def _compare_units(units: dict[int, _Unit | None], names: Callable[[int], str]) -> None:
     def describe(number: int) -> str:
         unit = units[number]
-        return "no unit" if unit is None else f"the unit {unit.text!r}"
+        return "no unit" if unit is None else f"the unit {quoted(unit.text)}"
 
     first = next(iter(units), 0)
     for number, unit in units.items():
@@ -270,7 +271,7 @@ def _compare_dimensions(
                 other, expected = axes_by_name.setdefault(name, (number, places))
                 if set(places).isdisjoint(expected):
                     raise InvalidArgumentError(
-                        f"the dimension {name!r} is axis {axis} of {names(number)}, but axis "
+                        f"the dimension {quoted(name)} is axis {axis} of {names(number)}, but axis "
                         f"{expected[0]} of {names(other)}; use .transpose() to give them one order"
                     )
             other = first_named.setdefault(axis, number)
@@ -307,7 +308,7 @@ def _compare_labels(
             other, expected = seen.setdefault(key, (number, own))
             if own != expected:
                 raise InvalidArgumentError(
-                    f"the label {key!r} on axis {axis} is at {_listed(own)} in {names(number)}, "
+                    f"the label {quoted(key)} on axis {axis} is at {_listed(own)} in {names(number)}, "
                     f"but at {_listed(expected)} in {names(other)}; align them first, as with "
                     ".reindex() or .sort_index(), or pass .to_numpy() to combine by position"
                 )
@@ -316,8 +317,8 @@ def _compare_labels(
         return None
     at = next(position for position, key in enumerate(ours) if key != theirs[position])
     return (
-        f"position {at} on axis {axis} has the label {ours[at]!r} in {names(others[0])}, "
-        f"but {theirs[at]!r} in {names(first)}"
+        f"position {at} on axis {axis} has the label {quoted(ours[at])} in {names(others[0])}, "
+        f"but {quoted(theirs[at])} in {names(first)}"
     )
 
 

@@ -10,6 +10,7 @@ from towercore import _checks
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.meaning import Meaning, meaning_of
 from towercore._kernels.arrays.trees import SparseLeaf
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
 
@@ -40,8 +41,8 @@ class IndexedSlices(SparseLeaf):
         self.values = as_array(values, "values")
         if (meaning := meaning_of(values)) is not None and meaning.unit is not None:
             self._meaning = Meaning(unit=meaning.unit)
-        if not isinstance(dense_shape, Sequence) and np.ndim(dense_shape) != 1:
-            raise InvalidArgumentError(f"dense_shape must be a tuple, got {dense_shape!r}")
+        if not isinstance(dense_shape, Sequence) and getattr(dense_shape, "ndim", 0) != 1:
+            raise InvalidArgumentError(f"dense_shape must be a tuple, got {quoted(dense_shape)}")
         self.dense_shape = tuple(_checks.integer(n, "dense_shape") for n in dense_shape)
         self._check()
 
@@ -54,7 +55,9 @@ class IndexedSlices(SparseLeaf):
 
     def _check(self) -> None:
         if not self.dense_shape or min(self.dense_shape) < 0:
-            raise InvalidArgumentError(f"dense_shape must have rows, got {self.dense_shape}")
+            raise InvalidArgumentError(
+                f"dense_shape must have rows, got {quoted(self.dense_shape)}"
+            )
         if self.indices.ndim != 1 or self.indices.dtype.kind not in "iu":
             raise InvalidArgumentError(
                 "indices: expected a 1-D array of integers, "

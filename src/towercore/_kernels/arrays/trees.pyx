@@ -19,6 +19,7 @@ from collections.abc import Mapping
 from itertools import accumulate
 
 from towercore._kernels.arrays.keys import literal_key
+from towercore._quoting import quoted, shortened
 from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
@@ -49,7 +50,7 @@ class _Mismatch(Exception):
         self.expected, self.got, self.path = expected, got, ""
 
     def error(self, kind, label):
-        where = f"{label} at {self.path}" if self.path else label
+        where = f"{label} at {shortened(self.path)}" if self.path else label
         return kind(f"{where}: expected {self.expected}, got {self.got}")
 
 
@@ -112,7 +113,7 @@ cdef int append_children(node, int kind, list nodes) except -1:
         for name in fields_of(node, kind):
             if not hasattr(node, name):
                 raise InvalidArgumentError(
-                    f"the field {name!r} of a {type(node).__name__} has no value")
+                    f"the field {quoted(name)} of a {type(node).__name__} has no value")
             nodes.append(getattr(node, name))
     return 0
 
@@ -199,11 +200,11 @@ cdef class Structure:
             return 0
         for key in keys:
             if key not in mapping:
-                raise _Mismatch(f"the key {key!r}", "a mapping without it")
+                raise _Mismatch(f"the key {quoted(key)}", "a mapping without it")
         if len(mapping) != self.size:
             known = set(keys)
             extra = [key for key in mapping if key not in known]
-            raise _Mismatch(f"no key {extra[0]!r}", "a mapping with it")
+            raise _Mismatch(f"no key {quoted(extra[0])}", "a mapping with it")
         for i in range(self.size):
             nodes.append(mapping[keys[self.order.by_rank[i]]])
         return 0
@@ -300,7 +301,7 @@ cdef class Structure:
     cpdef str name(self, label, Py_ssize_t index):
         """A leaf of the tree called `label`, for a message."""
         path = self.path(index)
-        return f"{label} at {path}" if path else str(label)
+        return f"{label} at {shortened(path)}" if path else str(label)
 
     cdef bint same(self, Structure other) except -1:
         """Whether either can stand in for the other, in rebuilding too."""

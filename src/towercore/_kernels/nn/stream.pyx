@@ -26,6 +26,7 @@ from towercore._kernels.runtime.threads cimport Placement, bind_nearest, is_brie
 import numpy as np
 
 from towercore._kernels.arrays.foreign import check_is_view
+from towercore._quoting import quoted
 from towercore.errors import ContextError, InvalidArgumentError
 
 cnp.import_array()
@@ -84,7 +85,7 @@ cdef class Slots:
                 elif type(item := slots[i]) is int or isinstance(item, np.integer):
                     slot = item if 0 <= item < self.total else -1
                 else:
-                    raise InvalidArgumentError(f"slots: expected integers, got {item!r}")
+                    raise InvalidArgumentError(f"slots: expected integers, got {quoted(item)}")
                 if not 0 <= slot < self.total:
                     raise InvalidArgumentError(f"slots: expected integers from 0 to "
                                                f"{self.total - 1}, "

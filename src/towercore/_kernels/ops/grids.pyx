@@ -15,6 +15,7 @@ import numpy as np
 
 from towercore import _checks
 from towercore._kernels.arrays.constants import constant_of
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
@@ -27,7 +28,7 @@ cdef tuple for_each_axis(value, tuple axes, str name):
         return (value,) * len(axes)
     if len(value) != len(axes):
         raise InvalidArgumentError(
-            f"{name}: expected an item for each of the axes {axes}, got {value!r}")
+            f"{name}: expected an item for each of the axes {axes}, got {quoted(value)}")
     return tuple(value)
 
 
@@ -44,10 +45,10 @@ cpdef tuple parse_axes(axis, int ndim, str name):
         if type(each) is not int or not 0 <= each < ndim:
             each = _checks.axis(each, ndim, name)
         if each in axes:
-            raise InvalidArgumentError(f"axis {each} is repeated in {axis}")
+            raise InvalidArgumentError(f"axis {each} is repeated in {quoted(axis)}")
         axes.append(each)
     if not axes:
-        raise InvalidArgumentError(f"axis: expected one or more axes, got {axis}")
+        raise InvalidArgumentError(f"axis: expected one or more axes, got {quoted(axis)}")
     return tuple(axes)
 
 

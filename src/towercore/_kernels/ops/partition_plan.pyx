@@ -12,6 +12,7 @@ from towercore._kernels.arrays.trees cimport leaf_structure, list_structure
 import numpy as np
 
 from towercore import _checks
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
@@ -45,20 +46,21 @@ cdef class Grid(Plan):
         cdef Py_ssize_t k, count, given
         if len(counts) != len(axes):
             raise InvalidArgumentError(
-                f"num_splits and axis must have one length, got {num_splits} and {axis}")
+                f"num_splits and axis must have one length, got {quoted(num_splits)} and "
+                f"{quoted(axis)}")
         self.num_parts = 1
         for k in range(len(axes)):
             count = _checks.at_least(counts[k], 1, "num_splits")
             given = _checks.integer(axes[k], "axis")
             if count > MAX_PARTS // self.num_parts:
                 raise InvalidArgumentError(
-                    f"num_splits may make at most {MAX_PARTS} parts, got {num_splits}")
+                    f"num_splits may make at most {MAX_PARTS} parts, got {quoted(num_splits)}")
             if not -ndim <= given < ndim:
                 raise InvalidArgumentError(
                     f"axis {given} is out of range for an array of {ndim} dimensions")
             axes[k] = given + ndim if given < 0 else given
             if axes[k] in axes[:k]:
-                raise InvalidArgumentError(f"axis {axes[k]} is repeated in {axis}")
+                raise InvalidArgumentError(f"axis {axes[k]} is repeated in {quoted(axis)}")
             self.num_parts *= count
         self.axes, self.num_splits = np.array(axes, np.intc), np.array(counts, np.uintp)
         return 0
@@ -124,7 +126,8 @@ cdef class Grid(Plan):
                     0 <= shape[axis] <= joined[axis] if axis in cut else shape[axis] == joined[axis]
                     for axis in range(ndim)]):
                 raise InvalidArgumentError(
-                    f"shape: expected {tuple(joined)}, or less along the axes {cut}, got {shape}")
+                    f"shape: expected {tuple(joined)}, or less along the axes {cut}, "
+                    f"got {quoted(shape)}")
         cdef Draft draft = new_draft()
         draft.add_shaped(DENSE, dtype, joined if shape is None else shape)
         self.whole = draft.finish(leaf_structure())
@@ -149,7 +152,7 @@ cdef Grid joining_plan(Layout parts, num_splits, axis, shape, label):
     """`parts` has one or more leaves, all of them dense."""
     axis = integers(axis, "axis")
     if num_splits is None and len(as_tuple(axis)) != 1:
-        raise InvalidArgumentError(f"a grid over the axes {axis} needs num_splits")
+        raise InvalidArgumentError(f"a grid over the axes {quoted(axis)} needs num_splits")
     num_splits = parts.count if num_splits is None else integers(num_splits, "num_splits")
     shape = None if shape is None else integers(shape, "shape")
     key = (num_splits, axis, shape, "join")
@@ -160,7 +163,8 @@ cdef Grid joining_plan(Layout parts, num_splits, axis, shape, label):
         grid.parse(num_splits, axis, parts.ndim_at(0))
         if grid.num_parts != parts.count:
             raise InvalidArgumentError(
-                f"parts: expected {grid.num_parts} for num_splits={num_splits}, got {parts.count}")
+                f"parts: expected {grid.num_parts} for num_splits={quoted(num_splits)}, "
+                f"got {parts.count}")
         grid.join(shape, label)
         parts.keep(key, grid, 1)
     return grid
@@ -168,7 +172,7 @@ cdef Grid joining_plan(Layout parts, num_splits, axis, shape, label):
 
 cdef Grid copying_plan(Layout whole, count):
     """No axis is cut, and each of `count` parts is the whole."""
-    key = ("copies", _checks.count(count, MAX_PARTS, "num_splits"))
+    key = ("copies", _checks.between(count, 1, MAX_PARTS, "num_splits"))
     cdef Grid grid = <Grid>whole.find(key)
     if grid is None:
         grid = Grid.__new__(Grid)

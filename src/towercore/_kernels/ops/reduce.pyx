@@ -22,6 +22,7 @@ from towercore._kernels.arrays.meaning import compare
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.arrays.sparse import IndexedSlices, densify
 from towercore._kernels.ops.reduce_plan import OPS
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
@@ -115,8 +116,8 @@ cdef class Reduction:
             listed = None
         if listed is None or len(listed) != self.num_inputs:
             raise InvalidArgumentError(f"weights: expected {self.num_inputs} numbers, "
-                                       f"one for each {self.noun}, got {weights!r}")
-        self.weights = [_checks.weight(value, f"the weight of {self.noun} {self.first + i}")
+                                       f"one for each {self.noun}, got {quoted(weights)}")
+        self.weights = [_checks.number(value, f"the weight of {self.noun} {self.first + i}")
                         for i, value in enumerate(listed)]
         self.factors = cnp.PyArray_EMPTY(1, <cnp.npy_intp *>&self.num_inputs, cnp.NPY_DOUBLE, 0)
         if 0 in self.weights:
@@ -126,8 +127,8 @@ cdef class Reduction:
             total += weight
             self.has_whole_weights &= weight == floor(weight) and fabs(weight) <= 2.0 ** 53
         if self.op == TC_MEAN and not self.is_first_stage and (total == 0 or not isfinite(total)):
-            raise InvalidArgumentError(
-                f"the weights of a mean must not be all 0 or sum to {total:g}, got {listed}")
+            raise InvalidArgumentError(f"the weights of a mean must not be all 0 or sum to "
+                                       f"{total:g}, got {quoted(listed)}")
         return 0
 
     def name(self, Py_ssize_t i, Py_ssize_t leaf):

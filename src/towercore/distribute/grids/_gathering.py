@@ -6,6 +6,7 @@ from typing import Any
 from towercore._kernels.arrays.trees import flatten, is_record
 from towercore._kernels.ops.grids import parse_axes
 from towercore._kernels.runtime.search import Search
+from towercore._quoting import quoted
 from towercore.distribute._group import Group
 from towercore.distribute._shards import axes_of
 from towercore.distribute.grids._sharded import ShardedArray
@@ -30,7 +31,7 @@ def gather_each(group: Group, tree: Any, axis: Any, gather: Callable[[Any, Any],
                 if set(parse_axes(along, len(leaf.shape), name)) != set(leaf.axis):
                     raise InvalidArgumentError(
                         f"{name} is sharded along the axes {leaf.axis}, and so needs no axis; "
-                        f"got {along}"
+                        f"got {quoted(along)}"
                     )
     return structure.rebuild(
         [_gather_leaf(leaf, along, gather) for leaf, along in zip(leaves, axes, strict=True)]

@@ -96,7 +96,7 @@ def broadcast(
     """
     channel = channel_of(comm)
     try:
-        root, seconds = _checks.position(root, channel.size, "root"), _checks.timeout(timeout)
+        root, seconds = _checks.between(root, 0, channel.size - 1, "root"), _checks.timeout(timeout)
         call = f"broadcast(root={root}){OUTSIDE}"
         payload = tree if channel.rank == root else None, None, out
     except BaseException as error:

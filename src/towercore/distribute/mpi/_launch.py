@@ -90,7 +90,7 @@ def launch(
     [3.0, 3.0]
     """
     _checks.function(fn, "fn")
-    count = usable_cores() if ranks is None else _checks.count(ranks, MAX_RANKS, "ranks")
+    count = usable_cores() if ranks is None else _checks.between(ranks, 1, MAX_RANKS, "ranks")
     seconds = _checks.timeout(timeout)
     _refuse_in_job()
     deadline = time.monotonic() + (seconds or math.inf)

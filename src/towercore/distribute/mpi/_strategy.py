@@ -89,7 +89,7 @@ class MPIStrategy(ThreadedStrategy):
             neighbours = channel.neighbours
             with channel.preparing(call):
                 check_options(packer, None)
-                sequential = _checks.bit(sequential, "sequential")
+                sequential = _checks.flag(sequential, "sequential")
                 seed = 0 if seed is None else _checks.seed(seed, "seed")
                 own = rank_devices(devices, neighbours.index(channel.rank), len(neighbours))
             counts, seeds = zip(*channel.gather(call, (len(own), seed)), strict=True)

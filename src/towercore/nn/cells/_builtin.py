@@ -48,7 +48,7 @@ class _BuiltInCell(RNNCell, Quantizable):
     ) -> None:
         super().__init__(name)
         label = self._label()
-        self.units = _checks.extent(units, 1, f"{label}: units")
+        self.units = _checks.at_least(units, 1, f"{label}: units")
         self.use_bias = _checks.flag(use_bias, f"{label}: use_bias")
         self.recurrent_bias = _checks.flag(recurrent_bias, f"{label}: recurrent_bias")
         self.dtype = None if dtype is None else _inputs.real_dtype(dtype, label)
@@ -235,7 +235,7 @@ class LSTMCell(_GatedCell):
         label = self._label()
         self.peepholes = _checks.flag(peepholes, f"{label}: peepholes")
         self.projection = (
-            None if projection is None else _checks.extent(projection, 1, f"{label}: projection")
+            None if projection is None else _checks.at_least(projection, 1, f"{label}: projection")
         )
         self.cell_clip = self._limit(cell_clip, "cell_clip")
         self.projection_clip = self._limit(projection_clip, "projection_clip")
@@ -246,10 +246,7 @@ class LSTMCell(_GatedCell):
     def _limit(self, value: float | None, name: str) -> float | None:
         if value is None or (isinstance(value, (float, np.floating)) and value == math.inf):
             return None
-        limit = _checks.number(value, f"{self._label()}: {name}")
-        if limit <= 0:
-            raise self._error(f"{name} must be above 0, got {value}")
-        return limit
+        return _checks.rate(value, f"{self._label()}: {name}", positive=True)
 
     def _options(self) -> tuple[Any, ...]:
         limits = self.cell_clip, self.projection_clip

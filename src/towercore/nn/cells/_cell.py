@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from towercore import _checks, tracing
 from towercore._kernels.nn.stamp import Stamp
 from towercore._kernels.runtime.threads import current_node
+from towercore._quoting import quoted
 from towercore.devices._scope import current, has_device_function
 from towercore.errors import InvalidArgumentError
 from towercore.nn._frames import current_frame
@@ -74,7 +75,7 @@ class RNNCell(Layer):
         """
         label = self._label()
         if not isinstance(mode, Mode):
-            raise self._error(f"mode must be a tc.nn.Mode, got {mode!r}")
+            raise self._error(f"mode must be a tc.nn.Mode, got {quoted(mode)}")
         shape = as_shape(input_shape, f"{label}: a size in input_shape")
         return self._create(
             mode, shape, None if dtype is None else _inputs.real_dtype(dtype, label)
@@ -83,7 +84,7 @@ class RNNCell(Layer):
     def zero_state(self, batch_size: int, dtype: DTypeLike | None = None) -> Any:
         """A state of zeros. `dtype` defaults to that of the parameters, or else float32."""
         label = self._label()
-        batch = _checks.extent(batch_size, 0, f"{label}: batch_size")
+        batch = _checks.at_least(batch_size, 0, f"{label}: batch_size")
         checked = None if dtype is None else _inputs.real_dtype(dtype, label)
         scope = self._scope()
         scope.label = None
@@ -229,5 +230,5 @@ class RNNCell(Layer):
 def as_cell(cell: object, name: str) -> RNNCell:
     """Refuse anything but an RNNCell."""
     if not isinstance(cell, RNNCell):
-        raise InvalidArgumentError(f"{name} must be an RNNCell, got {cell!r}")
+        raise InvalidArgumentError(f"{name} must be an RNNCell, got {quoted(cell)}")
     return cell

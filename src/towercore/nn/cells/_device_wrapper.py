@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from towercore import _checks
+from towercore._quoting import quoted
 from towercore.devices import _scope
 from towercore.devices._device import Device, naming
 from towercore.devices._spec import DeviceSpec, OpSpecification
@@ -73,15 +75,14 @@ class DeviceWrapper(Wrapper):
     ) -> None:
         super().__init__(name, cell)
         if not isinstance(device, (str, Device)):
-            raise self._error(f"device must be a name or a Device, got {device!r}")
+            raise self._error(f"device must be a name or a Device, got {quoted(device)}")
         # Only the form is checked, since the device may be made later. A word is a user's device.
         if isinstance(device, str) and not re.fullmatch(r"[\w.-]*", device):
             try:
                 DeviceSpec.parse(device)
             except DeviceError as error:
                 raise DeviceError(f"{self._label()}: {error}") from None
-        if not callable(device_function):
-            raise self._error(f"device_function must be a function, got {device_function!r}")
+        _checks.function(device_function, f"{self._label()}: device_function")
         self.device, self.device_function = device, device_function
         # The first tower to use each device, by the number of towers and the device's name.
         self._first_towers: dict[tuple[int, str], int] = {}

@@ -138,7 +138,7 @@ class _Driver(Layer):
         steps, batch = x.shape[:2]
         active = None
         if lengths is not None:
-            lengths = self._array(lengths, (batch,), "lengths")
+            lengths = _inputs.shaped(lengths, (batch,), self._label(), "lengths")
             if batch and lengths.dtype.kind not in "iu":
                 raise self._error(f"expected lengths of integers, got {lengths.dtype}")
             wrong = np.flatnonzero((lengths < 0) | (lengths > steps))
@@ -149,19 +149,11 @@ class _Driver(Layer):
             if (lengths < steps).any():
                 active = np.arange(steps)[:, None] < lengths
         if resets is not None:
-            resets = self._array(resets, given.shape[:2], "resets")
+            resets = _inputs.shaped(resets, given.shape[:2], self._label(), "resets")
             if resets.dtype.kind not in "biu" or (resets.astype(bool) != resets).any():
                 raise self._error(f"expected resets of bools, got other values of {resets.dtype}")
             resets = self._by_time(resets).astype(bool, order="C")
         return x, new_tuple(Course, (steps, batch, x.dtype, keep, active, resets, ()))
-
-    def _array(self, value: Any, shape: Shape, name: str) -> Array:
-        if isinstance(value, (list, tuple, range)):
-            try:
-                value = np.array(value)
-            except ValueError as error:
-                raise self._error(f"{name} is not an array: {error}") from None
-        return _inputs.shaped(value, shape, self._label(), name)
 
 
 class RNN(_Driver):

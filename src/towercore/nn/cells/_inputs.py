@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from towercore import _checks
 from towercore._kernels.arrays.convert import as_array
 from towercore.errors import InvalidArgumentError
 from towercore.nn._foreign_states import state_advice
@@ -16,10 +17,7 @@ REALS = (FLOAT32, np.dtype(np.float64))
 
 def real_dtype(dtype: Any, label: str) -> np.dtype[Any]:
     """`dtype` as float32 or float64."""
-    try:
-        checked: np.dtype[Any] = np.dtype(dtype)
-    except (TypeError, ValueError):
-        raise InvalidArgumentError(f"{label}: expected a dtype, got {dtype!r}") from None
+    checked = _checks.dtype(dtype, f"{label}: dtype")
     if checked not in REALS:
         raise InvalidArgumentError(f"{label}: expected float32 or float64, got {checked}")
     return checked

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from towercore._kernels.nn.stream import Plan
+from towercore._quoting import quoted
 from towercore.devices._device import Device
 from towercore.nn._gradients import add_gradients
 from towercore.nn._layer import Mode
@@ -34,7 +35,7 @@ class StackedCell(RNNCell):
     def __init__(self, name: str | None, cells: Iterable[RNNCell]) -> None:
         super().__init__(name)
         if not isinstance(cells, Iterable):
-            raise self._error(f"cells must be a list of RNNCells, got {cells!r}")
+            raise self._error(f"cells must be a list of RNNCells, got {quoted(cells)}")
         label = self._label()
         self.cells = tuple(as_cell(cell, f"{label}: cells[{i}]") for i, cell in enumerate(cells))
         if not self.cells:

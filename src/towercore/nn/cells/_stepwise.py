@@ -29,7 +29,7 @@ class _Leaf:
 def as_shape(shape: object, name: str) -> Shape:
     """A sequence of sizes, or one size, as a tuple."""
     sizes = shape if isinstance(shape, (tuple, list)) else (shape,)
-    return tuple([_checks.extent(size, 0, name) for size in sizes])
+    return tuple([_checks.at_least(size, 0, name) for size in sizes])
 
 
 def _outline(shapes: Any, name: str, is_memory: bool = False) -> Any:

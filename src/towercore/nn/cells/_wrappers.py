@@ -129,10 +129,7 @@ class DropoutWrapper(Wrapper):
         self.state_rate = self._rate(state_rate, "state_rate")
 
     def _rate(self, value: float, name: str) -> float:
-        rate = _checks.number(value, f"{self._label()}: {name}")
-        if not 0 <= rate < 1:
-            raise self._error(f"{name} must be in [0, 1), got {value}")
-        return rate
+        return _checks.rate(value, f"{self._label()}: {name}", below=1)
 
     def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
         cell = self.cell._create(mode, input_shape)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from towercore._kernels.arrays.convert import as_array
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 from towercore.nn._combinators import Sequential
 from towercore.nn._layer import Layer
@@ -71,7 +72,7 @@ def choice(value: Any, label: str, allowed: Iterable[Any], remedy: str = "") -> 
 
 
 def _refusal(label: str, expected: str, value: object, remedy: str | None) -> InvalidArgumentError:
-    message = f"{label}: expected {expected}, got {value!r}"
+    message = f"{label}: expected {expected}, got {quoted(value)}"
     return InvalidArgumentError(f"{message}. {remedy}" if remedy else message)
 
 

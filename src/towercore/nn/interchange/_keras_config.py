@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from towercore import _checks
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 from towercore.nn._parameters import Regularizer
 from towercore.nn.interchange._assembly import Array, choice
@@ -90,7 +91,7 @@ class Config:
         layer = self.unread.pop(key, None)
         if not (isinstance(layer, Mapping) and isinstance(layer.get("config"), Mapping)):
             raise InvalidArgumentError(
-                f"{self.label}: expected {key} as get_config() gives it, got {layer!r}"
+                f"{self.label}: expected {key} as get_config() gives it, got {quoted(layer)}"
             )
         return choice(layer.get("class_name"), f"{self.label}: {key}", types), layer["config"]
 
@@ -104,7 +105,8 @@ class Config:
                 size = shape[-1]
             if size is not None and size != features:
                 raise InvalidArgumentError(
-                    f"{self.label}: {key} is {shape}, but the kernel takes {features} features"
+                    f"{self.label}: {key} is {quoted(shape)}, but the kernel takes "
+                    f"{features} features"
                 )
 
     def note_dropout(self) -> None:
@@ -152,5 +154,5 @@ class Config:
             if key not in _NO_BEARING:
                 remedy = ". Pass the layer's own options, as **layer.get_config()"
                 raise InvalidArgumentError(
-                    f"{self.label}: unknown option {key!r}{remedy * ('config' in self.unread)}"
+                    f"{self.label}: unknown option {quoted(key)}{remedy * ('config' in self.unread)}"
                 )

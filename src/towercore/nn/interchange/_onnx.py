@@ -4,6 +4,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 from towercore.nn._layer import Layer
 from towercore.nn.interchange._assembly import GATES, Imported, assemble, choice, ordered, weight
@@ -37,7 +38,7 @@ def _activations(kind: str, given: Any, directions: int) -> list[str]:
         given = given[:1]  # The operator's own default has two, whatever the direction.
     if not isinstance(given, list | tuple) or len(given) != count * directions:
         raise InvalidArgumentError(
-            f"from_onnx: activations: expected a list of {count * directions}, got {given!r}"
+            f"from_onnx: activations: expected a list of {count * directions}, got {quoted(given)}"
         )
     remedy = "Another needs an RNNCell of your own"
     names = [
@@ -47,7 +48,7 @@ def _activations(kind: str, given: Any, directions: int) -> list[str]:
     if kind == "LSTM" and names[1::count] != names[2::count]:
         raise InvalidArgumentError(
             "from_onnx: activations: an LSTMCell has one activation for both its candidate and "
-            f"its output, got {given!r}. A mixture needs an RNNCell of your own"
+            f"its output, got {quoted(given)}. A mixture needs an RNNCell of your own"
         )
     return names[count - 1 :: count]
 
@@ -120,7 +121,7 @@ def from_onnx(
     P = None if P is None else weight(P, "from_onnx: P", (directions, 3 * units))
     for key, value in attributes.items():
         if key not in _UNSUPPORTED:
-            raise InvalidArgumentError(f"from_onnx: {kind} has no attribute {key!r}")
+            raise InvalidArgumentError(f"from_onnx: {kind} has no attribute {quoted(key)}")
         if not (value is None or (isinstance(value, list | tuple) and not value)):
             raise InvalidArgumentError(f"from_onnx: {key} is not supported: {_UNSUPPORTED[key]}")
 

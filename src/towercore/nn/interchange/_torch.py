@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 from towercore.nn._combinators import Sequential
 from towercore.nn._layer import Layer
@@ -48,7 +49,7 @@ def _under(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
             f"from_torch: expected a mapping of names to arrays, got {type(state_dict).__name__}"
         )
     if not isinstance(prefix, str):
-        raise InvalidArgumentError(f"from_torch: prefix must be a string, got {prefix!r}")
+        raise InvalidArgumentError(f"from_torch: prefix must be a string, got {quoted(prefix)}")
     entries = {key[len(prefix) :]: state_dict[key] for key in state_dict if key.startswith(prefix)}
     label = f"from_torch: {prefix}"
     if prefix.rpartition("module.")[1:] == ("module.", ""):
@@ -65,9 +66,13 @@ def _under(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         return {key + "_l0" * (key in _NAMES): value for key, value in entries.items()}
     if "weight_ih_l0" not in entries:
         hints = [
-            *(f"; there is a recurrent module under prefix={p!r}" for p in prefixes if p != prefix),
             *(
-                f"; if this is a whole checkpoint, pass its [{prefix + key!r}]"
+                f"; there is a recurrent module under prefix={quoted(p)}"
+                for p in prefixes
+                if p != prefix
+            ),
+            *(
+                f"; if this is a whole checkpoint, pass its [{quoted(prefix + key)}]"
                 for key, value in entries.items()
                 if isinstance(value, Mapping) and any(map(FIRST_WEIGHT.fullmatch, map(str, value)))
             ),
@@ -263,7 +268,7 @@ def to_torch(driver: Layer, *, prefix: str = "") -> dict[str, Array]:
     {'weight_ih_l0': (12, 5), 'bias_ih_l0': (12,)}
     """
     if not isinstance(prefix, str):
-        raise InvalidArgumentError(f"to_torch: prefix must be a string, got {prefix!r}")
+        raise InvalidArgumentError(f"to_torch: prefix must be a string, got {quoted(prefix)}")
     layers = _layers(driver)
     biased = any(
         cell.use_bias or cell.recurrent_bias or getattr(cell, "forget_bias", 0)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from towercore._kernels.arrays.convert import as_array
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 from towercore.nn.interchange._assembly import Array, weight
 
@@ -66,7 +67,7 @@ def effective_weights(stored: dict[str, Any], label: str) -> dict[str, Any]:
         if _SPECTRAL.fullmatch(key):
             raise InvalidArgumentError(
                 f"{label}{key} belongs to spectral normalization. Call "
-                f"torch.nn.utils.remove_spectral_norm(module, {key[:-2]!r}) before state_dict()"
+                f"torch.nn.utils.remove_spectral_norm(module, {quoted(key[:-2])}) before state_dict()"
             )
         if match := _PARAMETRIZED.fullmatch(key):
             raise _unknown_parametrization(label + key, repr(match[1]))

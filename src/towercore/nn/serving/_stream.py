@@ -49,7 +49,7 @@ class Stream:
     def __init__(self, model: Layer, slots: int = 1) -> None:
         _anatomy.check_model(model)
         self._model = model
-        self._slots = Slots(_checks.count(slots, _MOST_SLOTS, "Stream: slots"))
+        self._slots = Slots(_checks.between(slots, 1, _MOST_SLOTS, "Stream: slots"))
         self._states: States | None = None  # None until a step or an assignment
         self._has_stepped = False
         self._planned: Planned | None = None
