@@ -7,8 +7,16 @@ import pytest
 import towercore as tc
 
 SCRIPT = """
-import os, signal, sys
+import ctypes, os, signal, sys
 import numpy as np
+
+def allocator():
+    # The struct that PyDataMem_DefaultHandler, entry 306 of NumPy's C API, points at.
+    pointer_in = ctypes.pythonapi.PyCapsule_GetPointer
+    pointer_in.restype, pointer_in.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+    table = pointer_in(np._core._multiarray_umath._ARRAY_API, None)
+    handler = ctypes.cast(table, ctypes.POINTER(ctypes.POINTER(ctypes.py_object)))[306][0]
+    return pointer_in(handler, b"mem_handler")
 
 def settings():
     return (
@@ -16,7 +24,8 @@ def settings():
         os.sched_getaffinity(0),
         dict(os.environ),
         [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
-        sys.excepthook,
+        (sys.excepthook, sys.exit, exit),
+        allocator(),
         sys.getswitchinterval(),
         np.geterr(),
         float(np.float32(1e-40) * np.float32(1)),
@@ -32,8 +41,6 @@ assert set(towercore.__all__) <= set(dir(towercore))
 
 from towercore import *
 assert lazy <= set(sys.modules)
-assert sys.excepthook is not sys.__excepthook__  # tc.mpi sets it, and nothing else
-sys.excepthook = sys.__excepthook__
 assert settings() == before
 heavy = {"mpi4py", "safetensors", "threadpoolctl", "numpy.random", "torch"} & set(sys.modules)
 assert not heavy, heavy

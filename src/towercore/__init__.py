@@ -2,10 +2,9 @@
 
 import importlib as _importlib
 import os as _os
-import sys as _sys
 import typing as _typing
 
-from towercore import _old_names
+from towercore import _process
 from towercore._kernels.runtime.capi import capsule as _C_API  # noqa: F401
 from towercore.devices import (
     Device,
@@ -108,7 +107,7 @@ __all__ = [
 
 __version__ = "0.2.0"
 
-_sys.meta_path.append(_old_names.Finder())
+_process.set_up()
 
 
 def get_include() -> str:

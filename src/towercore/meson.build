@@ -4,6 +4,7 @@ py.install_sources(
   '__main__.py',
   '_checks.py',
   '_old_names.py',
+  '_process.py',
   '_quoting.py',
   'errors.py',
   'mpi.py',

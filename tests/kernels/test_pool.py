@@ -72,14 +72,28 @@ def test_the_pool_is_bounded():
     """)
 
 
-@pytest.mark.parametrize("size_mib", [0.001, 1])
-def test_idle_pages_go_while_smaller_work_goes_on(size_mib):
+@pytest.mark.parametrize("work", ["True", "result(0.001).size", "result(1).size"])
+def test_idle_pages_go_whether_or_not_smaller_work_goes_on(work):
     run(f"""
         memory.limit_pool(256 * MIB, 256 * MIB, 0.2)
         before = mib("VmRSS")
-        fill_pool(1, 64)
-        assert mib("VmRSS") - before > 60
-        wait_for(lambda: [result({size_mib}).size for _ in range(50)] and mib("VmRSS") - before < 8)
+        for _ in range(2):
+            fill_pool(1, 64)
+            assert mib("VmRSS") - before > 60
+            wait_for(lambda: {work} and mib("VmRSS") - before < 8)
+    """)
+
+
+def test_the_pools_thread_has_all_cpus_and_ends_when_the_pool_is_empty():
+    run("""
+        before, allowed = set(os.listdir("/proc/self/task")), os.sched_getaffinity(0)
+        with tc.device("/cpu:0"):
+            fill_pool(1, 32)
+        wait_for(lambda: len(set(os.listdir("/proc/self/task")) - before) == 1)
+        (sweeper,) = set(os.listdir("/proc/self/task")) - before
+        wait_for(lambda: os.sched_getaffinity(int(sweeper)) == allowed)
+        tc.release_memory()
+        wait_for(lambda: sweeper not in os.listdir("/proc/self/task"))
     """)
 
 
@@ -110,38 +124,14 @@ def test_a_steady_loop_pays_no_page_faults(scale, firm_mib):
 
 
 @pytest.mark.parametrize(("limit", "field"), [("AS", "VmSize"), ("DATA", "VmData")])
-def test_numpy_gets_the_pools_memory_under_an_rlimit(limit, field):
+def test_under_an_rlimit_the_pool_keeps_nothing(limit, field):
     run(f"""
-        def attempts():
-            ready.wait()
-            for make in np.empty, np.zeros, grow, tc.empty:
-                fill_pool(4, 8)
-                assert mib("{field}") - used > 30
-                done.append(make(90 * MIB, np.uint8).size)
-
-        def grow(size, dtype):
-            array = np.empty(1, dtype)
-            array.resize(size, refcheck=False)
-            return array
-
-        ready, done = threading.Event(), []
-        thread = threading.Thread(target=attempts)
-        thread.start()
+        fill_pool(1, 8)
         used = mib("{field}")
         resource.setrlimit(resource.RLIMIT_{limit}, (int((used + 104) * MIB), -1))
-        ready.set()
-        thread.join()
-        assert len(done) == 4
-    """)
-
-
-def test_most_of_an_rlimit_is_left_for_other_allocators():
-    run("""
-        room = max(400, 2 * mib("VmSize"))
-        if room < 4000:  # A sanitizer reserves terabytes.
-            resource.setrlimit(resource.RLIMIT_AS, (int((mib("VmSize") + room) * MIB), -1))
-            [tc.empty(8 * MIB, np.uint8) for _ in range(int(room * 0.9 / 8))]
-            bytes(int(room * 0.55 * MIB))
+        for make in np.empty, np.zeros, tc.empty, lambda size, dtype: bytes(size):
+            fill_pool(4, 8)
+            assert len(make(90 * MIB, np.uint8)) and tc.release_memory() == 0
     """)
 
 

@@ -53,10 +53,6 @@ except tc.InvalidArgumentError as error:
 """,
         r"nothing was written: out at \[1\]",
     ),
-    "variables cannot be matched": (
-        "made = [tc.Variable(rank) for _ in range(rank + 1)]; strategy.for_each_tower(int)",
-        r"the ranks have made \[1, 2\] variables",
-    ),
     "the trees differ": ("tc.mpi.all_reduce({'w': np.ones(rank + 1)})", r"\['w'\] on rank 1"),
     "a tower is stuck": (
         """
@@ -115,21 +111,68 @@ def test_the_job_ends(name, tmp_path):
     assert_both_ranks_end(tmp_path)
 
 
-@pytest.mark.parametrize("start", ["", "from mpi4py import MPI"])
-def test_an_exception_before_the_first_call_ends_the_job(start, tmp_path):
-    program = f"""
-import glob, os, time
-from towercore.mpi import all_reduce
+EARLY = """
+import glob, os, sys, time
+import towercore as tc
 {start}
 open(f"{{os.getpid()}}.pid", "w").close()
 while len(pids := sorted(glob.glob("*.pid"))) < 2:
     time.sleep(0.01)
-all_reduce(1 / pids.index(f"{{os.getpid()}}.pid"))
+if pids[0] == f"{{os.getpid()}}.pid":
+    {ending}
+{wait}
 """
-    status, output = launch(2, "-c", program, cwd=tmp_path)
+STARTED = "from mpi4py import MPI"
+
+
+@pytest.mark.parametrize(
+    ("start", "ending", "wait", "expected", "message"),
+    [
+        ("", "1 / 0", "tc.mpi.all_reduce(1)", 1, "ZeroDivisionError"),
+        (STARTED, "1 / 0", "MPI.COMM_WORLD.Barrier()", 1, "ZeroDivisionError"),
+        ("", "sys.exit('no file')", "tc.mpi.all_reduce(1)", 1, "no file"),
+        ("", "raise SystemExit(3)", "tc.mpi.all_reduce(1)", 3, ""),
+        (STARTED, "sys.exit(3)", "MPI.COMM_WORLD.Barrier()", 3, ""),
+        (STARTED, "exit('no file')", "MPI.COMM_WORLD.Barrier()", 1, "no file"),
+        (STARTED, "raise SystemExit(3)", "tc.mpi.MPIStrategy()", None, "rank . exited"),
+        (
+            STARTED + "; c = MPI.COMM_WORLD.Dup()",
+            "exit()",
+            "tc.mpi.broadcast(1, comm=c)",
+            1,
+            "exited",
+        ),
+    ],
+)
+def test_a_rank_that_ends_before_its_first_call_ends_the_job(
+    start, ending, wait, expected, message, tmp_path
+):
+    status, output = launch(
+        2, "-c", EARLY.format(start=start, ending=ending, wait=wait), cwd=tmp_path
+    )
     assert status != 0, output
-    assert "ZeroDivisionError" in output
+    assert expected in (None, status), output
+    assert re.search(message, output), output
     assert_both_ranks_end(tmp_path)
+
+
+def test_an_exit_that_is_caught_or_made_by_a_thread_or_a_child_ends_nothing(tmp_path):
+    program = """
+try:
+    sys.exit(2)
+except SystemExit as error:
+    assert error.code == 2
+thread = threading.Thread(target=sys.exit, args=(2,))
+thread.start()
+thread.join()
+import subprocess
+assert subprocess.run([sys.executable, "-c", "import sys, towercore; sys.exit(4)"]).returncode == 4
+assert tc.mpi.all_reduce(1) == 2
+"""
+    status, output = launch(2, "-c", START + program, cwd=tmp_path)
+    assert status == 0, output
+    assert "SystemExit" not in output
+    assert "_Exit" not in output
 
 
 @pytest.mark.parametrize("ending", ["time.sleep(0.3 * rank)", "MPI.Finalize()"])
@@ -141,10 +184,15 @@ def test_a_good_job_ends_quietly(ending, tmp_path):
 
 @pytest.mark.parametrize(
     ("ending", "expected"),
-    [("time.sleep(0.3 * rank)", 0), ("sys.exit(3) if rank else MPI.COMM_WORLD.Barrier()", 3)],
+    [
+        ("time.sleep(0.3 * rank)", 0),
+        ("sys.exit(3) if rank else MPI.COMM_WORLD.Barrier()", 3),
+        ("if rank: raise SystemExit(3)\nMPI.COMM_WORLD.Barrier()", 3),
+    ],
 )
-def test_a_job_under_mpi4py_ends_with_the_programs_status(ending, expected, tmp_path):
-    status, output = launch(2, "-m", "mpi4py", "-c", START + ending, cwd=tmp_path)
+@pytest.mark.parametrize("runner", ["mpi4py", "mpi4py.run"])
+def test_a_job_under_mpi4py_ends_with_the_programs_status(runner, ending, expected, tmp_path):
+    status, output = launch(2, "-m", runner, "-c", START + ending, cwd=tmp_path)
     assert status == expected, output
     assert_both_ranks_end(tmp_path)
 

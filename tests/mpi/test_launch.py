@@ -364,7 +364,7 @@ def test_the_job_ends_with_its_supervisor(number, temporary, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        ([3], {}, "fn: expected a function"),
+        ([3], {}, "fn must be a function"),
         ([int], {"ranks": 0}, "ranks must be from 1 to 1024, got 0"),
         ([int], {"ranks": 1025}, "ranks must be from 1 to 1024"),
         ([int], {"ranks": 2.0}, "ranks must be an integer"),

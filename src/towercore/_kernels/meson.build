@@ -85,6 +85,7 @@ libtowercore = build_target(
   'system/crew.c',
   'system/event.c',
   'system/headroom.c',
+  'system/launcher.c',
   'system/meeting.c',
   'system/pool.c',
   'system/region.c',

@@ -1,11 +1,12 @@
 """Keeps other libraries' threads within towers' devices, and their OpenMP from moving threads.
 
-OpenBLAS has one pool and one limit for the whole process. MKL, OpenMP runtimes and PyTorch have
-limits for each thread, so those are set on the tower's own thread and touch no other.
+OpenBLAS has one pool and one limit for the whole process. MKL, OpenMP runtimes, numba and
+PyTorch have limits for each thread, which are set on the tower's own thread and touch no other.
 """
 
 import contextlib
 import ctypes
+import functools
 import os
 import sys
 import threading
@@ -13,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from towercore._kernels import keeping_mask
-from towercore.devices import _imports
+from towercore.devices import _imports, _numba
 
 
 class _Loaded(NamedTuple):
@@ -100,6 +101,7 @@ def _confine(loaded: _Loaded, max_threads: int) -> None:
     for library in libraries:
         if hasattr(library, "MKL_Set_Num_Threads_Local"):
             library.MKL_Set_Num_Threads_Local(1)
+    _numba.confine(max_threads)
 
 
 def prepare_thread() -> None:
@@ -133,6 +135,7 @@ def _meet_libraries() -> None:
 def confine_thread(max_threads: int) -> None:
     """From now on, `prepare_thread` holds this thread's BLAS to one, and OpenMP to this many."""
     _thread.max_threads, _thread.prepared_for = max_threads, 0
+    _watch_imports()
 
 
 def _limit_pools() -> None:
@@ -185,10 +188,20 @@ def _after_extension(module: object) -> None:
             _limit_pools()
 
 
+def _after_numba(module: object) -> None:
+    if _thread.max_threads:
+        keeping_mask(lambda: _numba.confine(_thread.max_threads))
+
+
+@functools.cache
+def _watch_imports() -> None:
+    _imports.after_extensions(lambda: _thread.max_threads > 0, _after_extension)
+    _imports.after_import("numba", _after_numba)
+
+
 def _unlock_in_child() -> None:
     global _lock
     _lock = threading.RLock()
 
 
-_imports.after_extensions(lambda: _thread.max_threads > 0, _after_extension)
 os.register_at_fork(after_in_child=_unlock_in_child)

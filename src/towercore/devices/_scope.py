@@ -1,6 +1,7 @@
 """Device scopes: which device a thread is on, and the device functions in force there."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -21,9 +22,20 @@ DeviceFunction = Callable[[OpSpecification], "str | Device | None"]
 _Frame = list[Any]
 
 
-class _ThreadState(threading.local):
+class _Scopes:
+    """One thread's frames, in an object that other threads can refer to weakly."""
+
     def __init__(self) -> None:
         self.frames: list[_Frame] = [[None, "", (), None, None]]
+
+
+_scopes_by_thread: weakref.WeakValueDictionary[int, _Scopes] = weakref.WeakValueDictionary()
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.scopes = _scopes_by_thread[threading.get_native_id()] = _Scopes()
+        self.frames = self.scopes.frames
 
 
 _state = _ThreadState()
@@ -161,6 +173,12 @@ def current() -> Device | None:
     return here
 
 
+def is_in_scope(native_id: int) -> bool:
+    """Whether the thread with this id has a device scope open."""
+    scopes = _scopes_by_thread.get(native_id)
+    return scopes is not None and len(scopes.frames) > 1
+
+
 def resolve(name: str | Device | DeviceSpec) -> Device | None:
     """The device that a scope of this name would be on, if entered here."""
     frame = _state.frames[-1]
@@ -181,7 +199,8 @@ def place_op(name: str, op_type: str) -> Device | None:
         answer = function(OpSpecification(name, op_type, _full_name(target, labels)))
         if not isinstance(answer, str | Device | DeviceSpec | None):
             raise InvalidArgumentError(
-                f"the device function returned {quoted(answer)} for {quoted(name)}: expected a device name"
+                f"the device function returned {quoted(answer)} for {quoted(name)}: expected "
+                "a device name"
             )
         if answer is not None:
             target, labels = _resolve(answer, target, labels)

@@ -8,13 +8,13 @@ import functools
 import os
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from towercore._kernels.runtime import threads
 from towercore._kernels.runtime.guard import ensure
 from towercore._kernels.runtime.sync import Event
-from towercore.devices import _libraries, _scope
+from towercore.devices import _libraries, _scope, _started_threads
 from towercore.devices._device import Device
 
 SPIN_SECONDS = 200e-6
@@ -46,6 +46,10 @@ class Worker:
         self._event = Event()
         self._float_mode = threads.float_mode()  # which a new thread inherits
         self._has_started = False
+        self._cpus = () if device is None else device.cpus
+        own = 0 if device is None else device._threads or len(device.cpus)
+        self._max_threads = num_threads or own or 1
+        self._followers: set[int] = set()  # threads that its jobs started, and that keep its CPUs
         self._started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         serve = functools.partial(self._serve, spin_seconds, retire)
         # An empty context, where free-threaded Python would hand on the creator's for good.
@@ -82,6 +86,18 @@ class Worker:
         self._jobs.append(job)
         self._event.post()
 
+    def unpin_started(self, new_threads: Iterable[int]) -> None:
+        """Give all CPUs to those of these threads that its jobs have started.
+
+        A worker that may use several threads has teams of its own among them, which must stay on
+        its device. So its threads keep its CPUs until it ends.
+        """
+        started = _started_threads.pinned_to(self._cpus, new_threads)
+        if self._max_threads == 1:
+            _started_threads.unpin(started)
+        else:
+            self._followers = {*_started_threads.pinned_to(self._cpus, self._followers), *started}
+
     def close(self) -> None:
         """End the thread after the jobs that it has."""
         self.submit(None)
@@ -91,8 +107,7 @@ class Worker:
             with contextlib.nullcontext() if device is None else _scope.device(device):
                 if num_threads:
                     threads.Placement((), -1, False, num_threads).bind()
-                own = 0 if device is None else device._threads or len(device.cpus)
-                _libraries.confine_thread(num_threads or own or 1)
+                _libraries.confine_thread(self._max_threads)
                 self._has_started = True
                 self._started.put(None)
                 while True:
@@ -104,6 +119,8 @@ class Worker:
             if self._has_started:
                 raise
             self._started.put(error)
+        finally:
+            _started_threads.unpin(_started_threads.pinned_to(self._cpus, self._followers.copy()))
 
     def _serve(self, spin_seconds: float, retire: "Callable[[Worker], bool] | None") -> None:
         jobs, event = self._jobs, self._event
@@ -173,6 +190,8 @@ def run_stages(
     results: list[Any] = [None] * len(stages)
     errors: list[BaseException] = []
     running: set[int] = set()
+    workers: list[Worker] = []
+    census = _started_threads.Census()
     leases, done = [_Lease(device) for device, _ in stages], Event()
 
     def call(index: int) -> None:
@@ -198,8 +217,9 @@ def run_stages(
             max_polls -= not done.wait(seen, 0, POLL_SECONDS)
 
     def start_and_wait() -> None:
+        census.new_threads()
         for index, lease in enumerate(leases):
-            worker = lease.take()
+            workers.append(worker := lease.take())
             running.add(index)
             worker.submit(functools.partial(run, index, contextvars.copy_context()))
         wait(float("inf"))
@@ -210,6 +230,9 @@ def run_stages(
         if running:
             cancel()
             wait(0.5 / POLL_SECONDS)
+        if new_threads := census.new_threads():
+            for worker in workers:
+                worker.unpin_started(new_threads)
 
     ensure(start_and_wait, stop_the_rest)
     if errors:

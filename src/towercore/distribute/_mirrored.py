@@ -14,6 +14,7 @@ from towercore._kernels.runtime.threads import unscoped_threads
 from towercore.devices import _libraries
 from towercore.devices._device import Device
 from towercore.devices._layout import tower_devices, usable_cores
+from towercore.devices._started_threads import Census
 from towercore.devices._worker import SPIN_SECONDS, Worker
 from towercore.distribute._context import refuse_in_tower, tower_contexts
 from towercore.distribute._group import Group
@@ -39,6 +40,7 @@ class _Crew:
         self.workers = [None] * len(self.workers)
         self.lock, self.event = threading.RLock(), Event()
         self.busy = False
+        self.census = Census()
 
     def staffed(self) -> list[Worker]:
         """A worker for each tower, started if need be."""
@@ -49,6 +51,12 @@ class _Crew:
                 keep = functools.partial(self.workers.__setitem__, local)
                 Worker(device, name, share, self.spin_seconds).start(keep)
         return self.workers  # type: ignore[return-value]
+
+    def unpin_started(self) -> None:
+        """Free the threads that the towers' code has started since the census was taken."""
+        if new_threads := self.census.new_threads():
+            for worker in filter(None, self.workers):
+                worker.unpin_started(new_threads)
 
     def dismiss(self, local_ids: Sequence[int]) -> list[Worker]:
         dismissed = [worker for local in local_ids if (worker := self.workers[local])]
@@ -96,6 +104,7 @@ class ThreadedStrategy(DistributionStrategy):
                 state = "closed" if crew.closed else "running, so a merge function cannot start it"
                 raise ContextError(f"for_each_tower: the strategy is {state}")
             workers = crew.staffed()
+            crew.census.new_threads()
             run = Run(self._group, crew.event, crew.spin_seconds, crew.cores, self._sequential)
             contexts = tower_contexts(self, run)
 
@@ -114,6 +123,7 @@ class ThreadedStrategy(DistributionStrategy):
             def clean_up() -> None:
                 crew.busy = False
                 _libraries.release_blas(run)
+                crew.unpin_started()
                 if run.running:  # stuck in user code, so the next call needs other threads
                     run.abandon()
                     self._streams.detach()

@@ -241,4 +241,4 @@ class TowerLocalVariable:
 
     def __repr__(self) -> str:
         initial = self._initial
-        return f"TowerLocalVariable(shape={initial.shape}, dtype={initial.dtype}, op={quoted(self._op)})"
+        return f"TowerLocalVariable(shape={initial.shape}, dtype={initial.dtype}, op={self._op!r})"

@@ -403,7 +403,8 @@ class Layer:
                 path = join(outer, name)
                 if owners.setdefault(path, found) is not found:
                     raise InvalidArgumentError(
-                        f"two parameters have the path {quoted(path)}: give their layers different names"
+                        f"two parameters have the path {quoted(path)}: give their layers "
+                        "different names"
                     )
                 first_paths.setdefault(found, path)
         aliases = {path: first_paths[p] for path, p in owners.items() if first_paths[p] != path}

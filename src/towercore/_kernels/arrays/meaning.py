@@ -308,7 +308,8 @@ def _compare_labels(
             other, expected = seen.setdefault(key, (number, own))
             if own != expected:
                 raise InvalidArgumentError(
-                    f"the label {quoted(key)} on axis {axis} is at {_listed(own)} in {names(number)}, "
+                    f"the label {quoted(key)} on axis {axis} is at {_listed(own)} in "
+                    f"{names(number)}, "
                     f"but at {_listed(expected)} in {names(other)}; align them first, as with "
                     ".reindex() or .sort_index(), or pass .to_numpy() to combine by position"
                 )

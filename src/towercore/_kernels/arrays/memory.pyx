@@ -34,12 +34,6 @@ cdef extern from "system/pool.h" nogil:
         double idle_seconds
     void tc_pool_set_limits(tc_pool_limits limits)
     size_t tc_pool_release()
-    void tc_pool_tick()
-
-cdef extern from "arrays/numpy_retry.h":
-    int tc_make_numpy_retry() except -1
-
-tc_make_numpy_retry()
 
 
 @cython.final
@@ -98,7 +92,6 @@ cdef class Allocator:
 cdef Allocator allocator_for(placement):
     """For a `Placement`; with None, or one that has no node, for the calling thread."""
     cdef Allocator allocator = Allocator.__new__(Allocator)
-    tc_pool_tick()
     allocator.place = tc_current_place()[0]
     if placement is not None and (<Placement?>placement).place.node >= 0:
         allocator.placement = placement

@@ -47,6 +47,12 @@ int tc_set_affinity(const tc_cpu_mask *mask) {
     return CALL(sched_setaffinity, 0L, sizeof *mask, mask);
 }
 
+void tc_unpin(void) {
+    tc_cpu_mask mask = {0};
+    if (CALL(sched_getaffinity, (long)getpid(), sizeof mask, &mask) == 0)
+        tc_set_affinity(&mask);
+}
+
 int tc_count_cpus(const tc_cpu_mask *mask) {
     long count = 0;
     for (size_t i = 0; i < TC_MAX_CPUS / TC_WORD_BITS; i++)

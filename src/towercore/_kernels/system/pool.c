@@ -10,10 +10,12 @@
 
 #include "affinity.h"
 #include "event.h"
+#include "region.h"
 
 #define MAX_PIECES 1024
+/* A pool this small is not worth a thread. Its old pieces go when others are given back. */
+#define MAX_UNSWEPT_BYTES ((size_t)16 << 20)
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
-#define TICKS_PER_LOOK 64
 
 /* Pages that were given back together. A request is served from the start of a run of neighbouring
  * pieces, so batches of any size share pages. Pieces are never merged, so that the end of a run
@@ -29,16 +31,13 @@ static tc_pool_limits limits;
 static piece kept[MAX_PIECES]; /* in order of address */
 static size_t num_kept, kept_bytes, firm_bytes;
 static size_t lent_bytes, peak_lent_bytes;
-static size_t rlimit_bytes = SIZE_MAX; /* as it was when pages were last mapped */
-static double oldest_given_at;         /* no piece is older */
+static double oldest_given_at; /* no piece is older */
+static bool has_sweeper;
+static tc_event emptied;
 
 static void acquire(void) { pthread_mutex_lock(&lock); }
 
 static void release(void) { pthread_mutex_unlock(&lock); }
-
-__attribute__((constructor)) static void survive_fork(void) {
-    pthread_atfork(acquire, release, release);
-}
 
 static size_t page_bytes(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 
@@ -97,6 +96,41 @@ static void unmap_given_before(double time) {
         else if (kept[i].given_at < oldest_given_at)
             oldest_given_at = kept[i].given_at;
     peak_lent_bytes = least(peak_lent_bytes, lent_bytes + kept_bytes);
+}
+
+/* The pool's thread. It sleeps until the oldest piece is due, and ends when none is left. */
+static void *sweep(void *unused) {
+    tc_unpin();
+    acquire();
+    while (unmap_given_before(tc_now() - limits.idle_seconds), num_kept) {
+        const double seconds = oldest_given_at + limits.idle_seconds - tc_now();
+        const unsigned seen = tc_event_count(&emptied);
+        release();
+        tc_event_wait(&emptied, seen, 0, seconds > 0 ? seconds : 0);
+        acquire();
+    }
+    has_sweeper = false;
+    release();
+    return unused;
+}
+
+static bool start_sweeper(void) {
+    pthread_t thread;
+    if (!has_sweeper && (has_sweeper = tc_start_thread(&thread, sweep, NULL)))
+        pthread_detach(thread);
+    return has_sweeper;
+}
+
+/* A child has no sweeper, and writing to its parent's pages would cost a fault for each anyway. */
+static void empty_in_child(void) {
+    has_sweeper = false;
+    emptied = (tc_event){0};
+    unmap_given_before(INFINITY);
+    release();
+}
+
+__attribute__((constructor)) static void survive_fork(void) {
+    pthread_atfork(acquire, release, empty_in_child);
 }
 
 /* The start of the shortest run that is long enough, or `num_kept`. Of equal runs it is the one
@@ -167,10 +201,9 @@ static void place_pages(char *data, size_t bytes, const tc_place *place) {
     tc_set_affinity(&before);
 }
 
-static size_t rlimit_of(int resource) {
+static bool has_rlimit(int resource) {
     struct rlimit limit;
-    const bool capped = getrlimit(resource, &limit) == 0 && limit.rlim_cur < SIZE_MAX;
-    return capped ? (size_t)limit.rlim_cur : SIZE_MAX;
+    return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
 }
 
 static tc_pages take_fresh(size_t bytes, const tc_place *place) {
@@ -179,9 +212,7 @@ static tc_pages take_fresh(size_t bytes, const tc_place *place) {
         data = map(bytes);
     if (!data)
         return (tc_pages){0};
-    const size_t rlimit = least(rlimit_of(RLIMIT_AS), rlimit_of(RLIMIT_DATA));
     acquire();
-    rlimit_bytes = rlimit;
     lend(bytes);
     /* What is kept here was too short to serve. Twice the peak leaves room for the gaps between
      * live blocks, so that a loop settles. */
@@ -228,12 +259,14 @@ static void keep(piece p) {
 void tc_pool_give(tc_pages pages) {
     pages.fresh = false;
     const double now = tc_now();
+    /* Kept pages count against these limits, and other allocators cannot ask for them back. */
+    const bool is_capped = has_rlimit(RLIMIT_AS) || has_rlimit(RLIMIT_DATA);
     acquire();
     lent_bytes -= pages.bytes;
     unmap_given_before(now - limits.idle_seconds);
-    /* Kept pages count against an rlimit, and most allocators cannot ask for them back. */
-    const size_t max_bytes = least(limits.max_bytes, rlimit_bytes / 4);
-    const bool fits = pages.bytes <= max_bytes;
+    const size_t max_bytes = is_capped ? 0 : limits.max_bytes;
+    const bool fits = pages.bytes <= max_bytes &&
+                      (kept_bytes + pages.bytes <= MAX_UNSWEPT_BYTES || start_sweeper());
     while (kept_bytes + (fits ? pages.bytes : 0) > max_bytes || num_kept == MAX_PIECES)
         unmap_oldest(NULL);
     const bool firm = firm_bytes + pages.bytes <= limits.max_firm_bytes;
@@ -245,26 +278,18 @@ void tc_pool_give(tc_pages pages) {
         munmap(pages.data, pages.bytes);
 }
 
-void tc_pool_tick(void) {
-    static _Thread_local unsigned ticks;
-    if (++ticks % TICKS_PER_LOOK || pthread_mutex_trylock(&lock) != 0)
-        return;
-    if (num_kept)
-        unmap_given_before(tc_now() - limits.idle_seconds);
-    release();
-}
-
 size_t tc_pool_release(void) {
     acquire();
     const size_t bytes = kept_bytes;
     unmap_given_before(INFINITY);
     release();
+    tc_event_post(&emptied);
     return bytes;
 }
 
 void tc_pool_set_limits(tc_pool_limits new_limits) {
     acquire();
     limits = new_limits;
-    unmap_given_before(INFINITY);
     release();
+    tc_pool_release();
 }

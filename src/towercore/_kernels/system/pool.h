@@ -1,5 +1,6 @@
 /* Whole pages on a chosen node. Returned pages are kept for later requests on that node, since
- * faulting in fresh ones costs several times the copy that fills them. */
+ * faulting in fresh ones costs several times the copy that fills them. While many are kept, a
+ * thread of the pool's unmaps those that have grown old. */
 #ifndef TC_POOL_H
 #define TC_POOL_H
 
@@ -27,10 +28,6 @@ void tc_pool_give(tc_pages pages);
 
 /* Unmaps all that the pool keeps, and returns its size. */
 size_t tc_pool_release(void);
-
-/* The pool has no thread, so idle pages are unmapped by later calls. This one is for work that
- * takes nothing from the pool. Most of the time it only counts. */
-void tc_pool_tick(void);
 
 typedef struct tc_pool_limits {
     size_t max_bytes;

@@ -7,8 +7,7 @@
 /* Far more than the kernels need, and independent of the process's stack limit. */
 #define STACK_BYTES (1 << 20)
 
-/* The new thread leaves to the program's own threads all signals but those of its own faults. */
-static bool start_thread(pthread_t *thread, void *(*function)(void *), void *argument) {
+bool tc_start_thread(pthread_t *thread, void *(*function)(void *), void *argument) {
     sigset_t blocked, before;
     sigfillset(&blocked);
     sigdelset(&blocked, SIGSEGV);
@@ -113,7 +112,7 @@ static void *run_chain(void *argument) {
     const tc_region *region = own.region;
     seat next = {region, own.index + 1};
     pthread_t thread;
-    bool started = next.index < region->size && start_thread(&thread, run_chain, &next);
+    bool started = next.index < region->size && tc_start_thread(&thread, run_chain, &next);
     for (int index = own.index + 1; !started && index < region->size; index++)
         region->member(region->argument, index, false);
     region->member(region->argument, own.index, true);
@@ -127,6 +126,6 @@ static void *lead(void *argument) {
     return region->size > 1 && lead_openmp(region) ? NULL : run_chain(&(seat){region, 0});
 }
 
-bool tc_region_start(tc_region *region) { return start_thread(&region->leader, lead, region); }
+bool tc_region_start(tc_region *region) { return tc_start_thread(&region->leader, lead, region); }
 
 void tc_region_join(tc_region *region) { pthread_join(region->leader, NULL); }

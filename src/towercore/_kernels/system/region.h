@@ -6,6 +6,9 @@
 #include <pthread.h>
 #include <stdbool.h>
 
+/* The new thread leaves to the program's own threads all signals but those of its own faults. */
+bool tc_start_thread(pthread_t *thread, void *(*function)(void *), void *argument);
+
 /* The owner fills in the first three fields, and keeps the region in place until it is joined. */
 typedef struct tc_region {
     /* Called once for each index under `size`. It gets a thread of its own if one can be started,

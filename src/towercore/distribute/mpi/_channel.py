@@ -5,22 +5,24 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
-from towercore import tracing
+from towercore import _process, tracing
 from towercore._kernels.runtime.guard import Changes
 from towercore.distribute._context import refuse_in_tower
 from towercore.distribute._outline import Outline
 from towercore.distribute.mpi._courier import Courier, Messages
-from towercore.distribute.mpi._library import abort, completes, is_running, library, will_abort
+from towercore.distribute.mpi._library import completes, is_running, library
 from towercore.distribute.mpi._window import Window, free_windows, share_memory
 from towercore.distribute.ranks._group import RankGroup
 from towercore.distribute.ranks._loads import VOTE_TAG, Loads, Messenger
 from towercore.errors import ContextError, InvalidArgumentError
 
 _BOX_TAG, _NOTICE_TAG = range(2)  # Each depth of runs has a tag after VOTE_TAG, for its courier.
+_FIRST_LOOK_SECONDS, _MAX_LOOK_SECONDS = 0.5, 5.0  # between looks for a rank that has exited
 
 
 class _Reporting:
@@ -55,6 +57,7 @@ class Channel(Messenger):
         self._courier: Courier | None = None  # of the innermost run
         self._depth = 0  # of runs, since a merge function may start another strategy's
         self._farewell: list[Any] | None = None
+        self._next_look = _FIRST_LOOK_SECONDS
         self._notices: list[Any] = []  # requests for them that have not been seen to end
 
     def _check_thread(self) -> None:
@@ -79,10 +82,26 @@ class Channel(Messenger):
         with self.transfer():
             self.max_threads = 1
             self.comm, request = self._parent.Idup()
-            self.wait([request])
+            self.wait([request], self._watch_for_exits)
             if self.size > 1:
                 self.window = share_memory(self, self.comm)
             self.count_neighbours()
+
+    def _watch_for_exits(self, waited: float) -> None:
+        """A rank that exits before its first call can tell the others only by the name service."""
+        self._keep_watch(waited)
+        if waited < self._next_look:
+            return
+        self._next_look = waited + min(waited, _MAX_LOOK_SECONDS)
+        mpi = library()
+        own, world = self._parent.Get_group(), mpi.COMM_WORLD.Get_group()
+        world_ranks = own.Translate_ranks(None, world)
+        own.free()
+        world.free()
+        if (exited := _process.first_exited(mpi, world_ranks)) is not None:
+            rank = world_ranks.index(exited)
+            self._note_exit(rank)
+            self._refuse_exit(rank, self.call)
 
     def _host(self) -> str:
         return str(library().Get_processor_name())
@@ -136,9 +155,9 @@ class Channel(Messenger):
     def receive(self, data: Any, peer: int, tag: int) -> Any:
         return self.comm.Irecv([data, library().BYTE], peer, tag)
 
-    def wait(self, requests: list[Any]) -> None:
+    def wait(self, requests: list[Any], idle: Callable[[float], None] | None = None) -> None:
         try:
-            completes(requests, None, self._keep_watch)
+            completes(requests, None, idle or self._keep_watch)
         except BaseException as error:
             self.abandoned += requests
             self.broken = f"{self.call} was cut short by {type(error).__name__}"
@@ -227,12 +246,12 @@ def _say_farewell() -> None:
     """Match the agreement of any rank that still counts on this one."""
     channels = [channel for channel in _channels if channel.pid == os.getpid()]
     _channels[:] = [channel for channel in _channels if channel not in channels]
-    if not is_running() or will_abort():
+    if not is_running() or _process.will_abort():
         return
     for channel in channels:
         if channel.broken:
             print(f"towercore: ending the job, because {channel.broken}", file=sys.stderr)
-            abort()
+            _process.abort()
             return
     requests = [request for channel in channels for request in channel.leave()]
     completes(requests, None)

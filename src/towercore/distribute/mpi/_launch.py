@@ -31,14 +31,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from towercore import _checks
+from towercore._process import RANK_VARIABLES
 from towercore.devices._layout import usable_cores
 from towercore.devices._machine import topology
 from towercore.distribute._context import refuse_in_tower
 from towercore.distribute._notes import summary_of
 from towercore.distribute.mpi import _launch_supervisor
-from towercore.distribute.mpi._launch_pickles import write_call
-from towercore.distribute.mpi._launch_rank import RANK_VARIABLES
-from towercore.errors import ContextError, TowercoreError, TowerTimeoutError
+from towercore.distribute.mpi._launch_pickles import without_starting_mpi, write_call
+from towercore.errors import ContextError, InvalidArgumentError, TowercoreError, TowerTimeoutError
 
 _T = TypeVar("_T")
 
@@ -62,7 +62,8 @@ def launch(
     fn : callable
         It may be a closure or a lambda. It travels by cloudpickle, as do `args` and the results.
     *args
-        Every rank gets its own copy.
+        Every rank gets its own copy, except that an array which is mapped from a file, such as a
+        `numpy.memmap`, is mapped from that file again.
     ranks : int, optional
         From 1 to 1024. The default is one for each usable core.
     timeout : float, optional
@@ -151,6 +152,7 @@ def _supervised(folder: Path, count: int) -> Iterator["subprocess.Popen[bytes]"]
     """Leaving the block ends every process of the job, and waits for that."""
     settings = {
         "ranks": count,
+        "rank_variables": RANK_VARIABLES,
         "caller": os.getpid(),
         "cpus": sorted(topology().cpus),
         "cwd": os.getcwd(),
@@ -237,7 +239,8 @@ def _outcome(folder: Path, count: int) -> list[Any] | None:
 
 def _exception(reports: dict[int, Path]) -> BaseException:
     rank = min(reports)
-    error: BaseException = pickle.loads(reports[rank].read_bytes()).exception(rank)
+    with without_starting_mpi():
+        error: BaseException = pickle.loads(reports[rank].read_bytes()).exception(rank)
     return error
 
 
@@ -250,8 +253,8 @@ def _account(folder: Path) -> str:
 
 def _read_result(rank: int, path: Path) -> Any:
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb") as file, without_starting_mpi():
             return pickle.load(file)
     except Exception as error:
         message = f"the result of rank {rank} cannot be unpickled: {summary_of(error)}"
-        raise TowercoreError(message) from error
+        raise InvalidArgumentError(message) from error

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
-RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 _LINGER_SECONDS = 5  # for the supervisor to end the job, which unlike mpiexec leaves no segments
 
 
@@ -57,27 +56,23 @@ def _flush() -> None:
             stream.flush()
 
 
-def _stand_in_for_script(classes: Iterable[type]) -> None:
+def _fill_script(classes: Iterable[type]) -> None:
     """Let pickle find the classes of the caller's script, so that they can pass between ranks."""
-    script = sys.modules["__main__"] = types.ModuleType("__main__")
     for cls in classes:
         if cls.__module__ == "__main__" and cls.__qualname__ == cls.__name__:
-            setattr(script, cls.__name__, cls)
+            setattr(sys.modules["__main__"], cls.__name__, cls)
 
 
 def _run(folder: Path, rank: int, count: int) -> None:
     from towercore.distribute._notes import summary_of
-    from towercore.distribute.mpi._launch_pickles import pickler, sent_class
+    from towercore.distribute.mpi._launch_pickles import read_call, write_result
     from towercore.distribute.mpi._launch_supervisor import segments_of
     from towercore.distribute.mpi._library import library
     from towercore.distribute.ranks._messages import Failure
     from towercore.errors import InvalidArgumentError, TowercoreError
 
-    keys: dict[int, int] = {}  # the caller's id of each class that it sent, by its id here
-
-    def dump(value: object, file: Any) -> None:
-        pickler(file, lambda cls: id(cls) in keys and (sent_class, (keys[id(cls)],))).dump(value)
-
+    classes: dict[int, type] = {}
+    sys.modules["__main__"] = types.ModuleType("__main__")  # It stands for the caller's script.
     try:
         world = library().COMM_WORLD
         segments = "\n".join(segments_of(os.getpid())).encode()
@@ -88,22 +83,19 @@ def _run(folder: Path, rank: int, count: int) -> None:
                 f"started, but one sees a world of size {world.Get_size()}; set TOWERCORE_MPIEXEC "
                 "to the mpiexec of that library"
             )
-        with open(folder / "call", "rb") as file:
-            reader = pickle.Unpickler(file)
-            fn, args, classes = reader.load(), reader.load(), reader.load()
-        keys.update({id(cls): key for key, cls in classes.items()})
-        _stand_in_for_script(classes.values())
+        fn, args, classes = read_call(folder / "call")
+        _fill_script(classes.values())
         result = fn(*args)
         _flush()
         try:
-            _publish(folder / f"{rank}.result", lambda file: dump(result, file))
+            _publish(folder / f"{rank}.result", lambda file: write_result(result, file, classes))
         except Exception as error:
             message = f"the result of rank {rank} cannot be sent back: {summary_of(error)}"
             raise InvalidArgumentError(message) from None
     except BaseException as error:
         pickled = io.BytesIO()
         try:
-            dump(error, pickled)
+            write_result(error, pickled, classes)
         except Exception:
             pickled = io.BytesIO()
         trace = "".join(traceback.format_exception(error)).rstrip()
@@ -119,7 +111,8 @@ def _run(folder: Path, rank: int, count: int) -> None:
 
 def _main(folder: Path) -> None:
     settings = json.loads((folder / "settings").read_text())
-    rank = next((int(os.environ[name]) for name in RANK_VARIABLES if name in os.environ), 0)
+    names = settings["rank_variables"]
+    rank = next((int(os.environ[name]) for name in names if name in os.environ), 0)
     if child := os.fork():
         _report_ending(child, folder / f"{rank}.status")
     _redirect(folder)

@@ -154,5 +154,6 @@ class Config:
             if key not in _NO_BEARING:
                 remedy = ". Pass the layer's own options, as **layer.get_config()"
                 raise InvalidArgumentError(
-                    f"{self.label}: unknown option {quoted(key)}{remedy * ('config' in self.unread)}"
+                    f"{self.label}: unknown option "
+                    f"{quoted(key)}{remedy * ('config' in self.unread)}"
                 )

@@ -67,7 +67,8 @@ def effective_weights(stored: dict[str, Any], label: str) -> dict[str, Any]:
         if _SPECTRAL.fullmatch(key):
             raise InvalidArgumentError(
                 f"{label}{key} belongs to spectral normalization. Call "
-                f"torch.nn.utils.remove_spectral_norm(module, {quoted(key[:-2])}) before state_dict()"
+                f"torch.nn.utils.remove_spectral_norm(module, {quoted(key[:-2])}) before "
+                "state_dict()"
             )
         if match := _PARAMETRIZED.fullmatch(key):
             raise _unknown_parametrization(label + key, repr(match[1]))

@@ -1,0 +1,60 @@
+"""Gives all CPUs back to the threads that other code starts on a pinned worker.
+
+Linux gives a new thread its creator's affinity mask. A library that starts its pool during a
+tower's call would otherwise run all its later work, from any thread, on that tower's cores.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable
+
+from towercore.devices import _scope
+from towercore.devices._machine import topology
+
+_TASKS = "/proc/self/task"
+
+
+def _count() -> int:
+    """The folder has a link for each thread, and asking for that is quicker than listing them."""
+    try:
+        return os.stat(_TASKS).st_nlink
+    except OSError:
+        return 0
+
+
+def _list() -> set[int]:
+    try:
+        return set(map(int, os.listdir(_TASKS)))
+    except OSError:
+        return set()
+
+
+class Census:
+    """The threads of the process, as of the last look."""
+
+    def __init__(self) -> None:
+        self._count, self._threads = 0, set[int]()
+
+    def new_threads(self) -> set[int]:
+        """Those that have started since the last look."""
+        count = _count()
+        if count == self._count:
+            return set()
+        known, self._count, self._threads = self._threads, count, _list()
+        return self._threads - known
+
+
+def pinned_to(cpus: Iterable[int], threads: Iterable[int]) -> list[int]:
+    """The threads that have just these CPUs, and no device scope that gave them those."""
+    mask, found = set(cpus), []
+    for thread in threads:
+        with contextlib.suppress(OSError):  # It has ended.
+            if os.sched_getaffinity(thread) == mask and not _scope.is_in_scope(thread):
+                found.append(thread)
+    return found
+
+
+def unpin(threads: Iterable[int]) -> None:
+    for thread in threads:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(thread, topology().cpus)
