@@ -14,8 +14,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-import charset_normalizer
 import numpy as np
+import webencodings
 from numpy.typing import NDArray
 from tqdm import tqdm
 
@@ -25,24 +25,25 @@ from towercore import nn
 WINDOW = 64  # characters in a training sequence
 MIN_CHARACTERS = 20 * (WINDOW + 1)  # so that the twentieth held out has a whole window
 SAVE_EVERY = 100  # steps
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # Given more, French is taken for Windows-1250.
 
 Tokens = NDArray[np.intp]
 
 
-def read_text(path: Path | None) -> str:
+def read_text(path: Path | None, encoding: str = "utf-8") -> str:
     if path is None:
         return "\n".join(topics.values())
-    # The default threshold takes text that is rich in accents or symbols for noise, and by
-    # default an encoding that the text only mentions would come before the one that it is in.
-    match = charset_normalizer.from_path(
-        path, cp_isolation=ENCODINGS, threshold=np.inf, preemptive_behaviour=False
-    ).best()
-    if match is None or "\0" in str(match):
+    remedy = "name its encoding with --encoding, such as windows-1252 or utf-16le"
+    try:
+        text, _ = webencodings.decode(path.read_bytes(), encoding, errors="strict")
+    except LookupError:
+        raise ValueError(f"--encoding: {encoding!r} is not a known encoding") from None
+    except UnicodeDecodeError as error:
         raise ValueError(
-            f"{path} is not text in UTF-8, Windows-1252 or UTF-16 with a BOM; save it as UTF-8"
-        )
-    text = unicodedata.normalize("NFC", str(match)).replace("\r\n", "\n").replace("\r", "\n")
+            f"{path} is not {error.encoding} at byte {error.start}; {remedy}"
+        ) from None
+    if "\0" in text:
+        raise ValueError(f"{path} is not text, since it has null characters; {remedy}")
+    text = unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
     if len(text) < MIN_CHARACTERS:
         raise ValueError(f"{path} is too short: {len(text)} characters, need {MIN_CHARACTERS}")
     return text
@@ -160,6 +161,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--batch", type=at_least(1), default=32, help="sequences a step (default: %(default)s)")
     add("--units", type=at_least(1), default=256, help="size of a layer (default: %(default)s)")
     add("--seed", type=at_least(0), default=0, help="for weights, batches and the sample")
+    add("--encoding", default="utf-8", help="that of the text, unless it starts with a BOM")
     add("--checkpoint", type=Path, help="a file to save to, and to resume from if it exists")
     args = parser.parse_args(argv)
 
@@ -168,7 +170,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     packer = tc.AggregateSmallTensorsPacker()
     try:
         with make_strategy(devices=args.towers, packer=packer, seed=args.seed) as strategy:
-            train(strategy, read_text(args.text), args)
+            train(strategy, read_text(args.text, args.encoding), args)
     except (ImportError, OSError, ValueError) as error:
         sys.exit(f"{parser.prog}: {error}")
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import towercore as tc
+from towercore._kernels.arrays.meaning import unit_in
 
 pytestmark = pytest.mark.peer
 pd = pytest.importorskip("pandas")
@@ -52,8 +53,11 @@ CALLS = {**SUMS, **JOINS}
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("leaf", [FRAME, GRID, VALUES * u.m, Q(VALUES, "m")])
-def test_inputs_that_agree_give_a_bare_array(name, leaf):
+def test_inputs_that_agree_give_an_array_in_their_unit(name, leaf):
     got = CALLS[name]([{"k": leaf}, {"k": leaf.copy()}])["k"]
+    if isinstance(leaf, u.Quantity | Q):
+        assert (type(got), unit_in(got)) == (type(leaf), unit_in(leaf))
+        got = got.magnitude if isinstance(got, Q) else got.value
     assert type(got) is np.ndarray
     assert got.tolist() == (2 * VALUES if name in SUMS else np.vstack([VALUES] * 2)).tolist()
 
@@ -76,21 +80,20 @@ def test_inputs_that_disagree_are_refused_by_path(name, first, second, remedy):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_other_labels_warn_at_the_users_line(name):
-    with pytest.warns(UserWarning, match="the label 'r'") as caught:
+def test_other_labels_are_refused(name):
+    with pytest.raises(tc.InvalidArgumentError, match="the label 'r'"):
         CALLS[name]([{"k": FRAME}, {"k": FRAME.rename(columns={"q": "r"})}])
-    assert {warning.filename for warning in caught} == {__file__}
 
 
 @pytest.mark.parametrize("name", JOINS)
 def test_a_join_takes_any_rows_and_a_bare_empty_piece(name):
     assert JOINS[name]([{"k": FRAME}, {"k": FRAME[::-1]}])["k"][:, 0].tolist() == [0, 2, 2, 0]
-    assert JOINS[name]([{"k": np.array([])}, {"k": [1, 2] * u.m}])["k"].tolist() == [1, 2]
+    assert (JOINS[name]([{"k": np.array([])}, {"k": [1, 2] * u.m}])["k"] == [1, 2] * u.m).all()
 
 
 def test_a_product_takes_any_units_and_an_input_of_weight_0_needs_none():
-    assert tc.reduce([2 * u.km, 3 * u.s], "prod") == 6
-    assert tc.reduce([2 * u.km, 0.0], "mean", weights=[1, 0]) == 2
+    assert tc.reduce([2 * u.km, 3 * u.s], "prod") == 6 * u.km * u.s
+    assert tc.reduce([2 * u.km, 0.0], "mean", weights=[1, 0]) == 2 * u.km
 
 
 def test_packing_and_cutting_refuse_only_a_lossy_conversion():

@@ -83,8 +83,8 @@ def _real(value: Any) -> float:
     """The one real number that `value` holds, as a 0-d tensor does, or else NaN."""
     if type(value) not in (int, float) and (
         isinstance(value, (str, bytes, bytearray, memoryview, complex, np.complexfloating))
-        or getattr(value, "ndim", 0)
-        or np.any(getattr(value, "mask", False))
+        or getattr(value, "ndim", 0) != 0
+        or bool(np.any(getattr(value, "mask", False)))
     ):
         return math.nan
     try:

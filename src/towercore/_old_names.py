@@ -9,16 +9,24 @@ import importlib
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 # For each module that is gone, the present "module:name" of each name that pickles take from it.
 MOVED = {
     "towercore._kernels.plans": {"_restore": "towercore._kernels.ops.pack_plan:_restore"},
     "towercore._kernels.sparse": {"IndexedSlices": "towercore:IndexedSlices"},
     "towercore._kernels.trees": {"_structure_of": "towercore._kernels.arrays.trees:_structure_of"},
+    "towercore.distribute._outline": {"Outline": "towercore._migration:StoredOutline"},
+    "towercore.distribute._variables": {
+        "TowerLocalVariable": "towercore:TowerLocalVariable",
+        "Variable": "towercore:Variable",
+    },
+    "towercore.nn._flat_state": {"FlatState": "towercore._migration:StoredMoments"},
 }
 
 
-def _find(place: str) -> object:
+def find(place: str) -> Any:
+    """Import what "module:name" names."""
     module, _, name = place.partition(":")
     return getattr(importlib.import_module(module), name)
 
@@ -35,4 +43,4 @@ class Finder:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update({name: _find(new) for name, new in MOVED[module.__name__].items()})
+        vars(module).update({name: find(new) for name, new in MOVED[module.__name__].items()})

@@ -4,6 +4,7 @@ __all__ = [
     "ContextError",
     "DeviceError",
     "InvalidArgumentError",
+    "NonFiniteError",
     "TowerMismatchError",
     "TowerTimeoutError",
     "TowercoreError",
@@ -26,8 +27,12 @@ class ContextError(TowercoreError):
     """A call was made inside a tower that belongs outside, or the other way round."""
 
 
+class NonFiniteError(TowercoreError, FloatingPointError):
+    """A gradient was NaN or infinite, so the optimizer changed nothing."""
+
+
 class TowerMismatchError(TowercoreError):
-    """The towers did not all make the same collective call."""
+    """The towers did not all make the same call, or differ in what must be the same on all."""
 
 
 class TowerTimeoutError(TowercoreError, TimeoutError):

@@ -3,6 +3,7 @@ py.install_sources(
   '__init__.py',
   '__main__.py',
   '_checks.py',
+  '_migration.py',
   '_old_names.py',
   '_process.py',
   '_quoting.py',

@@ -1,5 +1,4 @@
 import collections
-import contextvars
 import errno
 import json
 import os
@@ -18,7 +17,6 @@ from support.layers import values
 
 import towercore as tc
 from towercore import nn
-from towercore.distribute import _context
 
 TOKENS = np.random.default_rng(0).integers(5, size=(4, 7))
 Cursor = collections.namedtuple("Cursor", "epoch row")
@@ -313,25 +311,3 @@ def test_a_file_system_that_cannot_sync_a_folder(path, monkeypatch):
     monkeypatch.setattr(os, "fsync", fsync)
     tc.checkpoint.save(path, linear(), extra=1)
     assert tc.checkpoint.load(path, linear()) == 1
-
-
-def test_losing_the_step_outside_the_scope_gives_a_warning(path, monkeypatch):
-    def outside(function, *args):
-        context = contextvars.copy_context()  # which on free-threaded Python catches the warnings
-        context.run(_context._current.set, None)
-        return context.run(function, *args)
-
-    default = outside(tc.current_strategy)
-    monkeypatch.setattr(default, "_streams", default._streams)  # to have it put back
-    model, grads = linear(), {"fit/bias": np.ones(2)}
-    optimizer = nn.Adam(model)
-    optimizer.apply(grads)
-    with pytest.warns(UserWarning, match="save inside"):
-        outside(tc.checkpoint.save, path, model, optimizer)
-    tc.checkpoint.save(path, model, optimizer)
-    outside(tc.checkpoint.load, path, model, optimizer)
-    with tc.MirroredStrategy(1), pytest.warns(UserWarning, match="step 1 was loaded outside"):
-        optimizer.apply(grads)
-    outside(tc.checkpoint.load, path, model, optimizer)
-    outside(optimizer.apply, grads)  # with no strategy at all, nothing is lost
-    outside(tc.checkpoint.save, path, model, optimizer)

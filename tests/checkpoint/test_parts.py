@@ -96,12 +96,3 @@ def test_damage_and_bad_calls_are_refused_even_if_not_strict(saved, strategy):
     saved.write_bytes(saved.read_bytes().replace(np.ones(2).tobytes(), bytes(16), 1))
     with pytest.raises(tc.InvalidArgumentError, match="'model/m/a' is damaged"):
         tc.checkpoint.load_weights(saved, model, strict=False)
-
-
-def test_the_optimizers_options_come_from_its_constructor(saved):
-    model = holding(**dict.fromkeys("abcd", np.zeros(2)))
-    optimizer = nn.SGD(model, momentum=0.5, weight_decay=0.75, skip_nonfinite=True)
-    tc.checkpoint.load(saved, model, optimizer)
-    optimizer.apply({"m/a": np.full(2, np.nan)})
-    optimizer.apply({"m/a": np.zeros(2)})
-    assert values(model)["m/a"][0] == 1 - (0.75 - 0.5)

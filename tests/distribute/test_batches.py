@@ -129,7 +129,7 @@ def gathering(*values):
         (lambda s: s.distribute(DENSE, 0, copy=None), "copy must be True or False"),
         (lambda s: s.distribute_batches([], 0, copy=0), "copy must be True or False"),
         (gathering([1], np.ones(1), [2]), r"tower 1 at \['k'\]: expected a list"),
-        (gathering(np.ones(1), [1], [2]), r"tower 1 at \['k'\]: expected a leaf"),
+        (gathering(np.ones(1), [1], [2]), r"tower 0 at \['k'\]: expected a list, like others"),
         (
             gathering(*map(scipy.sparse.eye_array, (2, 2, 3))),
             r"tower 2 at \['k'\]: expected shape \(2, 2\)",
@@ -145,11 +145,11 @@ def test_refusals_name_the_leaf(strategy, call, message):
         call(strategy)
 
 
-def test_fetch_leaves_a_dataclass_whole_but_compares_its_fields(strategy):
-    holder = Batch(tc.Variable(1.0), tc.PerDevice([1, 2, 3]))
-    assert strategy.fetch([holder])[0] is holder
+def test_fetch_opens_a_dataclass(strategy):
+    assert strategy.fetch([Batch(tc.Variable(1.0), tc.PerDevice([2, 2, 2]))]) == [Batch(1.0, 2)]
+    assert strategy.fetch(tc.PerDevice([Batch(i, "a") for i in range(3)]).unzip().y) == "a"
     equal = tc.PerDevice([Batch(DENSE.copy(), "a") for _ in range(3)])
     assert strategy.fetch(equal) is equal.values[0]
     equal.values[1].x[0, 0] = 7
-    with pytest.raises(tc.InvalidArgumentError, match="tower 1 differs"):
+    with pytest.raises(tc.InvalidArgumentError, match=r"tower 1 at \.x differs"):
         strategy.fetch(equal)

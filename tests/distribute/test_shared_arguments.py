@@ -131,9 +131,13 @@ def test_mappings_of_numbers_or_arrays_are_not_read(seen, tmp_path, monkeypatch)
     assert not reads
 
 
-def test_a_dataclass_is_not_opened(seen):
-    holder = dataclasses.make_dataclass("Holder", ["value"])(OWN)
-    assert seen([holder, OWN])[0][0] is holder
+@pytest.mark.parametrize("options", [{}, {"frozen": True}, {"slots": True}])
+def test_a_dataclass_is_opened_and_copied_only_if_it_leads_to_a_value(seen, options):
+    kind = dataclasses.make_dataclass("Holder", ["value", "other"], **options)
+    shared = kind(1, [])
+    first, second = seen(kind([OWN], shared))
+    assert (type(first), first.value, second.value) == (kind, ["first"], ["second"])
+    assert first.other is second.other is shared
 
 
 def test_a_large_container_is_neither_sorted_nor_copied(seen):

@@ -202,23 +202,26 @@ def test_fetch_takes_one_copy_of_equal_values(strategy):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda s: tc.InTowerContext(s, 3), r"tower_id must be in \[0, 2\], got 3"),
-        (lambda s: tc.InTowerContext(s, -1), r"tower_id must be in \[0, 2\], got -1"),
+        (lambda s: tc.InTowerContext(s, 3), r"tower_id must be from 0 to 2, got 3"),
+        (lambda s: tc.InTowerContext(s, -1), r"tower_id must be from 0 to 2, got -1"),
         (lambda s: tc.CrossTowerContext("s"), "expected a DistributionStrategy"),
         (lambda s: s.distribute((np.ones(3), np.ones(4)), 0), r"\[1\]: expected length 3.*got 4"),
         (lambda s: s.distribute({"x": np.ones(3)}, 1), r"\['x'\]: axis 1 is out of range"),
         (lambda s: s.distribute(np.ones(3), "0"), "axis must be an integer"),
         (lambda s: s.distribute_batches(3, 0), "expected an iterable"),
         (lambda s: s.for_each_tower(print, tc.PerDevice([1])), "3 values, one for each tower"),
-        (lambda s: s.for_each_tower(3), "expected a function"),
+        (lambda s: s.for_each_tower(3), "must be a function"),
         (lambda s: s.reduce([1, 2, 3]), "expects a PerDevice"),
-        (lambda s: s.reduce(tc.PerDevice([[1], [1], [1.0]])), r"tower 2 at \[0\]: expected dtype"),
+        (
+            lambda s: s.reduce(tc.PerDevice([[np.ones(1)], [np.ones(1)], [np.ones(1, "f4")]])),
+            r"tower 2 at \[0\]: expected dtype",
+        ),
         (lambda s: s.gather(tc.PerDevice([np.ones(1)] * 2 + [1.0]), 0), "tower 2: expected shape"),
         (lambda s: s.fetch(tc.PerDevice([1, 1, 2])), "tower 2 differs"),
         (lambda s: s.update(3, print), "expected a Variable"),
         (lambda s: setattr(s, "step", -1), "step must be at least 0"),
-        (lambda s: in_towers(s, lambda ctx: ctx.all_reduce(1, "avg")), "op must be one of"),
-        (lambda s: in_towers(s, lambda ctx: ctx.broadcast(1, 3)), "root must be in"),
+        (lambda s: in_towers(s, lambda ctx: ctx.all_reduce(1, "avg")), "op must be 'sum'"),
+        (lambda s: in_towers(s, lambda ctx: ctx.broadcast(1, 3)), "root must be from"),
         (lambda s: in_towers(s, lambda ctx: ctx.all_reduce(1, "mean", weight=0)), "all 0"),
         (lambda s: tc.MirroredStrategy(timeout=0), "timeout must be more than 0"),
         (lambda s: tc.MirroredStrategy(packer=print), "expected a Packer"),
@@ -313,5 +316,5 @@ def test_fetch_matches_nans_and_reads_variables_anywhere():
 def test_arguments_of_the_wrong_kind_are_named():
     with pytest.raises(tc.InvalidArgumentError, match="values: expected"):
         tc.PerDevice(3)
-    with pytest.raises(tc.InvalidArgumentError, match="fn: expected"):
+    with pytest.raises(tc.InvalidArgumentError, match="fn must be"):
         tc.current_strategy().update(tc.Variable(1.0), 2.0)

@@ -105,10 +105,11 @@ def test_every_encoding_gives_the_same_characters(text, bom, encoding, newline):
         "¿Qué pasó, señor? Ação não é solução. Größe: 5 m², ±2 °C.\n" * 30,
         "Hyvää päivää, älä määrää.\n" * 100,
         "1,2,3;é\n" * 400,
+        "It was 21°C, and the yard measures 40m².\n" * 50,
         "One accent, far from the start.\n" * 500 + "Voilà.\n",
     ]:
         text.write_bytes(bom + expected.replace("\n", newline).encode(encoding))
-        assert demo.read_text(text) == expected
+        assert demo.read_text(text, "utf-8" if bom else encoding) == expected
 
 
 def test_an_accent_is_joined_to_its_letter(text):
@@ -121,11 +122,13 @@ def test_an_accent_is_joined_to_its_letter(text):
     [
         (None, "No such file"),
         (b"", "too short"),
-        (FRENCH.encode("cp1252"), f"too short: {len(FRENCH)} characters"),
-        (bytes(range(256)) * 10, "not text in UTF-8"),
-        (("plain " * 400).encode("utf-16-le"), "not text in UTF-8"),
+        (FRENCH.encode(), f"too short: {len(FRENCH)} characters"),
+        (FRENCH.encode("cp1252") * 200, "not utf-8 at byte .* --encoding"),
+        ((FRENCH * 200 + "é").encode()[:-1], "not utf-8 at byte .* --encoding"),
+        (bytes(range(256)) * 10, "not utf-8 at byte 128"),
+        (("plain " * 400).encode("utf-16-le"), "null characters.* --encoding"),
     ],
-    ids=["missing", "empty", "short", "binary", "no-bom"],
+    ids=["missing", "empty", "short", "cp1252", "cut", "binary", "no-bom"],
 )
 def test_a_bad_file_gets_one_line(run, tmp_path, data, message):
     path = tmp_path / "bad.txt"
@@ -172,8 +175,8 @@ def test_held_out_loss_falls_below_the_bigram_entropy(run, path):
     assert held_out_loss(output) < bigram_entropy(demo.read_text(path and Path(path)))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
-def test_an_encoding_that_the_text_mentions_is_not_believed(tmp_path, encoding):
-    text = '<?xml version="1.0" encoding="cp1252"?>' + "é à ü\n" * 300
-    (tmp_path / "text").write_bytes(text.encode(encoding))
-    assert demo.read_text(tmp_path / "text") == text
+def test_the_encoding_flag(run, text):
+    text.write_bytes((FRENCH * 200).encode("cp1252"))
+    with pytest.raises(SystemExit, match="--encoding: 'klingon' is not a known encoding"):
+        run(text, "--encoding", "klingon")
+    assert demo.read_text(text, "windows-1252") == FRENCH * 200

@@ -129,7 +129,7 @@ def test_map_overlap_takes_any_dtype(dtype, boundary, strategy):
         (lambda s, u: s.shard([1], None), tc.InvalidArgumentError, "axis must be an integer"),
         (lambda s, u: s.shard([[1]], (0, 1), num_splits=2), tc.InvalidArgumentError, "an item"),
         (lambda s, u: s.shard([None]), tc.InvalidArgumentError, "fixed-size"),
-        (lambda s, u: s.shard(np.ma.ones(2)), tc.InvalidArgumentError, "mask"),
+        (lambda s, u: s.shard(np.ma.masked_all(2)), tc.InvalidArgumentError, "mask"),
         (lambda s, u: s.shard(u), tc.InvalidArgumentError, r"use \.gather\(\)"),
         (lambda s, u: s.shard(np.broadcast_to(1, 2**50)), tc.InvalidArgumentError, "of memory"),
         (

@@ -69,13 +69,15 @@ def test_from_a_file_into_a_file(store, dtype, strategy, tmp_path):
 
 
 @libraries
-def test_an_out_that_is_the_source_opened_again_is_refused(store, strategy, tmp_path):
+def test_an_out_may_be_the_source_opened_again(store, strategy, tmp_path, monkeypatch):
+    monkeypatch.setattr(_tiling, "TILE_BYTES", 64)
     x = numbered((20, 20))
     source = store(tmp_path, x)
     for out in (source, store(tmp_path)):
-        with pytest.raises(tc.InvalidArgumentError, match="out overlaps x"):
-            strategy.map_overlap(np.negative, source, 1, out=out)
-    assert np.array_equal(source[...], x)
+        strategy.map_overlap(
+            lambda b: np.roll(b, 1, (0, 1)), source, 1, (0, 1), boundary="wrap", out=out
+        )
+    assert np.array_equal(source[...], np.roll(x, 2, (0, 1)))
 
 
 def test_one_file_may_hold_the_source_and_the_out(strategy, tmp_path):
@@ -84,7 +86,9 @@ def test_one_file_may_hold_the_source_and_the_out(strategy, tmp_path):
     assert_same(np.load(tmp_path / "x.npy")[:, 1], -x[:, 0])
     (tmp_path / "link.npy").hardlink_to(tmp_path / "x.npy")
     with pytest.raises(tc.InvalidArgumentError, match="out overlaps x"):
-        strategy.map_overlap(abs, np.load(tmp_path / "link.npy", "r"), 1, out=memmap(tmp_path))
+        strategy.map_overlap(
+            abs, np.load(tmp_path / "link.npy", "r")[::-1], 1, out=memmap(tmp_path)
+        )
 
 
 @pytest.mark.parametrize("attribute", ["chunks", "shards"])
@@ -155,7 +159,7 @@ def test_tensors_and_labelled_arrays(strategy):
             assert strategy.map_overlap(torch.tensor, source, 1, out=out) is out
             assert np.array_equal(out, x)
     with pytest.raises(tc.InvalidArgumentError, match="out overlaps x"):
-        strategy.map_overlap(abs, xr.DataArray(x), 1, out=x)
+        strategy.map_overlap(abs, xr.DataArray(x[::-1]), 1, out=x)
 
 
 def test_a_store_is_read_in_small_pieces_of_whole_chunks(strategy):
@@ -174,8 +178,8 @@ def test_a_store_is_read_in_small_pieces_of_whole_chunks(strategy):
 
 def test_a_store_that_gives_other_values_than_it_declares_is_refused(strategy):
     store = Store(np.ones(8))
-    store.dtype = "int16"
-    with pytest.raises(tc.InvalidArgumentError, match=r"a slice of x: .* int16, got .* float64"):
+    store.dtype = "S2"
+    with pytest.raises(tc.InvalidArgumentError, match=r"a slice of x: .*S2, got .* float64"):
         strategy.shard(store)
 
 

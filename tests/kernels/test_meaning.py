@@ -45,7 +45,7 @@ def check(request):
         meanings = list(map(meaning_of, values))
         if request.param == "pickled":
             pickled = pickle.dumps(meanings)
-            assert not any(name in pickled for name in (b"pandas", b"astropy", b"pint", b"xarray"))
+            assert not any(name in pickled for name in (b"pandas", b"xarray"))
             meanings = pickle.loads(pickled)
         compare(meanings, "input {}".format, **options)
         return meanings
@@ -133,10 +133,9 @@ def test_moved_labels_and_other_units_are_refused(check, values, message):
         ([grid("x", "y"), grid("x", "z")], "named 'z' in input 1, but 'y'"),
     ],
 )
-def test_other_disagreements_warn_once_at_the_callers_line(check, values, message):
-    with pytest.warns(UserWarning, match=message) as caught:
+def test_other_disagreements_are_refused(check, values, message):
+    with pytest.raises(tc.InvalidArgumentError, match=f"{message}.*to_numpy"):
         check(values)
-    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_a_joined_axis_may_have_any_labels_and_a_product_any_units(check):
@@ -168,13 +167,13 @@ def test_a_labelled_array_keeps_both_its_parts():
     meaning = meaning_of(ONES * u.m)
     carried = pickle.loads(pickle.dumps(Labelled(ONES, meaning)))
     assert meaning_of(carried) == meaning
-    assert tc.reduce([carried]).tolist() == [1, 1]
+    assert (tc.reduce([carried]) == [1, 1] * u.m).all()
 
 
 @pytest.mark.parametrize(
     ("value", "remedy"),
     [
-        (np.ma.zeros(2), "filled"),
+        (np.ma.masked_all(2), "filled"),
         (table.MaskedColumn([1, 2], mask=[0, 1]), "filled"),
         (Masked(ONES * u.m, [0, 1]), "filled"),
         (Q(np.ma.array(ONES, mask=[0, 1]), "m"), "filled"),

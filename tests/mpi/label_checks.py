@@ -32,8 +32,18 @@ with tc.mpi.MPIStrategy(devices=1, timeout=60) as strategy:
         ]:
             with pytest.raises(tc.InvalidArgumentError, match=rf"{LAST} at \['k'\].*{remedy}"):
                 call({"k": odd if RANK == LAST else usual})
-        for usual in (FRAME, GRID, VALUES * u.km, Q(VALUES, "km")):
+        for usual in (FRAME, GRID):
             assert call({"k": usual})["k"].tolist() == expected.tolist()
-        with pytest.warns(UserWarning, match="the label 'r'"):
+        for unit in (u.km, Q(1, "km")):
+            assert (call({"k": VALUES * unit})["k"] == expected * unit).all()
+        with pytest.raises(tc.InvalidArgumentError, match="the label 'r'"):
             call(FRAME.rename(columns={"q": "r"}) if RANK == LAST else FRAME)
+    for unit, other in [(u.m, u.km), (Q(1, "m"), Q(1, "km"))]:
+        assert tc.mpi.broadcast(None if RANK else 2.0 * unit) == 2 * unit
+        assert tc.mpi.all_reduce(2.0 * unit if RANK else 0) == 2 * LAST * unit
+        assert tc.mpi.all_reduce(2.0 * unit, "prod") == (2 * unit) ** SIZE
+        assert (strategy.map_overlap(np.square, VALUES * unit, 0) == (VALUES * unit) ** 2).all()
+        for call in (tc.mpi.broadcast, tc.mpi.all_reduce):
+            with pytest.raises(tc.InvalidArgumentError, match="same units"):
+                call(VALUES * unit, out=VALUES * (other if RANK == LAST else unit))
 print(f"rank {RANK} passed", flush=True)

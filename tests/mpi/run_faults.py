@@ -58,7 +58,22 @@ class Training:
         self.update_in_peace()
         function = tc.checkpoint.load if ACTION == "load" else tc.checkpoint.save
         with self.strategy.scope():
-            return run(lambda: function(PATH, self.model, self.optimizer))
+            error = run(lambda: function(PATH, self.model, self.optimizer))
+        if ACTION == "load":
+            self.load_again_if_refused()
+        return error
+
+    def load_again_if_refused(self):
+        """A load that failed on one rank has left it at another step, and then towers refuse."""
+        steps = WORLD.allgather(self.strategy.step)
+        try:
+            self.strategy.for_each_tower(int)
+        except tc.TowerMismatchError:
+            assert steps == [1, 2]
+            with self.strategy.scope():
+                tc.checkpoint.load(PATH, self.model, self.optimizer)
+        else:
+            assert steps == [1, 1]
 
     def state(self):
         return self.strategy.step, float(self.model.parameters()["fit/bias"].value[0])

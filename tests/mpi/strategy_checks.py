@@ -148,56 +148,6 @@ def training_and_checkpoints_match_one_process():
             assert_same_bits(values_of(loaded[0]), values_of(alone[0]))
 
 
-def saved_then_trained(strategy):
-    """A model and its optimizer at step 4, whose step 2 is in a file."""
-    pair = new_model()
-    train(strategy, *pair)
-    tc.checkpoint.save("step2.safetensors", *pair)
-    saved = values_of(pair[0])
-    train(strategy, *pair)
-    return pair, saved
-
-
-@check_on_several
-def a_load_that_fails_on_one_rank_stands_on_none():
-    with tc.mpi.MPIStrategy(devices=1) as strategy:
-        pair, _ = saved_then_trained(strategy)
-        before, path = values_of(pair[0]), "absent" if RANK == LAST else "step2.safetensors"
-        for load in (tc.checkpoint.load, lambda *args: tc.checkpoint.load_weights(*args[:2])):
-            with pytest.raises((OSError, tc.TowercoreError), match=f"absent|rank {LAST} could not"):
-                load(path, *pair)
-            assert strategy.step == 4
-            assert_same_bits(values_of(pair[0]), before)
-        train(strategy, *pair)
-
-
-@check_on_several
-def a_load_that_does_not_hear_from_a_rank_is_settled_before_towers_run():
-    impatient = mock.patch("towercore.distribute.ranks._loads.PATIENCE_SECONDS", 0.01)
-    with impatient, tc.mpi.MPIStrategy(devices=1) as strategy:
-        pair, saved = saved_then_trained(strategy)
-        before = values_of(pair[0])
-        if RANK < LAST:
-            tc.checkpoint.load("step2.safetensors", *pair)
-        WORLD.Barrier()
-        if RANK == LAST:
-            with pytest.raises(FileNotFoundError):
-                tc.checkpoint.load("absent", *pair)
-        with pytest.raises(tc.TowercoreError, match=f"rank {LAST} could not load.*undone"):
-            strategy.for_each_tower(int)
-        assert strategy.step == 4
-        assert_same_bits(values_of(pair[0]), before)
-
-        if RANK == 0:  # by itself, while the others wait in the program's own collective
-            tc.checkpoint.load("step2.safetensors", pair[0])
-        WORLD.Barrier()
-        strategy.for_each_tower(int)
-        assert_same_bits(values_of(pair[0]), before if RANK else saved)
-        tc.checkpoint.load("step2.safetensors", *pair)
-        strategy.for_each_tower(int)
-        assert strategy.step == 2
-
-
 @check_on_several
 def a_failure_matches_whatever_the_others_do():
     def persist(ctx):
@@ -358,7 +308,7 @@ def arguments_that_one_rank_refuses_are_refused_on_all():
 def new_variables_are_equalized_on_all_ranks_or_on_none():
     with tc.mpi.MPIStrategy(devices=1) as strategy:
         variable = tc.Variable(RANK, name="differs")
-        failing = mock.patch("towercore.distribute.ranks._mirroring.copy", side_effect=MemoryError)
+        failing = mock.patch("towercore.distribute.ranks._mirror.copy", side_effect=MemoryError)
         with failing if RANK == LAST else contextlib.nullcontext(), pytest.raises(MemoryError):
             assert_works(strategy)
         assert_works(strategy)

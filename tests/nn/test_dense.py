@@ -180,11 +180,15 @@ def test_an_activation_acts_in_both_passes(name, rows, units, dtype, every_path)
 
 
 @pytest.mark.parametrize("kind", [tc.nn.Linear, tc.nn.LSTMCell, tc.nn.GRUCell])
-def test_the_name_activation_is_free_for_subclasses(kind):
-    x = np.ones((2, 3)) if kind is tc.nn.Linear else (np.ones((2, 3)), None)
-    plain, renamed = kind("layer", 4), kind("layer", 4)
-    renamed.activation = "relu"
-    np.testing.assert_equal(renamed(x), plain(x))
-    assert kind("layer", 4, activation="relu").activation == "relu"
+def test_an_assigned_activation_takes_effect(kind):
+    x = -np.ones((2, 3)) if kind is tc.nn.Linear else (-np.ones((2, 3)), None)
+    layer, expected = kind("layer", 4).build(x), kind("layer", 4, activation="relu")
+    streams = tc.nn.Stream(layer, 2), tc.nn.Stream(expected, 2)
+    streams[0].step(np.zeros((2, 3)))
+    layer.activation = "relu"
+    np.testing.assert_equal(layer(x), expected(x))
+    np.testing.assert_equal(*(stream.step(-np.ones((2, 3))) for stream in streams))
+    with pytest.raises(tc.InvalidArgumentError, match=r"layer: activation .* 'gelu'"):
+        layer.activation = "gelu"
     with pytest.raises(tc.InvalidArgumentError, match=r"layer: activation .* 'gelu'"):
         kind("layer", 4, activation="gelu")

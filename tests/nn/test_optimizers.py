@@ -187,31 +187,35 @@ def test_a_skipped_step_changes_nothing(kind, bad, towers):
 
 
 @pytest.mark.parametrize("kind", ["sgd", "momentum"])
-def test_by_default_an_infinite_gradient_is_applied_and_nothing_decays(kind):
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+@pytest.mark.parametrize("towers", [1, 3])
+def test_a_gradient_that_is_not_finite_is_refused_and_changes_nothing(kind, bad, towers):
     model = bag()
     optimizer = OPTIMIZERS[kind](model)
-    assert optimizer.apply({"b": np.inf}) == np.inf
-    optimizer.apply({"b": 1.0})
-    assert values(model)["b"] == -np.inf
+    with tc.MirroredStrategy(towers) as strategy:
+        strategy.for_each_tower(optimizer.apply, {"b": 1.0})
+        before = values(model), pickle.dumps(optimizer), strategy.step
+        grads = {"b": tc.PerDevice([1.0] * (towers - 1) + [bad])}
+        with pytest.raises(
+            FloatingPointError, match=r"of 'b' is not finite.*skip_nonfinite"
+        ) as caught:
+            strategy.for_each_tower(optimizer.apply, grads)
+        assert isinstance(caught.value, tc.TowercoreError)
+        np.testing.assert_equal((values(model), pickle.dumps(optimizer), strategy.step), before)
 
 
-def test_a_subclass_may_use_the_names_of_the_options():
-    class Own(nn.SGD):
-        def __init__(self, model):
-            self.weight_decay = "mine"
-            super().__init__(model, 1.0)
-            self.skip_nonfinite = True
-
+def test_an_option_takes_effect_when_it_is_assigned_or_else_is_read_only():
     model = bag(initializer=lambda shape, *_: np.ones(shape))
-    optimizer = Own(model)
-    optimizer.apply({"b": 0.0, "c": np.full(40, np.inf)})
-    assert (optimizer.weight_decay, values(model)["b"], values(model)["c"][0]) == (
-        "mine",
-        1,
-        -np.inf,
-    )
-    usual = nn.Adam(model, weight_decay=0.5)
-    assert (usual.weight_decay, usual.skip_nonfinite) == (0.5, False)
+    optimizer = nn.SGD(model, 1.0)
+    optimizer.weight_decay, optimizer.skip_nonfinite = 0.25, True
+    assert np.isnan(optimizer.apply({"b": np.nan}))
+    optimizer.apply({"b": 0.0})
+    assert values(model)["b"] == 0.75
+    with pytest.raises(tc.InvalidArgumentError, match="weight_decay"):
+        optimizer.weight_decay = -1
+    for each, name in [(optimizer, "momentum"), (nn.Adam(model), "beta1")]:
+        with pytest.raises(AttributeError):
+            setattr(each, name, 0.5)
 
 
 def test_a_parameter_in_fortran_order():

@@ -4,7 +4,7 @@ from support.cells import assert_same
 
 from towercore import nn
 
-LIKELY = ["activation", "rng", "mask", "weights", "table", "directions", "keras", "choose"]
+LIKELY = ["rng", "mask", "weights", "table", "directions", "keras", "choose"]
 
 
 @pytest.mark.parametrize("name", [prefix + name for name in LIKELY for prefix in ("", "_")])

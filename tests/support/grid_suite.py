@@ -8,6 +8,7 @@ import math
 import os
 import random
 import re
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +17,7 @@ from support import c_api
 from support.strategy_suite import in_towers
 
 import towercore as tc
+from towercore.distribute.grids import _tiling
 
 CHECKS = []
 CASES = 2 * int(os.environ.get("TOWERCORE_TEST_EXAMPLES", 40))
@@ -370,15 +372,41 @@ def map_overlap_equals_scipys_filters(strategy):
 @check
 def fn_cannot_spoil_its_input(strategy):
     def spoil(block):
-        block.flags.writeable = True
         block += 1
         return block
 
     x = numbered((4 * strategy.num_towers, 3))
-    with pytest.raises(ValueError, match="WRITEABLE"):
-        strategy.map_overlap(spoil, x, 1)
-    assert_same(strategy.map_overlap(spoil, x, 1, boundary="edge"), numbered(x.shape) + 1)
+    for boundary in (None, "edge"):
+        assert_same(strategy.map_overlap(spoil, x, 1, boundary=boundary), numbered(x.shape) + 1)
     assert_same(x, numbered(x.shape))
+
+
+@check
+def out_may_be_x_itself(strategy):
+    """Each rank has an x of its own, and tiles are narrower than the greater depth."""
+    rng = np.random.default_rng(0)
+    for depth, boundary in itertools.product([1, 3, 9], [None, "wrap", "reflect", 5]):
+        x = rng.integers(100, size=(6 * strategy.num_towers + 1, 17))
+
+        def blurred(block, depth=depth):
+            return sum(np.roll(block, (i, j), (0, 1)) for i in (-depth, 0, 1) for j in (-1, depth))
+
+        options = {"axis": (0, 1), "boundary": boundary}
+        with mock.patch.multiple(_tiling, TILE_BYTES=200, _MIN_DEPTHS=0.4):
+            expected = strategy.map_overlap(blurred, x, depth, **options)
+            assert strategy.map_overlap(blurred, x, depth, out=x, **options) is x
+        assert_same(x, expected)
+
+
+@check
+def blocks_of_strings_are_widened(strategy):
+    def spelt(block):
+        return np.array([str(value) for value in block.tolist()])
+
+    x = 10 ** np.arange(2 * strategy.num_towers)
+    u = strategy.shard(x)
+    assert_same(strategy.map_overlap(spelt, x, 0), spelt(x))
+    assert_same(u.with_values(strategy.for_each_tower(spelt, u)).gather(), spelt(x))
 
 
 @check
@@ -407,7 +435,7 @@ def every_rank_gets_the_refusal_of_a_grid(strategy):
     refused("out: expected shape", u.gather, out[1:])
     refused("out: expected dtype int64, got float64", u.gather, out.view(float))
     assert not out.any()
-    refused("out overlaps x", strategy.map_overlap, abs, x, 1, out=x)
+    refused("out overlaps x", strategy.map_overlap, abs, x, 1, out=x[::-1])
     refused("differs on axis 1", strategy.map_overlap, at_the_end(lambda a: a[:, 1:]), x, 0)
     refused("fn: expected an array", strategy.map_overlap, at_the_end(lambda a: None), x, 0)
     failing = at_the_end(lambda a: 1 / 0)

@@ -1,58 +1,139 @@
 """The user's own tree, as JSON that refers to tensors. Reading it imports and calls nothing."""
 
 import dataclasses
+import enum
 import inspect
 import math
 import sys
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.layout import digest_of
+from towercore._kernels.arrays.meaning import Meaning, meaning_of
 from towercore._kernels.arrays.sparse import IndexedSlices
-from towercore._kernels.arrays.trees import is_record
+from towercore._kernels.arrays.trees import flatten, is_record
+from towercore._quoting import quoted, shortened
+from towercore.distribute import _digests
 from towercore.distribute._context import current_strategy
-from towercore.distribute._records import field_names, new_record, stand_in
+from towercore.distribute._group import Group
+from towercore.distribute._mismatch import ValuesMismatch
+from towercore.distribute._records import field_names, new_record, stand_in, stand_in_tuple
 from towercore.distribute.grids._sharded import ShardedArray
 from towercore.errors import InvalidArgumentError
 
 _Plain = int | float | complex | str | bytes | None
+_CALL = "checkpoint.save"
 
 
-def encode(node: Any, tensors: dict[str, NDArray[Any]], label: str = "extra") -> Any:
-    """Adds the arrays of `node`, a tree of finite depth, to `tensors`, named by their paths."""
-    if isinstance(node, _Plain) and not isinstance(node, np.generic):
-        return _encode_plain(node)
-    if isinstance(node, Mapping):
-        items = [
-            [_encode_key(key, label), encode(value, tensors, f"{label}[{key!r}]")]
-            for key, value in node.items()
-        ]
-        return {"kind": "ordered" if isinstance(node, OrderedDict) else "dict", "items": items}
-    if isinstance(node, IndexedSlices):
-        parts = [node.indices, node.values, node.dense_shape]
-        return {**encode(parts, tensors, label), "kind": "sparse"}
-    if isinstance(node, list | tuple):
-        items = [encode(value, tensors, f"{label}[{i}]") for i, value in enumerate(node)]
-        if isinstance(node, tuple) and hasattr(node, "_fields"):
-            origin = [_public(type(node).__module__), type(node).__name__, node._fields]
-            return {"kind": "named", "type": origin, "items": items}
-        return {"kind": "list" if isinstance(node, list) else "tuple", "items": items}
-    if is_record(node):
-        fields = field_names(node)
-        items = [encode(getattr(node, name), tensors, f"{label}.{name}") for name in fields]
-        origin = [type(node).__module__, type(node).__qualname__, fields]
-        return {"kind": "dataclass", "type": origin, "items": items}
-    if isinstance(node, ShardedArray):
-        whole = node._whole_for_checkpoint(current_strategy(), label)
-        if whole is not None:
-            tensors[label] = whole
-        return {"kind": "array", "tensor": label}
-    tensors[label] = as_array(node, label)
-    return {"kind": "scalar" if isinstance(node, np.generic) else "array", "tensor": label}
+def encode_alike(group: Group, extra: Any, tensors: dict[str, NDArray[Any]]) -> Any:
+    """Encode `extra`, which one rank will write, and so must be the same on all."""
+    with group.preparing(_CALL):
+        leaves, structure = flatten(extra, True)  # This refuses a tree that contains itself.
+    encoder = _Encoder()
+    # A sharded array is collected by all ranks together, so that comes before anything can fail.
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, ShardedArray) and id(leaf) not in encoder.wholes:
+            name = structure.name("extra", index)
+            encoder.wholes[id(leaf)] = leaf._whole_for_checkpoint(current_strategy(), name)
+    with group.preparing(_CALL):
+        encoded = encoder.encode(extra, "extra")
+        sums = list(map(_checksum, leaves)) if group.spans_processes else []
+    if group.link is not None:
+        named = {f"extra{structure.path(index)}": own for index, own in enumerate(sums)}
+        digest = _digests.combine(structure, sums)[()]
+        if not group.link.agree(_CALL, digest):
+            first, *others = group.all_values(_CALL, [named])
+            odd = (name for own in others for name, _ in sorted(first.items() ^ own.items()))
+            raise ValuesMismatch(
+                f"{shortened(next(odd, 'extra'))} differs between the ranks, and only one rank's "
+                "would be saved; gather it first, as with strategy.gather or tc.mpi.all_gather"
+            )
+    tensors.update(encoder.tensors)
+    return encoded
+
+
+def _checksum(leaf: Any) -> int:
+    if isinstance(leaf, ShardedArray):
+        return 0
+    if isinstance(leaf, _Plain):
+        return digest_of(repr(leaf))
+    array = as_array(leaf, "extra")
+    return hash((array.shape, _digests.checksum(array)))
+
+
+class _Encoder:
+    """Collects the arrays of a tree, under names that are their paths."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, NDArray[Any]] = {}
+        self.wholes: dict[int, NDArray[Any] | None] = {}  # of sharded arrays, by their ids
+
+    def encode(self, node: Any, label: str) -> Any:
+        if isinstance(node, enum.Enum) and isinstance(node, _Plain):
+            origin = [type(node).__module__, type(node).__qualname__]
+            return {"kind": "enum", "type": origin, "items": [self.encode(node.value, label)]}
+        if isinstance(node, _Plain) and not isinstance(node, np.generic):
+            return _encode_plain(node)
+        if isinstance(node, Mapping):
+            items = [
+                [self._key(key, label), self.encode(value, f"{label}[{key!r}]")]
+                for key, value in node.items()
+            ]
+            return {"kind": "ordered" if isinstance(node, OrderedDict) else "dict", "items": items}
+        if isinstance(node, IndexedSlices):
+            _refuse_meaning(node, label)
+            parts = [node.indices, node.values, node.dense_shape]
+            return {**self.encode(parts, label), "kind": "sparse"}
+        if isinstance(node, list | tuple):
+            items = [self.encode(value, f"{label}[{i}]") for i, value in enumerate(node)]
+            if isinstance(node, tuple) and hasattr(node, "_fields"):
+                origin = [_public(type(node).__module__), type(node).__name__, node._fields]
+                return {"kind": "named", "type": origin, "items": items}
+            return {"kind": "list" if isinstance(node, list) else "tuple", "items": items}
+        if is_record(node):
+            fields = field_names(node)
+            items = [self.encode(getattr(node, name), f"{label}.{name}") for name in fields]
+            origin = [type(node).__module__, type(node).__qualname__, fields]
+            return {"kind": "dataclass", "type": origin, "items": items}
+        _refuse_meaning(node, label)
+        array = self.wholes[id(node)] if isinstance(node, ShardedArray) else as_array(node, label)
+        while label in self.tensors:  # Distinct keys can print alike.
+            label += f"#{len(self.tensors)}"
+        if array is not None:
+            self.tensors[label] = array
+        return {"kind": "scalar" if isinstance(node, np.generic) else "array", "tensor": label}
+
+    def _key(self, key: Any, label: str) -> Any:
+        if not _comes_back(key):
+            raise InvalidArgumentError(
+                f"{label}: expected keys that are strings, numbers or tuples of them, "
+                f"got {quoted(key)}"
+            )
+        return self.encode(key, f"{label}.keys()")
+
+
+def _comes_back(key: Any) -> bool:
+    """Whether a key would be loaded as one that equals it, and of its own class."""
+    if type(key) is tuple or (isinstance(key, tuple) and hasattr(key, "_fields")):
+        return all(map(_comes_back, key))
+    is_enum = isinstance(key, enum.Enum) and isinstance(key, _Plain)
+    return is_enum or isinstance(key, np.generic) or type(key) in (bool, *get_args(_Plain))
+
+
+def _refuse_meaning(leaf: Any, label: str) -> None:
+    """A leaf comes back as a bare array."""
+    is_own = isinstance(leaf, ShardedArray | IndexedSlices)
+    meaning = Meaning(unit=leaf._unit) if is_own else meaning_of(leaf)
+    if meaning is not None and (meaning.unit is not None or meaning.has_labels):
+        raise InvalidArgumentError(
+            f"{label} has {'labels' if meaning.unit is None else 'a unit'}, which a checkpoint "
+            "would lose; store the bare values, and beside them whatever says what they mean"
+        )
 
 
 def _encode_plain(value: _Plain) -> Any:
@@ -70,17 +151,6 @@ def _public(module: str) -> str:
     return "towercore.nn" if module.startswith("towercore.nn.") else module
 
 
-def _encode_key(key: Any, label: str) -> Any:
-    if isinstance(key, tuple):
-        return {"kind": "tuple", "items": [_encode_key(part, label) for part in key]}
-    plain = key.item() if isinstance(key, np.generic) else key
-    if isinstance(plain, _Plain):
-        return _encode_plain(plain)
-    raise InvalidArgumentError(
-        f"{label}: expected keys that are strings, numbers or tuples of them, got {key!r}"
-    )
-
-
 def decode(node: Any, tensors: Mapping[str, NDArray[Any]]) -> Any:
     if isinstance(node, list):
         return [decode(item, tensors) for item in node]
@@ -94,6 +164,8 @@ def decode(node: Any, tensors: Mapping[str, NDArray[Any]]) -> Any:
     if kind in parsers:
         return parsers[kind](node["text"])
     items = decode(node["items"], tensors)
+    if kind == "enum":
+        return _member(_class_named(*node["type"]), *items)
     if kind == "sparse":
         return IndexedSlices(*items)
     if kind == "named":
@@ -119,14 +191,25 @@ def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
     is_tuple = isinstance(found, type) and issubclass(found, tuple)
     if is_tuple and getattr(found, "_fields", None) == fields:
         return found
-    return namedtuple(name, fields, rename=True)
+    return stand_in_tuple(name, fields)
+
+
+def _class_named(module: str, name: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = vars(found).get(part) if inspect.ismodule(found) or inspect.isclass(found) else None
+    return found
+
+
+def _member(kind: Any, value: Any) -> Any:
+    """Of the original enum if its module is already imported, or else the equal value."""
+    members: Any = kind.__members__.values() if isinstance(kind, enum.EnumType) else ()
+    return next((member for member in members if member.value == value), value)
 
 
 def _record(module: str, name: str, fields: tuple[str, ...], items: list[Any]) -> Any:
     """Of the original class if its module is already imported, or else of one with its fields."""
-    found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = vars(found).get(part) if inspect.ismodule(found) or inspect.isclass(found) else None
+    found = _class_named(module, name)
     is_dataclass = isinstance(found, type) and dataclasses.is_dataclass(found)
     if is_dataclass and field_names(found) == fields and not _runs_setters(found, fields):
         return new_record(found, items)

@@ -2,14 +2,18 @@
 
 import contextlib
 import errno
+import fcntl
 import functools
 import os
+import re
 import stat
 import warnings
 from collections.abc import Callable
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from towercore.errors import InvalidArgumentError
+
+_T = TypeVar("_T")
 
 # The folder may not be read, or is on a network file system that cannot sync one.
 _CANNOT_SYNC = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP)
@@ -22,15 +26,20 @@ def replace(path: str, fill: Callable[[BinaryIO], None]) -> None:
     old = _status(path)
     # Until it has the old file's owner and mode, nobody else may read the new one.
     opener = functools.partial(os.open, mode=0o666 if old is None else 0o600)
-    temporary = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.tmp")
+    temporary = os.path.join(folder, f".{name[:50]}.towercore-{os.urandom(6).hex()}.tmp")
+    _remove_leftovers(folder, name[:50])
     try:
-        with open(temporary, "xb", opener=opener) as file:
-            fill(file)
-            file.flush()
-            if old is not None:
-                _copy_access(old, file.fileno())
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
+        while True:
+            with open(temporary, "xb", opener=opener) as file:
+                if not _claim(file.fileno()):
+                    continue
+                fill(file)
+                file.flush()
+                if old is not None:
+                    _copy_access(old, file.fileno())
+                os.fsync(file.fileno())
+                os.replace(temporary, path)  # while it is still locked
+                break
     except BaseException as error:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
@@ -45,6 +54,40 @@ def replace(path: str, fill: Callable[[BinaryIO], None]) -> None:
         if error.errno not in _CANNOT_SYNC:
             message = f"{path} was saved, but a power cut may undo that: its folder gave {error!r}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _claim(descriptor: int) -> bool:
+    """Lock a new temporary file. False if another save removed it just before that."""
+    # Where there are no locks, no other save can take it for a leftover either.
+    _unless_refused(fcntl.flock, descriptor, fcntl.LOCK_EX)
+    return os.fstat(descriptor).st_nlink > 0
+
+
+def _remove_leftovers(folder: str, name: str) -> None:
+    """Remove the files of saves that were killed. The system has released their locks."""
+    # The second form is that of earlier releases. It is too plain to be sure of for other names.
+    pattern = re.compile(rf"\.(.*\.towercore-|{re.escape(name)}\.)[0-9a-f]{{12}}\.tmp", re.DOTALL)
+    for leftover in filter(pattern.fullmatch, _unless_refused(os.listdir, folder) or ()):
+        _unless_refused(_remove_unlocked, os.path.join(folder, leftover))
+
+
+def _remove_unlocked(path: str) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.unlink(path)
+    finally:
+        os.close(descriptor)
+
+
+def _unless_refused(function: Callable[..., _T], *args: object) -> _T | None:
+    """None if the system refuses. An error with no number comes from the handler of an alarm."""
+    try:
+        return function(*args)
+    except OSError as error:
+        if not error.errno:
+            raise
+        return None
 
 
 def _status(path: str) -> os.stat_result | None:

@@ -5,10 +5,16 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from towercore._kernels.runtime.sync import get_attributes
-from towercore.distribute._context import current_tower_context, merging
+from towercore.distribute._context import (
+    current_context,
+    current_strategy,
+    current_tower_context,
+    merging,
+)
 from towercore.distribute._mirrored import ThreadedStrategy
-from towercore.distribute._random import Streams
+from towercore.distribute._random import Progress, Streams
 from towercore.distribute._strategy import DistributionStrategy
+from towercore.errors import ContextError
 from towercore.nn._layer import Layer
 from towercore.nn._optimizers import Optimizer
 
@@ -20,13 +26,13 @@ class Snapshot(NamedTuple):
     contents: dict[str, Any]
 
 
-def take(
-    strategy: DistributionStrategy, model: Layer | None, optimizer: Optimizer | None
-) -> Snapshot:
+def take(model: Layer | None, optimizer: Optimizer | None) -> Snapshot:
     """An update or a load is one `set_attributes`, so one `get_attributes` sees all or none."""
-    shared: list[tuple[object, str]] = [(strategy, "_streams")]
+    progress = _progress_of(optimizer)
+    shared: list[tuple[object, str]] = [(progress, "streams")]
+    names = [] if optimizer is None else list(optimizer._options())
     if optimizer is not None:
-        shared += [(optimizer, "_states"), (optimizer, "_learning_rate")]
+        shared += [(optimizer, "_states"), *((optimizer, f"_{name}") for name in names)]
     while True:
         variables = {} if model is None else model.parameters()
         found = get_attributes([*shared, *((v, "_state") for v in variables.values())])
@@ -36,16 +42,20 @@ def take(
     states = zip(variables, found[len(shared) :], strict=True)
     tensors = {f"model/{path}": state.array for path, state in states}
     streams: Streams = found[0]
-    contents = {"step": streams.step, "random": strategy._random_state(), "optimizer": None}
+    contents = {"step": streams.step, "random": _random_state(progress), "optimizer": None}
     # If the next step has begun, a resumed run takes it again, and must make the same draws. The
     # towers are looked at first, since they may finish that step at any moment.
-    if (optimizer is not None and _runs_towers(strategy)) or strategy._streams is not streams:
+    if (
+        optimizer is not None and _runs_towers(progress.strategy)
+    ) or progress.streams is not streams:
         contents["random"] = Streams(streams.seed, streams.step).state()
     if optimizer is not None:
         slots = optimizer._slots(found[1])
+        options = dict(zip(names, found[2:], strict=False))
         contents["optimizer"] = {
             "moments": optimizer._moment_names,
-            "learning_rate": found[2],
+            "learning_rate": options.pop("learning_rate"),
+            "options": options,
             "updates": {path: slot.updates for path, slot in slots.items()},
         }
         for path, slot in slots.items():
@@ -54,7 +64,33 @@ def take(
     return Snapshot(tensors, contents)
 
 
-def _runs_towers(strategy: DistributionStrategy) -> bool:
+def _progress_of(optimizer: Optimizer | None) -> Progress:
+    """That of the strategy that the optimizer last ran on, or was made in if it has not run yet."""
+    current = current_strategy()._progress
+    if optimizer is None or optimizer._progress is None:
+        return current
+    is_adopted = optimizer._version == 0 and current_context() is not None
+    return (
+        current
+        if is_adopted or optimizer._progress.identity == current.identity
+        else optimizer._progress
+    )
+
+
+def _random_state(progress: Progress) -> dict[str, Any]:
+    """Outside the scope a rank may save by itself, so it cannot ask for the others' streams."""
+    if progress is current_strategy()._progress:
+        return current_strategy()._random_state()
+    state = progress.streams.state()
+    if progress.spans_processes and (state["counts"] or state["generators"]):
+        raise ContextError(
+            "the towers have drawn random numbers since the last update, and this rank knows only "
+            "its own; save on all ranks, inside `with strategy.scope():`"
+        )
+    return state
+
+
+def _runs_towers(strategy: DistributionStrategy | None) -> bool:
     if merging.get():  # the program chose this point, and all towers wait at it
         return False
     if isinstance(strategy, ThreadedStrategy):

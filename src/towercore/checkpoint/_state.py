@@ -2,8 +2,7 @@
 
 import os
 import threading
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,17 @@ from numpy.typing import NDArray
 
 from towercore import _checks
 from towercore._kernels.arrays.sparse import working_dtype
-from towercore._kernels.arrays.trees import flatten
-from towercore._kernels.runtime.guard import followed_by
+from towercore._kernels.runtime.sync import set_attributes
 from towercore._quoting import quoted
 from towercore.checkpoint import _extra, _file, _snapshot
-from towercore.distribute._context import current_context, current_strategy, current_tower_context
-from towercore.distribute._variables import Variable
+from towercore.distribute._context import current_strategy, current_tower_context
+from towercore.distribute._updates import Assignment
+from towercore.distribute._variable import Variable
 from towercore.errors import ContextError, InvalidArgumentError
-from towercore.nn._flat_state import Slot
 from towercore.nn._int8 import refuse_int8
 from towercore.nn._layer import Layer
-from towercore.nn._optimizers import Assignment, Optimizer
+from towercore.nn._moments import Slot
+from towercore.nn._optimizers import Optimizer
 
 
 def save(
@@ -30,11 +29,11 @@ def save(
     optimizer: Optimizer | None = None,
     extra: Any = None,
 ) -> None:
-    """Write the model, the optimizer, and the current strategy's step and random streams.
+    """Write the model, the optimizer, and the step and random streams of its strategy.
 
     The file holds one whole step, even if another thread or a signal handler saves it while towers
     run. It is replaced atomically and durably: if the process is killed or the disk is full, the
-    previous one stays whole. Under MPI every rank calls this, and one writes.
+    previous one stays whole. In an `MPIStrategy`'s scope all ranks call this, and one writes.
 
     Parameters
     ----------
@@ -42,10 +41,12 @@ def save(
     model : Layer or None
         With None, and no optimizer, the checkpoint is of `extra` alone.
     optimizer : SGD, Adam or None
+        Its strategy is the one that it last ran on, wherever this is called. With None, the current
+        strategy's step and random streams are stored.
     extra : tree, optional
         Arrays, numbers and strings of your own, such as carried state, which `load` returns.
         A dataclass comes back as its own class if that class's module has been imported, and
-        a `ShardedArray` as its whole array.
+        a `ShardedArray` as its whole array. It must be the same on all ranks.
 
     Raises
     ------
@@ -65,37 +66,21 @@ def save(
     if threading.current_thread() is not threading.main_thread():
         _refuse_in_tower("save")
     name, _ = _checked("save", path, model, optimizer)
-    strategy = current_strategy()
-    if optimizer is not None:
-        elsewhere = optimizer._strategy_identity not in (None, strategy._identity)
-        if elsewhere and current_context() is None:
-            warnings.warn(
-                "the checkpoint lacks the step, seed and random streams of the strategy that the "
-                "optimizer ran on; save inside `with strategy.scope():`",
-                stacklevel=2,
-            )
-    tensors, contents = _snapshot.take(strategy, model, optimizer)
-    flatten(extra)  # refuses a tree that contains itself
-    contents["extra"] = _extra.encode(extra, tensors)
-    strategy._write_once(lambda: _file.write(name, tensors, contents))
+    group = current_strategy()._group
+    tensors, contents = _snapshot.take(model, optimizer)
+    with group.turn():
+        contents["extra"] = _extra.encode_alike(group, extra, tensors)
+        group.once(lambda: _file.write(name, tensors, contents))
 
 
-def _conclude_load(
-    path: object = None, model: object = None, *args: object, **kwargs: object
-) -> Callable[[], None] | None:
-    """Tell the other ranks of a load that stopped short."""
-    is_shared = model is not None and current_tower_context() is None
-    return current_strategy()._conclude_load() if is_shared else None
-
-
-@followed_by(_conclude_load)
 def load(
     path: str | os.PathLike[str], model: Layer | None, optimizer: Optimizer | None = None
 ) -> Any:
     """Restore what `save` wrote, on any number of towers, and return its `extra`.
 
-    Loading runs no code from the file, and checks everything before it changes anything. In the
-    scope of an `MPIStrategy`, a load that fails on one rank stands on none.
+    Loading runs no code from the file, and checks everything before it changes anything. The
+    step and the random streams go to the current strategy. Under MPI, if only some ranks have
+    loaded, the next `for_each_tower` raises on all.
 
     Parameters
     ----------
@@ -104,7 +89,8 @@ def load(
         Built, with the same paths, shapes and dtypes as the one that was saved. With None, only
         `extra` is read, and nothing changes.
     optimizer : SGD, Adam or None
-        Gets its moments and its learning rate back. With None they are left in the file.
+        Gets back its moments and the options that can be assigned. Its other options must be the
+        saved ones. With None they are left in the file.
 
     Raises
     ------
@@ -130,15 +116,12 @@ def load(
             assignments += _restore_model(variables, tensors)
             assignments += current_strategy()._restore(contents["step"], contents["random"])
         if optimizer is not None:
-            assignments += _restore_optimizer(optimizer, contents["optimizer"], tensors)
-            assignments += optimizer._join_strategy(0 if current_context() else contents["step"])
+            assignments += _restore_optimizer(optimizer, contents, tensors)
         extra = _extra.decode(contents["extra"], tensors)
-    if model is not None:
-        current_strategy()._commit_load(assignments)
+    set_attributes(assignments)
     return extra
 
 
-@followed_by(_conclude_load)
 def load_weights(
     path: str | os.PathLike[str], model: Layer, *, strict: bool = True
 ) -> tuple[list[str], list[str]]:
@@ -186,7 +169,7 @@ def load_weights(
         assignments = _restore_model(chosen, used)
     missing = [key for key in variables if key not in chosen]
     unexpected = [key for key in saved if key not in chosen]
-    current_strategy()._commit_load(assignments)
+    set_attributes(assignments)
     return missing, unexpected
 
 
@@ -250,8 +233,9 @@ def _restore_model(
 
 
 def _restore_optimizer(
-    optimizer: Optimizer, saved: dict[str, Any] | None, tensors: Mapping[str, NDArray[Any]]
+    optimizer: Optimizer, contents: dict[str, Any], tensors: Mapping[str, NDArray[Any]]
 ) -> list[Assignment]:
+    saved = contents["optimizer"]
     if saved is None:
         raise InvalidArgumentError("saved without an optimizer, so load it with optimizer=None")
     names = list(optimizer._moment_names)
@@ -270,4 +254,5 @@ def _restore_optimizer(
         shape, dtype = variables[key].shape, working_dtype(variables[key].dtype)
         moments = [_fitting(tensors, f"optimizer/{name}/{key}", shape, dtype) for name in names]
         slots[key] = Slot(updates, moments)
-    return optimizer._restore(slots, saved["learning_rate"])
+    options = {**saved.get("options", {}), "learning_rate": saved["learning_rate"]}
+    return optimizer._restore(slots, options, contents["step"], int(contents["random"]["seed"]))

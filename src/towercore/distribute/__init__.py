@@ -9,10 +9,11 @@ from towercore.distribute._context import (
     current_strategy,
     current_tower_context,
 )
+from towercore.distribute._metrics import TowerLocalVariable
 from towercore.distribute._mirrored import MirroredStrategy
 from towercore.distribute._strategy import DistributionStrategy
 from towercore.distribute._values import Mirrored, PerDevice
-from towercore.distribute._variables import TowerLocalVariable, Variable
+from towercore.distribute._variable import Variable
 
 __all__ = [
     "CrossTowerContext",

@@ -18,6 +18,7 @@ from towercore.devices._device import Device
 from towercore.devices._layout import cores_of
 from towercore.distribute._collectives import Collectives
 from towercore.distribute._group import Group
+from towercore.distribute._origins import Origin
 from towercore.distribute._run import Run, Status
 from towercore.distribute._values import PerDevice, unwrap
 from towercore.errors import ContextError, InvalidArgumentError
@@ -167,7 +168,9 @@ class InTowerContext(DistributionContext, Collectives):
     @property
     def rng(self) -> np.random.Generator:
         """A generator that derives from the strategy's seed and step, and from `tower_id`."""
-        return self._status.unless_abandoned(self.strategy._streams.of_tower, self.tower_id)
+        return self._status.unless_abandoned(
+            self.strategy._progress.streams.of_tower, self.tower_id
+        )
 
     @property
     def cancelled(self) -> bool:
@@ -180,7 +183,7 @@ class InTowerContext(DistributionContext, Collectives):
         So a task draws the same numbers on whichever tower it runs, however many there are.
         """
         index = _checks.seed(index, "index")
-        return self._status.unless_abandoned(self.strategy._streams.of_task, index)
+        return self._status.unless_abandoned(self.strategy._progress.streams.of_task, index)
 
     def _enter(self, name: str) -> tuple[Run, Context, Seat]:
         """The run, the Python context of whoever started that, and this tower's seat."""
@@ -215,18 +218,23 @@ class InTowerContext(DistributionContext, Collectives):
     merge_run = merge_call
 
     def _merge(self, group: Group, call: str, payloads: list[Any], outer: Context) -> list[Any]:
-        group.agree(call)
-        return outer.copy().run(self._run_merge_function, payloads)
+        _, args, kwargs = payloads[0]
+        differs = group.compare(call, {**dict(enumerate(args)), **kwargs})
+        return outer.copy().run(self._run_merge_function, payloads, Origin(differs=differs))
 
-    def _run_merge_function(self, payloads: list[Any]) -> list[Any]:
+    def _run_merge_function(self, payloads: list[Any], origin: Origin) -> list[Any]:
         fns, args, kwargs = zip(*payloads, strict=True)
-        wrap: Callable[..., PerDevice[Any]] = self.strategy._per_device
+
+        def wrap(key: int | str, trees: Any) -> PerDevice[Any]:
+            values = [tree[key] for tree in trees]
+            return self.strategy._per_device(values, origin._replace(path=(key,)))
+
         _current.set(CrossTowerContext(self.strategy))
         merging.set(True)
         result = fns[0](
             self.strategy,
-            *map(wrap, zip(*args, strict=True)),
-            **{key: wrap([each[key] for each in kwargs]) for key in kwargs[0]},
+            *[wrap(position, args) for position in range(len(args[0]))],
+            **{key: wrap(key, kwargs) for key in kwargs[0]},
         )
         return unwrap(result, len(payloads))
 

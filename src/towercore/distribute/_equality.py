@@ -1,41 +1,34 @@
 """Whether two towers hold the same leaf."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.bare import family_of
+from towercore._kernels.arrays.bare import family_of, hides_values
 from towercore._kernels.arrays.meaning import compare, meaning_of
 from towercore._kernels.arrays.sparse import IndexedSlices, working_dtype
-from towercore._kernels.arrays.trees import flatten, is_record
-from towercore.errors import InvalidArgumentError
 
 
 def are_equal(ours: Any, theirs: Any, our_name: str, their_name: str) -> bool:
     """NaN equals NaN. Labels and units are compared as in a reduction, under these names."""
     if ours is theirs:
         return True
-    if is_record(ours) or isinstance(ours, IndexedSlices):
-        with contextlib.suppress(ValueError, RuntimeError):  # from the truth of an array or tensor
-            if ours == theirs:
-                return True
-        return _have_equal_parts(ours, theirs, our_name, their_name)
+    if isinstance(ours, IndexedSlices) and isinstance(theirs, IndexedSlices):
+        parts = [(x.dense_shape, x.indices, x.values) for x in (ours, theirs)]
+        return all(are_equal(a, b, our_name, their_name) for a, b in zip(*parts, strict=True))
     if family_of(ours) == family_of(theirs) == "scipy sparse":
         return bool(ours.shape == theirs.shape and not (ours != theirs).count_nonzero())
     compare([meaning_of(ours), meaning_of(theirs)], (our_name, their_name).__getitem__)
-    a, b = (np.asarray(x.magnitude if family_of(x) == "pint" else x) for x in (ours, theirs))
+    (a, hidden), (b, also_hidden) = _values_and_mask(ours), _values_and_mask(theirs)
+    if hidden is not None or also_hidden is not None:
+        if hidden is None or also_hidden is None or not np.array_equal(hidden, also_hidden):
+            return False
+        a, b = (a, b) if hidden.dtype.names else (a[~hidden], b[~hidden])
     has_nan = working_dtype(a.dtype).kind in "fcmM" and a.dtype == b.dtype
     return np.array_equal(a, b, equal_nan=has_nan)
 
 
-def _have_equal_parts(ours: Any, theirs: Any, our_name: str, their_name: str) -> bool:
-    try:
-        leaves, structure = flatten(ours, True)
-        others = structure.flatten(theirs, their_name)
-    except InvalidArgumentError:
-        return False
-    return all(
-        are_equal(a, b, structure.name(our_name, index), structure.name(their_name, index))
-        for index, (a, b) in enumerate(zip(leaves, others, strict=True))
-    )
+def _values_and_mask(leaf: Any) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any] | None]:
+    values = leaf.magnitude if family_of(leaf) == "pint" else leaf
+    is_masked = family_of(values) in ("numpy masked", "astropy masked") and hides_values(values)
+    return np.asarray(values), np.asarray(values.mask) if is_masked else None

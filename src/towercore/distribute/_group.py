@@ -96,12 +96,13 @@ class Group(IrregularCollectives):
         outputs = None if outs is None else reduction.read_outs(outs)
         if outputs is not None:
             reduction.check_outputs(outputs)
-        compare_meanings(op, reduction.meanings(outputs))
+        units = compare_meanings(op, reduction.meanings(outputs))
         packed, info = self.packer.pack(_in_result_dtypes(reduction))
         totals = self.reduction(op, reduction.weights).run(list(packed), [None])
         result = reduction.plan.result
         total = result.structure.rebuild(list(self.packer.unpack(totals, info)[0]))
         if outs is None or outputs is None:
+            total = read(total, "the packer's result{at}").result(units) if units else total
             return [total] if placements == [None] else copy_tree(total, placements)
         leaves = read(total, "the packer's result{at}")
         leaves.check_fit(result, "the packer's result{at}")
@@ -136,6 +137,16 @@ class Group(IrregularCollectives):
     def agree(self, call: str) -> None:
         """Check that all processes make this call."""
 
+    def compare(self, call: str, tree: Any) -> dict[Any, bool]:
+        """Agree, and learn whether the processes differ in each part of a tree, by its path."""
+        return {}
+
+    def check_mirrored(
+        self, call: str, optimizer: Any, parameters: dict[str, Any], amount: float
+    ) -> set[float]:
+        """Check that all processes have the state that an update reads. Returns their amounts."""
+        return {amount}
+
     def share_failure(self, error: BaseException) -> None:
         """Tell the other processes, which wait for this one's next call, that it has failed."""
 
@@ -143,8 +154,8 @@ class Group(IrregularCollectives):
         """Work towards a `commit`. If it fails in one process, that commit fails in the others."""
         return _NOTHING
 
-    def commit(self, assignments: list[tuple[object, str, object]]) -> None:
-        """Make all of the assignments in every process, or none in any."""
+    def commit(self, assignments: list[tuple[object, str, object]], digest: int) -> None:
+        """Make the assignments in every process if all have this digest, or else in none."""
         set_attributes(assignments)
 
     def once(self, function: Callable[[], object]) -> None:

@@ -6,7 +6,8 @@ the cause has to be put into words. Each method gets the trees and the outs of t
 
 from typing import Any, NoReturn
 
-from towercore._kernels.arrays.meaning import Labelled, meaning_of
+from towercore._kernels.arrays.leaves import read
+from towercore._kernels.arrays.meaning import Labelled, Meaning, compare, meaning_of
 from towercore._kernels.arrays.results import allocate
 from towercore._kernels.arrays.trees import flatten
 from towercore._kernels.collectives.all_reduce import reduce_trees
@@ -34,7 +35,12 @@ class IrregularCollectives(Roster):
         self, call: str, trees: list[Any], outs: list[Any], root: int
     ) -> list[Any]:
         tree = self.all_values(call, trees)[root]
-        return deliver(self, call, lambda: copy_tree(tree, self.placements), outs, True)
+
+        def copies() -> list[Any]:
+            _compare_labels([tree] * len(outs), outs)
+            return copy_tree(tree, self.placements)
+
+        return deliver(self, call, copies, outs, True)
 
     def shift_irregular(
         self, call: str, trees: list[Any], outs: list[Any], senders: list[int]
@@ -43,9 +49,11 @@ class IrregularCollectives(Roster):
             {senders.index(sender): tree} if sender in senders else {}
             for sender, tree in enumerate(trees, self.first)
         ]
-        both = zip(self.swap_values(call, rows), self.placements, strict=True)
+        received = self.swap_values(call, rows)
 
         def copies() -> list[Any]:
+            _compare_labels([got[0] if got else None for got in received], outs)
+            both = zip(received, self.placements, strict=True)
             return [copy_tree(got[0], [placement])[0] if got else None for got, placement in both]
 
         return deliver(self, call, copies, outs, False)
@@ -57,6 +65,7 @@ class IrregularCollectives(Roster):
 
         def copies() -> list[Any]:
             whole = self._join(everyones, axis, trees[0])
+            _compare_labels(trees, outs, axis)
             return _shards.split(whole, None, 1, 0, self.placements)
 
         return deliver(self, call, copies, outs, True)
@@ -69,6 +78,7 @@ class IrregularCollectives(Roster):
         received = zip(self.swap_values(call, rows), trees, self.placements, strict=True)
 
         def joins() -> list[Any]:
+            _compare_labels(trees, outs, split_axis, concat_axis)
             return [
                 _shards.split(self._join(pieces, concat_axis, own), None, 1, 0, [placement])[0]
                 for pieces, own, placement in received
@@ -82,6 +92,7 @@ class IrregularCollectives(Roster):
         (total,) = reduce_trees(self, call, trees, op, weights, [None])
 
         def shards() -> list[Any]:
+            _compare_labels(trees, outs, axis)
             return _shards.split(total, axis, self.size, self.first, self.placements, False)
 
         return deliver(self, call, shards, outs, False)
@@ -96,11 +107,12 @@ class IrregularCollectives(Roster):
 
         def prefixes() -> list[Any]:
             whole = reduction_of(self.size)
-            whole.run(everyones, [None])  # refuses a tree that no prefix includes
+            (total,) = whole.run(everyones, [None])  # refuses a tree that no prefix includes
+            _compare_labels(trees, outs)
             return [
                 reduction_of(count).run(everyones[:count], [placement])[0]
                 if count
-                else _identity(whole, op, placement)
+                else _identity(whole, total, op, placement)
                 for count, placement in enumerate(self.placements, self.first + inclusive)
             ]
 
@@ -125,10 +137,32 @@ class IrregularCollectives(Roster):
         return structure.rebuild([leaves[index] for index in order])
 
 
+def _compare_labels(trees: list[Any], outs: list[Any], *cut_axes: Any) -> None:
+    """Refuse an `out` with other labels than its tree, except on axes that are cut or joined.
+
+    `deliver` compares its units with the result's, and refuses one of another structure.
+    """
+    for tree, out in zip(trees, outs, strict=True):
+        if tree is None or out is None:
+            continue
+        leaves, structure = flatten(tree, False, _shards.is_batch_leaf)
+        targets = flatten(out)[0]
+        if len(targets) != len(leaves):
+            continue
+        axes = [_shards.axes_of(axis, structure) for axis in cut_axes]
+        for index, meanings in enumerate(
+            zip(map(meaning_of, leaves), map(meaning_of, targets), strict=True)
+        ):
+            labels = [each and Meaning(each.axes, None, each.stated_unit) for each in meanings]
+            names = structure.name("tree", index), structure.name("out", index)
+            compare(labels, names.__getitem__, joined_axes=tuple(own[index] for own in axes))
+
+
 def _pieces(tree: Any, axis: Any, count: int) -> list[Any]:
     """Views that keep the labels and units of the whole, for the receiver to compare."""
     meanings = list(map(meaning_of, flatten(tree, False, _shards.is_batch_leaf)[0]))
     batch = _shards.Batch(tree, axis, same_length=False)
+    batch.units.clear()  # They go with the labels.
     pieces = batch.shards(count, 0, [None] * count, copies=False)
     if not any(meanings):
         return pieces
@@ -141,10 +175,10 @@ def _pieces(tree: Any, axis: Any, count: int) -> list[Any]:
     ]
 
 
-def _identity(reduction: Reduction, op: str, placement: Any) -> Any:
+def _identity(reduction: Reduction, total: Any, op: str, placement: Any) -> Any:
     """The reduction of no trees. A sparse leaf is None, which counts as zeros."""
-    values = allocate(reduction.plan.result, placement).values
-    for value in values:
+    leaves = allocate(reduction.plan.result, placement)
+    for value in leaves.values:
         if value is not None:
             value.fill(op == "prod")
-    return reduction.plan.result.structure.rebuild(values)
+    return leaves.result(None if op == "prod" else read(total, "the total{at}").units())

@@ -93,7 +93,7 @@ class ThreadedStrategy(DistributionStrategy):
         self._crew = _Crew(group)
         weakref.finalize(self, self._crew.close)
 
-    def _run_towers(self, tower: Callable[[int], Any]) -> list[Any]:
+    def _run_towers(self, tower: Callable[[int], Any], lengths: frozenset[tuple[int, ...]]) -> Run:
         def prepared(local: int) -> Any:
             _libraries.prepare_thread()
             return tower(local)
@@ -105,7 +105,8 @@ class ThreadedStrategy(DistributionStrategy):
                 raise ContextError(f"for_each_tower: the strategy is {state}")
             workers = crew.staffed()
             crew.census.new_threads()
-            run = Run(self._group, crew.event, crew.spin_seconds, crew.cores, self._sequential)
+            options = crew.spin_seconds, crew.cores, self._sequential
+            run = Run(self._group, crew.event, *options, lengths)
             contexts = tower_contexts(self, run)
 
             def serve() -> None:
@@ -126,11 +127,11 @@ class ThreadedStrategy(DistributionStrategy):
                 crew.unpin_started()
                 if run.running:  # stuck in user code, so the next call needs other threads
                     run.abandon()
-                    self._streams.detach()
+                    self._progress.streams.detach()
                     crew.dismiss(list(run.running.copy()))
 
             ensure(serve, clean_up)
-        return run.results
+        return run
 
     def close(self) -> None:
         """End the towers' threads, once any call in progress has finished."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import weakref
 from typing import Any
 
 import numpy as np
@@ -75,3 +76,22 @@ class Streams:
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             raise InvalidArgumentError(f"the random state is damaged: {error!r}") from None
         return streams
+
+
+class Progress:
+    """Where a strategy's step and streams are kept. An optimizer keeps it after the strategy."""
+
+    def __init__(self, identity: bytes, step: int, state: Any, strategy: Any = None) -> None:
+        self.identity = identity  # survives pickling, so that a copy equals its original
+        self.streams = Streams.restored(step, state)
+        self.spans_processes = strategy is not None and strategy._group.spans_processes
+        self._strategy = strategy and weakref.ref(strategy)
+
+    @property
+    def strategy(self) -> Any:
+        """None for a copy, or once the strategy has been collected."""
+        return self._strategy and self._strategy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        streams = self.streams
+        return Progress, (self.identity, streams.step, streams.state())

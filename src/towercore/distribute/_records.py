@@ -1,5 +1,6 @@
-"""Makes dataclass instances from their fields, in a process that may lack their class."""
+"""Makes dataclasses and named tuples from their fields, in a process that may lack their class."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -27,3 +28,9 @@ def stand_in(name: str, fields: tuple[str, ...], values: Sequence[Any]) -> Any:
 @functools.lru_cache(256)
 def _stand_in_class(name: str, fields: tuple[str, ...]) -> type:
     return dataclasses.make_dataclass(name, fields)
+
+
+@functools.cache
+def stand_in_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    """The one class that stands for a named tuple whose own class cannot be found."""
+    return collections.namedtuple(name, fields, rename=True)

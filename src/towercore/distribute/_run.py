@@ -68,11 +68,19 @@ class Run:
     """The towers meet by themselves. This words what goes wrong, and is their way to the caller."""
 
     def __init__(
-        self, group: Group, event: Event, spin_seconds: float, max_threads: int, sequential: bool
+        self,
+        group: Group,
+        event: Event,
+        spin_seconds: float,
+        max_threads: int,
+        sequential: bool,
+        lengths: frozenset[tuple[int, ...]],
     ) -> None:
         count = len(group.devices)
         self.group = group
         self.results: list[Any] = [None] * count
+        self.differs: dict[Any, bool] = {}  # whether the ranks differ in each part of their results
+        self.lengths = lengths  # of the shards of each batch among the arguments
         self.running = set(range(count))
         self.thread_ids: list[int | None] = [None] * count
         self.error: BaseException | None = None
@@ -137,12 +145,12 @@ class Run:
         name, tower = call.partition("(")[0], self.group.tower_ids[local]
         tracing._record("collective", name, arrived, perf_counter(), waited, tower)
 
-    def commit(self, assignments: list[tuple[object, str, object]]) -> None:
+    def commit(self, assignments: list[tuple[object, str, object]], digest: int) -> None:
         """Make all of the assignments, or none if the caller has been told of a failure."""
         with self.status.lock:
             if self.error is not None:
                 raise Released
-            self.group.commit(assignments)
+            self.group.commit(assignments, digest)
 
     @insistent
     def fail(self, error: BaseException, local: int | None = None) -> None:
@@ -279,7 +287,7 @@ class Run:
         is_hurried = isinstance(error, KeyboardInterrupt | TowerTimeoutError)
         try:
             if error is None:
-                self.group.agree(RETURNED)
+                self.differs = self.group.compare(RETURNED, self.results[0])
                 return
             grace = _GRACE_AFTER_INTERRUPT_SECONDS if is_hurried else _GRACE_AFTER_FAILURE_SECONDS
             for local in self._linger(grace, self._busy_towers):

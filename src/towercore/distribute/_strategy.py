@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from towercore import _checks, tracing
+from towercore import _checks, _migration, tracing
 from towercore._kernels.collectives.broadcast import broadcast
 from towercore._kernels.runtime.guard import Changes, ensure, insistent
 from towercore._kernels.runtime.sync import Event, set_attributes
@@ -20,15 +20,14 @@ from towercore._kernels.runtime.threads import place_new_arrays
 from towercore.devices import _libraries, simulated_devices
 from towercore.devices._device import Device
 from towercore.distribute import _context, _shards
-from towercore.distribute._collectives import given
 from towercore.distribute._context import CrossTowerContext, refuse_in_tower
 from towercore.distribute._fetch import fetch
-from towercore.distribute._group import OUTSIDE, Group, check_lone_weight
-from towercore.distribute._outline import Outline
-from towercore.distribute._random import Streams
+from towercore.distribute._group import OUTSIDE, Group
+from towercore.distribute._origins import Origin, lengths_in
+from towercore.distribute._random import Progress, Streams
 from towercore.distribute._run import Run
 from towercore.distribute._values import Mirrored, PerDevice, unwrap
-from towercore.distribute._variables import Variable
+from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError
 
 if TYPE_CHECKING:  # Grids are imported on first use, to keep `import towercore` quick.
@@ -36,8 +35,6 @@ if TYPE_CHECKING:  # Grids are imported on first use, to keep `import towercore`
 
 _T = TypeVar("_T")
 
-Update = Callable[[dict[str, Any]], tuple[Any, list[tuple[object, str, object]] | None]]
-"""From mean gradients to a result, and the assignments that make the step or None to skip it."""
 _NOTHING_TO_COMPARE = contextlib.nullcontext()
 
 
@@ -57,8 +54,8 @@ class DistributionStrategy:
 
     def _set_up(self, group: Group, seed: int | None) -> None:
         self._group = group
-        self._streams = Streams(0 if seed is None else _checks.seed(seed, "seed"), 0)
-        self._identity = os.urandom(16)  # survives pickling, so that a copy equals its original
+        streams = Streams(0 if seed is None else _checks.seed(seed, "seed"), 0)
+        self._progress = Progress(os.urandom(16), 0, streams.state(), self)
         self._entered: dict[int, list[Any]] = {}  # the scopes of open `with` blocks, by thread
 
     @property
@@ -74,18 +71,18 @@ class DistributionStrategy:
     @property
     def seed(self) -> int:
         """The seed of parameters and random streams."""
-        return self._streams.seed
+        return self._progress.streams.seed
 
     @property
     def step(self) -> int:
         """The number of updates so far. Assigning to it restarts that step's random streams."""
-        return self._streams.step
+        return self._progress.streams.step
 
     @step.setter
     def step(self, step: int) -> None:
         _context.refuse_in_one_tower_of_several("assigning to step")
         streams = Streams(self.seed, _checks.at_least(step, 0, "step"))
-        _context.unless_left_behind(setattr, self, "_streams", streams)
+        _context.unless_left_behind(setattr, self._progress, "streams", streams)
 
     def scope(self) -> contextlib.AbstractContextManager[Self]:
         """Make this the current strategy, and hold BLAS to one thread."""
@@ -137,11 +134,11 @@ class DistributionStrategy:
         """
         refuse_in_tower("for_each_tower")
         count = len(self._group.devices)
-        outlines: list[Outline] = []
+        origins: list[Origin] = []
         with self._group.preparing("for_each_tower"):
             _checks.function(fn, "fn")
-            columns = [unwrap(arg, count, outlines) for arg in args]
-            named = {key: unwrap(value, count, outlines) for key, value in kwargs.items()}
+            columns = [unwrap(arg, count, origins) for arg in args]
+            named = {key: unwrap(value, count, origins) for key, value in kwargs.items()}
 
         def tower(local: int) -> _T:
             place_new_arrays()
@@ -157,35 +154,36 @@ class DistributionStrategy:
                     tower_id = self._group.tower_ids[local]
                     tracing._record("tower", name, start, perf_counter(), 0.0, tower_id)
 
-        with self._comparing(outlines):
-            return self._per_device(self._run_towers(tower))
+        lengths = lengths_in(origins) if origins else frozenset()
+        with self._comparing(origins):
+            run = self._run_towers(tower, lengths)
+        return self._per_device(run.results, Origin(lengths, differs=run.differs))
 
-    def _run_towers(self, tower: Callable[[int], Any]) -> list[Any]:
-        run = Run(self._group, Event(), 0, 1, False)
+    def _run_towers(self, tower: Callable[[int], Any], lengths: frozenset[tuple[int, ...]]) -> Run:
+        run = Run(self._group, Event(), 0, 1, False, lengths)
         run.run_tower(0, _context.tower_contexts(self, run)[0].run, tower, 0)
         run.conclude()
-        return run.results
+        return run
 
-    def _per_device(self, values: Iterable[_T]) -> PerDevice[_T]:
-        return PerDevice._of(values, self._group.devices, self._group.tower_ids)
+    def _per_device(self, values: Iterable[_T], origin: Origin) -> PerDevice[_T]:
+        return PerDevice._of(values, self._group.devices, self._group.tower_ids, origin)
 
-    def _comparing(self, outlines: list[Outline]) -> contextlib.AbstractContextManager[None]:
-        """The next collective call in this block compares these global batches between ranks."""
+    def _comparing(self, origins: list[Origin]) -> contextlib.AbstractContextManager[None]:
+        """The next collective call in this block compares any global batches among these."""
         return _NOTHING_TO_COMPARE
 
-    def _outline_of(self, batch: _shards.Batch) -> Outline | None:
-        """What other ranks must also have, if there are any."""
-        return None
+    def _origin_of(self, batch: _shards.Batch, lengths: tuple[int, ...], per_rank: bool) -> Origin:
+        return Origin(frozenset([lengths] if lengths else []), True)
 
-    def _own_values(self, value: Any, name: str) -> tuple[list[Any], list[Outline]]:
+    def _own_values(self, value: Any, name: str) -> tuple[list[Any], list[Origin]]:
         refuse_in_tower(name)
-        outlines: list[Outline] = []
+        origins: list[Origin] = []
         with self._group.preparing(name):
-            values = unwrap(value, len(self.devices), outlines)
+            values = unwrap(value, len(self.devices), origins)
             if values[0] is value and self.num_towers > 1:
                 kind = type(value).__name__
                 raise InvalidArgumentError(f"{name} expects a PerDevice, got a {kind}")
-        return values, outlines
+        return values, origins
 
     def distribute(
         self, tree: Any, axis: Any, *, per_rank: bool = False, copy: bool = True
@@ -196,7 +194,8 @@ class DistributionStrategy:
         ----------
         tree : tree
             Its leaves must have one length along their axes. A SciPy sparse matrix gives sparse
-            shards, and a list of only numbers, strings or paths gives lists.
+            shards, and a quantity gives quantities. A list of numbers, strings, bytes, paths or
+            dates gives lists.
         axis : int, None or tree of them
             An entry may stand for a whole subtree. With None every tower gets all of it.
         per_rank : bool
@@ -216,10 +215,8 @@ class DistributionStrategy:
         copy = _checks.flag(copy, "copy")
         group, batch = self._group, _shards.Batch(tree, axis)
         count, first = (len(group.devices), 0) if per_rank else (group.size, group.tower_ids[0])
-        shards = self._per_device(batch.shards(count, first, group.placements, copy))
-        if not per_rank and (outline := self._outline_of(batch)):
-            shards._outline = outline
-        return shards
+        origin = self._origin_of(batch, batch.lengths(count, first, len(group.devices)), per_rank)
+        return self._per_device(batch.shards(count, first, group.placements, copy), origin)
 
     def distribute_batches(
         self, iterable: Iterable[Any], axis: Any, *, per_rank: bool = False, copy: bool = True
@@ -286,7 +283,7 @@ class DistributionStrategy:
         Parameters
         ----------
         fn : function
-            From a block to an array of its shape, in any dtype.
+            From a block, which is its own to change, to an array of that shape, in any dtype.
         x : array
             Or anything with a shape, a dtype and slicing, such as an HDF5 or Zarr array.
         depth : int or tuple of int
@@ -294,10 +291,10 @@ class DistributionStrategy:
         axis, num_splits : int, or tuples of one length
             A grid with a block for each tower. By default there may be more, smaller blocks.
         boundary : None, number, "wrap", "edge", "reflect" or "symmetric", or a tuple of those
-            What lies past the array's edge, as in `numpy.pad`. With None blocks stop there, and
-            are read-only views. Otherwise they are copies.
+            What lies past the array's edge, as in `numpy.pad`. With None blocks stop there.
         out : array, optional
-            Receives the result, and is returned. It may be on disk, but must not overlap `x`.
+            Receives the result, and is returned. It may be on disk, and may be `x` itself,
+            however it was opened. It must not share cells with `x` at other indices.
 
         Examples
         --------
@@ -328,8 +325,8 @@ class DistributionStrategy:
         if axis is ...:
             with self._group.preparing("gather"):
                 raise TypeError("gather needs an axis for any value that is not a ShardedArray")
-        trees, outlines = self._own_values(value, "gather")
-        with self._comparing(outlines):
+        trees, origins = self._own_values(value, "gather")
+        with self._comparing(origins):
             trees = self._group.all_values(f"gather(...){OUTSIDE}", trees)
         return _shards.join(trees, axis)
 
@@ -338,9 +335,9 @@ class DistributionStrategy:
 
         `weights` is a `PerDevice`, or has a number for each tower of this process.
         """
-        trees, outlines = self._own_values(value, "reduce")
+        trees, origins = self._own_values(value, "reduce")
         weights = weights.values if isinstance(weights, PerDevice) else weights
-        with self._comparing(outlines):
+        with self._comparing(origins):
             return self._group.reduce(trees, op, weights)
 
     def broadcast(self, tree: Any) -> Mirrored[Any]:
@@ -353,9 +350,12 @@ class DistributionStrategy:
         return Mirrored._of(copies, group.devices, group.tower_ids)
 
     def fetch(self, value: Any) -> Any:
-        """One copy of each variable, and of each value that is the same on all towers."""
+        """One copy of each variable, and of each value that is the same on all towers.
+
+        Under MPI it sends nothing, since the ranks compare their results as `for_each_tower` ends.
+        """
         refuse_in_tower("fetch")
-        return fetch(value)
+        return fetch(value, self._group.spans_processes)
 
     def update(self, variable: Variable, fn: Callable[..., Any], /, *args: Any) -> None:
         """Change a variable on all towers, by calling ``fn(variable, *args)`` once.
@@ -374,10 +374,10 @@ class DistributionStrategy:
     def _generator(self, stream: str) -> np.random.Generator:
         context = _context.current_tower_context()
         tower = self._group.tower_ids[0] if context is None else context.tower_id
-        return _context.unless_left_behind(self._streams.fresh, tower, stream)
+        return _context.unless_left_behind(self._progress.streams.fresh, tower, stream)
 
     def _random_state(self) -> dict[str, Any]:
-        own = self._streams.state()
+        own = self._progress.streams.state()
         for key in ("counts", "generators") if self._group.spans_processes else ():
             lists = [[row for row in own[key] if row[0] == t] for t in self._group.tower_ids]
             by_tower = self._group.all_values("the saving of the random streams", lists)
@@ -385,72 +385,25 @@ class DistributionStrategy:
         return own
 
     def _restore(self, step: int, random_state: Any) -> list[tuple[object, str, object]]:
-        return [
-            (self, "_streams", Streams.restored(_checks.at_least(step, 0, "step"), random_state))
-        ]
-
-    def _commit_load(self, assignments: list[tuple[object, str, object]]) -> None:
-        """Make a load's assignments, unless it has failed in another process."""
-        set_attributes(assignments)
-
-    def _conclude_load(self) -> Callable[[], None] | None:
-        """End a load, whether or not it was committed, as an `insistent` function."""
-        return None
-
-    def _write_once(self, function: Callable[[], object]) -> None:
-        self._group.once(function)
-
-    def _apply_update(
-        self,
-        owner: object,
-        grads: dict[str, Any],
-        weight: Any,
-        reduced: bool,
-        update: Update,
-    ) -> Any:
-        """Run `update` once, on the mean of the towers' gradients, and commit it with the step."""
-
-        def take_step(mean: dict[str, Any]) -> tuple[Any, list[Any]]:
-            result, assignments = update(mean)
-            step = (self, "_streams", Streams(self.seed, self.step + 1))
-            return result, [] if assignments is None else [*assignments, step]
-
-        context = _context.current_tower_context()
-        if context is None:
-            check_lone_weight(weight)
-            result, assignments = take_step(grads)
-            set_attributes(assignments)
-            return result
-        run, _, seat = context._enter("apply")
-
-        def work(group: Group, call: str, payloads: list[Any], option: None) -> list[Any]:
-            if reduced:
-                group.agree(call)
-            mean = payloads[0][0] if reduced else group.mean_gradients(call, payloads)
-            with group.preparing_commit():
-                result, assignments = take_step(mean)
-            run.commit(assignments)
-            return [result] * len(payloads)
-
-        options = given(weight, "weight") + (", reduced=True" if reduced else "")
-        name = f"{type(owner).__name__}.apply(grads{options})"
-        # Between processes the caller commits, so that it knows if a Ctrl-C has come first.
-        return seat.meet(name, work, None, (grads, weight), id(owner), run.group.spans_processes)
+        streams = Streams.restored(_checks.at_least(step, 0, "step"), random_state)
+        return [(self._progress, "streams", streams)]
 
     def _configuration(self) -> dict[str, Any]:
         """The constructor's arguments."""
         return {"seed": self.seed}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        streams = self._streams
+        streams = self._progress.streams
         progress = streams.step, streams.state()
-        return _unpickle, (type(self), self._configuration(), self._identity, progress)
+        return _unpickle, (type(self), self._configuration(), self._progress.identity, progress)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, DistributionStrategy) and self._identity == other._identity
+        if not isinstance(other, DistributionStrategy):
+            return False
+        return self._progress.identity == other._progress.identity
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(self._progress.identity)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(devices={[device.name for device in self.devices]})"
@@ -463,9 +416,8 @@ def _unpickle(
     progress: tuple[int, Any] | None = None,
 ) -> DistributionStrategy:
     strategy = kind(**configuration)
-    strategy._identity = identity
-    if progress is not None:  # which pickles of release 0.1.0 lack
-        strategy._streams = Streams.restored(*progress)
+    strategy._progress.identity = identity
+    set_attributes(strategy._restore(*_migration.strategy_progress(strategy.seed, progress)))
     return strategy
 
 

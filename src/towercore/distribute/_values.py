@@ -1,13 +1,16 @@
 """Values that differ from tower to tower."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar, cast
 
+from towercore import _migration
+from towercore._kernels.arrays.trees import is_record
 from towercore._kernels.runtime.search import Search
 from towercore._quoting import quoted
 from towercore.devices._device import Device
 from towercore.devices._scope import resolve
-from towercore.distribute._outline import Outline
+from towercore.distribute._origins import Origin
+from towercore.distribute._records import field_names, new_record
 from towercore.errors import InvalidArgumentError
 
 _T = TypeVar("_T")
@@ -32,10 +35,9 @@ class PerDevice(Generic[_T]):
     (3, 2)
     """
 
-    __slots__ = ("_devices", "_outline", "_tower_ids", "_values")
+    __slots__ = ("_devices", "_origin", "_tower_ids", "_values")
 
-    # Of the global batch that the values were cut from. It is unset unless ranks must compare it.
-    _outline: Outline
+    _origin: Origin | None  # None unless a strategy made it
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class PerDevice(Generic[_T]):
             raise InvalidArgumentError(
                 f"values: expected a value for each tower, got a {type(values).__name__}"
             )
-        self._values = tuple(values)
+        self._values, self._origin = tuple(values), None
         self._devices = () if devices is None else tuple(_as_device(d) for d in devices)
         self._tower_ids = tuple(range(len(self._values)) if tower_ids is None else tower_ids)
         count = len(self._values)
@@ -59,12 +61,27 @@ class PerDevice(Generic[_T]):
 
     @classmethod
     def _of(
-        cls, values: Iterable[_T], devices: tuple[Device, ...], tower_ids: tuple[int, ...]
+        cls,
+        values: Iterable[_T],
+        devices: tuple[Device, ...],
+        tower_ids: tuple[int, ...],
+        origin: Origin | None = None,
     ) -> Self:
         """Without checks."""
         self = cls.__new__(cls)
         self._values, self._devices, self._tower_ids = tuple(values), devices, tower_ids
+        self._origin = origin
         return self
+
+    def __getstate__(self) -> Any:
+        """The origin goes as built-in values, and without the outline, which holds for one job."""
+        in_dict, in_slots = cast(tuple[Any, dict[str, Any]], super().__getstate__())
+        origin = in_slots.pop("_origin")
+        return in_dict, {**in_slots, "_origin": origin and (*origin._replace(outline=None),)}
+
+    def __setstate__(self, state: Any) -> None:
+        _migration.restore(self, state, _migration.per_device)
+        self._origin = self._origin and Origin(*self._origin)
 
     @property
     def values(self) -> tuple[_T, ...]:
@@ -82,12 +99,12 @@ class PerDevice(Generic[_T]):
         return self._tower_ids
 
     def unzip(self) -> Any:
-        """Turn per-tower tuples, lists or dicts into one such container of per-tower values."""
+        """Turn per-tower tuples, lists, dicts or dataclasses into one container of `PerDevice`s."""
         first: Any = self._values[0]
         for tower, value in zip(self._tower_ids, self._values, strict=True):
-            if not isinstance(value, tuple | list | Mapping):
+            if not (isinstance(value, tuple | list | Mapping) or is_record(value)):
                 raise InvalidArgumentError(
-                    f"tower {tower}: expected a tuple, list or dict to unzip, "
+                    f"tower {tower}: expected a tuple, list, dict or dataclass to unzip, "
                     f"got a {type(value).__name__}"
                 )
             if _keys(value) != _keys(first):
@@ -95,14 +112,15 @@ class PerDevice(Generic[_T]):
                     f"tower {tower}: expected the items {quoted(list(_keys(first)))}, "
                     f"got {quoted(list(_keys(value)))}"
                 )
-        values: tuple[Any, ...] = self._values
-        columns = [
-            self._of([value[key] for value in values], self._devices, self._tower_ids)
-            for key in _keys(first)
-        ]
-        for column in columns if hasattr(self, "_outline") else ():
-            column._outline = self._outline
-        return _like(first, columns)
+        return _like(first, list(map(self._column, _keys(first))))
+
+    def _column(self, key: Any) -> Self:
+        items: tuple[Any, ...] = self._values
+        values = [getattr(item, key) if is_record(item) else item[key] for item in items]
+        origin = self._origin
+        if origin is not None and origin.differs:
+            origin = origin._replace(path=(*origin.path, key))
+        return self._of(values, self._devices, self._tower_ids, origin)
 
     def __iter__(self) -> NoReturn:
         raise TypeError(
@@ -128,6 +146,8 @@ def _as_device(name: str | Device) -> Device:
 
 
 def _keys(node: Any) -> Any:
+    if is_record(node):
+        return field_names(node)
     return node.keys() if isinstance(node, Mapping) else range(len(node))
 
 
@@ -136,16 +156,18 @@ def _like(node: Any, children: list[Any]) -> Any:
         return dict(zip(node, children, strict=True))
     if isinstance(node, list):
         return children
+    if is_record(node):
+        return new_record(type(node), children)
     return node._make(children) if hasattr(node, "_make") else tuple(children)
 
 
-_search = Search(PerDevice, Mapping)
+_search = Search(PerDevice)
 
 
-def unwrap(node: Any, num_towers: int, outlines: list[Outline] | None = None) -> list[Any]:
+def unwrap(node: Any, num_towers: int, origins: list[Origin] | None = None) -> list[Any]:
     """What each tower sees of `node`. A container with no `PerDevice` in it is shared.
 
-    The outlines of the global batches among the values are added to `outlines`.
+    The origins of the values that have one are added to `origins`.
     """
     if isinstance(node, PerDevice):
         if len(node._values) != num_towers:
@@ -153,11 +175,11 @@ def unwrap(node: Any, num_towers: int, outlines: list[Outline] | None = None) ->
                 f"expected a PerDevice of {num_towers} values, one for each tower, "
                 f"got {len(node._values)}"
             )
-        if outlines is not None and (outline := getattr(node, "_outline", None)):
-            outlines.append(outline)
+        if origins is not None and node._origin is not None:
+            origins.append(node._origin)
         return list(node.values)
     found = _search.run(node)
     if found is None:
         return [node] * num_towers
-    columns = [unwrap(value, num_towers, outlines) for value in found.instances]
+    columns = [unwrap(value, num_towers, origins) for value in found.instances]
     return found.replaced(columns, num_towers)

@@ -2,9 +2,10 @@
 
 from towercore.nn._combinators import Compose, Concatenate, Sequential
 from towercore.nn._dense import Embedding, Linear
-from towercore.nn._layer import Layer, Mode, Reuse
+from towercore.nn._layer import Layer, Mode
 from towercore.nn._loss import mean_squared_error, softmax_cross_entropy
 from towercore.nn._optimizers import SGD, Adam
+from towercore.nn._parameters import Reuse
 from towercore.nn._tuples import LSTMState, RNNTuple
 from towercore.nn.cells import (
     RNN,

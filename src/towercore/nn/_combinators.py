@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from towercore import _checks
-from towercore._kernels.arrays.trees import is_record, map_leaves
+from towercore import _checks, _migration
+from towercore._kernels.arrays.trees import map_leaves
 from towercore._kernels.ops.copy import copy
 from towercore.nn._foreign_states import state_advice
 from towercore.nn._gradients import add_gradients, add_trees
 from towercore.nn._keywords import SHARED
 from towercore.nn._layer import Layer, Mode, Pullback, combinators
+from towercore.nn._padding import with_usable_padding
 from towercore.nn._tuples import RNNTuple
 
 
@@ -38,8 +39,8 @@ def _pull(layer: Layer, pullback: Pullback, d_output: Any) -> tuple[Any, ...]:
 
 def _for_each(
     owner: Layer, layers: Sequence[Layer], input: Any, options: dict[str, Any]
-) -> list[Any]:
-    """The keywords of each layer: `lengths`, `resets` and `mask` go to all that need them."""
+) -> tuple[Any, list[Any]]:
+    """The input, and each layer's keywords: `lengths`, `resets` and `mask` go where needed."""
     # A Keras tensor carries its mask, which the first layer's output would not.
     if (
         (mask := getattr(input, "_keras_mask", None)) is not None
@@ -60,7 +61,11 @@ def _for_each(
                 keywords[keyword] = value
         if not any(keyword in keywords for keywords in given):
             raise owner._error(f"{keyword} needs an RNN among the layers")
-    return given
+    # An RNN skips padding by itself.
+    readers = layers if isinstance(owner, Concatenate) else layers[:1]
+    if options and not all(layer._recurrent for layer in readers):
+        input = with_usable_padding(owner, input, options.get("lengths"), options.get("mask"))
+    return input, given
 
 
 class Compose(Layer):
@@ -80,11 +85,11 @@ class Compose(Layer):
         self.first, self.second = _members(self, (first, second))
 
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
-        first, second = _for_each(self, (self.first, self.second), input, options)
+        input, (first, second) = _for_each(self, (self.first, self.second), input, options)
         return self.second.forward(self.first.forward(input, mode, **first), mode, **second)
 
     def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
-        first, second = _for_each(self, (self.first, self.second), input, options)
+        input, (first, second) = _for_each(self, (self.first, self.second), input, options)
         middle, first_pullback = self.first.vjp(input, mode, **first)
         output, second_pullback = self.second.vjp(middle, mode, **second)
 
@@ -114,11 +119,13 @@ class Concatenate(Layer):
         self.layers = _members(self, layers)
 
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
-        calls = zip(self.layers, _for_each(self, self.layers, input, options), strict=True)
+        input, keywords = _for_each(self, self.layers, input, options)
+        calls = zip(self.layers, keywords, strict=True)
         return [layer.forward(input, mode, **given) for layer, given in calls]
 
     def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
-        calls = zip(self.layers, _for_each(self, self.layers, input, options), strict=True)
+        input, keywords = _for_each(self, self.layers, input, options)
+        calls = zip(self.layers, keywords, strict=True)
         results = [layer.vjp(input, mode, **given) for layer, given in calls]
         outputs, pullbacks = zip(*results, strict=True)
 
@@ -161,7 +168,7 @@ class Map(Layer):
     def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
         value, layer_pullback = self.layer.vjp(input, mode, **options)
         # `fn` may write to its argument, or return it to a caller who does.
-        saved = None if self._fn_vjp is None else map_leaves(_frozen_copy, value, is_record)
+        saved = None if self._fn_vjp is None else map_leaves(_frozen_copy, value)
 
         def pullback(d_output: Any) -> tuple[Any, ...]:
             if self._fn_vjp is None:
@@ -173,7 +180,7 @@ class Map(Layer):
 
 def _frozen_copy(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
-        leaf = copy(leaf)
+        leaf = copy(leaf) if type(leaf) is np.ndarray and not leaf.dtype.hasobject else leaf.copy()
         leaf.flags.writeable = False
     return leaf
 
@@ -199,8 +206,13 @@ class Sequential(Layer):
     def __init__(self, name: str | None, layers: Iterable[Layer]) -> None:
         super().__init__(name)
         self.layers = _members(self, layers)
-        self._num_rnns = sum(layer._recurrent for layer in self.layers)
-        self._recurrent = self._num_rnns > 0
+
+    def __setstate__(self, state: Any) -> None:
+        _migration.restore(self, state, _migration.sequential)
+
+    @property
+    def _recurrent(self) -> bool:  # type: ignore[override]
+        return any(layer._recurrent for layer in self.layers)
 
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
         return self._run(input, options, lambda layer, x, given: layer.forward(x, mode, **given))
@@ -249,7 +261,8 @@ class Sequential(Layer):
             raise self._error("initial_state needs an RNN among the layers")
         initial = self._split(state, "initial_state")
         states: list[Any] = []
-        for layer, given in zip(self.layers, _for_each(self, self.layers, x, options), strict=True):
+        x, keywords = _for_each(self, self.layers, x, options)
+        for layer, given in zip(self.layers, keywords, strict=True):
             if layer._recurrent:
                 x, state = call(layer, x, {**given, "initial_state": initial[len(states)]})
                 states.append(state)
@@ -258,10 +271,11 @@ class Sequential(Layer):
         return RNNTuple(x, _join(states)) if states else x
 
     def _split(self, state: Any, label: str) -> list[Any]:
-        if state is None or self._num_rnns == 1:
-            return [state] * self._num_rnns
-        if type(state) not in (list, tuple) or len(state) != self._num_rnns:
-            expected = f"a tuple of {self._num_rnns} states, one per RNN"
+        count = sum([layer._recurrent for layer in self.layers])
+        if state is None or count == 1:
+            return [state] * count
+        if type(state) not in (list, tuple) or len(state) != count:
+            expected = f"a tuple of {count} states, one per RNN"
             raise self._error(f"{label}: expected {expected}{state_advice(state)}")
         return list(state)
 

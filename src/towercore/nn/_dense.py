@@ -1,14 +1,14 @@
 """The layers that stand before and after an RNN."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from towercore import _checks
+from towercore import _checks, _migration
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.nn.matmul import Panels, matmul, outer_sums
@@ -16,7 +16,7 @@ from towercore._kernels.nn.stamp import Stamp
 from towercore._kernels.nn.training import add_rows
 from towercore._kernels.ops.copy import copy
 from towercore._kernels.runtime.threads import current_node
-from towercore.distribute._variables import Variable
+from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError
 from towercore.nn._int8 import Quantizable
 from towercore.nn._layer import Layer, Mode, Pullback
@@ -128,9 +128,8 @@ class _Packed:
     """One version of a Linear's parameters, as the kernels read them."""
 
     def __init__(self, variables: dict[str, Variable], activation: str | None) -> None:
-        # A version number would not do, since a load that is undone gives its number back.
         self.stamp = Stamp(self, [(variable, ("_state",)) for variable in variables.values()])
-        self.variables = variables
+        self.variables, self.activation = variables, activation
         values = {name: variable.value for name, variable in variables.items()}
         self.kernel = values["kernel"]
         self.panels = Panels(
@@ -170,26 +169,30 @@ class Linear(Quantizable):
     {'out/kernel': (3, 2), 'out/bias': (2,)}
     """
 
-    _fused_activation: str | None = None
-
     def __init__(
         self, name: str | None, units: int, use_bias: bool = True, *, activation: str | None = None
     ) -> None:
         super().__init__(name)
         self.units = _checks.at_least(units, 1, f"{self._label()}: units")
         self.use_bias = _checks.flag(use_bias, f"{self._label()}: use_bias")
-        if activation is not None:
-            label = f"{self._label()}: activation"
-            self._fused_activation = _checks.one_of(activation, tuple(_BACKWARD), label)
+        self.activation = activation
         self._packed_by_node: dict[int, _Packed] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_packed_by_node": {}}
 
-    @cached_property
+    def __setstate__(self, state: Any) -> None:
+        _migration.restore(self, state, _migration.linear)
+
+    @property
     def activation(self) -> str | None:
-        """As given to the constructor. Assigning to it does not change the layer."""
-        return self._fused_activation
+        """The name of the function that follows the product, or None."""
+        return self._activation_name
+
+    @activation.setter
+    def activation(self, name: str | None) -> None:
+        label = f"{self._label()}: activation"
+        self._activation_name = None if name is None else _checks.one_of(name, (*_BACKWARD,), label)
 
     def forward_without_context(self, input: Any, mode: Mode) -> Any:
         self._refuse_int8_training(mode)
@@ -201,18 +204,19 @@ class Linear(Quantizable):
     def vjp_without_context(self, input: Any, mode: Mode) -> tuple[Any, Pullback]:
         self._refuse_int8_training(Mode.TRAINING)
         x = _read(self, input, "input")
-        packed, activation = self._packed_for(x), self._fused_activation
-        shape, dtype = x.shape, packed.kernel.dtype
+        packed = self._packed_for(x)
+        shape, dtype, activation = x.shape, packed.kernel.dtype, packed.activation
         rows = _rows(x, dtype, own=True)
         output = _product(rows, packed.panels, shape)
-        activated = _rows(output, dtype, own=True) if activation else rows[:0]
+        activated = _rows(output, dtype, own=True) if activation else rows[..., :0]
 
         def pullback(d_output: Any) -> tuple[Any, ...]:
             d_rows = _gradient_rows(self, d_output, (*shape[:-1], self.units), dtype)
+            inputs, outputs = _without_unused(d_rows, rows, activated)
             if activation:
-                d_rows = _BACKWARD[activation](d_rows, activated)
+                d_rows = _BACKWARD[activation](d_rows, outputs)
             grads = {name: empty(v.shape, dtype) for name, v in packed.variables.items()}
-            outer_sums(rows, d_rows, grads["kernel"], grads.get("bias"))
+            outer_sums(inputs, d_rows, grads["kernel"], grads.get("bias"))
             return _product(d_rows, packed.transposed, shape), grads
 
         return output, pullback
@@ -228,9 +232,20 @@ class Linear(Quantizable):
             shapes["bias"] = (self.units,)
         variables, node = self._weight_variables(shapes, dtype), current_node()
         packed = self._packed_by_node.get(node)
-        if packed is None or packed.variables != variables or not packed.stamp.holds(packed):
-            packed = self._packed_by_node[node] = _Packed(variables, self._fused_activation)
+        activation = self._activation_name
+        is_alike = packed and (packed.variables, packed.activation) == (variables, activation)
+        if packed is None or not (is_alike and packed.stamp.holds(packed)):
+            packed = self._packed_by_node[node] = _Packed(variables, activation)
         return packed
+
+
+def _without_unused(d_rows: NDArray[Any], *saved: NDArray[Any]) -> Sequence[NDArray[Any]]:
+    """Rows whose gradient is zero, as under a mask, may hold anything, and 0 times NaN is NaN."""
+    unused = np.flatnonzero(d_rows[0, :, 0] == 0)
+    if not unused.size or all(np.isfinite(rows[0, unused]).all() for rows in saved):
+        return saved
+    is_used = d_rows.any(axis=-1, keepdims=True)
+    return [np.where(is_used, rows, 0) for rows in saved]
 
 
 def _product(rows: NDArray[Any], panels: Panels, shape: tuple[int, ...]) -> NDArray[Any]:

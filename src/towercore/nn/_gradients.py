@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from towercore._kernels.arrays.sparse import IndexedSlices
-from towercore._kernels.arrays.trees import flatten, is_record
+from towercore._kernels.arrays.trees import flatten
 
 
 def add_leaves(a: Any, b: Any) -> Any:
@@ -23,19 +23,12 @@ def add_leaves(a: Any, b: Any) -> Any:
 
 
 def add_trees(a: Any, b: Any, label: str) -> Any:
-    """A dataclass is added field by field, unless it has an addition of its own."""
     if a is None or b is None:
         return b if a is None else a
-    if is_record(a) and (hasattr(a, "__add__") or hasattr(b, "__radd__")):
-        return a + b
-    leaves, structure = flatten(a, False, lambda node: node is not a and is_record(node))
-    others = structure.flatten(b, label, lenient=True)
-    for index, (ours, theirs) in enumerate(zip(leaves, others, strict=True)):
-        if is_record(ours):
-            leaves[index] = add_trees(ours, theirs, structure.name(label, index))
-        else:
-            leaves[index] = add_leaves(ours, theirs)
-    return structure.rebuild(leaves)
+    leaves, structure = flatten(a)
+    return structure.rebuild(
+        list(map(add_leaves, leaves, structure.flatten(b, label, lenient=True)))
+    )
 
 
 def add_gradients(total: dict[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from towercore.distribute._variables import Variable
+from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError
 from towercore.nn._layer import Layer, Mode
 from towercore.nn._parameters import zeros

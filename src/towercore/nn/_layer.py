@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from towercore import _checks
-from towercore._kernels.runtime.search import Search
+from towercore._kernels.runtime.search import Search, attributes_of
 from towercore._quoting import quoted
 from towercore.devices._scope import current_device, resolve
 from towercore.devices._spec import OpSpecification
@@ -17,7 +17,7 @@ from towercore.distribute._context import (
     current_tower_context,
     unless_left_behind,
 )
-from towercore.distribute._variables import Variable
+from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError
 from towercore.nn._frames import Scope, current_frame, join, scope_of
 from towercore.nn._gradients import add_gradients
@@ -32,8 +32,6 @@ from towercore.nn._parameters import (
     create_parameter,
     creation,
 )
-
-__all__ = ["Layer", "Mode", "Pullback", "Reuse", "add_gradients", "input_dtype"]
 
 Pullback = Callable[..., tuple[Any, ...]]
 
@@ -64,7 +62,7 @@ class Layer:
     """A function with named parameters.
 
     A subclass writes `forward_without_context` and, to be trained, `vjp_without_context`. Layers
-    among its attributes, or in lists, tuples and dicts there, are its sublayers. A layer keeps
+    among its attributes, or in containers and dataclasses there, are its sublayers. A layer keeps
     nothing from a call, so all towers share one. If those methods take `lengths`, `resets` or
     `mask`, the combinators pass them on; a layer that holds an RNN and does not take them refuses
     them.
@@ -389,7 +387,7 @@ class Layer:
         """This layer and those under it, with their paths, once for each place they are in."""
         path, ancestors = join(outer, self.name), (*ancestors, id(self))
         yield path, self
-        found = _sublayers.run(vars(self))
+        found = _sublayers.run(attributes_of(self))
         for layer in () if found is None else found.instances:
             if id(layer) not in ancestors:
                 yield from layer._walk(path, ancestors)
@@ -423,4 +421,4 @@ class Layer:
         return grads
 
 
-_sublayers = Search(Layer, dict, proxies=True)
+_sublayers = Search(Layer, only_lists=True)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.meaning import compare, meaning_of
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.nn.training import cross_entropy
 from towercore._kernels.ops.copy import copy
@@ -106,6 +107,8 @@ def mean_squared_error(
            [0., 0.]]), 2)
     """
     values, targets = as_array(prediction, "prediction"), as_array(target, "target")
+    if None not in (meanings := [meaning_of(prediction), meaning_of(target)]):
+        compare(meanings, ("prediction", "target").__getitem__)
     shape, dtype = values.shape, values.dtype.newbyteorder("=")
     if dtype not in (np.float32, np.float64):
         raise InvalidArgumentError(f"prediction: expected float32 or float64, got {values.dtype}")

@@ -1,30 +1,30 @@
 """SGD and Adam."""
 
 import math
-import warnings
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore import _checks
+from towercore import _checks, _migration
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.arrays.sparse import IndexedSlices, working_dtype
 from towercore._kernels.nn import training
 from towercore._quoting import quoted
-from towercore.distribute._context import current_strategy
-from towercore.distribute._variables import Variable
-from towercore.errors import InvalidArgumentError
-from towercore.nn._flat_state import FlatState, Slot, flatten, plan_for, zeros_like
+from towercore.distribute._context import current_context, current_strategy
+from towercore.distribute._random import Progress
+from towercore.distribute._updates import Assignment, Step, apply_update
+from towercore.distribute._variable import Variable
+from towercore.errors import ContextError, InvalidArgumentError, NonFiniteError
 from towercore.nn._int8 import refuse_int8
 from towercore.nn._layer import Layer
+from towercore.nn._moments import Moments, Slot, flatten, zeros_like
 from towercore.nn._parameters import Parameter
 
-Assignment = tuple[object, str, object]
-States = dict[np.dtype[Any], FlatState]
+ASSIGNABLE = ("learning_rate", "clip_norm", "weight_decay", "skip_nonfinite")
+States = dict[np.dtype[Any], Moments]
 
 # The dtype that a parameter is updated in, by the name of its own. Other dtypes are not trained.
 _UPDATED_IN: dict[str, np.dtype[Any]] = {
@@ -48,32 +48,35 @@ def _dense(gradient: Any, variable: Variable, label: str) -> NDArray[Any]:
     return array
 
 
+def _refusal_of(gradients: dict[str, NDArray[Any]]) -> NonFiniteError:
+    path = next((path for path, each in gradients.items() if not np.isfinite(each).all()), None)
+    cause = "the gradient's norm" if path is None else f"the gradient of {quoted(path)}"
+    return NonFiniteError(
+        f"{cause} is not finite, so nothing was changed; mask or drop the samples that cause it, "
+        "or give the optimizer skip_nonfinite=True to skip such steps"
+    )
+
+
 class Optimizer:
     """What `SGD` and `Adam` share. One optimizer serves all towers.
 
     Attributes
     ----------
     model : Layer
-    learning_rate, clip_norm : float
-        May be set between steps.
+    learning_rate, clip_norm, weight_decay, skip_nonfinite
+        May be set between steps. The other options are read-only.
     """
 
     _moment_names: tuple[str, ...] = ()
-    _weight_decay = 0.0
-    _skip_nonfinite = False
-    # The identity of the strategy whose step and random streams go with this state.
-    _strategy_identity: bytes | None = None
-    # The step of a checkpoint that was loaded outside any scope, until the next update.
-    _unscoped_step = 0
+    _fixed_options: tuple[str, ...] = ()
 
     def __init__(
         self,
         model: Layer,
         learning_rate: float,
         clip_norm: float | None,
-        *,
-        weight_decay: float = 0.0,
-        skip_nonfinite: bool = False,
+        weight_decay: float,
+        skip_nonfinite: bool,
     ) -> None:
         if not isinstance(model, Layer):
             raise InvalidArgumentError(f"model must be a Layer, got {type(model).__name__}")
@@ -81,20 +84,18 @@ class Optimizer:
         self.model = model
         self.learning_rate = learning_rate
         self.clip_norm = clip_norm
-        self._weight_decay = _checks.rate(weight_decay, "weight_decay")
-        self._skip_nonfinite = _checks.flag(skip_nonfinite, "skip_nonfinite")
+        self.weight_decay = weight_decay
+        self.skip_nonfinite = skip_nonfinite
         self._states: States = {}
+        self._version = 0  # rises with every update and load
+        # That of the strategy whose step and random streams go with this state.
+        self._progress: Progress | None = (
+            None if current_context() is None else current_strategy()._progress
+        )
+        self._resumes_from: tuple[int, int] | None = None  # a load's step and seed, until an update
 
     def __setstate__(self, state: Any) -> None:
-        attributes, slots = state if isinstance(state, tuple) else (state, {})
-        vars(self).update(attributes)
-        for name, value in slots.items():  # which a subclass may have
-            setattr(self, name, value)
-        # Pickles of release 0.1.0 have offsets in place of the plan.
-        self._states = {
-            dtype: state._replace(info=plan_for(state.variables, dtype))
-            for dtype, state in self._states.items()
-        }
+        _migration.restore(self, state, _migration.optimizer)
 
     @property
     def learning_rate(self) -> float:
@@ -112,16 +113,21 @@ class Optimizer:
     def clip_norm(self, value: float | None) -> None:
         self._clip_norm = None if value is None else _checks.rate(value, "clip_norm", positive=True)
 
-    # Unlike properties, these leave a subclass free to keep something of its own under the name.
-    @cached_property
+    @property
     def weight_decay(self) -> float:
-        """As given to the constructor. Assigning to it does not change the updates."""
         return self._weight_decay
 
-    @cached_property
+    @weight_decay.setter
+    def weight_decay(self, value: float) -> None:
+        self._weight_decay = _checks.rate(value, "weight_decay")
+
+    @property
     def skip_nonfinite(self) -> bool:
-        """As given to the constructor. Assigning to it does not change the updates."""
         return self._skip_nonfinite
+
+    @skip_nonfinite.setter
+    def skip_nonfinite(self, value: bool) -> None:
+        self._skip_nonfinite = _checks.flag(value, "skip_nonfinite")
 
     def apply(
         self, grads: Mapping[str, Any], *, weight: float | None = None, reduced: bool = False
@@ -136,7 +142,8 @@ class Optimizer:
             A parameter with no gradient on any tower, and no regularizer, keeps its value and its
             state. One that is not trainable keeps its value in any case.
         weight : float, optional
-            This tower's weight in the mean, such as its number of examples.
+            This tower's weight in the mean, such as its number of examples. It is needed if the
+            towers' shards differ in length, and 1 gives the plain mean.
         reduced : bool
             Whether `grads` is the mean already, and so the same on every tower.
 
@@ -145,34 +152,42 @@ class Optimizer:
         float
             The gradient's L2 norm, with the regularizers' part and before clipping. With
             `skip_nonfinite`, a norm that is not finite means that nothing was changed.
+
+        Raises
+        ------
+        NonFiniteError
+            If that norm is NaN or infinite, without `skip_nonfinite`. Nothing is changed.
         """
         if not isinstance(grads, Mapping):
             raise InvalidArgumentError(
                 f"grads must map paths to arrays, got {type(grads).__name__}; "
                 "a pullback returns (d_input, grads)"
             )
-        strategy = current_strategy()
-        if (
-            self._unscoped_step
-            and strategy.step == 0
-            and strategy._identity != self._strategy_identity
-        ):
-            warnings.warn(
-                f"a checkpoint of step {self._unscoped_step} was loaded outside this strategy's "
-                "scope, so the strategy starts at step 0 and repeats its random draws; "
-                "load inside `with strategy.scope():`",
-                stacklevel=2,
+        strategy, loaded = current_strategy(), self._resumes_from
+        is_elsewhere = self._progress and self._progress.identity != strategy._progress.identity
+        if loaded and is_elsewhere and loaded != (strategy.step, strategy.seed):
+            raise ContextError(
+                f"the optimizer was loaded from step {loaded[0]} with seed {loaded[1]}, outside "
+                f"the scope of this strategy, which is at step {strategy.step} with seed "
+                f"{strategy.seed}; load it inside `with strategy.scope():`"
             )
-        norm: float = strategy._apply_update(self, dict(grads), weight, reduced, self._update)
-        return norm
+        return apply_update(self, dict(grads), weight, _checks.flag(reduced, "reduced"))
 
     def _rule(self, updates: int, gradient_scale: float) -> training.Rule:
         """The coefficients of a parameter's update number `updates`, counted from 1."""
         raise NotImplementedError
 
-    def _update(self, grads: Mapping[str, Any]) -> tuple[float, list[Assignment] | None]:
-        """The norm, and the assignments for the strategy to commit, or None to skip the step."""
-        parameters = self.model._index()[0]
+    def _parameters(self) -> dict[str, Parameter]:
+        return self.model._index()[0]
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, f"_{name}") for name in ASSIGNABLE + self._fixed_options}
+
+    def _moments_by_path(self) -> dict[str, Any]:
+        return self._slots(self._states)
+
+    def _step(self, grads: Mapping[str, Any], parameters: dict[str, Parameter]) -> Step:
+        """Compute an update, and change nothing yet."""
         dense = self._gradients(grads, parameters)
         states = self._laid_out(parameters)
         gradients = {
@@ -183,8 +198,10 @@ class Optimizer:
             for dtype, s in states.items()
         }
         norm = math.sqrt(sum(map(training.sum_squares, gradients.values())))
-        if self._skip_nonfinite and not math.isfinite(norm):
-            return norm, None
+        if not math.isfinite(norm):
+            if not self._skip_nonfinite:
+                raise _refusal_of(dense)
+            return Step(norm, [], (), False)
         # As in torch.nn.utils.clip_grad_norm_.
         scale = 1.0 if self._clip_norm is None else min(self._clip_norm / (norm + 1e-6), 1.0)
         assignments: list[Assignment] = []
@@ -192,12 +209,19 @@ class Optimizer:
             dtype: self._advance(state, gradients[dtype], scale, dense, assignments)
             for dtype, state in states.items()
         }
-        return norm, [*assignments, (self, "_states", new_states), *self._join_strategy()]
+        is_regularized = any(each.regularizer is not None for each in parameters.values())
+        assignments += self._assignments(new_states, None)
+        return Step(norm, assignments, gradients.values(), is_regularized)
 
-    def _join_strategy(self, unscoped_step: int = 0) -> list[Assignment]:
+    def _assignments(
+        self, states: States, resumes_from: tuple[int, int] | None
+    ) -> list[Assignment]:
+        """New moments, which from then on go with the current strategy's step."""
         return [
-            (self, "_strategy_identity", current_strategy()._identity),
-            (self, "_unscoped_step", unscoped_step),
+            (self, "_states", states),
+            (self, "_version", self._version + 1),
+            (self, "_progress", current_strategy()._progress),
+            (self, "_resumes_from", resumes_from),
         ]
 
     def _gradients(
@@ -231,12 +255,12 @@ class Optimizer:
 
     def _advance(
         self,
-        state: FlatState,
+        state: Moments,
         gradient: NDArray[Any],
         scale: float,
         present: Mapping[str, Any],
         assignments: list[Assignment],
-    ) -> FlatState:
+    ) -> Moments:
         # Each parameter's update number, or 0 if it sits this step out.
         numbers = [
             done + 1 if path in present else 0
@@ -268,7 +292,7 @@ class Optimizer:
         self, groups: dict[np.dtype[Any], dict[str, Variable]], slots: Mapping[str, Slot]
     ) -> States:
         count = len(self._moment_names)
-        return {dtype: FlatState.of(group, dtype, slots, count) for dtype, group in groups.items()}
+        return {dtype: Moments.of(group, dtype, slots, count) for dtype, group in groups.items()}
 
     def _slots(self, states: States) -> dict[str, Slot]:
         """The state of each of the model's parameters that has been updated."""
@@ -281,12 +305,24 @@ class Optimizer:
         variables = self.model.parameters(trainable=True)
         return {path: by_variable[id(v)] for path, v in variables.items() if id(v) in by_variable}
 
-    def _restore(self, slots: Mapping[str, Slot], learning_rate: float) -> list[Assignment]:
-        """Assignments that put back what `_slots` gave."""
-        return [
-            (self, "_learning_rate", _checks.rate(learning_rate, "learning_rate")),
-            (self, "_states", self._packed(_groups(self.model._index()[0]), slots)),
-        ]
+    def _restore(
+        self, slots: Mapping[str, Slot], options: Mapping[str, Any], step: int, seed: int
+    ) -> list[Assignment]:
+        """Assignments that put back what `_slots` and `_options` gave, or as many as are given."""
+        for name in self._fixed_options:
+            if options.get(name, getattr(self, f"_{name}")) != getattr(self, f"_{name}"):
+                raise InvalidArgumentError(
+                    f"saved with {name}={quoted(options[name])}, but this "
+                    f"{type(self).__name__} has "
+                    f"{name}={getattr(self, f'_{name}')}; make it with the saved value, or use "
+                    "load_weights to start the optimizer afresh"
+                )
+        checked = object.__new__(Optimizer)
+        for name in options.keys() & ASSIGNABLE:
+            setattr(checked, name, options[name])
+        states = self._packed(_groups(self._parameters()), slots)
+        assignments: list[Assignment] = [(self, *item) for item in vars(checked).items()]
+        return assignments + self._assignments(states, (step, seed))
 
 
 def _updated_in(variable: Variable) -> np.dtype[Any] | None:
@@ -316,7 +352,7 @@ class SGD(Optimizer):
     weight_decay : float
         After clipping, ``g += weight_decay * w`` for each parameter that has a gradient.
     skip_nonfinite : bool
-        Whether a step whose gradient's norm is not finite changes nothing, not even `step`.
+        Whether a step whose gradient is not finite is skipped, and does not raise.
 
     Examples
     --------
@@ -326,6 +362,8 @@ class SGD(Optimizer):
     ...     tc.nn.SGD(model, learning_rate=0.1).apply(pullback(np.ones((1, 1)))[1])
     5.0
     """
+
+    _fixed_options = ("momentum",)
 
     def __init__(
         self,
@@ -337,13 +375,7 @@ class SGD(Optimizer):
         weight_decay: float = 0.0,
         skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(
-            model,
-            learning_rate,
-            clip_norm,
-            weight_decay=weight_decay,
-            skip_nonfinite=skip_nonfinite,
-        )
+        super().__init__(model, learning_rate, clip_norm, weight_decay, skip_nonfinite)
         self._momentum = _checks.rate(momentum, "momentum")
         self._moment_names = ("velocity",) if self._momentum else ()
 
@@ -374,7 +406,7 @@ class Adam(Optimizer):
         As in ``torch.optim.AdamW``, a parameter that has a gradient is first multiplied by
         ``1 - learning_rate * weight_decay``.
     skip_nonfinite : bool
-        Whether a step whose gradient's norm is not finite changes nothing, not even `step`.
+        Whether a step whose gradient is not finite is skipped, and does not raise.
 
     Examples
     --------
@@ -386,6 +418,7 @@ class Adam(Optimizer):
     """
 
     _moment_names = ("first_moment", "second_moment")
+    _fixed_options = ("beta1", "beta2", "epsilon")
 
     def __init__(
         self,
@@ -399,13 +432,7 @@ class Adam(Optimizer):
         weight_decay: float = 0.0,
         skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(
-            model,
-            learning_rate,
-            clip_norm,
-            weight_decay=weight_decay,
-            skip_nonfinite=skip_nonfinite,
-        )
+        super().__init__(model, learning_rate, clip_norm, weight_decay, skip_nonfinite)
         self._beta1 = _checks.rate(beta1, "beta1", below=1)
         self._beta2 = _checks.rate(beta2, "beta2", below=1)
         self._epsilon = _checks.rate(epsilon, "epsilon")

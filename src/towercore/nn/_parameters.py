@@ -15,7 +15,7 @@ from towercore import _checks
 from towercore._kernels.arrays.convert import as_array
 from towercore.distribute._context import current_strategy
 from towercore.distribute._run import Status
-from towercore.distribute._variables import Variable
+from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError
 
 Initializer = Callable[[tuple[int, ...], np.dtype[Any], "np.random.Generator"], Any]

@@ -190,15 +190,15 @@ def test_the_dtype_comes_from_the_first_input():
 @pytest.mark.parametrize(
     ("cls", "options", "message"),
     [
-        (nn.LSTMCell, {"units": 0}, "units must be 1 or more"),
+        (nn.LSTMCell, {"units": 0}, "units must be at least 1"),
         (nn.LSTMCell, {"units": 2.5}, "units"),
-        (nn.LSTMCell, {"projection": 0}, "projection must be 1 or more"),
+        (nn.LSTMCell, {"projection": 0}, "projection must be at least 1"),
         (nn.LSTMCell, {"projection_clip": 1.0}, "projection_clip needs a projection"),
-        (nn.LSTMCell, {"cell_clip": 0}, "cell_clip must be above 0"),
-        (nn.LSTMCell, {"forget_bias": float("nan")}, "forget_bias must be a finite number"),
+        (nn.LSTMCell, {"cell_clip": 0}, "cell_clip must be a number in .0, inf"),
+        (nn.LSTMCell, {"forget_bias": float("nan")}, "forget_bias must be a finite real number"),
         (nn.LSTMCell, {"peepholes": "no"}, "peepholes must be True or False"),
         (nn.GRUCell, {"dtype": np.float16}, "expected float32 or float64, got float16"),
-        (nn.GRUCell, {"dtype": "real"}, "expected a dtype"),
+        (nn.GRUCell, {"dtype": "real"}, "dtype must be a dtype"),
         (nn.BasicRNNCell, {"activation": np.tanh}, "activation must be 'tanh' or 'relu'"),
     ],
 )

@@ -112,7 +112,7 @@ def test_a_layer_called_in_a_step_gets_its_full_path():
         ({"step": lambda _, x, s: (x, s)}, "mine: expected three values from step"),
         ({"step": lambda _, x, s: (x[0], s, 0)}, r"mine: expected an output of shape \(2, 3\)"),
         ({"step": lambda _, x, s: (x, s[0], 0)}, r"mine: expected the new state of shape \(2, 3\)"),
-        ({"output_shape": (-1,)}, "mine: a size in output_shape must be 0 or more"),
+        ({"output_shape": (-1,)}, "mine: a size in output_shape must be at least 0"),
         ({}, "Bound has no step_backward"),
     ],
 )
@@ -126,12 +126,15 @@ def test_a_faulty_cell_is_told_so(changes, message):
     ("call", "message"),
     [
         (lambda cell: cell(np.ones((2, 3))), r"gru: expected an RNNTuple\(input, state\)"),
-        (lambda cell: cell.zero_state(-1), "gru: batch_size must be 0 or more"),
+        (lambda cell: cell.zero_state(-1), "gru: batch_size must be at least 0"),
         (lambda cell: cell.create_cell("train", (3,)), "gru: mode must be a tc.nn.Mode"),
         (lambda cell: nn.RNN("rnn", nn.Linear("a", 1)), "rnn: cell must be an RNNCell"),
         (lambda cell: nn.StackedCell("stack", []), "stack: expected one cell or more"),
         (lambda cell: nn.StackedCell("stack", cell), "stack: cells must be a list"),
-        (lambda cell: nn.DropoutWrapper("d", cell, input_rate=1), r"input_rate must be in \[0, 1"),
+        (
+            lambda cell: nn.DropoutWrapper("d", cell, input_rate=1),
+            r"input_rate must be a number in \[0, 1",
+        ),
         (lambda cell: nn.DeviceWrapper("d", cell, 0), "d: device must be a name or a Device"),
         (lambda cell: nn.DeviceWrapper("d", cell, "", ""), "d: device_function must be a function"),
         (

@@ -230,7 +230,7 @@ def test_workspaces_do_not_grow_with_the_sequence():
         ({"lengths": [1, 4]}, "rnn: expected lengths from 0 to 3, got 4 in row 1"),
         ({"lengths": [-1, 2]}, "rnn: expected lengths from 0 to 3, got -1 in row 0"),
         ({"lengths": [1.0, 2.0]}, "rnn: expected lengths of integers"),
-        ({"lengths": [1, [2]]}, "rnn: lengths is not an array"),
+        ({"lengths": [1, [2]]}, "rnn: lengths: .* inhomogeneous"),
         ({"resets": np.ones((2, 3), bool)}, r"rnn: expected resets of shape \(3, 2\)"),
         ({"resets": np.full((3, 2), 2)}, "rnn: expected resets of bools"),
         ({"initial_state": (None,)}, "rnn/one: expected a tuple of 2 states, got a tuple of 1"),

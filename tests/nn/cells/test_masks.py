@@ -13,8 +13,9 @@ X = np.random.default_rng(0).standard_normal((8, 5, 4))
 MASK = np.array(
     [list(map(int, row)) for row in ["10011010", "00011111", "0" * 8, "1" * 8, "11100000"]], bool
 ).T
+# test_resets.py has those that lie before a row's first step or after its last.
 RESETS = np.array(
-    [list(map(int, row)) for row in ["01000101", "01001000", "00100000", "10010000", "00001000"]],
+    [list(map(int, row)) for row in ["01000010", "00010100", "00000000", "10010000", "01000000"]],
     bool,
 ).T
 

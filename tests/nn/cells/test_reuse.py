@@ -127,7 +127,7 @@ def test_any_change_shows_in_the_next_step(around):
         lambda x, state: (x.astype(np.float32), state),
         lambda x, state: (x, state[:1]),
         lambda x, state: (x, x),
-        lambda x, state: (np.ma.array(x), state),
+        lambda x, state: (np.ma.array(x, mask=True), state),
     ],
 )
 def test_a_warm_cell_still_refuses_bad_arguments(around, spoil):

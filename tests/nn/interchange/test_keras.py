@@ -324,3 +324,27 @@ def test_keras_objects_in_place_of_arrays(keras):
     for arguments in [("GRU", layer), (layer,)]:
         with pytest.raises(tc.InvalidArgumentError, match=r"layer\.get_weights"):
             tc.nn.from_keras(*arguments)
+
+
+@pytest.mark.peer
+@pytest.mark.filterwarnings(
+    "ignore:Layer .* was passed an input with a mask", "ignore:__array__ implementation"
+)
+@pytest.mark.parametrize("kind", ["cell", "stack", "backwards", "bidirectional"])
+def test_an_rnn_of_built_in_cells(keras, kind):
+    layers = keras.layers
+    cells = [layers.LSTMCell(4), layers.GRUCell(3, reset_after=False), layers.SimpleRNNCell(2)]
+    cell = layers.GRUCell(4, kernel_regularizer="l2") if kind == "cell" else cells
+    layer = layers.RNN(cell, return_sequences=True, go_backwards=kind == "backwards")
+    layer = layers.Bidirectional(layer) if kind == "bidirectional" else layer
+    x = np.random.default_rng(0).standard_normal((2, 5, 3), np.float32)
+    mask = np.array([[0, 1, 1, 0, 1], [1, 1, 1, 0, 0]], bool)
+    expected = layer(x, mask=keras.ops.convert_to_tensor(mask)).detach().numpy()
+    rnn = tc.nn.from_keras(type(layer).__name__, layer.get_weights(), **layer.get_config())
+    np.testing.assert_allclose(rnn(x, mask=mask).output, expected, atol=1e-5)
+    assert (rnn.regularization_loss() > 0) == (kind == "cell")
+
+
+def test_an_rnn_of_a_cell_of_the_users_own_is_refused():
+    with pytest.raises(tc.InvalidArgumentError, match=r"cell: expected .*LSTMCell.* got 'Mine'"):
+        tc.nn.from_keras("RNN", [], cell={"class_name": "Mine", "config": {}})

@@ -29,7 +29,15 @@ _FAMILIES = (
     ("xarray", "Variable", "xarray"),
     ("scipy.sparse", "sparray", "scipy sparse"),
     ("scipy.sparse", "spmatrix", "scipy sparse"),
+    ("dask.array", "Array", "dask"),
+    ("dask.dataframe", "DataFrame", "dask"),
+    ("dask.dataframe", "Series", "dask"),
+    ("netCDF4", "Variable", "netcdf"),
+    ("h5py", "Dataset", "store"),
+    ("zarr", "Array", "store"),
 )
+LAZY_FAMILIES = ("dask", "netcdf", "store")
+"""Their values are read or computed only when they are asked for."""
 
 
 @functools.lru_cache(256)
@@ -55,7 +63,11 @@ def bare_values(value: Any) -> object:
     if family is None:
         return value
     if family == "numpy masked":
-        raise _lost_mask("a masked array", ".filled()")
+        if hides_values(value):
+            raise _lost_mask("a masked array", ".filled()")
+        return np.ma.getdata(value, subok=False)
+    if family == "dask":  # Its own conversion would drop the masks of its chunks.
+        return bare_values(value.compute())
     if family == "scipy sparse":
         raise InvalidArgumentError(
             f"expected an array, got a {type(value).__name__}, which is sparse; use .toarray()"
@@ -70,11 +82,11 @@ def bare_values(value: Any) -> object:
         _check_column(value, f"the {type(value).__name__}")
     elif family == "astropy table":
         for name in value.colnames:
-            if _hides_values(value[name]):
+            if hides_values(value[name]):
                 raise _lost_mask(f"a table with masked values in {quoted(name)}", ".filled()")
-    elif family == "astropy masked" and _hides_values(value):
+    elif family == "astropy masked" and hides_values(value):
         raise _lost_mask("a masked array", ".filled(fill_value)")
-    elif family == "astropy image" and _hides_values(value):
+    elif family == "astropy image" and hides_values(value):
         raise _lost_mask(f"a masked {type(value).__name__}", ".data and .mask as two arrays")
     return value
 
@@ -85,18 +97,16 @@ def _lost_mask(got: str, remedy: str) -> InvalidArgumentError:
     )
 
 
-def _hides_values(value: Any) -> bool:
+def hides_values(value: Any) -> bool:
     mask = getattr(value, "mask", None)
     # The mask of a structured array is structured too, so its bytes are what is counted.
     return mask is not None and bool(np.ascontiguousarray(mask).view(np.uint8).any())
 
 
 def _wrapped_values(inner: Any) -> object:
-    if family_of(inner) != "numpy masked":
-        return bare_values(inner)
-    if _hides_values(inner):
+    if family_of(inner) == "numpy masked" and hides_values(inner):
         raise _lost_mask("one that wraps a masked array", ".filled() on the array inside")
-    return inner.data
+    return bare_values(inner)
 
 
 def _check_column(column: Any, name: str) -> None:

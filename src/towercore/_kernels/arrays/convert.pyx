@@ -1,15 +1,20 @@
 """Single arguments as NumPy arrays, and the C library's statuses as exceptions."""
 
-from towercore cimport TC_NO_MEMORY, TC_OK
+from towercore cimport TC_MAX_DIMS, TC_NO_MEMORY, TC_OK
 from towercore._kernels.arrays.dlpack cimport Tensor, describe_tensor
 from towercore._kernels.library cimport tc_status_message
 
 import numpy as np
 
-from towercore._kernels.arrays.foreign import check_fixed_size, to_array
+from towercore._kernels.arrays.foreign import check_fixed_size, to_array, with_arrays
+from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
+
+cdef enum:
+    MAX_LISTED_ITEMS = (1 << 31) - 1
+    LARGE_ITEMS = 1024
 
 
 cdef cnp.ndarray to_ndarray(value):
@@ -21,6 +26,8 @@ cdef cnp.ndarray to_ndarray(value):
         array = <cnp.ndarray>value
     elif cnp.PyArray_IsAnyScalar(value) and not isinstance(value, (str, bytes)):
         array = cnp.PyArray_FROM_O(value)
+        if isinstance(value, int) and not cnp.PyArray_ISNUMBER(array):
+            raise InvalidArgumentError(f"{quoted(value)} does not fit in 64 bits")
     else:
         dtype = describe_tensor(value, &tensor)
         if dtype is None or not tensor.is_writable or not cnp.PyDataType_ISNUMBER(dtype):
@@ -31,10 +38,42 @@ cdef cnp.ndarray to_ndarray(value):
     return array
 
 
+cdef double survey(items, int depth, dict counts, list others) except -1:
+    """Count the items of nested lists, and append those that are no scalars or NumPy arrays.
+
+    `counts` has the large lists so far, so that one that recurs is not walked again.
+    """
+    cdef double count = 0
+    if depth == TC_MAX_DIMS:
+        raise InvalidArgumentError(f"the lists are nested more than {TC_MAX_DIMS} deep")
+    if counts and id(items) in counts:
+        return counts[id(items)]
+    for item in items:
+        if isinstance(item, (list, tuple)):
+            count += survey(item, depth + 1, counts, others)
+        elif not (type(item) is float or type(item) is int or cnp.PyArray_CheckExact(item)
+                  or cnp.PyArray_IsAnyScalar(item)):
+            others.append(item)
+        count += 1
+    if count > MAX_LISTED_ITEMS:
+        raise InvalidArgumentError(f"the lists hold more than {MAX_LISTED_ITEMS} items")
+    if count > LARGE_ITEMS:
+        counts[id(items)] = count
+    return count
+
+
+cdef cnp.ndarray stacked(items):
+    cdef list others = []
+    survey(items, 0, {}, others)
+    return np.asarray(with_arrays(items, others) if others else items)
+
+
 cpdef cnp.ndarray as_array(value, str name):
     """A single array argument, for which nested lists of numbers will also do."""
     try:
-        return to_ndarray(np.asarray(value) if isinstance(value, (list, tuple, range)) else value)
+        if isinstance(value, (list, tuple, range)):
+            value = np.asarray(value) if type(value) is range else stacked(value)
+        return to_ndarray(value)
     except ValueError as error:
         raise InvalidArgumentError(f"{name}: {error}") from error.__cause__
 

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.bare import bare_values
+from towercore._kernels.arrays.bare import bare_values, family_of
 from towercore._kernels.arrays.dlpack import from_dlpack
+from towercore._kernels.arrays.meaning import compare, meaning_of
 from towercore.errors import InvalidArgumentError
 
 _DLPACK_HOST_MEMORY = (1, 3, 11)  # CPU, and the pinned host memory of CUDA and ROCm
@@ -42,6 +43,39 @@ def check_is_view(value: Any, address: int) -> None:
         raise InvalidArgumentError(f"expected a writable array, got a {type(value).__name__}")
 
 
+def _without_loss(array: NDArray[Any], source: object) -> NDArray[Any]:
+    """A mask or a unit may appear only on conversion, as a netCDF variable's mask does."""
+    if type(array) is np.ndarray:
+        return array
+    if family_of(source) is None and meaning_of(array) is not None:
+        raise InvalidArgumentError(
+            f"a {type(source).__name__} converts to a quantity, whose unit would be lost; "
+            "pass that quantity"
+        )
+    return np.asarray(bare_values(array))
+
+
+def with_arrays(items: Any, others: list[Any]) -> list[Any]:
+    """Nested lists, with each of `others` in them converted if it is another library's array.
+
+    NumPy would stack those by position, and drop their masks and units.
+    """
+    arrays = {id(each): each for each in others if family_of(each) or hasattr(each, "__array__")}
+    meanings = list(map(meaning_of, arrays.values()))
+    if any(meaning and meaning.unit for meaning in meanings):
+        raise InvalidArgumentError(
+            "a list of quantities would lose their units; join them with np.stack first"
+        )
+    compare(meanings, lambda number: f"array {number} in the list")
+
+    def converted(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return list(map(converted, item))
+        return to_array(item) if id(item) in arrays else item
+
+    return list(map(converted, items))
+
+
 def _convert(value: Any) -> NDArray[Any]:
     if isinstance(value, np.ndarray | np.generic | int | float | complex):
         return np.asarray(value)
@@ -55,7 +89,7 @@ def _convert(value: Any) -> NDArray[Any]:
         value = value.resolve_neg().resolve_conj()
     if any(hasattr(value, name) for name in ("__array__", "__array_interface__")):
         try:
-            return np.asarray(value)
+            return _without_loss(np.asanyarray(value), value)
         except TypeError:  # PyTorch gives bfloat16 and float8 only through DLPack.
             if not hasattr(value, "__dlpack__"):
                 raise

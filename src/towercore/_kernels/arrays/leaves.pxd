@@ -44,6 +44,8 @@ cdef class Leaves:
                         bint only_dense=*) except -1
     cpdef int check_writable(self, label, Py_ssize_t number=*) except -1
     cpdef dict meanings(self)
+    cpdef dict units(self)
+    cpdef result(self, dict units)
 
 
 cpdef Leaves read(tree, label, Py_ssize_t number=*, Layout like=*, error=*, bint lenient=*,

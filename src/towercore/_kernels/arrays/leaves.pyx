@@ -22,7 +22,7 @@ from towercore._kernels.arrays.trees cimport leaf_structure, list_structure, mix
 from towercore._kernels.library cimport tc_array_at, tc_may_overlap_itself, tc_same_site, tc_steps
 
 from towercore._kernels.arrays.foreign import check_is_view
-from towercore._kernels.arrays.meaning import meaning_of
+from towercore._kernels.arrays.meaning import Meaning, meaning_of, unit_in
 from towercore._kernels.arrays.sparse import IndexedSlices
 from towercore._quoting import shortened
 from towercore.errors import InvalidArgumentError
@@ -200,7 +200,7 @@ cdef class Leaves:
             imprint(self.fingerprint, 0)
             if value is None:
                 return draft.add_absent()
-            if value._meaning is not None:
+            if value._unit is not None:
                 self.converted = {leaf: None, **(self.converted or {})}
             return draft.add_shaped(SPARSE, <cnp.dtype?>value.values.dtype, value.dense_shape)
         else:
@@ -231,10 +231,34 @@ cdef class Leaves:
         for leaf in self.converted or ():
             if not cnp.PyArray_IsAnyScalar(self.values[leaf]):
                 value = self.values[leaf]
-                meaning = value._meaning if isinstance(value, IndexedSlices) else meaning_of(value)
+                is_sparse = isinstance(value, IndexedSlices)
+                meaning = Meaning(unit=value._unit) if is_sparse else meaning_of(value)
                 if meaning is not None:
                     found[leaf] = meaning
         return found
+
+    cpdef dict units(self):
+        """The units of the leaves that have one, by position."""
+        cdef dict found = {}
+        for leaf in self.converted or ():
+            value = self.values[leaf]
+            if not cnp.PyArray_IsAnyScalar(value):
+                unit = value._unit if isinstance(value, IndexedSlices) else unit_in(value)
+                if unit is not None:
+                    found[leaf] = unit
+        return found
+
+    cpdef result(self, dict units):
+        """The tree of these new leaves, with each of those in `units` as a quantity."""
+        cdef list values = self.values
+        if units:
+            values = list(values)
+            for leaf, unit in units.items():
+                if isinstance(values[leaf], IndexedSlices):
+                    values[leaf]._unit = unit
+                elif values[leaf] is not None:
+                    values[leaf] = unit.attach(values[leaf])
+        return self.layout.structure.rebuild(values)
 
     def is_at(self, Leaves other not None):
         """Whether each leaf is the very memory of its counterpart."""

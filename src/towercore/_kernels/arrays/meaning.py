@@ -1,30 +1,26 @@
 """What gives values their meaning: labels, names of dimensions and units.
 
-Values are combined by position and results are bare, so inputs must agree in these beforehand.
+Values are combined by position, so inputs must agree in these beforehand. Results keep only units.
 """
 
 import dataclasses
 import datetime
 import functools
 import hashlib
-import os
 import sys
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from numbers import Integral
-from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from towercore._kernels.arrays.bare import family_of
+from towercore._kernels.arrays.units import Unit, product_of, unit_of
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
-__all__ = ["Labelled", "Meaning", "compare", "meaning_of"]
-
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_BY_POSITION = "pass .to_numpy() to combine by position"
 
 
 class _Labels:
@@ -66,29 +62,31 @@ class _Axis(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Unit:
-    """Units are equal if their definitions are, as a newton's and kg m / s2's."""
-
-    definition: str
-    text: str = dataclasses.field(compare=False)
-
-
-@dataclasses.dataclass(frozen=True)
 class Meaning:
     """The labels and the unit of one leaf.
 
-    `unit` is None for pure numbers. `stated_unit` is xarray's attribute "units", which is only
-    text, and which arithmetic may drop.
+    `unit` is None for pure numbers. `stated_unit` is the attribute "units" of an xarray or a store,
+    which is only text, and which arithmetic may drop.
     """
 
     axes: tuple[_Axis, ...] = ()
-    unit: _Unit | None = None
+    unit: Unit | None = None
     stated_unit: str | None = None
+    is_of_out: bool = False  # whether the leaf receives the result, and so is no input
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether some axis has labels other than its positions."""
+        keys = [axis.labels.keys for axis in self.axes if axis.labels is not None]
+        return any(own != range(len(own)) and own not in ([], [0]) for own in keys)
+
+    def as_out(self) -> "Meaning":
+        return dataclasses.replace(self, is_of_out=True)
 
     def digest_text(self) -> str:
         """A short string that is equal for equal meanings, in any process."""
         axes = [(axis.names, axis.labels and axis.labels.keys) for axis in self.axes]
-        text = ascii((axes, self.unit and self.unit.definition, self.stated_unit))
+        text = ascii((axes, self.unit and self.unit.definition, self.stated_unit, self.is_of_out))
         return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
@@ -112,9 +110,32 @@ def meaning_of(value: Any) -> Meaning | None:
     if family == "xarray":
         axes = tuple(_dimension_of(value, name) for name in value.dims)
         stated = value.attrs.get("units")
-        return Meaning(axes, _unit_of(value.data), None if stated is None else str(stated))
-    unit = _unit_of(value)
+        return Meaning(axes, unit_of(value.data), None if stated is None else str(stated))
+    if family == "dask" and family_of(value._meta) in ("frame", "series"):
+        return meaning_of(value.compute())
+    if family in ("netcdf", "store"):
+        axes = tuple(_Axis((name,), None) for name in getattr(value, "dimensions", ()))
+        stated = getattr(value, "units", None) if family == "netcdf" else value.attrs.get("units")
+        text = stated.decode(errors="replace") if isinstance(stated, bytes) else stated
+        return Meaning(axes, None, text and str(text)) if axes or text else None
+    unit = unit_of(value)
     return None if unit is None else Meaning(unit=unit)
+
+
+def unit_in(value: Any) -> Unit | None:
+    """The unit of a leaf, whatever else it has. Unlike `meaning_of`, this reads no labels."""
+    if type(value) is Labelled:
+        return value.meaning.unit
+    return unit_of(value.data if family_of(value) == "xarray" else value)
+
+
+def refuse_unit(value: Any, name: str, holder: str) -> None:
+    """For a value that would be kept as bare numbers."""
+    if type(value) is not np.ndarray and (unit := unit_in(value)) is not None:
+        raise InvalidArgumentError(
+            f"{name} has the unit {quoted(unit.text)}, which {holder} would lose; pass its bare "
+            "numbers, as .to_value(unit) or .m_as(unit) gives them"
+        )
 
 
 def _axis_of(index: Any) -> _Axis:
@@ -166,55 +187,14 @@ def _key_of(label: Any) -> Hashable:
     return repr(label)
 
 
-def _unit_of(value: Any) -> _Unit | None:
-    family = family_of(value) or ""
-    if family == "pint":
-        kind: type = type(value)
-        return _pint_unit(kind, value.to_tuple()[1])
-    if family == "astropy table":
-        units = {name: _astropy_unit_of(value.columns[name]) for name in value.colnames}
-        known = {name: unit for name, unit in units.items() if unit is not None}
-        definition = repr({name: unit.definition for name, unit in known.items()})
-        text = ", ".join(f"{name}: {unit.text}" for name, unit in known.items())
-        return _Unit(definition, text) if known else None
-    return _astropy_unit_of(value) if family.startswith("astropy") else None
-
-
-def _astropy_unit_of(value: Any) -> _Unit | None:
-    unit = getattr(value, "unit", None)
-    if unit is None:
-        return None
-    if not isinstance(unit, sys.modules["astropy.units"].UnitBase):  # logarithmic or structured
-        return _Unit(str(unit), str(unit))
-    base = unit.decompose()
-    powers = [(part.name, power) for part, power in zip(base.bases, base.powers, strict=True)]
-    return _defined_unit(str(unit), 0, base.scale, powers)
-
-
-@functools.lru_cache(256)
-def _pint_unit(kind: Any, powers: tuple[tuple[str, float], ...]) -> _Unit | None:
-    zero, one = (kind.from_tuple((magnitude, powers)) for magnitude in (0, 1))
-    scale, root_powers = one.to_root_units().to_tuple()
-    return _defined_unit(str(one.units), zero.to_root_units().magnitude, scale, root_powers)
-
-
-def _defined_unit(
-    text: str, zero: float, one: float, powers: Sequence[tuple[str, float]]
-) -> _Unit | None:
-    """A unit, from what 0 and 1 of it are in base units. Twelve digits hide rounding errors."""
-    bases = sorted((name, float(power)) for name, power in powers)
-    definition = f"{float(zero):.12g} {float(one):.12g} {bases}"
-    return None if definition == "0 1 []" else _Unit(definition, text)
-
-
 def compare(
-    meanings: list[Meaning | None],
+    meanings: Sequence[Meaning | None],
     names: Callable[[int], str],
     *,
     joined_axes: tuple[int, ...] = (),
     product: bool = False,
-) -> None:
-    """Refuse corresponding leaves that cannot be combined by position, or warn of a doubt.
+) -> Unit | None:
+    """Refuse corresponding leaves that cannot be combined by position, or give the result's unit.
 
     None stands for a bare array, which fits any labels and is a pure number. So the caller leaves
     out the leaves that bring no values: absent ones, empty pieces and those of weight 0.
@@ -222,25 +202,28 @@ def compare(
     """
     known = {number: meaning for number, meaning in enumerate(meanings) if meaning is not None}
     if not known:
-        return
-    if not product:
-        _compare_units({n: m.unit if m else None for n, m in enumerate(meanings)}, names)
+        return None
+    units = {number: None if m is None else m.unit for number, m in enumerate(meanings)}
+    if product:
+        outs = {number: meaning.unit for number, meaning in known.items() if meaning.is_of_out}
+        factors = [unit for number, unit in units.items() if number not in outs]
+        units = {-1: product_of(factors), **outs}
+    else:
         stated = {n: m.stated_unit for n, m in known.items() if m.stated_unit is not None}
-        _compare_units({n: _Unit(text, text) for n, text in stated.items()}, names)
+        _compare_units({n: Unit(text, text) for n, text in stated.items()}, names)
+    _compare_units(units, lambda number: "the product" if number < 0 else names(number))
     axes = {number: meaning.axes for number, meaning in known.items() if meaning.axes}
     ndims = set(map(len, axes.values()))
-    if len(axes) < 2 or len(ndims) > 1:  # the caller refuses shapes that differ
-        return
-    doubts = [_compare_dimensions(axes, names, joined_axes)]
-    for axis in range(ndims.pop()):
-        if axis not in joined_axes:
-            labels = {n: found for n, own in axes.items() if (found := own[axis].labels)}
-            doubts.append(_compare_labels(labels, names, axis))
-    if doubt := next(filter(None, doubts), None):
-        _warn(f"{doubt}; values are combined by position, so pass .to_numpy() if that is meant")
+    if len(axes) > 1 and len(ndims) == 1:  # The caller refuses shapes that differ.
+        _compare_dimensions(axes, names, joined_axes)
+        for axis in range(ndim := ndims.pop()):
+            if axis not in joined_axes and axis - ndim not in joined_axes:
+                labels = {n: found for n, own in axes.items() if (found := own[axis].labels)}
+                _compare_labels(labels, names, axis)
+    return next(iter(units.values()))
 
 
-def _compare_units(units: dict[int, _Unit | None], names: Callable[[int], str]) -> None:
+def _compare_units(units: dict[int, Unit | None], names: Callable[[int], str]) -> None:
     def describe(number: int) -> str:
         unit = units[number]
         return "no unit" if unit is None else f"the unit {quoted(unit.text)}"
@@ -256,11 +239,11 @@ def _compare_units(units: dict[int, _Unit | None], names: Callable[[int], str]) 
 
 def _compare_dimensions(
     axes: dict[int, tuple[_Axis, ...]], names: Callable[[int], str], joined_axes: tuple[int, ...]
-) -> str | None:
-    """Refuse a name that has moved, and return a description of any other difference."""
+) -> None:
+    """A name that has moved is refused first, since its remedy is another."""
     axes_by_name: dict[Hashable, tuple[int, list[int]]] = {}
     first_named: dict[int, int] = {}
-    doubt = None
+    renamed = None
     for number, own in axes.items():
         for axis, (levels, _) in enumerate(own):
             named = [name for name in levels if name is not None]
@@ -285,20 +268,18 @@ def _compare_dimensions(
             if not any(
                 name in theirs and theirs.index(name) != levels.index(name) for name in named
             ):
-                doubt = doubt or difference
+                renamed = renamed or difference
             elif axis not in joined_axes:
                 raise InvalidArgumentError(f"{difference}; use .reorder_levels() on one of them")
-    return doubt
+    if renamed:
+        raise InvalidArgumentError(f"{renamed}; rename one, or {_BY_POSITION}")
 
 
-def _compare_labels(
-    labels: dict[int, _Labels], names: Callable[[int], str], axis: int
-) -> str | None:
-    """Refuse a label that has moved, and return a description of any other difference."""
+def _compare_labels(labels: dict[int, _Labels], names: Callable[[int], str], axis: int) -> None:
     first = next(iter(labels), 0)
     others = [number for number, own in labels.items() if number != first and own != labels[first]]
     if not others:
-        return None
+        return
     seen: dict[Hashable, tuple[int, list[int]]] = {}
     for number in (first, *others):
         positions: dict[Hashable, list[int]] = {}
@@ -315,11 +296,12 @@ def _compare_labels(
                 )
     ours, theirs = labels[others[0]].keys, labels[first].keys
     if len(ours) != len(theirs):  # the caller refuses shapes that differ
-        return None
+        return
     at = next(position for position, key in enumerate(ours) if key != theirs[position])
-    return (
+    raise InvalidArgumentError(
         f"position {at} on axis {axis} has the label {quoted(ours[at])} in {names(others[0])}, "
-        f"but {quoted(theirs[at])} in {names(first)}"
+        f"but {quoted(theirs[at])} in {names(first)}; align them first, as with .reindex(), "
+        f"or {_BY_POSITION}"
     )
 
 
@@ -327,12 +309,3 @@ def _listed(positions: list[int]) -> str:
     if len(positions) == 1:
         return f"position {positions[0]}"
     return f"positions {', '.join(map(str, positions[:8]))}{', ...' * (len(positions) > 8)}"
-
-
-def _warn(message: str) -> None:
-    """Warn at the innermost line that is not towercore's."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, stacklevel=level)

@@ -21,6 +21,9 @@ py.install_sources(
   'constants.py',
   'foreign.py',
   'meaning.py',
+  'python_numbers.py',
   'sparse.py',
+  'units.py',
+  'widening.py',
   subdir: 'towercore/_kernels/arrays',
 )

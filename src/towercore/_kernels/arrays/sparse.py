@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from towercore import _checks
 from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.meaning import Meaning, meaning_of
+from towercore._kernels.arrays.meaning import unit_in
 from towercore._kernels.arrays.trees import SparseLeaf
+from towercore._kernels.arrays.units import Unit, attached
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
@@ -33,24 +34,26 @@ class IndexedSlices(SparseLeaf):
     indices: NDArray[Any]
     values: NDArray[Any]
     dense_shape: tuple[int, ...]
-    _meaning: Meaning | None = None  # the unit that `values` came in
+    _unit: Unit | None  # that `values` came in
 
     def __init__(self, indices: Any, values: Any, dense_shape: Sequence[int]) -> None:
         rows = as_array(indices, "indices")
         self.indices = rows if rows.size else rows.astype(np.int64)
         self.values = as_array(values, "values")
-        if (meaning := meaning_of(values)) is not None and meaning.unit is not None:
-            self._meaning = Meaning(unit=meaning.unit)
+        self._unit = unit_in(values)
         if not isinstance(dense_shape, Sequence) and getattr(dense_shape, "ndim", 0) != 1:
             raise InvalidArgumentError(f"dense_shape must be a tuple, got {quoted(dense_shape)}")
         self.dense_shape = tuple(_checks.integer(n, "dense_shape") for n in dense_shape)
         self._check()
 
     @classmethod
-    def _of(cls, indices: Any, values: Any, dense_shape: tuple[int, ...]) -> Self:
+    def _of(
+        cls, indices: Any, values: Any, dense_shape: tuple[int, ...], unit: Unit | None = None
+    ) -> Self:
         """Without checks."""
         self = cls.__new__(cls)
         self.indices, self.values, self.dense_shape = indices, values, dense_shape
+        self._unit = unit
         return self
 
     def _check(self) -> None:
@@ -74,14 +77,15 @@ class IndexedSlices(SparseLeaf):
                 f"indices: expected rows in [0, {self.dense_shape[0]}), got {outside[0]}"
             )
 
-    def to_dense(self) -> NDArray[Any]:
-        """The array of shape `dense_shape` that this stands for."""
+    def to_dense(self) -> Any:
+        """The array of shape `dense_shape` that this stands for, in the unit of its values."""
         self._check()
         total = _spread(self, self.indices, self.dense_shape[0])
-        return total.astype(self.values.dtype, copy=False)
+        return attached(total.astype(self.values.dtype, copy=False), self._unit)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._of, (self.indices, self.values, self.dense_shape)
+        make = self._of if self._unit is None else type(self)
+        return make, (self.indices, attached(self.values, self._unit), self.dense_shape)
 
     def __repr__(self) -> str:
         return (

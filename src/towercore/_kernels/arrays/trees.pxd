@@ -24,6 +24,7 @@ cdef class Structure:
     cdef int append_matching(self, tree, list nodes, bint lenient) except -1
     cdef int collect(self, tree, list leaves, bint lenient, bint spreads) except -1
     cdef build(self, list leaves, Py_ssize_t start)
+    cdef tuple locate(self, Py_ssize_t index)
     cdef key_at(self, Py_ssize_t position)
 
 

@@ -62,11 +62,17 @@ cdef dict as_dict(mapping):
     return mapping if type(mapping) is dict else dict(mapping.items())
 
 
+def is_record_class(kind):
+    """Whether it is a dataclass that does not make its instances arrays."""
+    return hasattr(kind, "__dataclass_fields__") and not any(
+        [hasattr(kind, name) for name in ARRAY_PROTOCOLS])
+
+
 cdef int kind_of_class(node) except -1:
     cdef int kind = LEAF
     if isinstance(node, Mapping):
         kind = MAPPING
-    elif hasattr(type(node), "__dataclass_fields__"):
+    elif is_record_class(type(node)):
         kind = RECORD
     if len(known_kinds) >= MAX_REMEMBERED:
         known_kinds.clear()
@@ -215,8 +221,7 @@ cdef class Structure:
             leaves.extend([tree] * self.num_leaves)
             return 0
         if self.kind == LEAF:
-            # A dataclass may have been made a leaf by `is_leaf`.
-            if kind_of(tree) not in (LEAF, RECORD):
+            if kind_of(tree) != LEAF:
                 raise _Mismatch(str(self), describe(tree))
             leaves.append(tree)
             return 0
@@ -281,22 +286,42 @@ cdef class Structure:
             return f"[{literal_key(self.order.keys[self.order.by_rank[position]])!r}]"
         return f"[{position}]"
 
-    cpdef str path(self, Py_ssize_t index):
-        """The subscripts that reach a leaf, such as "['w'][0]"."""
+    cdef tuple locate(self, Py_ssize_t index):
+        """The position of the child that has a leaf, and the leaf's number in that child."""
         cdef Structure child
-        cdef Py_ssize_t position
-        if not 0 <= index < self.num_leaves:
-            raise IndexError(index)
         if self.children is None:
-            return "" if self.kind == LEAF else self.key_at(index)
+            return index, 0
         with cython.critical_section(self):
             if self.starts is None:
                 sizes = [child.num_leaves for child in self.children]
                 self.starts = list(accumulate(sizes, initial=0))
             starts = self.starts
         position = bisect_right(starts, index) - 1
-        child = self.children[position]
-        return self.key_at(position) + child.path(index - starts[position])
+        return position, index - starts[position]
+
+    cpdef str path(self, Py_ssize_t index):
+        """The subscripts that reach a leaf, such as "['w'][0]"."""
+        if not 0 <= index < self.num_leaves:
+            raise IndexError(index)
+        if self.kind == LEAF:
+            return ""
+        position, index = self.locate(index)
+        cdef Structure child = leaf if self.children is None else self.children[position]
+        return self.key_at(position) + child.path(index)
+
+    def keys(self, Py_ssize_t index):
+        """The keys, positions and names of fields that reach a leaf."""
+        cdef Structure node = self
+        cdef list keys = []
+        if not 0 <= index < self.num_leaves:
+            raise IndexError(index)
+        while node.kind != LEAF:
+            position, index = node.locate(index)
+            keys.append(node.order.keys[node.order.by_rank[position]] if node.kind == MAPPING else
+                        fields_of(node.detail, RECORD)[position] if node.kind == RECORD else
+                        position)
+            node = leaf if node.children is None else node.children[position]
+        return tuple(keys)
 
     cpdef str name(self, label, Py_ssize_t index):
         """A leaf of the tree called `label`, for a message."""

@@ -44,7 +44,9 @@ cdef bint is_regular(Roster group, Reduction local, list outputs) except -1:
     cdef Leaves leaves
     if group.packer is not None or local.plan.sparse or isnan(amount_of(group, local)):
         return False
-    if local.has_converted() and local.meanings(outputs):
+    if local.given is not None or not local.plan.common.structure.is_literal:
+        return False
+    if local.has_converted(outputs) and local.meanings(outputs):
         return False
     if local.counted is not None:  # A tower of weight 0 might be the only one that has some leaf.
         for leaves in local.inputs:

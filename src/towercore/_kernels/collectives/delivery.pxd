@@ -18,7 +18,8 @@ cdef class Delivery:
     cdef tc_route *routes
     cdef Py_ssize_t num_routes, room
 
-    cdef bint read_sources(self, bint compares_meanings) except -1
+    cdef bint has_meant_outs(self) except -1
+    cdef bint read_sources(self, bint are_joined) except -1
     cdef bint learn_layouts(self, bint is_regular) except -1
     cdef int make_targets(self, list layouts, bint are_equal=*) except -1
     cdef int add(self, Layout layout, Leaves target, Leaves source, Py_ssize_t position) except -1

@@ -20,7 +20,10 @@ from towercore._kernels.collectives.roster cimport column
 from towercore._kernels.library cimport tc_current_team
 from towercore._kernels.ops.copy cimport copy_leaves, transfer
 
+import numpy as np
+
 from towercore._kernels.arrays.layout import digest_of
+from towercore._kernels.arrays.meaning import Meaning, compare
 from towercore.errors import InvalidArgumentError
 
 cdef enum:
@@ -92,9 +95,22 @@ cdef class Delivery:
     def __dealloc__(self):
         PyMem_Free(self.routes)
 
-    cdef bint read_sources(self, bint compares_meanings) except -1:
+    cdef bint has_meant_outs(self) except -1:
+        """Whether some `out` has labels or units. One that cannot be read is refused later."""
+        cdef Leaves leaves
+        for out in self.outs:
+            if out is not None and type(out) is not np.ndarray:
+                try:
+                    leaves = read(out, "out{at}")
+                except InvalidArgumentError:
+                    continue
+                if leaves.converted is not None and leaves.meanings():
+                    return True
+        return False
+
+    cdef bint read_sources(self, bint are_joined) except -1:
         """Whether this process's trees are regular: of dense leaves and None, under keys that can
-        be compared as text, and with no labels or units that have to be compared."""
+        be compared as text, and with no labels or units. Bytes that `are_joined` are items."""
         cdef Leaves leaves
         cdef Py_ssize_t leaf
         self.sources = []
@@ -106,12 +122,13 @@ cdef class Delivery:
             for leaf in range(leaves.layout.count):
                 if leaves.layout.kind_at(leaf) == SPARSE:
                     return False
-            if compares_meanings and leaves.converted is not None and leaves.meanings():
+            if leaves.converted is not None and (
+                    leaves.meanings() or are_joined and bytes in map(type, leaves.values)):
                 return False
             if not leaves.layout.structure.is_literal:
                 return False
             self.sources.append(leaves)
-        return True
+        return not self.has_meant_outs()
 
     cdef bint learn_layouts(self, bint is_regular) except -1:
         """Whether all ranks' trees are regular. Descriptions travel only if some differ,
@@ -245,6 +262,14 @@ cdef class Delivery:
             return getattr(self.group, method)(self.call, trees, outs, *options)
 
 
+cdef int compare_units(Leaves result, Leaves out) except -1:
+    units = result.units()
+    for leaf, meaning in out.meanings().items():
+        names = result.name("the result{at}", 0, leaf), out.name("out{at}", 0, leaf)
+        compare([Meaning(unit=units.get(leaf)), Meaning(unit=meaning.unit)], names.__getitem__)
+    return 0
+
+
 def deliver(Roster group not None, str call not None, make, list outs not None, bint are_equal):
     """The end of an irregular collective. `make` gives new trees, which go into any `outs`."""
     cdef Delivery delivery = Delivery.__new__(Delivery)
@@ -256,6 +281,9 @@ def deliver(Roster group not None, str call not None, make, list outs not None, 
                    for tree, out in zip(trees, outs)]
         delivery.make_targets([None if source is None else source.layout for source in sources],
                               are_equal)
+        for source, target in zip(sources, delivery.targets):
+            if source is not None:
+                compare_units(source, target)
     if group.link is not None:
         group.link.agree(call)
     for i, source in enumerate(sources):

@@ -19,6 +19,7 @@ cdef class Link:
     cdef public object attendant  # the run of towers that is using it, or None
     cdef public object timeout
     cdef public list outlines, compared
+    cdef list recent_outlines
     cdef public size_t reported
     cdef public int max_threads
 

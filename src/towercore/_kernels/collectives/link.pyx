@@ -27,11 +27,16 @@ cdef extern from "drivers/team.h" nogil:
     void tc_limit_threads(int limit)
     int tc_thread_limit()
 
+cdef extern from "drivers/link.h" nogil:
+    enum: TC_BATCH_TAG
+    bint tc_batches_differ(int64_t a, int64_t b)
+
 cdef enum:
     MAX_DIGESTS = 1024
 
 Record = namedtuple("Record", ["state", "call", "digest", "amount", "batches"])
 READY, FAILED, EXITED = <int>TC_READY, <int>TC_FAILED, <int>TC_EXITED
+BATCH_TAG = <int>TC_BATCH_TAG
 AREA_BYTES = sizeof(tc_area)
 
 cdef tc_record last_record = tc_record(TC_EXITED, 0, 0, 0, 0, 0)  # of a rank that is leaving
@@ -126,6 +131,7 @@ cdef class Link:
         self.c.rank, self.c.size, self.c.carrier, self.c.owner = rank, size, &carrier, <void *>self
         self.lock, self.layouts, self.last_call = threading.RLock(), {}, "the first call"
         self.acquire, self.release, self.traces = self.lock.acquire, self.lock.release, []
+        self.recent_outlines = []
         self.attach([0] * size, 1)
 
     def __dealloc__(self):
@@ -201,6 +207,12 @@ cdef class Link:
     def set_crowded(self, bint is_crowded):
         self.c.is_crowded = is_crowded
 
+    def note_batch(self, outline):
+        """Have the next agreement compare a batch, unless another thread is cutting ahead."""
+        if (PyThread_get_thread_ident() == self.checked_thread
+                and len(self.recent_outlines) < BATCH_TAG - 1):
+            self.recent_outlines.append(outline)
+
     def forget_thread(self):
         """Have the next turn call `_check_thread`, whichever thread takes it."""
         self.checked_thread = 0
@@ -213,14 +225,19 @@ cdef class Link:
             raise ContextError(f"the ranks are out of step for good, because {self.why_broken}")
 
     cdef tc_record begin(self, str call, int64_t digest, double amount) except *:
-        """The record for an agreement, which also compares any global batches that are waiting."""
+        """The record for an agreement, which also compares global batches: those among the
+        call's arguments, or else those that were cut since the last agreement."""
         cdef tc_record record = tc_record(TC_READY, digest_of_call(call), digest, amount, 0, 0)
         if self.c.is_stopped:
             self.check_in_step()
         self.last_call, self.is_from_c, self.reported = call, False, 0
-        if self.outlines:
-            record.batches = sum([outline.digest for outline in self.outlines]) % (1 << 63)
-            self.compared, self.outlines = self.outlines, None
+        if self.outlines or self.recent_outlines:
+            # Ranks that have cut different numbers of batches have cut some for themselves.
+            tag = BATCH_TAG if self.outlines else len(self.recent_outlines)
+            self.compared = self.outlines or self.recent_outlines
+            self.outlines, self.recent_outlines = None, []
+            total = sum([outline.digest for outline in self.compared])
+            record.batches = total % (1 << 55) << 8 | tag
         return record
 
     cdef bint calls_agree(self) noexcept nogil:
@@ -231,7 +248,7 @@ cdef class Link:
         for rank in range(self.c.size):
             batches = batches or records[rank].batches
             if (records[rank].state != TC_READY or records[rank].call != records[0].call
-                    or records[rank].batches not in (0, batches)):
+                    or tc_batches_differ(records[rank].batches, batches)):
                 return False
         return True
 

@@ -60,7 +60,7 @@ def reduce_scatter(Roster group not None, str call not None, list payloads not N
         local = group.reduction(op, weights, link is not None)
         local.read_inputs(delivery.trees)
         axes = axes_for(local.plan.common, axis)
-        if axes is not None and is_regular(group, local, None):
+        if axes is not None and is_regular(group, local, None) and not delivery.has_meant_outs():
             cut = balanced(local.plan.common, axes, size)
         if cut is not None and link is not None:
             digest = <int64_t>local.plan.common.digest | 1

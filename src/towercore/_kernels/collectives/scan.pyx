@@ -12,6 +12,8 @@ from towercore._kernels.collectives.delivery cimport Delivery, new_delivery
 from towercore._kernels.collectives.roster cimport Roster
 from towercore._kernels.ops.reduce cimport Reduction, reduce_leaves
 
+from towercore._kernels.arrays.python_numbers import SMALL_INTEGER
+
 
 cdef list add_slices(Delivery delivery, Cut cut, list own, Py_ssize_t begin, Py_ssize_t end,
                      bint are_results):
@@ -58,7 +60,14 @@ def scan(Roster group not None, str call not None, list payloads not None, tuple
     cdef list inputs, results
     cdef bint is_regular = False
     with group.preparing(call):
-        is_regular = delivery.read_sources(True)
+        is_regular = delivery.read_sources(False)
+        for first in delivery.sources:
+            # Each prefix may settle Python's integers in its own way.
+            for leaf in first.converted or ():
+                value = first.values[leaf]
+                if isinstance(value, int):
+                    is_regular &= type(value) is int and abs(value) < (
+                        2 if op == "prod" else SMALL_INTEGER)
     if delivery.learn_layouts(is_regular):
         with group.preparing(call):
             is_regular = are_alike(delivery.layouts)

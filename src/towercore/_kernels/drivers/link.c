@@ -87,7 +87,7 @@ static tc_status compare_records(const tc_link *link) {
     for (const tc_record *r = first; r < first + link->size; r++) {
         batches = batches ? batches : r->batches;
         if (r->state != TC_READY || r->call != first->call || r->digest != first->digest ||
-            (r->batches && r->batches != batches))
+            tc_batches_differ(r->batches, batches))
             return TC_TOWER_MISMATCH;
         balance += r->balance;
     }

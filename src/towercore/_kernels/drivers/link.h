@@ -21,9 +21,15 @@ typedef struct tc_record {
     int64_t state;
     int64_t call, digest; /* of the call's name, and of whatever else must be equal */
     double amount;        /* which may differ */
-    int64_t batches;      /* the digest of the global batches in the call's arguments, or 0 */
+    int64_t batches;      /* the digest of some global batches with a tag, or 0 */
     uint64_t balance;     /* which may differ, but must sum to 0 over the ranks */
 } tc_record;
+
+/* The low bits of `batches` say which batches it covers, and only like ones are compared. */
+enum { TC_BATCH_TAG = 255 };
+static inline bool tc_batches_differ(int64_t a, int64_t b) {
+    return a != b && (a & TC_BATCH_TAG) == (b & TC_BATCH_TAG);
+}
 
 /* The shared memory that one rank writes. Rounds use its halves in turn: once
  * all have posted one round, none is still reading the round before. */

@@ -30,7 +30,7 @@ cpdef int put_leaf(Leaves target, Py_ssize_t leaf, source, placement) except -1:
         copy_into(target.array(leaf), source)
         return 0
     result = source._of(copy(source.indices, placement), copy(source.values, placement),
-                        source.dense_shape)
+                        source.dense_shape, source._unit)
     if target.values[leaf] is None:
         target.values[leaf] = result
     else:
@@ -68,11 +68,11 @@ def copy_into(target, source):
 def copy_tree(tree, placements):
     """A C-contiguous copy of the tree for each placement."""
     cdef Leaves target, leaves = read(tree, "tree{at}")
-    copies = []
+    copies, units = [], leaves.units()
     for placement in placements:
         target = allocate(leaves.layout, placement)
         copy_leaves(target, leaves, placement)
-        copies.append(leaves.layout.structure.rebuild(target.values))
+        copies.append(target.result(units))
     return copies
 
 

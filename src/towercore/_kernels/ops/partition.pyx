@@ -17,7 +17,8 @@ from towercore._kernels.ops.partition_plan cimport Grid, copying_plan, cutting_p
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.arrays.meaning import compare
+from towercore._kernels.arrays.meaning import compare, unit_in
+from towercore._kernels.arrays.widening import widened, widest
 from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
@@ -69,7 +70,16 @@ cdef Leaves given_parts(Grid grid, Leaves whole, out):
     search.add(parts, True, "out[{0}]", 0)
     search.add(whole, False, "the input", 0)
     search.run()
+    if parts.converted is not None:
+        for part, meaning in parts.meanings().items():
+            compare([whole.meanings().get(0), meaning], ["the input", f"out[{part}]"].__getitem__,
+                    joined_axes=tuple(grid.axes))
     return parts
+
+
+cdef list as_quantities(list parts, whole):
+    unit = None if cnp.PyArray_CheckExact(whole) else unit_in(whole)
+    return parts if unit is None else list(map(unit.attach, parts))
 
 
 cdef Leaves new_parts(Grid grid, list placements, memory_bytes):
@@ -102,6 +112,7 @@ cdef list views_of(Grid grid, cnp.ndarray whole):
 
 def cut_array(x, num_splits, axis, uneven, copy, list placements, out, memory_bytes=None):
     """`memory_bytes` is a function that gives the most that padded parts may take."""
+    given = x
     if copy is not True and not _checks.flag(copy, "copy"):
         x = as_array(x, "x").view()  # which no other thread can reshape
     cdef Leaves whole = read_array(x, "x")
@@ -115,11 +126,11 @@ def cut_array(x, num_splits, axis, uneven, copy, list placements, out, memory_by
         raise InvalidArgumentError(
             "copy=False, devices= and out= each say where the parts are; pass only one")
     if not copy:
-        return views_of(grid, x)
+        return as_quantities(views_of(grid, x), given)
     cdef Leaves parts = (new_parts(grid, placements, memory_bytes) if out is None else
                          given_parts(grid, whole, out))
     run(grid, whole, parts, True)
-    return parts.values if out is None else out
+    return as_quantities(parts.values, given) if out is None else out
 
 
 def replicate(array, count, out, memory_bytes=None):
@@ -133,39 +144,39 @@ def replicate(array, count, out, memory_bytes=None):
     for part in range(grid.num_parts):
         sources.sites[part] = whole.sites[0]
     transfer(grid.parts, parts, sources)
-    return parts.values
+    return as_quantities(parts.values, array) if out is None else parts.values
 
 
 cdef Leaves in_one_dtype(Leaves parts, label):
-    """Empty parts take the others' dtype, and strings the width of the widest."""
+    """Empty parts take the others' dtype, and strings and times that of the widest."""
     cdef Layout layout = parts.layout
     cdef Py_ssize_t part
     filled = [part for part in range(layout.count) if 0 not in layout.shape(part)] or [0]
     dtypes = [layout.dtype_at(part) for part in filled]
-    is_text = dtypes[0].kind in "SU" and all([each.kind == dtypes[0].kind for each in dtypes])
-    dtype = max(dtypes, key=lambda each: each.itemsize) if is_text else dtypes[0]
+    common = widest(dtypes)
+    dtype = dtypes[0] if common is None else common
     values = list(parts.values)
     for part in range(layout.count):
         if 0 in layout.shape(part):
             values[part] = np.empty(layout.shape(part), dtype)
-        elif is_text and not same_values(layout.dtype_at(part), dtype):
-            values[part] = parts.array(part).astype(dtype)
+        elif common is not None and not same_values(layout.dtype_at(part), dtype):
+            values[part] = widened(parts.array(part), dtype, label.format(part))
     return read_list(values, label)
 
 
-cdef int compare_meanings(Grid grid, Leaves parts, Leaves whole, label) except -1:
-    """Refuse parts whose labels or units disagree, with each other or with those of `out`."""
+cdef compare_meanings(Grid grid, Leaves parts, Leaves whole, label):
+    """Refuse parts whose labels or units disagree, with each other or with those of `out`.
+
+    Returns their unit.
+    """
     cdef Py_ssize_t part, count = parts.layout.count
     found = parts.meanings()
     given = whole.meanings() if whole is not None else {}
-    if found:
-        # An empty tower may give a bare array.
-        known = [part for part in range(count)
-                 if part in found or 0 not in parts.layout.shape(part)]
-        names = [label.format(part) for part in known] + ["out"]
-        compare([found.get(part) for part in known] + list(given.values()), names.__getitem__,
-                joined_axes=tuple(grid.axes))
-    return 0
+    # An empty tower may give a bare array.
+    known = [part for part in range(count) if part in found or 0 not in parts.layout.shape(part)]
+    names = [label.format(part) for part in known] + ["out"]
+    return compare([found.get(part) for part in known] + list(given.values()), names.__getitem__,
+                   joined_axes=tuple(grid.axes))
 
 
 def join_arrays(list values not None, axis, num_splits, shape, out, placement=None,
@@ -189,9 +200,10 @@ def join_arrays(list values not None, axis, num_splits, shape, out, placement=No
         search.add(whole, True, "out", 0)
         search.add(given, False, label, 0)
         search.run()
-    if given.converted is not None:
-        compare_meanings(grid, given, whole, label)
+    unit = None
+    if given.converted is not None or whole is not None and whole.converted is not None:
+        unit = compare_meanings(grid, given, whole, label)
     if out is None:
         whole = allocate(grid.whole, placement)
     run(grid, whole, parts, False)
-    return whole.values[0]
+    return whole.values[0] if unit is None or out is not None else unit.attach(whole.values[0])

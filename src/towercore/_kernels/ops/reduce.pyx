@@ -17,9 +17,12 @@ from towercore._kernels.ops.reduce_plan cimport ReducePlan, reduce_plan
 
 from collections.abc import Mapping, Sequence, Set
 
+import numpy as np
+
 from towercore import _checks
 from towercore._kernels.arrays.meaning import compare
 from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays.python_numbers import SMALL_INTEGER, is_number, settled
 from towercore._kernels.arrays.sparse import IndexedSlices, densify
 from towercore._kernels.ops.reduce_plan import OPS
 from towercore._quoting import quoted
@@ -150,11 +153,78 @@ cdef class Reduction:
             leaves = read(trees[i], self.label, self.first + i, first, self.mismatch)
             are_alike &= leaves.layout is first
             self.inputs[i] = leaves
+        if self.has_converted(None) and self.has_awkward_numbers(are_alike):
+            self.settle_numbers()
+            are_alike = False
         self.plan = <ReducePlan>first.find(<int>self.op) if are_alike else None
         if self.plan is None:
             self.plan = reduce_plan(self.op, [leaves.layout for leaves in self.inputs],
                                     self.counted, self.name, self.mismatch)
         return self.check_weights(self.plan)
+
+    cdef bint has_awkward_numbers(self, bint are_alike) except -1:
+        """Whether Python numbers among the inputs might not reduce as their arrays would."""
+        cdef Leaves leaves
+        cdef Py_ssize_t i
+        for i, leaves in enumerate(self.inputs):
+            for leaf in leaves.converted or ():
+                value = leaves.values[leaf]
+                if not are_alike and is_number(value):
+                    return True
+                if isinstance(value, int) and self.is_awkward(value, i):
+                    return True
+        return False
+
+    cdef bint is_awkward(self, integer, Py_ssize_t i) except -1:
+        if self.op == TC_PROD:
+            return abs(integer) > 1
+        if self.op == TC_SUM and (type(integer) is bool or not self.has_whole_weights):
+            return True
+        return abs(integer) * (1 if self.weights is None else abs(self.weights[i])) >= SMALL_INTEGER
+
+    def column_of(self, Py_ssize_t leaf):
+        """One leaf of each input as it was given, in the form that `settled` takes."""
+        cdef Leaves leaves
+        return [leaves.values[leaf] if is_number(leaves.values[leaf]) else
+                None if leaves.layout.kind_at(leaf) == ABSENT else leaves.layout.dtype_at(leaf)
+                for leaves in self.given or self.inputs]
+
+    def with_numbers(self):
+        """The positions of the leaves that were given as a Python number in some input."""
+        cdef Leaves leaves
+        return sorted({leaf for leaves in self.given or self.inputs
+                       for leaf in leaves.converted or () if is_number(leaves.values[leaf])})
+
+    cdef int settle_numbers(self) except -1:
+        """A first stage lacks the other inputs, so what it settles serves only for the plan."""
+        columns = {}
+        for leaf in self.with_numbers():
+            column = self.column_of(leaf)
+            if self.is_first_stage:
+                column = [int(bool(x)) if type(x) is int else x for x in column]
+            try:
+                columns[leaf] = settled(OPS[self.op], column, self.weights)
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"{self.name(0, leaf)}: {error}") from None
+        self.given = self.inputs
+        self.inputs = [read(tree, self.label, self.first + i, (<Leaves>self.given[0]).layout)
+                       for i, tree in enumerate(self.replace_numbers(columns))]
+        return 0
+
+    def replace_numbers(self, dict columns not None):
+        """The trees that were given, with what `settled` has made of some of their leaves."""
+        cdef Leaves leaves
+        trees = []
+        for i, leaves in enumerate(self.given or self.inputs):
+            values = list(leaves.values)
+            for leaf, column in columns.items():
+                if is_number(values[leaf]):
+                    values[leaf] = column[i]
+                elif isinstance(values[leaf], np.generic) or type(values[leaf]) is np.ndarray:
+                    if not values[leaf].ndim and values[leaf].dtype != column[i]:
+                        values[leaf] = values[leaf].astype(column[i])[()]
+            trees.append(leaves.layout.structure.rebuild(values))
+        return trees
 
     cpdef int check_weights(self, ReducePlan plan) except -1:
         if self.op == TC_SUM and not self.has_whole_weights and plan.first_integer >= 0:
@@ -174,10 +244,13 @@ cdef class Reduction:
                 read(outs[i], label, self.first + i, self.plan.result, None, True)
                 for i in range(len(outs))]
 
-    cdef bint has_converted(self) noexcept:
+    cdef bint has_converted(self, list outputs) noexcept:
         cdef Py_ssize_t i
         for i in range(self.num_inputs):
             if (<Leaves>self.inputs[i]).converted is not None:
+                return True
+        for i in range(0 if outputs is None else len(outputs)):
+            if (<Leaves>outputs[i]).converted is not None:
                 return True
         return False
 
@@ -186,21 +259,19 @@ cdef class Reduction:
         each output that has any, by name."""
         cdef Leaves leaves
         cdef dict found = {}
-        if not self.has_converted():
+        if not self.has_converted(outputs):
             return found
         known = [leaves.meanings() for leaves in self.inputs]
-        for leaf in sorted(set().union(*known)):
+        of_outs = [leaves.meanings() for leaves in outputs or ()]
+        for leaf in sorted(set().union(*known, *of_outs)):
             found[leaf] = {
                 self.name(i, leaf): known[i].get(leaf) for i in range(self.num_inputs)
                 if (self.counted is None or self.counted[i])
                 and (<Leaves>self.inputs[i]).layout.kind_at(leaf) != ABSENT}
         for i, leaves in enumerate(outputs or ()):
-            if leaves in self.inputs and self.counted is None:
-                continue
-            for leaf, meaning in leaves.meanings().items():
-                if leaf in found:
-                    name = leaves.name(self.out_label(outputs), self.first + i, leaf)
-                    found[leaf][name] = meaning
+            for leaf, meaning in of_outs[i].items():
+                name = leaves.name(self.out_label(outputs), self.first + i, leaf)
+                found[leaf][name] = meaning.as_out()
         return found
 
     cpdef int write(self, list outputs) except -1:
@@ -222,7 +293,7 @@ cdef class Reduction:
             search.add(leaves, False, self.label, self.first + i, outputs[min(i, len(outputs) - 1)])
         return search.run()
 
-    cdef reduce_sparse(self, Py_ssize_t leaf):
+    cdef reduce_sparse(self, Py_ssize_t leaf, unit):
         """The result for a leaf that is sparse in some input."""
         cdef Leaves leaves
         values = []
@@ -241,21 +312,23 @@ cdef class Reduction:
         reduce_leaves(self.op, NULL if self.weights is None else &self.factors[0], 0, model.layout,
                       inputs, [read_list([total], "the total")])
         shape = self.plan.result.shape(leaf)
-        return total if rows is None else IndexedSlices._of(rows, total, shape)
+        return total if rows is None else IndexedSlices._of(rows, total, shape, unit or None)
 
     cpdef list run(self, list trees, placements, list outs=None):
         """Returns a tree for each of `placements`: `outs`, or else new ones there."""
         cdef list outputs = None, totals = None
+        cdef dict units = None
         cdef Leaves leaves
         cdef Py_ssize_t i
         self.read_inputs(trees)
         if outs is not None:
             outputs = self.read_outs(outs)
             self.check_outputs(outputs)
-        if self.has_converted():
-            compare_meanings(OPS[self.op], self.meanings(outputs))
+        if self.has_converted(outputs):
+            units = compare_meanings(OPS[self.op], self.meanings(outputs))
         if self.plan.sparse:
-            totals = [self.reduce_sparse(leaf) for leaf in self.plan.sparse]
+            totals = [self.reduce_sparse(leaf, units and units.get(leaf))
+                      for leaf in self.plan.sparse]
         if outs is None:
             outputs = [allocate(self.plan.result, each, self.inputs) for each in placements]
         self.write(outputs)
@@ -264,14 +337,17 @@ cdef class Reduction:
                 put_leaf(leaves, leaf, totals[i], placement)
         if outs is not None:
             return outs
-        return [self.plan.result.structure.rebuild(leaves.values) for leaves in outputs]
+        return [leaves.result(units) for leaves in outputs]
 
 
-cpdef int compare_meanings(op, dict meanings) except -1:
-    """Refuse labels or units that disagree, given what `Reduction.meanings` returns."""
-    for named in meanings.values():
-        compare(list(named.values()), list(named).__getitem__, product=op == "prod")
-    return 0
+cpdef dict compare_meanings(op, dict meanings):
+    """Refuse labels or units that disagree, given what `Reduction.meanings` returns.
+
+    Returns the unit of each leaf of the result that has one.
+    """
+    units = {leaf: compare(list(named.values()), list(named).__getitem__, product=op == "prod")
+             for leaf, named in meanings.items()}
+    return {leaf: unit for leaf, unit in units.items() if unit is not None}
 
 
 cdef list as_list(trees, str name):

@@ -47,17 +47,6 @@ def ensure(body, clean_up):
         insist(clean_up, ())
 
 
-def followed_by(clean_up):
-    """A decorator that `ensure`s a clean-up, which gets the arguments of the call."""
-    def decorate(function):
-        def wrapper(*args, **kwargs):
-            return ensure(partial(function, *args, **kwargs), partial(clean_up, *args, **kwargs))
-
-        return wraps(function)(wrapper)
-
-    return decorate
-
-
 @cython.final
 cdef class Changes:
     """A context manager, or a decorator, that calls ``begin(changes)`` and returns what that does.

@@ -1,5 +1,7 @@
 from typing import Any, final
 
+def attributes_of(instance: object) -> dict[str, Any]: ...
+
 @final
 class Findings:
     @property
@@ -8,5 +10,5 @@ class Findings:
 
 @final
 class Search:
-    def __init__(self, wanted: type, mappings: type, *, proxies: bool = False) -> None: ...
+    def __init__(self, *wanted: type, only_lists: bool = False) -> None: ...
     def run(self, root: object) -> Findings | None: ...

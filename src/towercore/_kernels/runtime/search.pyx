@@ -5,12 +5,17 @@ The items of a list, tuple or dict are passed over in its own storage, with no s
 
 cimport cython
 from cpython.dict cimport PyDict_Next
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyObject_GenericSetAttr
 from libc.string cimport memset
 
+import copyreg
 import sys
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from collections.abc import Mapping
+from types import SimpleNamespace
+
+from towercore._kernels.arrays.trees import is_record_class
 
 cdef extern from "Python.h":
     PyObject *type_at "(PyObject *)Py_TYPE"(PyObject *)
@@ -20,7 +25,7 @@ cdef extern from "Python.h":
     Py_ssize_t size_of "Py_SIZE"(object)
 
 cdef enum:  # what an item is to a search
-    SKIPPED, WANTED, STORED, COMPUTED, PROXY
+    SKIPPED, WANTED, STORED, RECORD, COLLECTION, COMPUTED, PROXY
 
 cdef enum:
     MAX_REMEMBERED_TYPES = 256
@@ -60,6 +65,15 @@ cdef inline bint is_skipped(Pass *state, PyObject *item) noexcept:
     return state.recent_types[slot] == type_at(item) and state.recent_roles[slot] == SKIPPED
 
 
+cpdef dict attributes_of(instance):
+    """What an object holds in its dict and in its slots. The caller must not change the result."""
+    cdef dict own = getattr(instance, "__dict__", None) or {}
+    if not hasattr(type(instance), "__slots__"):
+        return own
+    names = [name for name in copyreg._slotnames(type(instance)) if hasattr(instance, name)]
+    return {**own, **{name: getattr(instance, name) for name in names}}
+
+
 cdef dict read_mapping(mapping, Py_ssize_t max_items):
     """The items of a mapping, or none if there are too many or reading them fails."""
     try:
@@ -68,17 +82,29 @@ cdef dict read_mapping(mapping, Py_ssize_t max_items):
         return {}
 
 
+cdef inline contents_of(container, int role):
+    if role == RECORD:
+        return attributes_of(container)
+    return list(container) if role == COLLECTION else container
+
+
 @cython.final
 cdef class Opened:
     """A container, a list, tuple or dict of its items, and the keys and items that may matter."""
 
     cdef object container, contents
     cdef list candidates
+    cdef bint is_record
 
     cdef fill(self, items, dict made):
         for key, item in self.candidates:
             items[key] = made.get(id(item), item)
         return items
+
+    cdef blank_record(self):
+        """Its constructor is not run, as when a tree is rebuilt."""
+        kind = type(self.container)
+        return (BaseException if issubclass(kind, BaseException) else object).__new__(kind)
 
 
 @cython.final
@@ -116,12 +142,15 @@ cdef class Findings:
 
 
 cdef int copy_holders(dict holders, dict made) except -1:
-    """Lists and dicts are made first and filled last, since every cycle passes through one."""
+    """All but tuples are made first and filled last, since every cycle passes through one."""
     cdef Opened holder
     cdef list tuples = [], mutable = [], inner
     for address, holder in holders.items():
         if isinstance(holder.contents, tuple):
             tuples.append(address)
+        elif holder.is_record:
+            made[address] = holder.blank_record()
+            mutable.append(address)
         else:
             made[address] = (dict if isinstance(holder.contents, dict) else list)(holder.contents)
             mutable.append(address)
@@ -138,23 +167,29 @@ cdef int copy_holders(dict holders, dict made) except -1:
             make = getattr(holder.container, "_make", tuple)
             made[address] = make(holder.fill(list(holder.contents), made))
     for address in mutable:
-        (<Opened>holders[address]).fill(made[address], made)
+        holder = holders[address]
+        if holder.is_record:
+            for name, value in holder.fill(dict(holder.contents), made).items():
+                PyObject_GenericSetAttr(made[address], name, value)
+        else:
+            holder.fill(made[address], made)
     return 0
 
 
 @cython.final
 cdef class Search:
-    """Looks for instances of `wanted` in lists, tuples and the mappings of class `mappings`.
+    """Looks for instances of the `wanted` classes in lists, tuples, mappings and dataclasses.
 
-    With `proxies`, an object that passes for an instance, as a weak proxy does, counts as one.
+    A search that `only_lists` what it finds, and replaces nothing, also looks in sets, deques and
+    namespaces. To it, an object that passes for an instance, as a weak proxy does, counts as one.
     """
 
-    cdef object wanted, mappings
-    cdef bint proxies
+    cdef tuple wanted
+    cdef bint only_lists
     cdef dict roles
 
-    def __init__(self, wanted, mappings, *, bint proxies=False):
-        self.wanted, self.mappings, self.proxies, self.roles = wanted, mappings, proxies, {}
+    def __init__(self, *wanted, bint only_lists=False):
+        self.wanted, self.only_lists, self.roles = wanted, only_lists, {}
 
     def run(self, root):
         """Search `root`, opening each container once. Return None if it holds no instance."""
@@ -173,14 +208,15 @@ cdef class Search:
             role = self.role_of(node, &state)
             if role == WANTED or role == PROXY and isinstance(node, self.wanted):
                 instances.append(node)
-            elif role in (STORED, COMPUTED) and id(node) not in opened:
-                contents = node
+            elif STORED <= role <= COMPUTED and id(node) not in opened:
+                contents = contents_of(node, role)
                 if role == COMPUTED:
                     depth += 1
                     items_left = items_left if depth <= MAX_COMPUTED_DEPTH else 0
                     contents = read_mapping(node, items_left)
                     items_left -= len(contents)
                 opened[id(node)] = each = self.open(node, contents, &state)
+                each.is_record = role == RECORD
                 for _, item in reversed(each.candidates):
                     pending.append((item, depth))
         if not instances:
@@ -220,27 +256,31 @@ cdef class Search:
         return (<tuple>known)[0]
 
     cdef int role_of_class(self, kind) except -1:
-        if self.wanted in kind.__mro__:
+        if any([base is each for base in kind.__mro__ for each in self.wanted]):
             return WANTED
         if issubclass(kind, (list, tuple)):
             return STORED
-        if type(kind).__hash__ is not None and issubclass(kind, self.mappings):
+        if type(kind).__hash__ is not None and issubclass(kind, Mapping):
             for module, name in UNREAD_MAPPINGS:
                 if issubclass(kind, getattr(sys.modules.get(module), name, ())):
                     return SKIPPED
             if issubclass(kind, dict) and kind.items in STORED_ITEMS:
                 return STORED
             return COMPUTED
+        if is_record_class(kind) or self.only_lists and issubclass(kind, SimpleNamespace):
+            return RECORD
+        if self.only_lists and issubclass(kind, (deque, set, frozenset)):
+            return COLLECTION
         overrides = [base for base in kind.__mro__ if "__class__" in vars(base)] != [object]
-        return PROXY if self.proxies and (overrides or kind in weakref.ProxyTypes) else SKIPPED
+        return PROXY if self.only_lists and (overrides or kind in weakref.ProxyTypes) else SKIPPED
 
     cdef inline bint matters(self, item, Pass *state, int depth) except -1:
         cdef int role = self.role_of(item, state)
-        if role != STORED:
+        if not STORED <= role <= COLLECTION:
             return role != SKIPPED
         if depth == 0:
             state.items_left = GLANCE_ITEMS
-        return depth == GLANCE_DEPTH or self.scan(item, state, depth + 1, None)
+        return depth == GLANCE_DEPTH or self.scan(contents_of(item, role), state, depth + 1, None)
 
     cdef bint scan(self, node, Pass *state, int depth, list found) except -1:
         """Append the candidates to `found`. Without it, return whether any item may matter.

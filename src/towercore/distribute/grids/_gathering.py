@@ -1,9 +1,9 @@
 """Finds the sharded arrays in what `strategy.gather` is given."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from towercore._kernels.arrays.trees import flatten, is_record
+from towercore._kernels.arrays.trees import flatten
 from towercore._kernels.ops.grids import parse_axes
 from towercore._kernels.runtime.search import Search
 from towercore._quoting import quoted
@@ -12,7 +12,7 @@ from towercore.distribute._shards import axes_of
 from towercore.distribute.grids._sharded import ShardedArray
 from towercore.errors import InvalidArgumentError
 
-_search = Search(ShardedArray, Mapping)
+_search = Search(ShardedArray)
 
 
 def holds_sharded_array(value: Any) -> bool:
@@ -22,7 +22,7 @@ def holds_sharded_array(value: Any) -> bool:
 def gather_each(group: Group, tree: Any, axis: Any, gather: Callable[[Any, Any], Any]) -> Any:
     """`gather` takes the other leaves. An `axis` of `...` was not given."""
     with group.preparing("gather"):
-        leaves, structure = flatten(tree, False, is_record)
+        leaves, structure = flatten(tree)
         is_for_all = axis is ... or isinstance(tree, ShardedArray)
         axes = [axis] * len(leaves) if is_for_all else axes_of(axis, structure)
         for index, (leaf, along) in enumerate(zip(leaves, axes, strict=True)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable
@@ -11,17 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towercore import _checks
+from towercore._kernels.arrays.bare import LAZY_FAMILIES, family_of
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.dtypes import native
-from towercore._kernels.arrays.meaning import compare, meaning_of
+from towercore._kernels.arrays.meaning import Meaning, compare, meaning_of, unit_in
 from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays.units import Unit, attached
+from towercore._kernels.arrays.widening import widened, widest
 from towercore._kernels.collectives.delivery import move_views
 from towercore._kernels.ops.grids import parse_axes, parse_boundaries, parse_splits, parse_widths
 from towercore.distribute._context import current_tower_context, is_cancelled
 from towercore.distribute._group import OUTSIDE, Group
 from towercore.distribute.grids._geometry import Geometry, Region, cells, shape_of
+from towercore.distribute.grids._rims import Rims
 from towercore.distribute.grids._steps import common_chunks, compare_ranks, listed
-from towercore.distribute.grids._storage import Storage
+from towercore.distribute.grids._storage import Relation, Storage
 from towercore.distribute.grids._tiling import tiles_of
 from towercore.distribute.grids._windows import Windows
 from towercore.errors import InvalidArgumentError
@@ -42,7 +47,7 @@ def map_overlap(
         job.cut(call)
         group.agree(call)
     strategy.for_each_tower(job.map_overlap)
-    return job.result
+    return attached(job.result, job.unit)
 
 
 class _Job:
@@ -73,10 +78,22 @@ class _Job:
         self._geometry = Geometry(shape, axes, self._counts or (), depths)
         self._source, self._windows = source, Windows(source, self._geometry, boundaries)
         self._output = None if out is None else Storage.for_out(out, shape, source.lock)
-        if self._output is not None and self._output.overlaps(source):
-            raise InvalidArgumentError("out overlaps x, whose cells other blocks still need")
-        if meaning := meaning_of(out):
-            compare([meaning_of(x), meaning], ["x", "out"].__getitem__)
+        self._relation = (
+            Relation.APART if self._output is None else self._output.relation_to(source)
+        )
+        if self._relation is Relation.CROSSED:
+            raise InvalidArgumentError(
+                "out overlaps x at other indices, whose cells other blocks still need; "
+                "give x itself, or an array that is apart from it"
+            )
+        # `fn` may change the unit, and the attributes of a store say nothing of what it returns.
+        kept = [None if family_of(each) in LAZY_FAMILIES else meaning_of(each) for each in (x, out)]
+        compare(
+            [m and Meaning(m.axes, None, m.stated_unit) for m in kept], ["x", "out"].__getitem__
+        )
+        self._wraps = [isinstance(each, str) and each == "wrap" for each in boundaries]
+        self._rims: Rims | None = None
+        self.unit: Unit | None = None  # of fn's results, unless they go to an `out`
         self._group, self._fn, self._shape, self._has_out = group, fn, shape, out is not None
         self._claims, self._lock = itertools.count(group.size), threading.Lock()
         self.result = out
@@ -92,6 +109,10 @@ class _Job:
             else:
                 self._tiles = self._geometry.interiors()
             self._windows.check_fits(self._tiles[0])
+            if self._relation is not Relation.APART:
+                group, numbers = self._group, range(len(self._tiles))
+                readers = (number for number in numbers if number % group.size in group.tower_ids)
+                self._rims = Rims(self._geometry, self._tiles, self._wraps, readers)
 
     def map_overlap(self) -> None:
         """What each tower runs. Within a process, one that is ahead takes more tiles."""
@@ -108,52 +129,90 @@ class _Job:
             if number >= len(self._tiles) or is_cancelled():
                 return
             if values is not None:
-                self._output_of(values.dtype).write(self._tiles[number], values)
+                self._write(self._tiles[number], *values)
             seat.tower.note_progress()
 
-    def _compute(self, number: int) -> NDArray[Any] | None:
-        """One tile's values, or None if there is no such tile or it is empty."""
+    def _compute(self, number: int) -> tuple[NDArray[Any], Unit | None] | None:
+        """One tile's values and their unit, or None if there is no such tile or it is empty."""
         if number >= len(self._tiles) or (number and 0 in shape_of(self._tiles[number])):
             return None
-        tile = self._tiles[number]
+        tile, rims = self._tiles[number], self._rims
         window = self._windows.around(tile)
-        result = as_array(self._fn(self._windows.read(window)), "the result of fn")
+        mend = None if rims is None else functools.partial(rims.restore, number)
+        block = self._windows.read(window, mend)
+        if rims is not None:
+            rims.keep(number, functools.partial(cells, block, window))
+        returned = self._fn(attached(block, self._source.unit))
+        result = as_array(returned, "the result of fn")
         if result.shape != shape_of(window):
             raise InvalidArgumentError(_reshaping(shape_of(window), result.shape))
-        return cells(result, window, tile)
+        return cells(result, window, tile), unit_in(returned)
 
-    def _output_of(self, dtype: np.dtype[Any]) -> Storage:
+    def _write(self, tile: Region, values: NDArray[Any], unit: Unit | None) -> None:
         with self._lock:
-            if self._output is None:
-                self.result = empty(self._shape, dtype)
-                self._output = Storage(self.result, "the result")
-        if native(dtype) != native(self._output.dtype):
-            other = "out has" if self._has_out else "for another block it returned"
-            raise InvalidArgumentError(
-                f"fn returned dtype {dtype}, but {other} {self._output.dtype}"
+            output = self._output_for(values.dtype, unit)
+            if native(values.dtype) != native(output.dtype):
+                values = widened(values, output.dtype, "the result of fn")
+            if values.dtype.kind in "SUmMV":  # A later block may widen the result, which moves it.
+                return output.write(tile, values)
+        return output.write(tile, values)
+
+    def _output_for(self, dtype: np.dtype[Any], unit: Unit | None) -> Storage:
+        if self._output is None:
+            # Memory that has not been written might hold a time that cannot be widened.
+            self.result = (np.zeros if dtype.kind in "mMV" else empty)(self._shape, dtype)
+            self._output, self.unit = Storage(self.result, "the result"), unit
+        output, other = self._output, "out" if self._has_out else "another block's"
+        if not self._has_out:
+            compare(
+                [Meaning(unit=self.unit), Meaning(unit=unit)], [other, "fn's result"].__getitem__
             )
+        elif output.unit is not None:  # A function that strips the unit is taken to keep it.
+            own = Meaning(unit=unit or self._source.unit)
+            compare([own, Meaning(unit=output.unit)], ["x, after fn,", other].__getitem__)
+        common = widest([native(output.dtype), native(dtype)])
+        if common is None or (self._has_out and common != native(output.dtype)):
+            other = "out has" if self._has_out else "for another block it returned"
+            raise InvalidArgumentError(f"fn returned dtype {dtype}, but {other} {output.dtype}")
+        if common != native(output.dtype):
+            self.result = widened(self.result, common, "the result of fn")
+            self._output = Storage(self.result, "the result")
         return self._output
 
     def _share(self, group: Group, call: str, own: list[Any], first: int) -> list[None]:
         """Give every rank one round of tiles. All ranks write each tile in the same step, so they
         may share a store."""
         with group.transfer():
-            dtypes = group.all_values(call, [None if v is None else v.dtype for v in own])
-            for tower, dtype in enumerate(dtypes):
-                if dtype is not None:
-                    values = own[tower - group.first] if tower in group.tower_ids else None
-                    self._broadcast(call, self._tiles[first + tower], dtype, values, tower)
+            with group.preparing(call):
+                for number in range(first, min(first + group.size, len(self._tiles))):
+                    if self._rims is not None and number - first not in group.tower_ids:
+                        self._rims.keep(number, self._source.read)
+            # No rank gets past this until all have read what this round's tiles will replace.
+            forms = group.all_objects(call, [v and (v[0].dtype, v[1]) for v in own])
+            for tower, form in enumerate(forms):
+                if form is not None:
+                    values = own[tower - group.first][0] if tower in group.tower_ids else None
+                    self._broadcast(call, self._tiles[first + tower], values, tower, *form)
         return [None] * len(own)
 
     def _broadcast(
-        self, call: str, tile: Region, dtype: np.dtype[Any], values: Any, tower: int
+        self,
+        call: str,
+        tile: Region,
+        values: Any,
+        tower: int,
+        dtype: np.dtype[Any],
+        unit: Unit | None,
     ) -> None:
         with self._group.preparing(call):
-            output = self._output_of(dtype)
-            target = output.room_for(tile) if values is None else None
+            output = self._output_for(dtype, unit)
+            target = None
+            if values is None:
+                fits = native(dtype) == native(output.dtype)
+                target = output.room_for(tile) if fits else empty(shape_of(tile), dtype)
         move_views(self._group, call, [(target, values, tower)], True)
         with self._group.preparing(call):
-            output.write(tile, values if target is None else target)
+            self._write(tile, values if target is None else target, unit)
 
 
 def _reshaping(given: tuple[int, ...], returned: tuple[int, ...]) -> str:

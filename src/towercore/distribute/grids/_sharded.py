@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from towercore._kernels.arrays.constants import Constant
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.dtypes import native
-from towercore._kernels.arrays.meaning import compare, meaning_of
+from towercore._kernels.arrays.meaning import Meaning, compare, unit_in
 from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays.units import Unit, attached
+from towercore._kernels.arrays.widening import widened, widest
 from towercore._kernels.collectives.delivery import move_views
 from towercore._kernels.collectives.exchange_halo import exchange_halo, read_request
 from towercore._kernels.ops.grids import (
@@ -29,6 +31,7 @@ from towercore.distribute._context import refuse_in_tower
 from towercore.distribute._group import OUTSIDE
 from towercore.distribute._halo_rules import check_room, lack_of_room
 from towercore.distribute._mismatch import ValuesMismatch
+from towercore.distribute._origins import UNKNOWN, Origin
 from towercore.distribute._values import PerDevice, unwrap
 from towercore.distribute.grids._geometry import (
     Geometry,
@@ -40,7 +43,7 @@ from towercore.distribute.grids._geometry import (
     shape_of,
 )
 from towercore.distribute.grids._steps import common_chunks, compare_ranks, listed
-from towercore.distribute.grids._storage import Storage, check_fits_in_memory, pieces
+from towercore.distribute.grids._storage import Relation, Storage, check_fits_in_memory, pieces
 from towercore.errors import ContextError, InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -65,8 +68,10 @@ class ShardedArray(PerDevice[NDArray[Any]]):
     array([ 0,  1,  4,  9, 16])
     """
 
-    __slots__ = ("_dtype", "_geometry", "_interiors", "_strategy")
+    __slots__ = ("_blocks", "_dtype", "_geometry", "_interiors", "_strategy", "_unit")
 
+    _blocks: tuple[NDArray[Any], ...]  # the values without their unit
+    _unit: Unit | None
     _dtype: np.dtype[Any]
     _geometry: Geometry
     _interiors: list[Region]  # of all towers
@@ -74,6 +79,18 @@ class ShardedArray(PerDevice[NDArray[Any]]):
 
     def __init__(self) -> None:
         raise ContextError("a ShardedArray is made by a strategy, with strategy.shard(x)")
+
+    def __getstate__(self) -> Any:
+        in_dict, in_slots = super().__getstate__()
+        return in_dict, {k: v for k, v in in_slots.items() if k not in ("_blocks", "_unit")}
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        self._hold([as_array(value, "a block") for value in self._values], unit_in(self._values[0]))
+
+    def _hold(self, blocks: list[NDArray[Any]], unit: Unit | None) -> None:
+        self._blocks, self._unit = tuple(blocks), unit
+        self._values = tuple([attached(block, unit) for block in blocks])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -128,7 +145,7 @@ class ShardedArray(PerDevice[NDArray[Any]]):
                 with group.preparing(call):
                     storage.write(piece, target)
             group.agree(call)  # Ranks may be writing to one file.
-        return whole
+        return attached(whole, self._unit) if out is None else out
 
     def reshard(
         self, axis: Any, *, num_splits: Any = None, halo: Any = 0, boundary: Any = None
@@ -148,7 +165,14 @@ class ShardedArray(PerDevice[NDArray[Any]]):
         with group.turn(), group.transfer():
             with group.preparing(call):
                 new, boundaries = _allocate(
-                    self._strategy, self.shape, self._dtype, axis, num_splits, halo, boundary
+                    self._strategy,
+                    self.shape,
+                    self._dtype,
+                    self._unit,
+                    axis,
+                    num_splits,
+                    halo,
+                    boundary,
                 )
                 targets = dict(zip(group.tower_ids, new._interior_views(), strict=True))
             self._compare(call, f", to {new._geometry}, {listed(boundaries)}")
@@ -173,19 +197,22 @@ class ShardedArray(PerDevice[NDArray[Any]]):
                 if not isinstance(result, PerDevice):
                     kind = type(result).__name__
                     raise InvalidArgumentError(f"with_values expects a PerDevice, got a {kind}")
-                values = zip(self._tower_ids, unwrap(result, len(self._values)), strict=True)
-                blocks = [as_array(value, f"tower {tower}") for tower, value in values]
+                values = dict(zip(self._tower_ids, unwrap(result, len(self._values)), strict=True))
+                blocks = [as_array(value, f"tower {tower}") for tower, value in values.items()]
                 self._check_shapes(blocks)
-            dtypes = group.all_values(call, [(block.size == 0, block.dtype) for block in blocks])
-            dtype = _common_dtype(dtypes)
-            blocks = [block if block.size else empty(block.shape, dtype) for block in blocks]
-        return _sharded(self._strategy, self._geometry, self._interiors, dtype, blocks)
+                pairs = zip(blocks, map(unit_in, values.values()), strict=True)
+                forms = [(block.size == 0, block.dtype, unit) for block, unit in pairs]
+            dtype, unit = _common_form(group.all_values(call, forms))
+            with group.preparing(call):
+                blocks = [_in_dtype(block, dtype) for block in blocks]
+            group.agree(call)
+        return _sharded(self._strategy, self._geometry, self._interiors, dtype, blocks, unit)
 
     def _whole_for_checkpoint(self, writer: DistributionStrategy, name: str) -> Any:
         """None on the ranks that will not write. Outside the array's strategy, any of them may."""
         group, call = self._strategy._group, f"the saving of {name}"
         if group.link is not writer._group.link:
-            return self.gather()
+            return as_array(self.gather(), name)
         with group.turn(), group.transfer():
             with group.preparing(call):
                 targets = {0: empty(self.shape, self._dtype)} if group.first == 0 else {}
@@ -204,11 +231,13 @@ class ShardedArray(PerDevice[NDArray[Any]]):
 
     def _checked_out(self, out: Any) -> Storage:
         storage = Storage.for_out(out, self.shape)
-        compare([None, meaning_of(out)], ["a ShardedArray", "out"].__getitem__)
+        if storage.unit is not None:
+            units = [Meaning(unit=self._unit), Meaning(unit=storage.unit)]
+            compare(units, ["a ShardedArray", "out"].__getitem__)
         if native(storage.dtype) != native(self._dtype):
             raise InvalidArgumentError(f"out: expected dtype {self._dtype}, got {storage.dtype}")
-        for tower, block in zip(self._tower_ids, self._values, strict=True):
-            if storage.overlaps(Storage(block, "a block")):
+        for tower, block in zip(self._tower_ids, self._blocks, strict=True):
+            if storage.relation_to(Storage(block, "a block")) in (Relation.SAME, Relation.CROSSED):
                 raise InvalidArgumentError(f"out overlaps the block of tower {tower}")
         return storage
 
@@ -225,14 +254,15 @@ class ShardedArray(PerDevice[NDArray[Any]]):
             self._check_shapes(self._values)
             if any(native(block.dtype) != native(self._dtype) for block in self._values):
                 raise InvalidArgumentError(f"a block no longer has the dtype {self._dtype}")
-        compare_ranks(group, call, f"{self._geometry}, dtype={native(self._dtype)}{further}")
+        unit = "" if self._unit is None else f", unit={self._unit.text}"
+        compare_ranks(group, call, f"{self._geometry}, dtype={native(self._dtype)}{unit}{further}")
 
     def _view(self, tower: int, region: Region) -> NDArray[Any] | None:
         """Of some cells of one tower's block, or None if that is in another process."""
         local = tower - self._tower_ids[0]
         if not 0 <= local < len(self._values):
             return None
-        return cells(self._values[local], self._geometry.with_halo(self._interiors[tower]), region)
+        return cells(self._blocks[local], self._geometry.with_halo(self._interiors[tower]), region)
 
     def _interior_views(self) -> list[Any]:
         return [self._view(tower, self._interiors[tower]) for tower in self._tower_ids]
@@ -259,7 +289,7 @@ class ShardedArray(PerDevice[NDArray[Any]]):
     def _fill_halos(self, call: str, boundaries: tuple[Any, ...]) -> None:
         filled = [Constant.zero(self._dtype) if each is None else each for each in boundaries]
         group, options = self._strategy._group, (self.halo, self.axis, self.num_splits, filled)
-        requests = [read_request(group, i, block, *options) for i, block in enumerate(self._values)]
+        requests = [read_request(group, i, block, *options) for i, block in enumerate(self._blocks)]
         exchange_halo(group, call, requests, None)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
@@ -267,8 +297,10 @@ class ShardedArray(PerDevice[NDArray[Any]]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedArray:
         """The copy is on the same strategy."""
-        blocks = copy.deepcopy(list(self._values), memo)
-        return _sharded(self._strategy, self._geometry, self._interiors, self._dtype, blocks)
+        blocks = copy.deepcopy(list(self._blocks), memo)
+        return _sharded(
+            self._strategy, self._geometry, self._interiors, self._dtype, blocks, self._unit
+        )
 
     def __repr__(self) -> str:
         devices = dict(zip(self._tower_ids, (each.name for each in self._devices), strict=True))
@@ -283,7 +315,7 @@ def shard(
         with group.preparing(call):
             source = Storage(x, "x")
             new, boundaries = _allocate(
-                strategy, source.shape, source.dtype, axis, num_splits, halo, boundary
+                strategy, source.shape, source.dtype, source.unit, axis, num_splits, halo, boundary
             )
         new._compare(call, f", {listed(boundaries)}")
         with group.preparing(call):
@@ -299,10 +331,15 @@ def _sharded(
     interiors: list[Region],
     dtype: np.dtype[Any],
     blocks: list[NDArray[Any]],
+    unit: Unit | None,
 ) -> ShardedArray:
-    self = ShardedArray._of(blocks, strategy._group.devices, strategy._group.tower_ids)
+    group = strategy._group
+    sizes = tuple(math.prod(shape_of(interiors[tower])) for tower in group.tower_ids)
+    origin = (UNKNOWN if group.spans_processes else Origin())._replace(lengths=frozenset([sizes]))
+    self = ShardedArray._of(blocks, group.devices, group.tower_ids, origin)
     self._strategy, self._geometry, self._interiors = strategy, geometry, interiors
     self._dtype = dtype
+    self._hold(blocks, unit)
     return self
 
 
@@ -310,6 +347,7 @@ def _allocate(
     strategy: DistributionStrategy,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
+    unit: Unit | None,
     axis: Any,
     num_splits: Any,
     halo: Any,
@@ -337,16 +375,28 @@ def _allocate(
     if max(map(max, shapes)) > sys.maxsize // 2:
         raise InvalidArgumentError(f"halo={widths} is too large")
     blocks = list(map(empty, shapes, [dtype] * len(shapes), group.placements))
-    return _sharded(strategy, geometry, interiors, dtype, blocks), boundaries
+    return _sharded(strategy, geometry, interiors, dtype, blocks, unit), boundaries
 
 
-def _common_dtype(blocks: list[tuple[bool, np.dtype[Any]]]) -> np.dtype[Any]:
-    """Each tower tells whether its block is empty, and so may have any dtype, and which it has."""
-    filled = [(tower, dtype) for tower, (is_empty, dtype) in enumerate(blocks) if not is_empty]
-    first, common = filled[0] if filled else (0, blocks[0][1])
-    for tower, dtype in filled:
+def _common_form(
+    blocks: list[tuple[bool, np.dtype[Any], Unit | None]],
+) -> tuple[np.dtype[Any], Unit | None]:
+    """Each tower tells its block's dtype and unit, and whether it is empty, and so may have any."""
+    filled = [tower for tower, (is_empty, *_) in enumerate(blocks) if not is_empty] or [0]
+    common = blocks[filled[0]][1]
+    for tower in filled:
+        dtype = blocks[tower][1]
         if native(dtype) != native(common):
-            raise ValuesMismatch(
-                f"tower {tower}: expected dtype {common}, like tower {first}'s, got {dtype}"
-            )
-    return common
+            if (wider := widest([native(common), native(dtype)])) is None:
+                raise ValuesMismatch(
+                    f"tower {tower}: expected dtype {common}, like tower {filled[0]}'s, got {dtype}"
+                )
+            common = wider
+    units: list[Meaning | None] = [Meaning(unit=blocks[tower][2]) for tower in filled]
+    return common, compare(units, lambda number: f"tower {filled[number]}")
+
+
+def _in_dtype(block: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if not block.size:
+        return empty(block.shape, dtype)
+    return block if native(block.dtype) == native(dtype) else widened(block, dtype, "a block")

@@ -1,12 +1,10 @@
 """Reads and writes regions of an array, which may be in memory or in a store such as HDF5."""
 
-import contextlib
+import enum
 import itertools
 import math
-import os
 import threading
 from collections.abc import Iterator
-from os.path import samefile
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -15,18 +13,30 @@ from numpy.typing import NDArray
 
 from towercore import _checks
 from towercore._kernels.arrays.aliasing import Use, find_conflict
-from towercore._kernels.arrays.bare import family_of
+from towercore._kernels.arrays.bare import LAZY_FAMILIES, family_of
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.dtypes import native
 from towercore._kernels.arrays.leaves import read_list
+from towercore._kernels.arrays.meaning import unit_in
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.ops.copy import copy_into
+from towercore.devices._mappings import mapped_file
 from towercore.devices._topology import memory_bytes
 from towercore.distribute.grids._geometry import Region, cells, shape_of
 from towercore.errors import InvalidArgumentError
 
 PIECE_BYTES = 4 << 20  # of one read from a store, which makes a copy of its own
+_STORES = (None, "xarray", *LAZY_FAMILIES)
 _SURELY_FITS_BYTES = 64 << 20  # Under this, the size of memory is not worth looking up.
+
+
+class Relation(enum.Enum):
+    """Where the cells of one array lie, as seen from another."""
+
+    APART = enum.auto()
+    SAME = enum.auto()  # Each is the other's cell at the same index.
+    CROSSED = enum.auto()  # Some are the other's cells at other indices.
+    UNKNOWN = enum.auto()
 
 
 class Storage:
@@ -41,25 +51,33 @@ class Storage:
         dtype = _dtype_of_store(value)
         if dtype is None:
             self.array = as_array(value, name).view()  # which no other thread can reshape
-            self.shape, self.dtype = self.array.shape, self.array.dtype
+            self.shape, self.dtype, self.unit = self.array.shape, self.array.dtype, unit_in(value)
             return
         if dtype.shape:
             raise InvalidArgumentError(f"{name}: no array can have the dtype {dtype}")
         as_array(np.empty(0, dtype), name)  # which refuses a dtype that holds objects
         self.shape = tuple(_checks.at_least(n, 0, f"a length of {name}") for n in value.shape)
         self.dtype, self.chunks = dtype, _shape_in(value, "chunks") or (1,) * len(self.shape)
+        # Only a slice shows what a store gives: netCDF unpacks integers, and Dask may hold units.
+        with self.lock:
+            example = value[(slice(0, 0),) * len(self.shape)]
+        self.unit = unit_in(example)
+        if isinstance(getattr(example, "dtype", None), np.dtype) and dtype.kind in "iuf":
+            self.dtype = example.dtype if example.dtype.kind == "f" else dtype
 
     @classmethod
     def for_out(
         cls, out: Any, shape: tuple[int, ...], lock: "threading.Lock | None" = None
     ) -> Self:
-        if _dtype_of_store(out) is None or family_of(out):
+        given = out
+        if _dtype_of_store(out) is None or family_of(out) == "xarray":
             leaves = read_list([out], "out")
             leaves.check_writable("out")
             out = leaves.array(0)
         elif not hasattr(out, "__setitem__"):
             raise InvalidArgumentError(f"out: a {type(out).__name__} cannot be assigned to")
         self = cls(out, "out", lock)
+        self.unit = self.unit if out is given else unit_in(given)
         if self.shape != shape:
             raise InvalidArgumentError(f"out: expected shape {shape}, got {self.shape}")
         self.chunks = self.chunks and (_shape_in(out, "shards") or self.chunks)
@@ -95,17 +113,21 @@ class Storage:
             with self.lock:
                 self.value[region] = values
 
-    def overlaps(self, source: "Storage") -> bool:
-        """Also if they are two handles of one file or dataset, as far as that can be told."""
+    def relation_to(self, source: "Storage") -> "Relation":
+        """How this array's cells lie to those of another, as far as that can be seen."""
         if 0 in self.shape or 0 in source.shape:
-            return False
+            return Relation.APART
         if self.array is None:
-            return _location(self.value) == _location(source.value)
+            return Relation.UNKNOWN
         if source.array is not None:
-            return _share_bytes(self.array, source.array)
+            return _relation(self.array, source.array)
         # A store may only wrap an array, as an xarray does. Its corners are then views of that.
-        corners = [slice(0, 1)] * len(source.shape), [slice(n - 1, n) for n in source.shape]
-        return any(_share_bytes(self.array, source.read(tuple(each))) for each in corners)
+        for corner in [slice(0, 1)] * len(self.shape), [slice(n - 1, n) for n in self.shape]:
+            cell = source.read(region := tuple(corner))
+            is_own = _relation(self.array[region], cell) is Relation.SAME
+            if not is_own and _relation(self.array, cell) is not Relation.APART:
+                return Relation.CROSSED
+        return Relation.UNKNOWN
 
 
 def pieces(
@@ -139,7 +161,7 @@ def check_fits_in_memory(nbytes: int, what: str) -> None:
 
 def _dtype_of_store(value: Any) -> np.dtype[Any] | None:
     """None for anything that is in memory as a whole. An xarray may still be in its file."""
-    if isinstance(value, np.ndarray | np.generic) or family_of(value) not in (None, "xarray"):
+    if isinstance(value, np.ndarray | np.generic) or family_of(value) not in _STORES:
         return None
     if not hasattr(value, "__getitem__") or getattr(value, "shape", None) is None:
         return None
@@ -156,33 +178,23 @@ def _shape_in(store: Any, attribute: str) -> tuple[int, ...] | None:
     return value if value and is_shape and len(value) == len(store.shape) else None
 
 
-def _location(value: Any) -> object:
-    """Equal for two handles of one Zarr array or one h5py dataset."""
-    library = type(value).__module__.partition(".")[0]
-    if library == "zarr" and hasattr(value, "store_path"):
-        root = getattr(value.store, "root", None)
-        return os.path.realpath(os.path.join(root, value.path)) if root else str(value.store_path)
-    return hash(value.id) if library == "h5py" else id(value)
-
-
-def _mapping_of(array: NDArray[Any]) -> "np.memmap[Any, Any] | None":
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array if isinstance(array, np.memmap) and array.filename else None
-
-
-def _share_bytes(first: NDArray[Any], second: NDArray[Any]) -> bool:
+def _relation(first: NDArray[Any], second: NDArray[Any]) -> Relation:
     """Two mappings of one file have different addresses for the same bytes."""
-    ours, theirs = _mapping_of(first), _mapping_of(second)
-    with contextlib.suppress(OSError):  # A file may have lost its name.
-        if ours is not None and theirs is not None and samefile(ours.filename, theirs.filename):  # type: ignore[arg-type]
-            # The second, as it would lie in the first's mapping. Nothing reads this view.
-            shift = (ours.ctypes.data - ours.offset) - (theirs.ctypes.data - theirs.offset)
-            interface = {
-                **second.__array_interface__,
-                "data": (second.ctypes.data + shift, True),
-                "typestr": f"|V{second.itemsize}",
-                "descr": [("", f"|V{second.itemsize}")],
-            }
-            second = np.asarray(SimpleNamespace(__array_interface__=interface))
-    return find_conflict([Use(first, True, -1, 0), Use(second, False, -1, 1)]) is not None
+    ours, theirs = mapped_file(first), mapped_file(second)
+    if ours is not None and theirs is not None and ours.identity == theirs.identity:
+        # The second, as it would lie in the first's mapping. Nothing reads this view.
+        interface = {
+            **second.__array_interface__,
+            "data": (first.ctypes.data - ours.offset + theirs.offset, True),
+            "typestr": f"|V{second.itemsize}",
+            "descr": [("", f"|V{second.itemsize}")],
+        }
+        second = np.asarray(SimpleNamespace(__array_interface__=interface))
+    if find_conflict([Use(first, True, -1, 0), Use(second, False, -1, 1)]) is None:
+        return Relation.APART
+    return Relation.SAME if _places(first) == _places(second) else Relation.CROSSED
+
+
+def _places(array: NDArray[Any]) -> tuple[object, ...]:
+    steps = [step * (n > 1) for n, step in zip(array.shape, array.strides, strict=True)]
+    return array.ctypes.data, array.shape, array.itemsize, steps

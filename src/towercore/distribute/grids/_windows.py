@@ -2,16 +2,19 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from towercore._kernels.arrays.constants import Constant
 from towercore._kernels.arrays.memory import empty
 from towercore.distribute.grids._geometry import Geometry, Region, shape_of
 from towercore.distribute.grids._storage import Storage, check_fits_in_memory
+
+Pieces = list[tuple[NDArray[Any], Region]]
+"""Views of a block, each with the region of the whole that it holds."""
 
 
 class _Run(NamedTuple):
@@ -37,20 +40,21 @@ class Windows:
         return tuple(_clipped(s, n) if boundary is None else s for s, n, boundary in spans)
 
     def check_fits(self, tile: Region) -> None:
-        """Refuse a tile whose window would be a copy that is larger than memory."""
-        if self._source.array is None or any(self._boundaries):
-            nbytes = math.prod(shape_of(self.around(tile))) * self._source.dtype.itemsize
-            check_fits_in_memory(nbytes, f"a block with depth={self._geometry.halo}")
+        """Refuse a tile whose window would be larger than memory."""
+        nbytes = math.prod(shape_of(self.around(tile))) * self._source.dtype.itemsize
+        check_fits_in_memory(nbytes, f"a block with depth={self._geometry.halo}")
 
-    def read(self, window: Region) -> NDArray[Any]:
-        """A read-only view if there is no boundary, and otherwise a copy."""
-        if not any(self._boundaries):
-            return _frozen(self._source.read(window))
+    def read(self, window: Region, mend: Callable[[Pieces], object] | None = None) -> NDArray[Any]:
+        """A new array. `mend` may change the pieces that have been read, before they are padded."""
         runs = list(map(_runs, window, self._source.shape, self._boundaries))
         block = empty([each[-1].target.stop for each in runs], self._source.dtype)
+        pieces = []
         for piece in itertools.product(*runs):
             target, source = zip(*piece, strict=True)
             self._source.read_into(block[target], source)
+            pieces.append((block[target], source))
+        if mend is not None:
+            mend(pieces)
         for d, (length, boundary) in enumerate(
             zip(shape_of(window), self._boundaries, strict=True)
         ):
@@ -81,9 +85,3 @@ def _padded(block: NDArray[Any], axis: int, before: int, after: int, boundary: A
         return np.pad(block, widths, constant_values=boundary.item)
     padded: NDArray[Any] = np.pad(block, widths, boundary)
     return padded
-
-
-def _frozen(array: NDArray[Any]) -> NDArray[Any]:
-    """NumPy would let a plain view be made writable again."""
-    items = array.view(np.dtype((np.void, array.itemsize))) if array.itemsize else array
-    return as_strided(items, writeable=False).view(array.dtype)

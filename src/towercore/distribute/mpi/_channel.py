@@ -13,15 +13,15 @@ from typing import Any
 from towercore import _process, tracing
 from towercore._kernels.runtime.guard import Changes
 from towercore.distribute._context import refuse_in_tower
-from towercore.distribute._outline import Outline
+from towercore.distribute._origins import Outline
 from towercore.distribute.mpi._courier import Courier, Messages
 from towercore.distribute.mpi._library import completes, is_running, library
 from towercore.distribute.mpi._window import Window, free_windows, share_memory
 from towercore.distribute.ranks._group import RankGroup
-from towercore.distribute.ranks._loads import VOTE_TAG, Loads, Messenger
+from towercore.distribute.ranks._transport import Transport
 from towercore.errors import ContextError, InvalidArgumentError
 
-_BOX_TAG, _NOTICE_TAG = range(2)  # Each depth of runs has a tag after VOTE_TAG, for its courier.
+_BOX_TAG, _NOTICE_TAG = range(2)  # Each depth of runs has a tag after these, for its courier.
 _FIRST_LOOK_SECONDS, _MAX_LOOK_SECONDS = 0.5, 5.0  # between looks for a rank that has exited
 
 
@@ -40,7 +40,7 @@ class _Reporting:
             self._channel.fail(error)
 
 
-class Channel(Messenger):
+class Channel(Transport):
     """The transport of a whole communicator. Only the thread that has its turn calls MPI."""
 
     def __init__(self, parent: Any) -> None:
@@ -50,7 +50,6 @@ class Channel(Messenger):
         self.window: Window | None = None
         self.abandoned: list[Any] = []  # requests, whose buffers MPI may still use
         self.pid = os.getpid()
-        self.loads = Loads(self)
         self.group = RankGroup(self, [1] * self.size, (), None, noun="rank")
         self.handle: Any = parent  # what the user last passed as `comm`, to find it again quickly
         self._parent = parent
@@ -69,14 +68,6 @@ class Channel(Messenger):
             raise ContextError(
                 "MPI was started with a thread level that allows only its own thread"
             )
-
-    @property
-    def reaches_others(self) -> bool:
-        """Whether there are other ranks, and this thread can still send to them."""
-        mpi = library()
-        if self.size == 1 or self.broken or os.getpid() != self.pid or mpi.Is_finalized():
-            return False
-        return bool(mpi.Query_thread() >= mpi.THREAD_SERIALIZED or mpi.Is_thread_main())
 
     def _open(self) -> None:
         with self.transfer():
@@ -146,7 +137,7 @@ class Channel(Messenger):
         return _Reporting(self)
 
     def new_courier(self) -> Courier:
-        self._courier = Courier(self, VOTE_TAG + self._depth)
+        self._courier = Courier(self, _NOTICE_TAG + self._depth)
         return self._courier
 
     def send(self, data: Any, peer: int, tag: int) -> Any:
@@ -162,9 +153,6 @@ class Channel(Messenger):
             self.abandoned += requests
             self.broken = f"{self.call} was cut short by {type(error).__name__}"
             raise
-
-    def completes(self, requests: list[Any], seconds: float) -> bool:
-        return completes(requests, seconds)
 
     def _send_notices(self) -> None:
         self._notices += [self.send(b"", peer, _NOTICE_TAG) for peer in self.peers]

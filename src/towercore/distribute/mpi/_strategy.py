@@ -1,23 +1,26 @@
 """Towers on pinned threads, in each of several ranks."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from towercore import _checks
-from towercore._kernels.arrays.layout import digest_of
 from towercore.devices._device import Device, simulated_devices
 from towercore.devices._layout import _cores_by_node, _share_out, tower_devices, usable_cores
+from towercore.distribute import _digests
 from towercore.distribute._context import refuse_in_tower
 from towercore.distribute._group import Group
+from towercore.distribute._metrics import note_run_on_ranks
 from towercore.distribute._mirrored import ThreadedStrategy, check_options
-from towercore.distribute._outline import Outline
+from towercore.distribute._origins import UNKNOWN, Origin, Outline
+from towercore.distribute._run import Run
 from towercore.distribute._shards import Batch
 from towercore.distribute._values import PerDevice
 from towercore.distribute.mpi._channel import channel_of
 from towercore.distribute.mpi._functions import refuse
 from towercore.distribute.ranks._group import RankGroup
-from towercore.distribute.ranks._mirroring import mirror_variables
+from towercore.distribute.ranks._mirror import Mirror
 from towercore.errors import ContextError, InvalidArgumentError
 from towercore.packing import Packer
 
@@ -93,7 +96,6 @@ class MPIStrategy(ThreadedStrategy):
                 seed = 0 if seed is None else _checks.seed(seed, "seed")
                 own = rank_devices(devices, neighbours.index(channel.rank), len(neighbours))
             counts, seeds = zip(*channel.gather(call, (len(own), seed)), strict=True)
-            self._next_variable = mirror_variables(channel, channel.loads, call, 0)
         # A count suits any rank that unpickles it, and a list of devices only this one.
         self._wanted = devices if devices is None or isinstance(devices, int | str) else list(own)
         group = Group(own, packer)
@@ -103,6 +105,11 @@ class MPIStrategy(ThreadedStrategy):
         if sum(counts[rank] for rank in neighbours) > self._crew.cores:
             self._crew.spin_seconds = 0.0
         self._crew.cores = max(1, self._crew.cores // len(neighbours))
+        if isinstance(group, RankGroup):
+            group.mirror = Mirror(channel, self._progress)
+            weakref.finalize(self, group.mirror.close)
+            with group.turn():
+                group.mirror.check(call)
 
     @property
     def rank(self) -> int:
@@ -114,41 +121,44 @@ class MPIStrategy(ThreadedStrategy):
         """The size of the communicator."""
         return self._channel.size
 
-    def _run_towers(self, tower: Callable[[int], Any]) -> list[Any]:
-        channel = self._channel
+    def _run_towers(self, tower: Callable[[int], Any], lengths: frozenset[tuple[int, ...]]) -> Run:
+        channel, group = self._channel, self._group
         with channel.turn(self._timeout), channel.run(), channel.reporting():
             if self._crew.closed:
                 raise ContextError("for_each_tower: the strategy is closed")
-            if not self._crew.busy:  # which the base class refuses
-                self._next_variable = mirror_variables(
-                    channel, channel.loads, "for_each_tower", self._next_variable
-                )
-            return super()._run_towers(tower)
+            if isinstance(group, RankGroup) and not self._crew.busy:  # The base class refuses that.
+                group.mirror.check("for_each_tower")
+                note_run_on_ranks(group)
+            return super()._run_towers(tower, lengths)
 
-    def _commit_load(self, assignments: list[tuple[object, str, object]]) -> None:
-        if not self._channel.reaches_others:
-            return super()._commit_load(assignments)
-        with self._channel.turn(self._timeout):
-            return self._channel.loads.commit(assignments)
+    def close(self) -> None:
+        """End the towers' threads, once any call in progress has finished."""
+        super().close()
+        if isinstance(self._group, RankGroup):
+            self._group.mirror.close()
 
-    def _conclude_load(self) -> Callable[[], None] | None:
-        if not self._channel.reaches_others:
-            return None
-        with self._channel.turn(self._timeout):
-            return self._channel.loads.conclude()
-
-    def _outline_of(self, batch: Batch) -> Outline | None:
+    def _origin_of(self, batch: Batch, lengths: tuple[int, ...], per_rank: bool) -> Origin:
+        origin = super()._origin_of(batch, lengths, per_rank)
         if self.num_ranks == 1:
-            return None
-        # Other keys may print, and so sort, differently in each process.
-        if batch.structure.is_literal:
-            digest = digest_of(repr((batch.structure.outline(), batch.shapes, batch.axes)))
-        else:
-            digest = digest_of(repr(sorted(map(repr, zip(batch.shapes, batch.axes, strict=True)))))
-        return Outline(digest, batch.structure, batch.shapes, batch.axes)
+            return origin
+        if per_rank:
+            return origin._replace(differs=UNKNOWN.differs)
+        values = list(map(_digests.digest, batch.leaves))
+        forms = zip(values, batch.shapes, batch.axes, strict=True)
+        leaves = [
+            hash((own, shape or (), -1 if axis is None else axis)) for own, shape, axis in forms
+        ]
+        parts = _digests.combine(batch.structure, leaves)
+        outline = Outline(parts[()], batch.structure, batch.shapes, batch.axes, values)
+        self._channel.note_batch(outline)
+        cut = (batch.structure.keys(i) for i, axis in enumerate(batch.axes) if axis is not None)
+        differs = dict.fromkeys(parts, False)
+        differs |= {path[:length]: True for path in cut for length in range(len(path) + 1)}
+        return origin._replace(outline=outline, differs=differs)
 
-    def _comparing(self, outlines: list[Outline]) -> contextlib.AbstractContextManager[None]:
-        return self._channel.comparing(outlines) if outlines else super()._comparing(outlines)
+    def _comparing(self, origins: list[Origin]) -> contextlib.AbstractContextManager[None]:
+        outlines = [origin.outline for origin in origins if origin.outline is not None]
+        return self._channel.comparing(outlines) if outlines else super()._comparing(origins)
 
     def distribute_batches(
         self, iterable: Iterable[Any], axis: Any, *, per_rank: bool = False, copy: bool = True

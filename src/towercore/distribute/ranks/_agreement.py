@@ -92,6 +92,7 @@ def reconcile(
     for index, named in everyones.items():
         for rank, each in enumerate(listings):
             bare = {} if index in each.gaps else {structure.name(f"rank {rank}", index): None}
-            named.update(each.meanings.get(index, bare))
+            for name, meaning in each.meanings.get(index, bare).items():
+                named[f"{name} on rank {rank}" if name in named else name] = meaning
     shared_gaps = gaps.intersection(*(each.gaps for each in listings))
     return Agreement(layout_of(structure, forms), shared_gaps, everyones)

@@ -5,13 +5,18 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
+
 from towercore._kernels.arrays.layout import digest_of
 from towercore._kernels.arrays.leaves import Leaves
 from towercore._kernels.ops.reduce import Reduction
 from towercore._kernels.runtime.threads import Placement
 from towercore.devices._device import Device
+from towercore.distribute import _digests
 from towercore.distribute._group import Courier, Group
+from towercore.distribute.ranks._mirror import Mirror
 from towercore.distribute.ranks._reduction import RankReduction
+from towercore.errors import TowerMismatchError
 from towercore.packing import Packer
 
 _COMMIT = "the commit of an update"
@@ -21,6 +26,7 @@ class RankGroup(Group):
     """`counts` has the number of towers of each of the transport's ranks."""
 
     spans_processes = True
+    mirror: Mirror  # of a strategy's group
 
     def __init__(
         self,
@@ -93,6 +99,31 @@ class RankGroup(Group):
         with self.turn():
             self.transport.agree(call)
 
+    def compare(self, call: str, tree: Any) -> dict[Any, bool]:
+        """The digests of the parts are exchanged only if those of the wholes differ."""
+        transport = self.transport
+        with self.turn():
+            with self.preparing(call):
+                parts = {(): 0} if tree is None else _digests.of_parts(tree)
+            are_equal = transport.agree(call, parts[()], len(parts))
+            with self.transfer():
+                counts = list(map(int, transport.amounts))
+                if are_equal or max(counts) == 1:
+                    return {(): not are_equal}
+                with self.preparing(call):
+                    own = np.fromiter(parts.values(), np.int64).tobytes()
+                    others = [(peer, bytearray(8 * counts[peer])) for peer in transport.peers]
+                transport.move(call, [(transport.rank, own)], others, True)
+                sets = [set(memoryview(data).cast("q")) for _, data in others]
+                common = sets[0].intersection(*sets)
+                return {path: digest not in common for path, digest in parts.items()}
+
+    def check_mirrored(
+        self, call: str, optimizer: Any, parameters: dict[str, Any], amount: float
+    ) -> set[float]:
+        with self.turn():
+            return self.mirror.check(call, optimizer, parameters, amount)
+
     def share_failure(self, error: BaseException) -> None:
         with self.turn():
             if self.transport.delegate:
@@ -103,9 +134,14 @@ class RankGroup(Group):
     def preparing_commit(self) -> AbstractContextManager[None]:
         return self.preparing(_COMMIT)
 
-    def commit(self, assignments: list[tuple[object, str, object]]) -> None:
+    def commit(self, assignments: list[tuple[object, str, object]], digest: int) -> None:
         with self.turn():
-            self.transport.commit(_COMMIT, assignments)
+            if not self.transport.commit(_COMMIT, assignments, digest):
+                raise TowerMismatchError(
+                    "the ranks were about to apply different gradients, so none has; with "
+                    "reduced=True all must give the same, and all must have the same regularizers"
+                )
+            self.mirror.note_update(assignments)
 
     def once(self, function: Callable[[], object]) -> None:
         call = "a write by rank 0"

@@ -1,7 +1,6 @@
 """Python values, layouts and exceptions as bytes."""
 
 import collections
-import functools
 import io
 import pickle
 import sys
@@ -18,19 +17,14 @@ from towercore._kernels.arrays.meaning import Labelled, meaning_of
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.arrays.trees import flatten, is_record
 from towercore.distribute._notes import add_note, summary_of
-from towercore.distribute._records import field_names, stand_in
+from towercore.distribute._records import field_names, stand_in, stand_in_tuple
 from towercore.errors import InvalidArgumentError, TowercoreError
 
 _BYTE = np.dtype(np.uint8)
 
 
-@functools.cache
-def _tuple_class(name: str, fields: tuple[str, ...]) -> Any:
-    return collections.namedtuple(name, fields, rename=True)
-
-
 def _named_tuple(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
-    return _tuple_class(name, fields)._make(items)
+    return stand_in_tuple(name, fields)._make(items)
 
 
 def _can_pickle(value: object) -> bool:

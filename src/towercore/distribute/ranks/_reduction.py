@@ -1,7 +1,7 @@
 """The reductions across ranks that all_reduce.pyx hands over.
 
-They have a packer, sparse leaves, labels, units or unusual weights, or the ranks' trees differ.
-The dense leaves still go through the compiled schedule.
+They have a packer, sparse leaves, labels, units, or unusual keys, numbers or weights, or the ranks'
+trees differ. The dense leaves still go through the compiled schedule.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.layout import Form, Layout, layout_of
+from towercore._kernels.arrays.layout import Form, Layout, digest_of, layout_of
 from towercore._kernels.arrays.leaves import Leaves, read, read_list
 from towercore._kernels.arrays.results import allocate
 from towercore._kernels.collectives.all_reduce import exchange, weight_of_rank
@@ -21,6 +21,7 @@ from towercore._kernels.ops.reduce_plan import OPS, ReducePlan, reduce_plan
 from towercore._kernels.runtime.threads import Placement
 from towercore.distribute._mismatch import ValuesMismatch
 from towercore.distribute.ranks._agreement import digest_of_meanings, reconcile
+from towercore.distribute.ranks._encoding import Encoded, encoded, paths_of
 from towercore.errors import InvalidArgumentError
 
 _MAX_EXPONENT = 40  # past which the kernel rescales the weights of a mean
@@ -57,13 +58,21 @@ class RankReduction:
         transport, call, op, local = self._transport, self._call, self._op, self._local
         with transport.preparing(call):
             meanings, plan, weights = local.meanings(self._outputs), local.plan, local.weights
-            compare_meanings(op, meanings)
+            # The unit of a product depends on all ranks' factors.
+            is_whole = op != "prod" or not meanings
+            units = compare_meanings(op, meanings if is_whole else {})
             is_settled = self._check_outputs(plan) and not self._hides_gaps()
-            digest = (plan.common.digest + digest_of_meanings(meanings)) % (1 << 63)
+            is_settled &= is_whole and local.given is None
+            structure = plan.common.structure
+            keys = 0 if structure.is_literal else digest_of(repr(paths_of(structure)))
+            digest = (plan.common.digest + digest_of_meanings(meanings) + keys) % (1 << 63)
         amount = weight_of_rank(self._group, local)
         is_settled &= transport.agree(call, digest if is_settled else _UNSETTLED, amount)
-        divisor, takes_part = sum(transport.amounts), amount != 0
-        if not all(map(_adds_exactly, transport.amounts)):
+        amounts = transport.amounts
+        if not is_settled and (encoding := encoded(transport, call, op, local)) is not None:
+            return self._run_encoded(encoding, placements)
+        divisor, takes_part = sum(amounts), amount != 0
+        if not all(map(_adds_exactly, amounts)):
             weights, divisor, takes_part = self._weigh()
 
         zeros: dict[int, float] = {}
@@ -82,7 +91,7 @@ class RankReduction:
             )
         with transport.preparing(call):
             local.check_weights(plan)
-            compare_meanings(op, {} if is_settled else meanings)
+            units = units if is_settled else compare_meanings(op, meanings)
             stage, is_rounded = self._fill(plan, weights, zeros)
         sparse, result = self._reduce_sparse(plan)
         with transport.preparing(call):
@@ -98,7 +107,17 @@ class RankReduction:
                 transfer(stage.layout, target, total)
             for index, value in sparse.items():
                 put_leaf(target, index, value, placement)
-        return [] if self._outputs else [result.structure.rebuild(each.values) for each in targets]
+        return [] if self._outputs else [each.result(units) for each in targets]
+
+    def _run_encoded(self, encoding: Encoded, placements: Sequence[Placement | None]) -> list[Any]:
+        """Start again, with trees that all ranks can match."""
+        with self._transport.preparing(self._call):
+            local = self._group.reduction(self._op, self._local.weights, True)
+            local.read_inputs(encoding.trees)
+            outs = self._outputs and [encoding.encode(out.tree) for out in self._outputs]
+            outputs = outs and local.read_outs(outs)
+        again = RankReduction(self._group, self._call, self._op, local, outputs)
+        return list(map(encoding.decode, again.run(placements)))
 
     def _exchange(self, stage: Leaves, takes_part: bool, divisor: float) -> Leaves:
         """The total of all ranks' stages. A packer may keep its buckets, so they stay unchanged."""

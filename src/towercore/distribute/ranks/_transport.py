@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from towercore._kernels.arrays.layout import Layout, digest_of
-from towercore._kernels.collectives.link import EXITED, FAILED, READY, Link
+from towercore._kernels.collectives.link import BATCH_TAG, EXITED, FAILED, READY, Link
 from towercore._kernels.runtime.sync import set_attributes
 from towercore.devices._layout import usable_cores
 from towercore.devices._machine import topology
 from towercore.distribute._mismatch import ValuesMismatch
-from towercore.distribute._outline import difference
+from towercore.distribute._origins import difference
 from towercore.distribute.ranks import _messages
 from towercore.distribute.ranks._messages import Failure, Parcel, encode
 from towercore.errors import TowerMismatchError, TowerTimeoutError
@@ -101,11 +101,17 @@ class Transport(Link):
         self.agree(call)
         return values
 
-    def commit(self, call: str, assignments: list[tuple[object, str, object]]) -> None:
-        """Agree, and make the assignments. A rank that cannot tell if the others have stops."""
+    def commit(
+        self, call: str, assignments: list[tuple[object, str, object]], digest: int = 0
+    ) -> bool:
+        """Make the assignments if all ranks have this digest, and say whether they had.
+
+        A rank that cannot tell if the others have made them stops for good.
+        """
         with self.transfer():
-            self.agree(call)
-            set_attributes(assignments)
+            are_equal = self.agree(call, digest)
+            set_attributes(assignments if are_equal else [])
+        return are_equal
 
     def fail(self, error: BaseException, call: str = _REPORT, with_notice: bool = False) -> None:
         """Have the other ranks raise `error` from their next agreement, unless they have left.
@@ -129,7 +135,10 @@ class Transport(Link):
         if (rank := self._exited_rank()) is not None:
             self._refuse_exit(rank, call)
         if all(record[:2] == (READY, records[0].call) for record in records):
-            ranks = [rank for rank, record in enumerate(records) if record.batches]
+            tag = next(record.batches for record in records if record.batches) & BATCH_TAG
+            ranks = [
+                rank for rank, record in enumerate(records) if record.batches & BATCH_TAG == tag
+            ]
             odd = next(r for r in ranks if records[r].batches != records[ranks[0]].batches)
             outlines = self.compared if self.rank in ranks else []
             phrases = [phrase for outline in outlines for phrase in outline.describe()]

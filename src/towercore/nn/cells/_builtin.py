@@ -2,17 +2,16 @@
 
 import math
 from abc import abstractmethod
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from towercore import _checks
+from towercore import _checks, _migration
 from towercore._kernels.nn.recurrent import Weights
 from towercore._kernels.nn.stamp import Stamp
 from towercore._kernels.runtime.threads import current_node
-from towercore.distribute._variables import Variable
+from towercore.distribute._variable import Variable
 from towercore.nn._int8 import Quantizable
 from towercore.nn._layer import Mode, input_dtype
 from towercore.nn._tuples import LSTMState
@@ -36,12 +35,15 @@ class _BuiltInCell(RNNCell, Quantizable):
         "units",
         "use_bias",
         "recurrent_bias",
+        "dtype",
+        "_activation_name",
     )
 
     def __init__(
         self,
         name: str | None,
         units: int,
+        activation: str,
         use_bias: bool,
         recurrent_bias: bool,
         dtype: DTypeLike | None,
@@ -52,7 +54,20 @@ class _BuiltInCell(RNNCell, Quantizable):
         self.use_bias = _checks.flag(use_bias, f"{label}: use_bias")
         self.recurrent_bias = _checks.flag(recurrent_bias, f"{label}: recurrent_bias")
         self.dtype = None if dtype is None else _inputs.real_dtype(dtype, label)
+        self.activation = activation
         self._cache = WeightCache()
+
+    def __setstate__(self, state: Any) -> None:
+        _migration.restore(self, state, _migration.gated_cell)
+
+    @property
+    def activation(self) -> str:
+        """Either "tanh" or "relu"."""
+        return self._activation_name
+
+    @activation.setter
+    def activation(self, name: str) -> None:
+        self._activation_name = _checks.one_of(name, _ACTIVATIONS, f"{self._label()}: activation")
 
     @abstractmethod
     def _options(self) -> tuple[Any, ...]:
@@ -104,6 +119,8 @@ class _BuiltInCell(RNNCell, Quantizable):
         dtype, kernel = self.dtype, self._parameters.get("kernel")
         if kernel is not None:
             dtype = self._float_dtype if self._is_int8 else kernel.variable.dtype
+            if self.dtype is not None and self.dtype != dtype:
+                raise self._error(f"dtype is {self.dtype}, but the weights were made in {dtype}")
             inputs = kernel.variable.shape[0]
             if inputs != input_shape[0]:
                 raise self._error(f"expected an input of {inputs} features, got {input_shape[0]}")
@@ -141,8 +158,6 @@ class BasicRNNCell(_BuiltInCell):
     (2, 4)
     """
 
-    _read_in_binding = (*_BuiltInCell._read_in_binding, "activation")
-
     def __init__(
         self,
         name: str | None,
@@ -153,28 +168,16 @@ class BasicRNNCell(_BuiltInCell):
         recurrent_bias: bool = False,
         dtype: DTypeLike | None = None,
     ) -> None:
-        super().__init__(name, units, use_bias, recurrent_bias, dtype)
-        self.activation = _checks.one_of(activation, _ACTIVATIONS, f"{self._label()}: activation")
+        super().__init__(name, units, activation, use_bias, recurrent_bias, dtype)
+
+    def __setstate__(self, state: Any) -> None:
+        _migration.restore(self, state, _migration.basic_cell)
 
     def _options(self) -> tuple[Any, ...]:
-        return "basic", self.units, _ACTIVATIONS.index(self.activation)
+        return "basic", self.units, self._activation_name == "relu"
 
 
-class _GatedCell(_BuiltInCell):
-    _fused_activation = "tanh"
-
-    @cached_property
-    def activation(self) -> str:
-        """As given to the constructor. Assigning to it does not change the cell."""
-        return self._fused_activation
-
-    def _fuse_activation(self, activation: str) -> None:
-        self._fused_activation = _checks.one_of(
-            activation, _ACTIVATIONS, f"{self._label()}: activation"
-        )
-
-
-class LSTMCell(_GatedCell):
+class LSTMCell(_BuiltInCell):
     """Long short-term memory, with gates in the order i f g o. Its state is an `LSTMState`.
 
     Parameters
@@ -230,8 +233,7 @@ class LSTMCell(_GatedCell):
         recurrent_bias: bool = False,
         dtype: DTypeLike | None = None,
     ) -> None:
-        super().__init__(name, units, use_bias, recurrent_bias, dtype)
-        self._fuse_activation(activation)
+        super().__init__(name, units, activation, use_bias, recurrent_bias, dtype)
         label = self._label()
         self.peepholes = _checks.flag(peepholes, f"{label}: peepholes")
         self.projection = (
@@ -250,7 +252,7 @@ class LSTMCell(_GatedCell):
 
     def _options(self) -> tuple[Any, ...]:
         limits = self.cell_clip, self.projection_clip
-        return "lstm", self.units, self._fused_activation == "relu", self.forget_bias, *limits
+        return "lstm", self.units, self._activation_name == "relu", self.forget_bias, *limits
 
     def _shapes(self, inputs: int) -> dict[str, Shape]:
         shapes = super()._shapes(inputs)
@@ -265,7 +267,7 @@ class LSTMCell(_GatedCell):
         return LSTMState((self.projection or self.units,), (self.units,))
 
 
-class GRUCell(_GatedCell):
+class GRUCell(_BuiltInCell):
     """A gated recurrent unit, with gates in the order r z n. Output and state are both h.
 
     Parameters
@@ -308,10 +310,9 @@ class GRUCell(_GatedCell):
         if recurrent_bias is None:  # Values that are not bools are refused below.
             flags = (reset_after, use_bias)
             recurrent_bias = all(isinstance(each, (bool, np.bool_)) and each for each in flags)
-        super().__init__(name, units, use_bias, recurrent_bias, dtype)
-        self._fuse_activation(activation)
+        super().__init__(name, units, activation, use_bias, recurrent_bias, dtype)
         self.reset_after = _checks.flag(reset_after, f"{self._label()}: reset_after")
 
     def _options(self) -> tuple[Any, ...]:
         kind = "gru_after" if self.reset_after else "gru_before"
-        return kind, self.units, self._fused_activation == "relu"
+        return kind, self.units, self._activation_name == "relu"

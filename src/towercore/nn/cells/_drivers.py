@@ -23,22 +23,20 @@ from towercore.nn.cells._conventions import (
     rearrange,
     rearranged_backward,
 )
-from towercore.nn.cells._masking import deferred_resets, with_mask
+from towercore.nn.cells._resets import EndingInReset, directed
 from towercore.nn.cells._stages import run_together
 from towercore.nn.cells._sweep import Array, Course, ForwardSweep, Shape, Sweep, complete, new_tuple
 
 
-def _reversed(course: Course) -> Course:
-    """The course for running back in time, where the state is reset on reaching a segment's end."""
-    active, resets = course.active, course.resets
-    if resets is not None:
-        starts = resets if active is None else resets & active
-        resets = np.zeros_like(starts, order="C")
-        resets[1:] = starts[:0:-1]
-    if active is not None:
-        active = active[::-1].copy()
-        resets = deferred_resets(resets, active)
-    return course._replace(active=active, resets=resets)
+def _begin(
+    layer: RNNCell, cell: SweepingCell, course: Course, state: Any, reverse: bool
+) -> ForwardSweep:
+    """Begin a sweep of `cell`, which is `layer` once it is bound, in one direction of time."""
+    course, pending = directed(course, reverse)
+    sweep = cell._begin(course, state)
+    if pending is None:
+        return sweep
+    return EndingInReset(sweep, pending, layer.zero_state(course.batch, course.dtype))
 
 
 class _Driver(Layer):
@@ -100,7 +98,9 @@ class _Driver(Layer):
         if mask is not None:
             shape = self._by_time(x).shape[:2]
             mask = self._by_time(as_mask(mask, [shape], f"{self._label()}: mask"))
-            masked = with_mask(course, mask)
+            if not mask.all():
+                active = mask if course.active is None else mask & course.active
+                masked = course._replace(active=active.copy())
         result, backward = self._unroll(x, mode, masked, state)
         repeats_outputs = keras is not None and keras.repeats_outputs and masked is not course
         flips_outputs = keras is not None and keras.flips_outputs
@@ -153,6 +153,8 @@ class _Driver(Layer):
             if resets.dtype.kind not in "biu" or (resets.astype(bool) != resets).any():
                 raise self._error(f"expected resets of bools, got other values of {resets.dtype}")
             resets = self._by_time(resets).astype(bool, order="C")
+            if active is not None:
+                resets &= active
         return x, new_tuple(Course, (steps, batch, x.dtype, keep, active, resets, ()))
 
 
@@ -165,8 +167,8 @@ class RNN(_Driver):
 
     `lengths` has an integer for each row. Past it, the input is not read, the output is zero and
     the state stays as it is. `mask` has a bool for each step and row, and its false steps are
-    skipped in the same way. So has `resets`, which is true where a new segment starts: no state and
-    no gradient crosses into it, in either direction of time.
+    skipped in the same way. So has `resets`, which is true where a new segment starts: it starts
+    from the cell's `zero_state`, and nothing crosses into it, in either direction of time.
 
     Parameters
     ----------
@@ -208,7 +210,7 @@ class RNN(_Driver):
         self, cell: SweepingCell, x: Array, course: Course, state: Any
     ) -> tuple[RNNTuple, Pullback]:
         reverse = self.reverse
-        sweep = cell._begin(_reversed(course) if reverse else course, state)
+        sweep = _begin(self.cell, cell, course, state, reverse)
         result = self._run(sweep, x, cell.output_shape, cell, reverse)
         return new_tuple(RNNTuple, result), partial(self._sweep_back, cell, sweep, reverse)
 
@@ -288,10 +290,8 @@ class BidirectionalRNN(_Driver):
         first, second = (cell.output_shape for cell in cells)
         if not first or not second or first[:-1] != second[:-1]:
             raise self._error(f"cannot join the last axes of outputs of {first} and {second}")
-        ahead, back = (
-            cells[0]._begin(course, states[0]),
-            cells[1]._begin(_reversed(course), states[1]),
-        )
+        ahead = _begin(self.forward_cell, cells[0], course, states[0], False)
+        back = _begin(self.backward_cell, cells[1], course, states[1], True)
         split = first[-1]
         output, y = self._result(x, (*first[:-1], split + second[-1]), None)
         states = _run_both(

@@ -10,6 +10,7 @@ from towercore.devices._device import Device
 from towercore.devices._scope import current
 from towercore.nn._frames import Scope, current_frame, join
 from towercore.nn.cells._bound import SweepingCell
+from towercore.nn.cells._resets import Restarting
 from towercore.nn.cells._stepwise import StepwiseCell
 from towercore.nn.cells._sweep import STAY, Array, Course, ForwardSweep, Gradients, Sweep
 
@@ -48,9 +49,15 @@ class ScopedCell(SweepingCell):
         return self._cell._add_step(plan, x, self._device)
 
     def _begin(self, course: Course, state: Any) -> ForwardSweep:
-        if state is None and self._zero_state is not None:
-            state = self._zero_state(course.batch, course.dtype)
-        sweep = self._cell._begin(course, state)
+        has_resets = course.resets is not None and course.resets.any()
+        zero = None
+        if self._zero_state is not None and (state is None or has_resets):
+            zero = self._zero_state(course.batch, course.dtype)
+            state = zero if state is None else state
+        if zero is not None and has_resets:
+            sweep: ForwardSweep = Restarting(self._cell, course, state, zero)
+        else:
+            sweep = self._cell._begin(course, state)
         return _Forward(self, sweep) if course.keep or self._is_users or tracing._active else sweep
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.arrays.trees import flatten
+from towercore._kernels.arrays.trees import flatten, is_record
+from towercore.distribute._records import field_names, new_record
 from towercore.errors import InvalidArgumentError
 from towercore.nn._gradients import add_gradients
 from towercore.nn._tuples import LSTMState
@@ -39,6 +40,9 @@ def _outline(shapes: Any, name: str, is_memory: bool = False) -> Any:
         return {key: _outline(value, name, is_memory) for key, value in shapes.items()}
     if isinstance(shapes, LSTMState):
         return LSTMState(_outline(shapes.h, name, is_memory), _outline(shapes.c, name, True))
+    if is_record(shapes):
+        parts = [_outline(getattr(shapes, field), name, is_memory) for field in field_names(shapes)]
+        return new_record(type(shapes), parts)
     if hasattr(shapes, "_fields"):
         return type(shapes)(*[_outline(part, name, is_memory) for part in shapes])
     if isinstance(shapes, (tuple, list)) and not all(hasattr(n, "__index__") for n in shapes):

@@ -103,23 +103,31 @@ def _fill(cell: Layer, name: str, imported: Imported, dtype: np.dtype[Any]) -> N
 
 def assemble(
     name: str | None,
-    layers: Sequence[Sequence[Imported]],
+    layers: Sequence[Sequence[Imported | list[Imported]]],
     dtype: DTypeLike | None,
     batch_first: bool,
     reverse: bool = False,
 ) -> Layer:
-    """The built driver for ``layers[depth][direction]``."""
-    flat = [imported for layer in layers for imported in layer]
+    """The built driver for ``layers[depth][direction]``, each a cell or a list of stacked ones."""
+    stacks = [[each if isinstance(each, list) else [each] for each in layer] for layer in layers]
+    flat = [imported for layer in stacks for stack in layer for imported in stack]
     if dtype is None:
         doubles = any(value.itemsize == 8 for each in flat for value in each.values.values())
         dtype = np.float64 if doubles else np.float32
     real = real_dtype(dtype, "dtype")
-    cells = [
-        [
-            _cell(f"l{depth}{'_reverse' * direction}", imported, real)
-            for direction, imported in enumerate(layer)
+    made: list[Layer] = []
+
+    def stacked(stack: list[Imported], depth: int, direction: int) -> Any:
+        own = [
+            _cell(f"l{level}{'_reverse' * direction}", imported, real)
+            for level, imported in enumerate(stack, depth)
         ]
-        for depth, layer in enumerate(layers)
+        made.extend(own)
+        return own[0] if len(own) == 1 else StackedCell(None, own)
+
+    cells = [
+        [stacked(stack, depth, direction) for direction, stack in enumerate(layer)]
+        for depth, layer in enumerate(stacks)
     ]
     driver: Layer
     if len(cells[0]) == 1:
@@ -131,7 +139,7 @@ def assemble(
         pairs = [BidirectionalRNN(None, *pair, batch_first=batch_first) for pair in cells]
         driver = Sequential(name, pairs)
     with driver._scope():
-        for cell, imported in zip((cell for row in cells for cell in row), flat, strict=True):
+        for cell, imported in zip(made, flat, strict=True):
             for key in imported.values:
                 _fill(cell, key, imported, real)
     return driver

@@ -1,5 +1,6 @@
-"""The weights of Keras's SimpleRNN, GRU, LSTM and Bidirectional layers."""
+"""The weights of Keras's SimpleRNN, GRU, LSTM, RNN and Bidirectional layers."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,11 +22,14 @@ from towercore.nn.interchange._assembly import (
 from towercore.nn.interchange._keras_config import Config
 
 _KINDS = {"SimpleRNN": "RNN", "GRU": "GRU", "LSTM": "LSTM", "CuDNNGRU": "GRU", "CuDNNLSTM": "LSTM"}
+_CELLS = {"SimpleRNNCell": "SimpleRNN", "GRUCell": "GRU", "LSTMCell": "LSTM"}
+_LAYERS = [*_KINDS, "RNN"]
+_MAX_DEPTH = 100  # of stacks within stacks
 _ORDER = {"RNN": "h", "GRU": "zrn", "LSTM": "ifgo"}
 
 
 class _Direction(NamedTuple):
-    cell: Imported
+    cells: list[Imported]  # several if they are stacked
     dtype: str | None
     go_backwards: bool
     time_major: bool
@@ -84,11 +88,9 @@ def _values(
     return {key: ordered(value, kind, _ORDER[kind]) for key, value in values.items()}
 
 
-def _direction(
-    layer_type: str, given: Mapping[str, Any], weights: list[Any], trainable: bool = True
-) -> _Direction:
-    """Read one layer, taking its arrays off the front of `weights`."""
-    kind, config = _KINDS[layer_type], Config(layer_type, given)
+def _cell(layer_type: str, config: Config, weights: list[Any], trainable: bool) -> Imported:
+    """Read the options that a layer shares with its cell, and take its arrays from `weights`."""
+    kind = _KINDS[layer_type]
     options: dict[str, Any] = {"activation": config.activation("activation", "tanh", "relu")}
     if kind != "RNN":
         config.activation("recurrent_activation", "sigmoid")
@@ -99,18 +101,58 @@ def _direction(
     if layer_type.startswith("CuDNN"):
         config.take("use_bias", True)
     values = _values(layer_type, config, weights, options.get("reset_after", False))
-    config.check_input_shape(len(values["kernel"]))
+    config.note_dropout()
+    return Imported(kind, options, values, trainable, config.regularizers(trainable))
+
+
+def _cells_of(
+    layer: Config, saved: object, weights: list[Any], trainable: bool, depth: int = 0
+) -> list[Imported]:
+    """Read an RNN layer's cell, which may be a stack. `layer` learns what is unmatched in it."""
+    cell_type, given = layer.saved_layer(saved, "cell", [*_CELLS, "StackedRNNCells"])
+    config = Config(cell_type, given)
+    trainable &= config.flag("trainable", True)
+    layer.cell_dtypes.add(config.dtype())
+    if cell_type in _CELLS:
+        cells = [_cell(_CELLS[cell_type], config, weights, trainable)]
+    else:
+        stacked = config.unread.pop("cells", None)
+        if not (isinstance(stacked, list | tuple) and stacked and depth < _MAX_DEPTH):
+            raise InvalidArgumentError(f"{config.label}: expected cells as get_config() gives them")
+        cells = [
+            c for each in stacked for c in _cells_of(layer, each, weights, trainable, depth + 1)
+        ]
+    config.note("activity_regularizer")
+    config.refuse_the_rest()
+    layer.unmatched += config.unmatched
+    return cells
+
+
+def _direction(
+    layer_type: str, given: Mapping[str, Any], weights: list[Any], trainable: bool = True
+) -> _Direction:
+    """Read one layer, taking its arrays off the front of `weights`."""
+    config = Config(layer_type, given)
+    trainable &= config.flag("trainable", True)
+    if layer_type == "RNN":
+        cells = _cells_of(config, config.unread.pop("cell", None), weights, trainable)
+    else:
+        cells = [_cell(layer_type, config, weights, trainable)]
+    for lower, upper in itertools.pairwise(cells):
+        outputs = len(lower.values["recurrent_kernel"])
+        weight(upper.values["kernel"], f"{config.label}: a stacked kernel", (outputs, "gates"))
+    config.check_input_shape(len(cells[0].values["kernel"]))
     if config.flag("stateful", False):
         raise InvalidArgumentError(
             f"{config.label}: stateful is not supported, since a layer keeps nothing from a call. "
             "Take it out, and give each call's state to the next as initial_state, or use a Stream"
         )
-    trainable &= config.flag("trainable", True)
-    config.note_dropout()
     config.note("activity_regularizer")
+    dtype = config.dtype()
     direction = _Direction(
-        Imported(kind, options, values, trainable, config.regularizers(trainable)),
-        config.dtype(),
+        cells,
+        # Keras computes in the cells' dtype, whatever the layer's is.
+        max(filter(None, config.cell_dtypes), default=dtype),
         config.flag("go_backwards", False),
         config.flag("time_major", False),
         config.flag("return_sequences", False),
@@ -131,11 +173,12 @@ def _both_directions(given: Mapping[str, Any], weights: list[Any]) -> list[_Dire
         inner = {**inner, "dtype": dtype} if dtype else inner
         return _direction(layer_type, inner, weights, trainable)
 
-    layer_type, inner = config.inner_layer("layer", _KINDS)
+    layer_type, inner = config.saved_layer(config.unread.pop("layer", None), "layer", _LAYERS)
     mirrored = {"class_name": layer_type, "config": {**inner, "go_backwards": True}}
-    config.unread.setdefault("backward_layer", mirrored)
-    forward, backward = read(layer_type, inner), read(*config.inner_layer("backward_layer", _KINDS))
-    inputs = len(forward.cell.values["kernel"])
+    saved = config.unread.pop("backward_layer", mirrored)
+    forward = read(layer_type, inner)
+    backward = read(*config.saved_layer(saved, "backward_layer", _LAYERS))
+    inputs = len(forward.cells[0].values["kernel"])
     config.check_input_shape(inputs)
     config.note("activity_regularizer")
     config.refuse_the_rest()
@@ -145,7 +188,9 @@ def _both_directions(given: Mapping[str, Any], weights: list[Any]) -> list[_Dire
         )
     if forward.time_major != backward.time_major:
         raise InvalidArgumentError(f"{config.label}: expected one time_major in both layers")
-    weight(backward.cell.values["kernel"], f"{config.label}: backward kernel", (inputs, "gates"))
+    weight(
+        backward.cells[0].values["kernel"], f"{config.label}: backward kernel", (inputs, "gates")
+    )
     whole = forward._replace(
         zero_output_for_mask=forward.return_sequences,  # Keras's Bidirectional overrides it so.
         unmatched=forward.unmatched + backward.unmatched + config.unmatched,
@@ -175,7 +220,8 @@ def from_keras(layer_type: str, weights: Sequence[Any] = (), **config: Any) -> L
 
     Parameters
     ----------
-    layer_type : {"SimpleRNN", "GRU", "LSTM", "CuDNNGRU", "CuDNNLSTM", "Bidirectional"}
+    layer_type : {"SimpleRNN", "GRU", "LSTM", "CuDNNGRU", "CuDNNLSTM", "RNN", "Bidirectional"}
+        An ``RNN`` holds one of Keras's own cells, or a stack of them.
     weights : list of arrays
         As from ``layer.get_weights()``.
     **config
@@ -197,7 +243,7 @@ def from_keras(layer_type: str, weights: Sequence[Any] = (), **config: Any) -> L
             "from_keras: got a Keras layer or model itself. For a recurrent layer, call "
             "from_keras(type(layer).__name__, layer.get_weights(), **layer.get_config())"
         )
-    layer_type = choice(layer_type, "from_keras: layer_type", [*_KINDS, "Bidirectional"])
+    layer_type = choice(layer_type, "from_keras: layer_type", [*_LAYERS, "Bidirectional"])
     if not isinstance(weights, list | tuple):
         raise InvalidArgumentError(
             f"from_keras: expected weights as a list of arrays, got {type(weights).__name__}"
@@ -211,7 +257,7 @@ def from_keras(layer_type: str, weights: Sequence[Any] = (), **config: Any) -> L
         raise InvalidArgumentError(
             f"from_keras: expected {len(weights) - len(unread)} arrays, got {len(weights)}"
         )
-    layer, cells = directions[0], [direction.cell for direction in directions]
+    layer, cells = directions[0], [direction.cells for direction in directions]
     name = config.get("name", "rnn")
     driver = assemble(name, [cells], layer.dtype, not layer.time_major, layer.go_backwards)
     assert isinstance(driver, RNN | BidirectionalRNN)

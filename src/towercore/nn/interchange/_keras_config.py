@@ -62,6 +62,7 @@ class Config:
         self.label = f"from_keras: {layer_type}"
         self.unread = dict(config)
         self.unmatched: list[str] = []
+        self.cell_dtypes: set[str | None] = set()
 
     def take(self, key: str, *allowed: Any, remedy: str = "") -> Any:
         """The key's value, which is one of `allowed`, and the first of them by default."""
@@ -87,8 +88,10 @@ class Config:
         remedy = "Set dtype to 'float32' in the configuration, to compute in that"
         return str(choice(policy, f"{self.label}: dtype", ["float32", "float64"], remedy))
 
-    def inner_layer(self, key: str, types: Iterable[str]) -> tuple[str, Mapping[str, Any]]:
-        layer = self.unread.pop(key, None)
+    def saved_layer(
+        self, layer: object, key: str, types: Iterable[str]
+    ) -> tuple[str, Mapping[str, Any]]:
+        """The type and the configuration of a layer or a cell that was saved under `key`."""
         if not (isinstance(layer, Mapping) and isinstance(layer.get("config"), Mapping)):
             raise InvalidArgumentError(
                 f"{self.label}: expected {key} as get_config() gives it, got {quoted(layer)}"

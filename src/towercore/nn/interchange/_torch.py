@@ -226,8 +226,8 @@ def _exported(cell: Any, biased: bool) -> dict[str, Array]:
     for option in ("peepholes", "cell_clip", "projection_clip"):
         if getattr(cell, option, None):
             raise _refusal(cell, f"PyTorch has no {option}")
-    if type(cell) is not BasicRNNCell and cell._fused_activation != "tanh":
-        raise _refusal(cell, f"PyTorch has no {cell.layer_type} with {cell._fused_activation}")
+    if type(cell) is not BasicRNNCell and cell.activation != "tanh":
+        raise _refusal(cell, f"PyTorch has no {cell.layer_type} with {cell.activation}")
     if not getattr(cell, "reset_after", True):
         raise _refusal(cell, "PyTorch has no reset_after=False")
     if (getattr(cell, "projection", None) or 0) >= cell.units:

@@ -17,7 +17,7 @@ from towercore.nn.cells._sweep import Array
 
 # The attributes that a step of each kind of layer depends on.
 _SETTINGS: dict[type[Layer], tuple[str, ...]] = {
-    Linear: ("_parameters", "units", "use_bias"),
+    Linear: ("_parameters", "units", "use_bias", "_activation_name"),
     Embedding: ("_parameters", "num_embeddings", "dim", "dtype"),
     RNN: ("cell", "reverse"),
     Sequential: ("layers",),

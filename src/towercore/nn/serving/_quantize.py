@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towercore._kernels.nn.matmul import MAX_INT8_DEPTH
-from towercore.distribute._variables import Variable
+from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError
 from towercore.nn._int8 import MATRICES, VECTORS, Quantizable
 from towercore.nn._layer import Layer

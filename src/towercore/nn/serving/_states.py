@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.trees import flatten
+from towercore._kernels.arrays.trees import flatten, is_record
+from towercore.distribute._records import field_names, new_record
 from towercore.errors import InvalidArgumentError
 from towercore.nn._foreign_states import state_advice
 from towercore.nn.cells import _inputs
@@ -96,6 +97,9 @@ def with_zeros(state: Any, zero: Any) -> Any:
         return zero
     if type(state) is dict and isinstance(zero, dict):
         return {key: with_zeros(part, zero.get(key)) for key, part in state.items()}
+    if is_record(state):
+        pairs = ((getattr(state, name), getattr(zero, name, None)) for name in field_names(state))
+        return new_record(type(state), [with_zeros(*pair) for pair in pairs])
     sequences = isinstance(state, tuple | list) and isinstance(zero, tuple | list)
     if not sequences or len(state) != len(zero):
         return state

@@ -1,14 +1,14 @@
 """An optimizer's state, packed so that one kernel call updates all parameters of a dtype."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from towercore._kernels.ops.pack import pack_tree, unpack_tree
-from towercore._kernels.ops.pack_plan import PackInformation, plan_of
-from towercore.distribute._variables import Variable
+from towercore._kernels.ops.pack_plan import plan_of
+from towercore.distribute._variable import Variable
 
 
 class Slot(NamedTuple):
@@ -27,25 +27,12 @@ def zeros_like(variable: Variable, dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.broadcast_to(dtype.type(0), variable.shape)
 
 
-def plan_for(variables: dict[str, Variable], dtype: np.dtype[Any]) -> PackInformation:
-    return plan_of([zeros_like(variable, dtype) for variable in variables.values()])
-
-
-class _Fields(NamedTuple):
-    variables: dict[str, Variable]
-    info: PackInformation  # of each moment's buffer
-    updates: list[int]
-    moments: list[NDArray[Any]]
-
-
-class FlatState(_Fields):
+class Moments(NamedTuple):
     """The state of the parameters that are updated in one dtype. No buffer is ever rewritten."""
 
-    __slots__ = ()
-
-    def __new__(cls, *fields: Any) -> Self:
-        """Pickles of release 0.1.0 have further fields, which are dropped."""
-        return super().__new__(cls, *fields[: len(cls._fields)])
+    variables: dict[str, Variable]
+    updates: list[int]
+    moments: list[NDArray[Any]]  # each with a part for every variable, end to end
 
     @classmethod
     def of(
@@ -54,7 +41,7 @@ class FlatState(_Fields):
         dtype: np.dtype[Any],
         slots: Mapping[str, Slot],
         num_moments: int,
-    ) -> "FlatState":
+    ) -> "Moments":
         """Parameters that are not in `slots` start afresh."""
         own = [
             slots.get(path) or Slot(0, [zeros_like(variable, dtype)] * num_moments)
@@ -62,13 +49,16 @@ class FlatState(_Fields):
         ]
         return cls(
             variables,
-            plan_for(variables, dtype),
             [slot.updates for slot in own],
             [flatten([slot.moments[i] for slot in own], dtype) for i in range(num_moments)],
         )
 
     def slots(self) -> dict[str, Slot]:
-        views = [unpack_tree(moment, self.info, None) for moment in self.moments]
+        variables = self.variables.values()
+        views = [
+            unpack_tree(moment, plan_of([zeros_like(v, moment.dtype) for v in variables]), None)
+            for moment in self.moments
+        ]
         return {
             path: Slot(self.updates[i], [moment[i] for moment in views])
             for i, path in enumerate(self.variables)

@@ -1,0 +1,172 @@
+"""Values of which each tower has its own, and which are combined when they are read."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from towercore import _migration
+from towercore._kernels.ops.copy import copy
+from towercore._kernels.ops.reduce import Reduction
+from towercore.distribute._context import (
+    InTowerContext,
+    current_strategy,
+    current_tower_context,
+    unless_left_behind,
+)
+from towercore.distribute._digests import checksum
+from towercore.distribute._group import OUTSIDE, Group
+from towercore.distribute._variable import fitted, frozen, native_copy
+from towercore.errors import ContextError, InvalidArgumentError, TowerMismatchError
+
+_READ = f"the read of a TowerLocalVariable{OUTSIDE}"
+_clock = itertools.count()
+_last_run_on_ranks: list[tuple[int, Group]] = []
+
+
+def note_run_on_ranks(group: Group) -> None:
+    """Any metric that exists now may be written by another rank's towers, if not by this one's."""
+    _last_run_on_ranks[:] = [(next(_clock), group)]
+
+
+class TowerLocalVariable:
+    """A value of which each tower has its own, such as a metric.
+
+    Inside a tower, every method acts on that tower's value. Outside, `value` is their reduction.
+    Under MPI that is over all ranks, in the strategy's scope or after it, so all ranks read it
+    together. Outside towers they must also all make the same changes to it.
+
+    Parameters
+    ----------
+    value : array
+        What each tower starts from.
+    op : {"sum", "mean", "min", "max", "prod"}
+
+    Examples
+    --------
+    >>> rows = tc.TowerLocalVariable(0)
+    >>> with tc.MirroredStrategy(2) as strategy:
+    ...     _ = strategy.for_each_tower(rows.assign_add, tc.PerDevice([3, 2]))
+    >>> int(rows.value)
+    5
+    """
+
+    def __init__(self, value: Any, op: str = "sum") -> None:
+        self._initial = frozen(native_copy(value))
+        Reduction(op, None, 1).run([self._initial], [None])  # refuses what `value` would
+        self._op = op
+        self._restart(self._initial, self._initial)
+        self._was_set = False
+
+    def _restart(self, first: NDArray[Any], others: NDArray[Any]) -> None:
+        self._starts = first, others  # of tower 0 and of the others, until they write
+        self._values: dict[int, NDArray[Any]] = {}  # by local id
+        self._num_towers = 1  # in this process, of the largest strategy that has written
+        self._writers: Group | None = None
+        self._is_partial = False  # whether the towers of other ranks have values too
+        self._since = next(_clock)
+        self._was_set = True  # outside towers, since the ranks last read it
+
+    @property
+    def op(self) -> str:
+        """How the towers' values combine."""
+        return self._op
+
+    def _of_tower(self, local: int, tower: int) -> NDArray[Any]:
+        return self._values.get(local, self._starts[tower > 0])
+
+    def _write(self, context: InTowerContext, array: NDArray[Any]) -> None:
+        unless_left_behind(self._values.__setitem__, context.local_id, frozen(array))
+        group = self._writers = context.strategy._group
+        self._num_towers = max(self._num_towers, len(group.devices))
+        self._is_partial = group.spans_processes
+
+    def _readers(self) -> Group:
+        """The towers whose values make up the result."""
+        group = current_strategy()._group
+        if group.spans_processes:
+            return group
+        if self._writers is not None:
+            return self._writers if self._is_partial else group
+        for when, ranks in _last_run_on_ranks:
+            if when > self._since:
+                return ranks
+        if self._is_partial:
+            raise ContextError(
+                "this TowerLocalVariable was copied on one rank, and has only that rank's part; "
+                "read it in an MPIStrategy's scope, or copy its value in its place"
+            )
+        return group
+
+    @property
+    def value(self) -> NDArray[Any]:
+        """This tower's value, or outside a tower, the reduction of all."""
+        if (context := current_tower_context()) is not None:
+            return self._of_tower(context.local_id, context.tower_id)
+        group = self._readers()
+        count = max(self._num_towers, len(group.devices))
+        values = [self._of_tower(local, group.first + local) for local in range(count)]
+        if group.spans_processes:
+            change = (checksum(self._starts[0]),) if self._was_set else ()
+            changes, by_rank = zip(*group.all_values(_READ, [(change, values)]), strict=True)
+            if len(set(changes)) > 1:
+                raise TowerMismatchError(
+                    "the ranks have changed a TowerLocalVariable differently outside their towers; "
+                    "call reset or assign alike on all ranks, and add a rank's own part in a tower"
+                )
+            values, self._was_set = [value for own in by_rank for value in own], False
+        return frozen(Reduction(self._op, None, len(values)).run(values, [None])[0])
+
+    def assign(self, value: Any) -> None:
+        """Replace this tower's value, or outside a tower, the result."""
+        array = frozen(copy(fitted(value, self._initial, "value")))
+        if (context := current_tower_context()) is not None:
+            self._write(context, array)
+        elif self._op in ("sum", "prod"):  # The other towers then count for nothing.
+            self._restart(array, frozen(np.full_like(array, self._op == "prod")))
+        else:
+            self._restart(array, array)
+
+    def assign_add(self, delta: Any) -> None:
+        """Add an array or a number to this tower's value, or outside a tower, to the result."""
+        array = fitted(delta, self._initial, "delta", broadcast=True)
+
+        def plus(value: NDArray[Any]) -> NDArray[Any]:
+            return frozen(np.asarray(np.add(value, array)))
+
+        if (context := current_tower_context()) is not None:
+            return self._write(context, plus(self.value))
+        group = self._writers or current_strategy()._group
+        if (
+            self._op == "prod"
+            and max(self._num_towers, current_strategy().num_towers, group.size) > 1
+        ):
+            raise InvalidArgumentError("a product over towers can be added to only inside a tower")
+        to_all = self._op not in ("sum", "prod")  # or else to tower 0's alone
+        first, others = self._starts
+        self._starts, self._was_set = (plus(first), plus(others) if to_all else others), True
+        for local, value in list(self._values.items()):
+            if to_all or group.first + local == 0:
+                self._values[local] = plus(value)
+
+    def reset(self) -> None:
+        """Go back to the starting value."""
+        if (context := current_tower_context()) is not None:
+            self._write(context, self._initial)
+        else:
+            self._restart(self._initial, self._initial)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.value, dtype=dtype, copy=copy)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_writers", "_since")}
+
+    def __setstate__(self, state: Any) -> None:
+        _migration.restore(self, state, _migration.tower_local_variable)
+        self._writers, self._since = None, next(_clock)
+
+    def __repr__(self) -> str:
+        initial = self._initial
+        return f"TowerLocalVariable(shape={initial.shape}, dtype={initial.dtype}, op={self._op!r})"

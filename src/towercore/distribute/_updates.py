@@ -1,0 +1,94 @@
+"""Takes an optimizer's step once for all towers, on the mean of their gradients."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from towercore._kernels.runtime.sync import set_attributes
+from towercore.distribute._collectives import given
+from towercore.distribute._context import current_strategy, current_tower_context
+from towercore.distribute._digests import checksum
+from towercore.distribute._group import Group, check_lone_weight
+from towercore.distribute._random import Streams
+from towercore.errors import InvalidArgumentError
+
+Assignment = tuple[object, str, object]
+_UNEVEN = -1.0
+
+
+class Step(NamedTuple):
+    """An update that has been computed, and that its assignments will make."""
+
+    norm: float
+    assignments: list[Assignment]  # none if the step is skipped
+    gradients: Iterable[NDArray[Any]]
+    is_regularized: bool
+
+
+class Trainer(Protocol):
+    """What a strategy needs of an optimizer."""
+
+    _version: int  # rises whenever the moments change
+
+    def _parameters(self) -> dict[str, Any]:
+        """By path. Each has a `variable`."""
+
+    def _step(self, grads: dict[str, Any], parameters: dict[str, Any]) -> Step: ...
+
+    def _options(self) -> dict[str, Any]: ...
+
+    def _moments_by_path(self) -> dict[str, tuple[int, Iterable[NDArray[Any]]]]:
+        """The number of updates of each parameter that has had any, and its moments."""
+
+
+def apply_update(optimizer: Trainer, grads: dict[str, Any], weight: Any, reduced: bool) -> float:
+    """Update the parameters and advance the current strategy's step, at one moment."""
+    progress, context = current_strategy()._progress, current_tower_context()
+
+    def assignments_of(step: Step) -> list[Assignment]:
+        streams = Streams(progress.streams.seed, progress.streams.step + 1)
+        return step.assignments and [*step.assignments, (progress, "streams", streams)]
+
+    if context is None:
+        check_lone_weight(weight)
+        step = optimizer._step(grads, optimizer._parameters())
+        set_attributes(assignments_of(step))
+        return step.norm
+    run, _, seat = context._enter("apply")
+
+    def work(group: Group, call: str, payloads: list[Any], option: None) -> list[Any]:
+        with group.preparing(call):
+            parameters = optimizer._parameters()
+            mark = _mark_of(run.lengths) if weight is None and not reduced else 0.0
+        marks = group.check_mirrored(call, optimizer, parameters, mark) - {0.0}
+        if len(marks) > 1 or _UNEVEN in marks:
+            raise InvalidArgumentError(
+                "apply was given no weight, but the towers' shards differ in length, so the plain "
+                "mean of their gradients is not the batch's; pass weight=len(shard), or the count "
+                "that the loss returned, or weight=1 for the plain mean"
+            )
+        mean = payloads[0][0] if reduced else group.mean_gradients(call, payloads)
+        with group.preparing_commit():
+            step = optimizer._step(mean, parameters)
+            # A mean has the same bits in every process, but what users bring or add may not.
+            is_doubtful = group.spans_processes and (reduced or step.is_regularized)
+            sums = map(checksum, step.gradients if is_doubtful else ())
+            digest = hash((step.norm, *sums)) if step.assignments else 0
+            assignments = assignments_of(step)
+        run.commit(assignments, digest)
+        return [step.norm] * len(payloads)
+
+    options = given(weight, "weight") + (", reduced=True" if reduced else "")
+    name = f"{type(optimizer).__name__}.apply(grads{options})"
+    # Between processes the caller commits, so that it knows if a Ctrl-C has come first.
+    on_caller = run.group.spans_processes
+    norm: float = seat.meet(name, work, None, (grads, weight), id(optimizer), on_caller)
+    return norm
+
+
+def _mark_of(lengths: frozenset[tuple[int, ...]]) -> float:
+    """A number that is the same in all processes if all shards of each batch are equally long."""
+    if any(len(set(batch)) > 1 for batch in lengths):
+        return _UNEVEN
+    return float(hash(frozenset(batch[0] for batch in lengths)) % 2**52 + 1) if lengths else 0.0
