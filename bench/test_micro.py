@@ -154,9 +154,12 @@ def test_collective(benchmark: Callable, name: str, nbytes: int) -> None:
         benchmark(towers.clock, 10)
 
 
-@pytest.mark.parametrize("name", ["shard", "reshard", "gather", "with_values", "map_overlap"])
+@pytest.mark.parametrize(
+    "name", ["shard", "reshard", "gather", "with_values", "map_overlap", "map_overlap in place"]
+)
 def test_sharded_array(benchmark: Callable, name: str) -> None:
     x = workloads.array((1024, 1024))
+    y = x.copy()
     with tc.MirroredStrategy(2) as strategy:
         u = strategy.shard(x, halo=1)
         run = {
@@ -165,6 +168,7 @@ def test_sharded_array(benchmark: Callable, name: str) -> None:
             "gather": u.gather,
             "with_values": lambda: u.with_values(u),
             "map_overlap": lambda: strategy.map_overlap(np.copy, x, 1),
+            "map_overlap in place": lambda: strategy.map_overlap(np.copy, y, 1, out=y),
         }[name]
         result = run()
         assert_same([result if isinstance(result, np.ndarray) else result.gather()], [x])

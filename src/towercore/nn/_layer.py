@@ -381,16 +381,18 @@ class Layer:
             )
         return variable
 
-    def _walk(
-        self, outer: str = "", ancestors: tuple[int, ...] = ()
-    ) -> Iterator[tuple[str, "Layer"]]:
+    def _walk(self) -> Iterator[tuple[str, "Layer"]]:
         """This layer and those under it, with their paths, once for each place they are in."""
-        path, ancestors = join(outer, self.name), (*ancestors, id(self))
-        yield path, self
-        found = _sublayers.run(attributes_of(self))
-        for layer in () if found is None else found.instances:
-            if id(layer) not in ancestors:
-                yield from layer._walk(path, ancestors)
+        pending: list[tuple[str, Layer, tuple[int, ...]]] = [("", self, ())]
+        while pending:
+            outer, layer, ancestors = pending.pop()
+            path = join(outer, layer.name)
+            yield path, layer
+            if (found := _sublayers.run(attributes_of(layer))) is not None:
+                ancestors += (id(layer),)
+                for inner in reversed(found.instances):
+                    if id(inner) not in ancestors:
+                        pending.append((path, inner, ancestors))
 
     def _index(self) -> tuple[dict[str, Parameter], dict[str, str]]:
         """The parameters by their first path, and the first path of each further one."""

@@ -246,7 +246,7 @@ class Optimizer:
                     f"{path}: a {variable.dtype} parameter cannot be trained"
                 )
             if gradient is not None:
-                gradient = _dense(gradient, variable, f"grads[{quoted(path)}]")
+                gradient = _dense(gradient, variable, f"grads[{path!r}]")
             if parameter.regularizer is not None:
                 penalty = _dense(parameter.penalty()[1], variable, f"{path}: the regularizer")
                 gradient = penalty if gradient is None else np.asarray(gradient + penalty)

@@ -68,10 +68,8 @@ cdef inline bint is_skipped(Pass *state, PyObject *item) noexcept:
 cpdef dict attributes_of(instance):
     """What an object holds in its dict and in its slots. The caller must not change the result."""
     cdef dict own = getattr(instance, "__dict__", None) or {}
-    if not hasattr(type(instance), "__slots__"):
-        return own
     names = [name for name in copyreg._slotnames(type(instance)) if hasattr(instance, name)]
-    return {**own, **{name: getattr(instance, name) for name in names}}
+    return {**own, **{name: getattr(instance, name) for name in names}} if names else own
 
 
 cdef dict read_mapping(mapping, Py_ssize_t max_items):

@@ -15,6 +15,8 @@
 #define MAX_PIECES 1024
 /* A pool this small is not worth a thread. Its old pieces go when others are given back. */
 #define MAX_UNSWEPT_BYTES ((size_t)16 << 20)
+/* Reading the process's limits costs more than all the rest of giving pages back. */
+#define RLIMIT_SECONDS 1e-3
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
 
 /* Pages that were given back together. A request is served from the start of a run of neighbouring
@@ -206,6 +208,15 @@ static bool has_rlimit(int resource) {
     return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
 }
 
+/* Kept pages count against these limits, and other allocators cannot ask for them back. */
+static bool is_capped(double now) {
+    static double read_at = -INFINITY;
+    static bool capped;
+    if (now > read_at + RLIMIT_SECONDS)
+        read_at = now, capped = has_rlimit(RLIMIT_AS) || has_rlimit(RLIMIT_DATA);
+    return capped;
+}
+
 static tc_pages take_fresh(size_t bytes, const tc_place *place) {
     char *data = map(bytes);
     if (!data && tc_pool_release())
@@ -259,12 +270,10 @@ static void keep(piece p) {
 void tc_pool_give(tc_pages pages) {
     pages.fresh = false;
     const double now = tc_now();
-    /* Kept pages count against these limits, and other allocators cannot ask for them back. */
-    const bool is_capped = has_rlimit(RLIMIT_AS) || has_rlimit(RLIMIT_DATA);
     acquire();
     lent_bytes -= pages.bytes;
     unmap_given_before(now - limits.idle_seconds);
-    const size_t max_bytes = is_capped ? 0 : limits.max_bytes;
+    const size_t max_bytes = is_capped(now) ? 0 : limits.max_bytes;
     const bool fits = pages.bytes <= max_bytes &&
                       (kept_bytes + pages.bytes <= MAX_UNSWEPT_BYTES || start_sweeper());
     while (kept_bytes + (fits ? pages.bytes : 0) > max_bytes || num_kept == MAX_PIECES)
