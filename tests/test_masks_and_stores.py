@@ -210,3 +210,52 @@ def test_lists_that_stand_for_a_huge_array_are_refused_quickly():
         rows = [rows, rows]
     with pytest.raises(tc.InvalidArgumentError, match="more than"):
         tc.partition(rows, 2)
+
+
+def test_map_overlap_refuses_an_x_that_reads_out_at_other_indices(strategy):
+    import dask.array
+    import xarray
+    import zarr
+
+    square, store = np.arange(16.0).reshape(4, 4), zarr.array(VALUES)
+    lazy = dask.array.from_zarr(zarr.open_array(store.store))
+    for x, out in [
+        (xarray.DataArray(square).T, square),
+        (lazy[::-1], store),
+        (lazy - lazy.mean(), store),
+    ]:
+        with pytest.raises(tc.InvalidArgumentError, match="other indices"):
+            strategy.map_overlap(np.copy, x, 1, out=out)
+    strategy.map_overlap(np.negative, lazy, 1, out=store)
+    np.testing.assert_equal(store[:], -VALUES)
+
+
+def test_a_netcdf_out_keeps_its_dimensions_its_unit_and_its_range(strategy, tmp_path):
+    import netCDF4
+    from astropy import units
+
+    with netCDF4.Dataset(tmp_path / "file.nc", "w") as file:
+        file.createDimension("x", 2), file.createDimension("y", 2)
+        out, turned = (file.createVariable(dims, "f8", tuple(dims)) for dims in ("xy", "yx"))
+        packed, ones = file.createVariable("packed", "i2", ("x", "y")), np.ones((2, 2))
+        out.units, packed.scale_factor = "meter", 0.01
+        out[:] = turned[:] = packed[:] = ones
+        refused = {
+            "dimension 'x'": lambda: strategy.map_overlap(np.negative, turned, 1, out=out),
+            "units='meter'": lambda: strategy.shard(2 * ones * units.km).gather(out=out),
+            "cannot hold": lambda: strategy.map_overlap(lambda b: 1000 * b, packed, 1, out=packed),
+        }
+        for message, call in refused.items():
+            with pytest.raises(tc.InvalidArgumentError, match=message):
+                call()
+        np.testing.assert_equal([out[:].data, packed[:].data], [ones, ones])
+        strategy.shard(2 * ones * units.m).gather(out=out)
+        assert (out[:] == 2).all()
+
+
+def test_a_metric_refuses_values_whose_labels_differ(strategy):
+    import pandas
+
+    values = tc.PerDevice(pandas.Series([1.0, 2.0], list(index)) for index in ("ab", "ba"))
+    with pytest.raises(tc.InvalidArgumentError, match="label"):
+        strategy.for_each_tower(tc.TowerLocalVariable(np.zeros(2)).assign_add, values)

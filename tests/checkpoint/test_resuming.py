@@ -154,3 +154,16 @@ def test_a_save_removes_what_killed_saves_left_but_no_live_saves_file(path):
         live.communicate(b"\n\n", 60)
     assert tc.checkpoint.load(path, None) == "stalled"
     assert set(os.listdir(path.parent)) == {path.name, *others}
+
+
+def test_a_model_that_was_saved_alone_after_the_scope_does_not_reset_the_step(path):
+    optimizer, other = make(), make().model
+    with tc.MirroredStrategy(2, seed=5) as strategy:
+        strategy.for_each_tower(optimizer.apply, GRADS)
+    tc.checkpoint.save(path, optimizer.model, optimizer)
+    tc.current_strategy().step = 0
+    tc.checkpoint.save(alone := path.with_name("alone.safetensors"), other)
+    with tc.MirroredStrategy(2) as strategy:
+        tc.checkpoint.load(path, optimizer.model, optimizer)
+        tc.checkpoint.load(alone, other)
+        assert (strategy.step, strategy.seed) == (1, 5)

@@ -101,3 +101,16 @@ with tc.MirroredStrategy(2) as strategy:
 with pytest.raises(ValueError, match="not initialized"):
     numba.threading_layer()
 """)
+
+
+def test_a_thread_that_takes_anothers_place_has_all_cpus_after_the_call():
+    def replace():
+        old.shutdown()
+        while os.path.exists(f"/proc/self/task/{thread}"):
+            os.sched_yield()
+        return mask_in(new)
+
+    with ThreadPoolExecutor(1) as old, ThreadPoolExecutor(1) as new:
+        thread = old.submit(threading.get_native_id).result(30)
+        with tc.MirroredStrategy(["/cpu:0"], timeout=60) as strategy:
+            assert strategy.for_each_tower(replace).values != (mask_in(new),)

@@ -170,3 +170,25 @@ def test_apply_needs_a_weight_if_the_shards_differ_in_length(strategy):
     strategy.for_each_tower(step, uneven, weight=1)
     strategy.for_each_tower(step, uneven, reduced=True)
     assert strategy.step == before + 3
+
+
+def test_apply_needs_a_weight_for_a_users_own_uneven_shards(strategy):
+    optimizer = nn.SGD(nn.Linear("fit", 1).build(np.ones((1, 1))))
+
+    def step(shard):
+        optimizer.apply({"fit/bias": shard[0].mean(0)})
+
+    def shards(rows):
+        return tc.PerDevice(
+            (part,) for part in np.array_split(np.ones((rows, 1)), len(strategy.devices))
+        )
+
+    with pytest.raises(tc.InvalidArgumentError, match=r"weight=len\(shard\)"):
+        strategy.for_each_tower(step, shards(7))
+    strategy.for_each_tower(step, shards(6))
+
+
+@pytest.mark.parametrize("rows", [[None] * 6, [bytearray(b"ab")] * 6])
+def test_a_join_has_every_row(strategy, rows):
+    mapped = strategy.for_each_tower(lambda x: rows[: len(x)], strategy.distribute(np.ones(6), 0))
+    assert strategy.gather(mapped, 0) == rows

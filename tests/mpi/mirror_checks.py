@@ -87,6 +87,39 @@ def training(devices=1):
 
 
 @check
+def an_optimizer_from_outside_the_scope_is_saved_with_the_ranks_step():
+    strategy, optimizer = tc.mpi.MPIStrategy(devices=1), nn.SGD(make_model().build(X))
+    train(strategy, optimizer)
+    with strategy:
+        tc.checkpoint.save("outside.safetensors", optimizer.model, optimizer)
+        tc.checkpoint.load("outside.safetensors", optimizer.model, optimizer)
+        assert strategy.step == 1
+
+
+@check
+def a_rank_may_train_a_model_of_its_own_on_threads():
+    with tc.mpi.MPIStrategy(devices=1) as strategy, tc.MirroredStrategy(1) as local:
+        own = nn.SGD(nn.Linear("probe", 1).build(X))
+        for _ in range(2):
+            strategy.for_each_tower(int)
+            local.for_each_tower(step, own, X * RANK)
+        strategy.for_each_tower(int)
+    assert is_one_model(own.model) == (SIZE == 1)
+
+
+@check
+def a_further_reset_of_a_metric_on_one_rank_is_refused():
+    with tc.mpi.MPIStrategy(devices=1) as strategy:
+        metric = tc.TowerLocalVariable(0.0)
+        metric.reset()
+        strategy.for_each_tower(metric.assign_add, 1.0)
+        if RANK == LAST:
+            metric.reset()
+        with mismatch("TowerLocalVariable") if SIZE > 1 else contextlib.nullcontext():
+            assert metric.value == 0
+
+
+@check
 def each_drift_is_named_until_all_ranks_make_it():
     for index in range(10):
         with training() as (strategy, optimizer):

@@ -73,7 +73,7 @@ class Training:
             with self.strategy.scope():
                 tc.checkpoint.load(PATH, self.model, self.optimizer)
         else:
-            assert steps == [1, 1]
+            assert steps == [1, 1], steps
 
     def state(self):
         return self.strategy.step, float(self.model.parameters()["fit/bias"].value[0])

@@ -81,3 +81,19 @@ def test_rows_that_only_the_loss_leaves_out_do_not_reach_a_linears_gradient():
         y, pullback = model.vjp(x)
         results.append(pullback(nn.mean_squared_error(y, np.ones_like(y), MASK)[1]))
     np.testing.assert_equal(*results)
+
+
+def test_a_derivative_that_is_infinite_at_the_padding_reaches_no_gradient():
+    root = nn.Linear("front", 3).map(np.cbrt, lambda y, d: d / (3 * np.cbrt(y) ** 2))
+    model, found = nn.Sequential("model", [root, rnn()]), []
+    for padding in 0, 1:
+        with np.errstate(invalid="ignore"):
+            (y, _), pullback = model.vjp(np.where(MASK[..., None], X, padding), lengths=LENGTHS)
+            found.append(pullback(np.ones_like(y))[1])
+    np.testing.assert_equal(*found)
+
+
+def test_padding_may_be_an_id_that_only_the_larger_of_two_tables_has():
+    tables = (nn.Embedding("a", 4, 2) + nn.Embedding("b", 9, 2)).map(sum)
+    model = nn.Sequential("model", [tables, rnn()])
+    np.testing.assert_equal(*(model(np.where(MASK, 1, pad), lengths=LENGTHS) for pad in (0, 4)))

@@ -43,6 +43,8 @@ def take(model: Layer | None, optimizer: Optimizer | None) -> Snapshot:
     tensors = {f"model/{path}": state.array for path, state in states}
     streams: Streams = found[0]
     contents = {"step": streams.step, "random": _random_state(progress), "optimizer": None}
+    if optimizer is None and current_context() is None and not streams.step:
+        contents["is_unscoped"] = True  # so its step and seed are of no run
     # If the next step has begun, a resumed run takes it again, and must make the same draws. The
     # towers are looked at first, since they may finish that step at any moment.
     if (

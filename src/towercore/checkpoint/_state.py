@@ -13,7 +13,7 @@ from towercore._kernels.arrays.sparse import working_dtype
 from towercore._kernels.runtime.sync import set_attributes
 from towercore._quoting import quoted
 from towercore.checkpoint import _extra, _file, _snapshot
-from towercore.distribute._context import current_strategy, current_tower_context
+from towercore.distribute._context import current_context, current_strategy, current_tower_context
 from towercore.distribute._updates import Assignment
 from towercore.distribute._variable import Variable
 from towercore.errors import ContextError, InvalidArgumentError
@@ -114,6 +114,7 @@ def load(
         tensors, contents = _file.read(name, "extra" if model is None else "")
         if model is not None:
             assignments += _restore_model(variables, tensors)
+        if model is not None and not (contents.get("is_unscoped") and current_context()):
             assignments += current_strategy()._restore(contents["step"], contents["random"])
         if optimizer is not None:
             assignments += _restore_optimizer(optimizer, contents, tensors)

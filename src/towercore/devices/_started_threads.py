@@ -22,26 +22,29 @@ def _count() -> int:
         return 0
 
 
-def _list() -> set[int]:
+def _list() -> list[str]:
     try:
-        return set(map(int, os.listdir(_TASKS)))
+        return os.listdir(_TASKS)
     except OSError:
-        return set()
+        return []
 
 
 class Census:
     """The threads of the process, as of the last look."""
 
     def __init__(self) -> None:
-        self._count, self._threads = 0, set[int]()
+        self._count, self._names = 0, list[str]()
+
+    def update(self) -> None:
+        """A quick look, which misses a thread that has only taken another's place."""
+        if _count() != self._count:
+            self.new_threads()
 
     def new_threads(self) -> set[int]:
         """Those that have started since the last look."""
-        count = _count()
-        if count == self._count:
-            return set()
-        known, self._count, self._threads = self._threads, count, _list()
-        return self._threads - known
+        known, self._names = self._names, _list()
+        self._count = len(self._names) + 2  # as for any folder
+        return set() if self._names == known else set(map(int, {*self._names} - {*known}))
 
 
 def pinned_to(cpus: Iterable[int], threads: Iterable[int]) -> list[int]:

@@ -26,7 +26,7 @@ Path = tuple[Any, ...]
 """The keys, positions and names of fields that lead to a part of a tree."""
 
 _WHOLE_BYTES = 4096
-_WHOLE_ITEMS = 512  # of a container, or of an array of another library's
+_WHOLE_ITEMS = 512  # of a container, or of a sample of another library's array
 _RUNS = 64  # in a sample
 _MAX_DEPTH = 4  # of values within a leaf, such as the items of a set
 
@@ -88,7 +88,7 @@ def _of_foreign(value: Any, depth: int) -> int:
     is_lazy = family in LAZY_FAMILIES or (family == "xarray" and value.chunks)
     if is_lazy or (family is None and not hasattr(value, "__dlpack__")):
         return hash(shape)
-    if np.prod(shape) > _WHOLE_ITEMS:
+    if np.prod(shape) > _WHOLE_BYTES:  # which has more bytes, whatever its dtype
         most = _WHOLE_ITEMS ** (1 / sum(length > 1 for length in shape))
         steps = tuple(slice(None, None, int(length / most) + 1) for length in shape)
         value = getattr(value, "iloc", value)[steps if len(steps) > 1 else steps[0]]

@@ -1,12 +1,14 @@
 """Values of which each tower has its own, and which are combined when they are read."""
 
 import itertools
+import weakref
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from towercore import _migration
+from towercore._kernels.arrays.meaning import Meaning, compare, meaning_of
 from towercore._kernels.ops.copy import copy
 from towercore._kernels.ops.reduce import Reduction
 from towercore.distribute._context import (
@@ -22,11 +24,13 @@ from towercore.errors import ContextError, InvalidArgumentError, TowerMismatchEr
 
 _READ = f"the read of a TowerLocalVariable{OUTSIDE}"
 _clock = itertools.count()
+_runs: "weakref.WeakKeyDictionary[Group, int]" = weakref.WeakKeyDictionary()
 _last_run_on_ranks: list[tuple[int, Group]] = []
 
 
 def note_run_on_ranks(group: Group) -> None:
     """Any metric that exists now may be written by another rank's towers, if not by this one's."""
+    _runs[group] = _runs.get(group, 0) + 1
     _last_run_on_ranks[:] = [(next(_clock), group)]
 
 
@@ -67,6 +71,18 @@ class TowerLocalVariable:
         self._is_partial = False  # whether the towers of other ranks have values too
         self._since = next(_clock)
         self._was_set = True  # outside towers, since the ranks last read it
+        self._runs_before = (
+            _runs.copy()
+        )  # since a restart on one rank alone drops its towers' parts
+        self._labels: list[Meaning] = []  # of the first value that had any
+
+    def _fitted(self, value: Any, name: str, broadcast: bool = False) -> NDArray[Any]:
+        array = fitted(value, self._initial, name, broadcast)
+        if (labels := meaning_of(value)) is not None:
+            self._labels.append(labels)  # first, so that of two towers one sees the other's
+            del self._labels[1:]
+            compare([self._labels[0], labels], ["an earlier value", name].__getitem__)
+        return array
 
     @property
     def op(self) -> str:
@@ -108,8 +124,11 @@ class TowerLocalVariable:
         count = max(self._num_towers, len(group.devices))
         values = [self._of_tower(local, group.first + local) for local in range(count)]
         if group.spans_processes:
-            change = (checksum(self._starts[0]),) if self._was_set else ()
+            runs = self._runs_before.get(group, 0)
+            change = (checksum(self._starts[0]), runs) if self._was_set else ()
             changes, by_rank = zip(*group.all_values(_READ, [(change, values)]), strict=True)
+            labels = group.all_objects(_READ, [next(iter(self._labels), None)])
+            compare(labels, "rank {}'s value".format)
             if len(set(changes)) > 1:
                 raise TowerMismatchError(
                     "the ranks have changed a TowerLocalVariable differently outside their towers; "
@@ -120,7 +139,7 @@ class TowerLocalVariable:
 
     def assign(self, value: Any) -> None:
         """Replace this tower's value, or outside a tower, the result."""
-        array = frozen(copy(fitted(value, self._initial, "value")))
+        array = frozen(copy(self._fitted(value, "value")))
         if (context := current_tower_context()) is not None:
             self._write(context, array)
         elif self._op in ("sum", "prod"):  # The other towers then count for nothing.
@@ -130,7 +149,7 @@ class TowerLocalVariable:
 
     def assign_add(self, delta: Any) -> None:
         """Add an array or a number to this tower's value, or outside a tower, to the result."""
-        array = fitted(delta, self._initial, "delta", broadcast=True)
+        array = self._fitted(delta, "delta", broadcast=True)
 
         def plus(value: NDArray[Any]) -> NDArray[Any]:
             return frozen(np.asarray(np.add(value, array)))
@@ -145,7 +164,8 @@ class TowerLocalVariable:
             raise InvalidArgumentError("a product over towers can be added to only inside a tower")
         to_all = self._op not in ("sum", "prod")  # or else to tower 0's alone
         first, others = self._starts
-        self._starts, self._was_set = (plus(first), plus(others) if to_all else others), True
+        self._starts = plus(first), plus(others) if to_all else others
+        self._was_set = True
         for local, value in list(self._values.items()):
             if to_all or group.first + local == 0:
                 self._values[local] = plus(value)
@@ -161,11 +181,16 @@ class TowerLocalVariable:
         return np.array(self.value, dtype=dtype, copy=copy)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_writers", "_since")}
+        return {
+            k: v
+            for k, v in vars(self).items()
+            if k not in ("_writers", "_since", "_labels", "_runs_before")
+        }
 
     def __setstate__(self, state: Any) -> None:
         _migration.restore(self, state, _migration.tower_local_variable)
-        self._writers, self._since = None, next(_clock)
+        self._writers, self._since, self._labels = None, next(_clock), []
+        self._runs_before = _runs.copy()
 
     def __repr__(self) -> str:
         initial = self._initial

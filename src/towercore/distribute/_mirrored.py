@@ -104,7 +104,7 @@ class ThreadedStrategy(DistributionStrategy):
                 state = "closed" if crew.closed else "running, so a merge function cannot start it"
                 raise ContextError(f"for_each_tower: the strategy is {state}")
             workers = crew.staffed()
-            crew.census.new_threads()
+            crew.census.update()
             options = crew.spin_seconds, crew.cores, self._sequential
             run = Run(self._group, crew.event, *options, lengths)
             contexts = tower_contexts(self, run)

@@ -31,7 +31,16 @@ from towercore.distribute._sparse_shards import (
 )
 from towercore.errors import InvalidArgumentError
 
-_COLUMN_ITEMS = (Number, np.generic, str, bytes, os.PathLike, datetime.date, datetime.timedelta)
+_COLUMN_ITEMS = (
+    Number,
+    np.generic,
+    str,
+    bytes,
+    bytearray,
+    os.PathLike,
+    datetime.date,
+    datetime.timedelta,
+)
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__")
 
 
@@ -68,6 +77,10 @@ def is_shard_leaf(container: Any) -> bool:
     """Like `is_batch_leaf`, for a shard, whose piece of a column may be empty or all None."""
     is_blank = isinstance(container, list) and all(item is None for item in container)
     return is_blank or is_batch_leaf(container)
+
+
+def _is_filled_leaf(container: Any) -> bool:
+    return is_shard_leaf(container) and not (isinstance(container, list) and not container)
 
 
 def _refuse_uncuttable(leaf: Any, name: str) -> None:
@@ -230,7 +243,7 @@ class _Boxed:
 
 def _rows_of(trees: list[Any], label: str) -> tuple[list[list[Any]], Structure]:
     """The leaves of each tree, and the structure that all must have."""
-    found = [flatten(tree, False, is_batch_leaf) for tree in trees]
+    found = [flatten(tree, False, _is_filled_leaf) for tree in trees]
     has_columns = any(isinstance(leaf, list) for leaves, _ in found for leaf in leaves)
     # An empty list is a container, unless it stands where another tower has a leaf.
     if has_columns or len({len(leaves) for leaves, _ in found}) > 1:
@@ -314,6 +327,4 @@ def _join_columns(parts: list[Any], axis: Any, name: str) -> list[Any]:
             got = "None" if part is None else f"a {type(part).__name__}"
             raise ValuesMismatch(f"{name.format(number)}: expected a list, like others, got {got}")
     _checks.axis(axis, 1, name.format(0))
-    if all(part == [None] * len(parts[0]) for part in parts):  # It is a tree whose leaves are None.
-        return list(parts[0])
     return list(itertools.chain.from_iterable(parts))

@@ -30,6 +30,7 @@ class Trainer(Protocol):
     """What a strategy needs of an optimizer."""
 
     _version: int  # rises whenever the moments change
+    _progress: Any  # of the strategy whose step the moments go with
 
     def _parameters(self) -> dict[str, Any]:
         """By path. Each has a `variable`."""
@@ -48,7 +49,8 @@ def apply_update(optimizer: Trainer, grads: dict[str, Any], weight: Any, reduced
 
     def assignments_of(step: Step) -> list[Assignment]:
         streams = Streams(progress.streams.seed, progress.streams.step + 1)
-        return step.assignments and [*step.assignments, (progress, "streams", streams)]
+        own: list[Assignment] = [(progress, "streams", streams), (optimizer, "_progress", progress)]
+        return step.assignments and step.assignments + own
 
     if context is None:
         check_lone_weight(weight)

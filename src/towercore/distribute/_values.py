@@ -1,5 +1,6 @@
 """Values that differ from tower to tower."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, NoReturn, Self, TypeVar, cast
 
@@ -164,6 +165,18 @@ def _like(node: Any, children: list[Any]) -> Any:
 _search = Search(PerDevice)
 
 
+def _origin_by_sizes(value: PerDevice[Any]) -> Origin | None:
+    """Arrays that a user has cut, alone or first in a tuple or a dict, count as shards."""
+    sizes = []
+    for part in value._values:
+        if type(part) in (tuple, dict):
+            part = next(iter(part.values() if type(part) is dict else part), None)
+        if not isinstance(shape := getattr(part, "shape", None), tuple) or None in shape:
+            return None
+        sizes.append(math.prod(shape))
+    return Origin(frozenset([tuple(sizes)]))
+
+
 def unwrap(node: Any, num_towers: int, origins: list[Origin] | None = None) -> list[Any]:
     """What each tower sees of `node`. A container with no `PerDevice` in it is shared.
 
@@ -175,8 +188,8 @@ def unwrap(node: Any, num_towers: int, origins: list[Origin] | None = None) -> l
                 f"expected a PerDevice of {num_towers} values, one for each tower, "
                 f"got {len(node._values)}"
             )
-        if origins is not None and node._origin is not None:
-            origins.append(node._origin)
+        if origins is not None and (origin := node._origin or _origin_by_sizes(node)):
+            origins.append(origin)
         return list(node.values)
     found = _search.run(node)
     if found is None:

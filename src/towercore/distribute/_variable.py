@@ -19,7 +19,9 @@ from towercore._quoting import quoted
 from towercore.devices import _scope
 from towercore.devices._device import Device
 from towercore.distribute._context import (
+    current_strategy,
     current_tower_context,
+    default_strategy,
     refuse_in_one_tower_of_several,
     unless_left_behind,
 )
@@ -38,6 +40,7 @@ class Birth(NamedTuple):
     stack: int  # a hash of the calls that were running
     is_copy: bool
     is_in_tower: bool
+    is_local: bool  # made for a strategy of this process alone, beside one of ranks
 
 
 def _birth(is_copy: bool) -> Birth:
@@ -46,7 +49,11 @@ def _birth(is_copy: bool) -> Birth:
     while frame is not None:
         calls.append(frame.f_lasti)
         frame = frame.f_back
-    return Birth(hash(tuple(calls)), is_copy, current_tower_context() is not None)
+    strategy = current_strategy()
+    is_local = bool(watchers) and not (
+        strategy._group.spans_processes or strategy in default_strategy
+    )
+    return Birth(hash(tuple(calls)), is_copy, current_tower_context() is not None, is_local)
 
 
 def frozen(array: NDArray[Any]) -> NDArray[Any]:

@@ -12,7 +12,7 @@ from towercore.nn._foreign_states import state_advice
 from towercore.nn._gradients import add_gradients, add_trees
 from towercore.nn._keywords import SHARED
 from towercore.nn._layer import Layer, Mode, Pullback, combinators
-from towercore.nn._padding import with_usable_padding
+from towercore.nn._padding import with_usable_padding, without_unused_rows
 from towercore.nn._tuples import RNNTuple
 
 
@@ -173,7 +173,8 @@ class Map(Layer):
         def pullback(d_output: Any) -> tuple[Any, ...]:
             if self._fn_vjp is None:
                 raise self.layer._error("a backward pass through map(fn) needs map(fn, vjp=...)")
-            return _pull(self.layer, layer_pullback, self._fn_vjp(saved, d_output))
+            d_value = without_unused_rows(self._fn_vjp(saved, d_output), d_output)
+            return _pull(self.layer, layer_pullback, d_value)
 
         return self._fn(value), pullback
 

@@ -216,11 +216,9 @@ class Optimizer:
     def _assignments(
         self, states: States, resumes_from: tuple[int, int] | None
     ) -> list[Assignment]:
-        """New moments, which from then on go with the current strategy's step."""
         return [
             (self, "_states", states),
             (self, "_version", self._version + 1),
-            (self, "_progress", current_strategy()._progress),
             (self, "_resumes_from", resumes_from),
         ]
 
@@ -322,6 +320,7 @@ class Optimizer:
             setattr(checked, name, options[name])
         states = self._packed(_groups(self._parameters()), slots)
         assignments: list[Assignment] = [(self, *item) for item in vars(checked).items()]
+        assignments.append((self, "_progress", current_strategy()._progress))
         return assignments + self._assignments(states, (step, seed))
 
 

@@ -51,7 +51,7 @@ def _usable(model: Layer, x: NDArray[Any], lengths: Any, mask: Any) -> NDArray[A
         sizes = [each.num_embeddings for _, each in model._walk() if isinstance(each, Embedding)]
         if not sizes:
             return x
-        is_usable = (x >= 0) & (x < max(sizes))
+        is_usable = (x >= 0) & (x < min(sizes))
     if is_usable.all():
         return x
     runs = _steps_that_run(model, x.shape[:2], lengths, mask)
@@ -71,3 +71,14 @@ def _steps_that_run(
     if lengths is not None and lengths.shape == by_time.shape[1:] and lengths.dtype.kind in "iu":
         by_time &= np.arange(len(by_time))[:, None] < lengths
     return runs
+
+
+def without_unused_rows(d_input: Any, d_output: Any) -> Any:
+    """A user's derivative may be infinite at padding, and 0 times that is NaN."""
+    if type(d_input) is not np.ndarray or type(d_output) is not np.ndarray or d_input.ndim < 2:
+        return d_input
+    if d_input.dtype.kind != "f" or d_input.shape[:-1] != d_output.shape[:-1]:
+        return d_input
+    if (is_finite := np.isfinite(d_input)).all():
+        return d_input
+    return np.where(is_finite | d_output.any(axis=-1, keepdims=True), d_input, 0)

@@ -34,6 +34,14 @@ class Unit:
         """A quantity that shares the array's memory."""
         raise NotImplementedError
 
+    def differs_from(self, text: str) -> bool:
+        """Whether the text, as this unit's library reads it, names another unit."""
+        one = self.attach(np.ones(()))
+        try:
+            return unit_of(type(one)(1.0, text)) != self
+        except Exception:  # Each library has errors of its own for text that it cannot read.
+            return False
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _AstropyUnit(Unit):

@@ -86,11 +86,7 @@ class _Job:
                 "out overlaps x at other indices, whose cells other blocks still need; "
                 "give x itself, or an array that is apart from it"
             )
-        # `fn` may change the unit, and the attributes of a store say nothing of what it returns.
-        kept = [None if family_of(each) in LAZY_FAMILIES else meaning_of(each) for each in (x, out)]
-        compare(
-            [m and Meaning(m.axes, None, m.stated_unit) for m in kept], ["x", "out"].__getitem__
-        )
+        compare([_comparable(x), _comparable(out)], ["x", "out"].__getitem__)
         self._wraps = [isinstance(each, str) and each == "wrap" for each in boundaries]
         self._rims: Rims | None = None
         self.unit: Unit | None = None  # of fn's results, unless they go to an `out`
@@ -167,9 +163,9 @@ class _Job:
             compare(
                 [Meaning(unit=self.unit), Meaning(unit=unit)], [other, "fn's result"].__getitem__
             )
-        elif output.unit is not None:  # A function that strips the unit is taken to keep it.
-            own = Meaning(unit=unit or self._source.unit)
-            compare([own, Meaning(unit=output.unit)], ["x, after fn,", other].__getitem__)
+        elif unit is not None or output.unit is not None:
+            # A function that strips the unit is taken to keep it.
+            output.check_unit(unit or self._source.unit, "x, after fn,")
         common = widest([native(output.dtype), native(dtype)])
         if common is None or (self._has_out and common != native(output.dtype)):
             other = "out has" if self._has_out else "for another block it returned"
@@ -213,6 +209,13 @@ class _Job:
         move_views(self._group, call, [(target, values, tower)], True)
         with self._group.preparing(call):
             self._write(tile, values if target is None else target, unit)
+
+
+def _comparable(value: Any) -> Meaning | None:
+    """`fn` may change the unit, and a store's attribute says nothing of what it returns."""
+    meaning = None if family_of(value) == "dask" else meaning_of(value)
+    is_store = family_of(value) in LAZY_FAMILIES
+    return meaning and Meaning(meaning.axes, None, None if is_store else meaning.stated_unit)
 
 
 def _reshaping(given: tuple[int, ...], returned: tuple[int, ...]) -> str:

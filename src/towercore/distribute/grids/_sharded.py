@@ -231,9 +231,7 @@ class ShardedArray(PerDevice[NDArray[Any]]):
 
     def _checked_out(self, out: Any) -> Storage:
         storage = Storage.for_out(out, self.shape)
-        if storage.unit is not None:
-            units = [Meaning(unit=self._unit), Meaning(unit=storage.unit)]
-            compare(units, ["a ShardedArray", "out"].__getitem__)
+        storage.check_unit(self._unit, "a ShardedArray")
         if native(storage.dtype) != native(self._dtype):
             raise InvalidArgumentError(f"out: expected dtype {self._dtype}, got {storage.dtype}")
         for tower, block in zip(self._tower_ids, self._blocks, strict=True):

@@ -17,9 +17,11 @@ from towercore._kernels.arrays.bare import LAZY_FAMILIES, family_of
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.dtypes import native
 from towercore._kernels.arrays.leaves import read_list
-from towercore._kernels.arrays.meaning import unit_in
+from towercore._kernels.arrays.meaning import Meaning, compare, meaning_of, unit_in
 from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays.units import Unit
 from towercore._kernels.ops.copy import copy_into
+from towercore._quoting import quoted
 from towercore.devices._mappings import mapped_file
 from towercore.devices._topology import memory_bytes
 from towercore.distribute.grids._geometry import Region, cells, shape_of
@@ -48,6 +50,7 @@ class Storage:
         self.lock = lock or threading.Lock()
         self.array: NDArray[Any] | None = None
         self.chunks: tuple[int, ...] | None = None
+        self.stated_unit: str | None = None  # of an `out`
         dtype = _dtype_of_store(value)
         if dtype is None:
             self.array = as_array(value, name).view()  # which no other thread can reshape
@@ -78,6 +81,7 @@ class Storage:
             raise InvalidArgumentError(f"out: a {type(out).__name__} cannot be assigned to")
         self = cls(out, "out", lock)
         self.unit = self.unit if out is given else unit_in(given)
+        self.stated_unit = (meaning_of(given) or Meaning()).stated_unit
         if self.shape != shape:
             raise InvalidArgumentError(f"out: expected shape {shape}, got {self.shape}")
         self.chunks = self.chunks and (_shape_in(out, "shards") or self.chunks)
@@ -111,6 +115,7 @@ class Storage:
             copy_into(self.array[region], values)  # which skips values that are already there
         elif values.size:
             with self.lock:
+                _check_packs(values, self.value)
                 self.value[region] = values
 
     def relation_to(self, source: "Storage") -> "Relation":
@@ -118,16 +123,32 @@ class Storage:
         if 0 in self.shape or 0 in source.shape:
             return Relation.APART
         if self.array is None:
-            return Relation.UNKNOWN
+            return (
+                Relation.CROSSED
+                if _is_computed_from(source.value, self.value)
+                else Relation.UNKNOWN
+            )
         if source.array is not None:
             return _relation(self.array, source.array)
-        # A store may only wrap an array, as an xarray does. Its corners are then views of that.
-        for corner in [slice(0, 1)] * len(self.shape), [slice(n - 1, n) for n in self.shape]:
-            cell = source.read(region := tuple(corner))
+        # A store may only wrap an array, as an xarray does. Its corners are then views of that, and
+        # the first, with the far end of each axis, fixes where all cells are.
+        for far in range(-1, len(self.shape)):
+            ends = [(n - 1) * (axis == far) for axis, n in enumerate(self.shape)]
+            cell = source.read(region := tuple(slice(end, end + 1) for end in ends))
             is_own = _relation(self.array[region], cell) is Relation.SAME
             if not is_own and _relation(self.array, cell) is not Relation.APART:
                 return Relation.CROSSED
         return Relation.UNKNOWN
+
+    def check_unit(self, unit: Unit | None, name: str) -> None:
+        """Refuse values of another unit than this array has, or says in its attributes."""
+        if self.unit is not None:
+            compare([Meaning(unit=unit), Meaning(unit=self.unit)], [name, self.name].__getitem__)
+        elif unit is not None and self.stated_unit and unit.differs_from(self.stated_unit):
+            raise InvalidArgumentError(
+                f"{self.name} has the attribute units={quoted(self.stated_unit)}, but {name} has "
+                f"the unit {quoted(unit.text)}; convert it first, as with .to()"
+            )
 
 
 def pieces(
@@ -169,6 +190,46 @@ def _dtype_of_store(value: Any) -> np.dtype[Any] | None:
         return None if getattr(value, "dtype", None) is None else np.dtype(value.dtype)
     except TypeError:  # a tensor's
         return None
+
+
+def _check_packs(values: NDArray[Any], store: Any) -> None:
+    """netCDF packs floats into a variable's integers, and wraps those that do not fit."""
+    if values.dtype.kind == "f" and np.dtype(store.dtype).kind in "iu":
+        scale, offset = getattr(store, "scale_factor", 1), getattr(store, "add_offset", 0)
+        packed = np.rint((np.array([values.min(), values.max()], float) - offset) / scale)
+        limits = np.iinfo(store.dtype)
+        if not ((limits.min <= packed) & (packed <= limits.max)).all():
+            raise InvalidArgumentError(
+                f"out packs its values into {store.dtype}, which cannot hold those from "
+                f"{values.min()} to {values.max()}; give a variable of floats"
+            )
+
+
+def _is_computed_from(value: Any, store: Any) -> bool:
+    """Whether it is a Dask array that reads the store at other indices than its own."""
+    if family_of(value) == "xarray" and value.chunks:
+        value = value.data
+    if family_of(value) != "dask":
+        return False
+    # Dask keeps each array that it was given in a layer of its own, under such a name.
+    layers = value.dask.layers
+    given = [layer[name] for name, layer in layers.items() if name.startswith("original-")]
+    if _identity(store) not in [_identity(getattr(each, "value", each)) for each in given]:
+        return False
+    return not all(name.startswith("original-") or _keeps_places(layers[name]) for name in layers)
+
+
+def _keeps_places(layer: Any) -> bool:
+    """Whether each block of a layer of Dask's comes from the same block of its inputs."""
+    own = getattr(layer, "output_indices", None)
+    return own is not None and all(each in (None, own) for _, each in layer.indices)
+
+
+def _identity(store: Any) -> object:
+    """It is equal for two handles of one Zarr array or HDF5 dataset."""
+    if hasattr(store, "store_path"):
+        return str(store.store_path)
+    return store.id if family_of(store) == "store" and hasattr(store, "id") else id(store)
 
 
 def _shape_in(store: Any, attribute: str) -> tuple[int, ...] | None:

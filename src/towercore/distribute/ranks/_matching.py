@@ -37,7 +37,10 @@ class Births(NamedTuple):
 def _by_kind(variables: Iterable[Variable]) -> dict[Kind, list[Variable]]:
     kinds: dict[Kind, list[Variable]] = {}
     for variable in variables:
-        kinds.setdefault((variable.name, variable.shape, str(variable.dtype)), []).append(variable)
+        if not variable._birth.is_local:
+            kinds.setdefault((variable.name, variable.shape, str(variable.dtype)), []).append(
+                variable
+            )
     return kinds
 
 
