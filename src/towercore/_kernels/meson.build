@@ -82,6 +82,7 @@ libtowercore = build_target(
   'simd/select.c',
   'system/affinity.c',
   'system/allocator.c',
+  'system/census.c',
   'system/crew.c',
   'system/event.c',
   'system/headroom.c',

@@ -8,43 +8,31 @@ import contextlib
 import os
 from collections.abc import Iterable
 
+from towercore._kernels.runtime.census import sign_of_threads
 from towercore.devices import _scope
 from towercore.devices._machine import topology
 
-_TASKS = "/proc/self/task"
 
-
-def _count() -> int:
-    """The folder has a link for each thread, and asking for that is quicker than listing them."""
+def _list() -> set[int]:
     try:
-        return os.stat(_TASKS).st_nlink
+        return set(map(int, os.listdir("/proc/self/task")))
     except OSError:
-        return 0
-
-
-def _list() -> list[str]:
-    try:
-        return os.listdir(_TASKS)
-    except OSError:
-        return []
+        return set()
 
 
 class Census:
     """The threads of the process, as of the last look."""
 
     def __init__(self) -> None:
-        self._count, self._names = 0, list[str]()
-
-    def update(self) -> None:
-        """A quick look, which misses a thread that has only taken another's place."""
-        if _count() != self._count:
-            self.new_threads()
+        self._sign, self._threads = 0, set[int]()
 
     def new_threads(self) -> set[int]:
         """Those that have started since the last look."""
-        known, self._names = self._names, _list()
-        self._count = len(self._names) + 2  # as for any folder
-        return set() if self._names == known else set(map(int, {*self._names} - {*known}))
+        sign = sign_of_threads()
+        if sign == self._sign:
+            return set()
+        known, self._sign, self._threads = self._threads, sign, _list()
+        return self._threads - known
 
 
 def pinned_to(cpus: Iterable[int], threads: Iterable[int]) -> list[int]:

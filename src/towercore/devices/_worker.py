@@ -217,7 +217,7 @@ def run_stages(
             max_polls -= not done.wait(seen, 0, POLL_SECONDS)
 
     def start_and_wait() -> None:
-        census.update()
+        census.new_threads()
         for index, lease in enumerate(leases):
             workers.append(worker := lease.take())
             running.add(index)

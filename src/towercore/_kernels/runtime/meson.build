@@ -1,4 +1,4 @@
-foreach name : ['capi', 'guard', 'launcher', 'search', 'sync', 'threads']
+foreach name : ['capi', 'census', 'guard', 'launcher', 'search', 'sync', 'threads']
   py.extension_module(name, name + '.pyx', kwargs: extension, subdir: 'towercore/_kernels/runtime')
   py.install_sources(name + '.pyi', subdir: 'towercore/_kernels/runtime')
 endforeach
