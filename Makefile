@@ -51,8 +51,9 @@ dist: $(VENV)/.tools
 	$(BIN)/auditwheel repair --wheel-dir dist build/unrepaired/*.whl
 	mv build/unrepaired/*.tar.gz dist/
 
-check-all: $(VENV)/.with-test dist
+check-all: $(VENV)/.with-test $(VENV)/.with-peers dist
 	TOWERCORE_TEST_FAULTS=100000 $(BIN)/python -m pytest -k "any_line or real_signals"
+	$(BIN)/python tests/torch_layer/run_distributed_test.py
 	.ci/portability
 	.ci/openmpi $(BIN)/python
 	.ci/mpi-tcp $(BIN)/python

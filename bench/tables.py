@@ -167,6 +167,10 @@ def torch_rows() -> Iterator[Row]:
     yield module_row("LSTM", True, large, 1.25)
     yield module_row("LSTM", True, large, 2, is_ragged=True)
     yield Row("tc.torch: step of a converted language model", torch_modules.language_model)
+    yield Row("tc.torch: a model of 8 small GRUs, forward", torch_modules.small_grus)
+    yield Row(
+        "tc.torch: step of a GRU model under torch.compile", torch_modules.compiled_gru, 1 / 1.15
+    )
     yield Row(
         "tc.torch: step of a small CNN, 2 towers", partial(torch_modules.cnn_on_towers, 2), 1.5
     )

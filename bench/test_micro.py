@@ -195,6 +195,15 @@ def test_torch_module(benchmark: Callable, steps: int, kind: str, library: str) 
     benchmark((contest.ours if library == "towercore" else contest.peers[0]).run)
 
 
+@pytest.mark.parametrize("model", [torch_modules.small_grus, torch_modules.compiled_gru])
+def test_torch_model(benchmark: Callable, model: Callable) -> None:
+    contest = model()
+    compare(contest)
+    benchmark.group = "whole converted models"
+    with contest.ours.ready():
+        benchmark(contest.ours.run)
+
+
 def test_all_reduce_gradients(benchmark: Callable) -> None:
     contest = torch_modules.cnn_on_towers(2)
     compare(contest)

@@ -86,6 +86,66 @@ def language_model() -> Contest:
     )
 
 
+class Enhancer(nn.Module):
+    """Small GRUs along frequency and along time, in groups, as a speech enhancer has them."""
+
+    def __init__(self, blocks: int = 2, groups: int = 2, width: int = 16) -> None:
+        super().__init__()
+        own = width // groups
+
+        def grouped(**options: bool) -> nn.ModuleList:
+            units = own // (1 + options.get("bidirectional", False))
+            return nn.ModuleList(nn.GRU(own, units, **options) for _ in range(groups))
+
+        self.paths = nn.ModuleList(
+            grouped(bidirectional=is_across) for _ in range(blocks) for is_across in (True, False)
+        )
+        self.mixers = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width)) for _ in self.paths
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for grus, mixer in zip(self.paths, self.mixers, strict=True):
+            x = x.transpose(0, 1)
+            parts = zip(grus, x.chunk(len(grus), -1), strict=True)
+            x = x + mixer(torch.cat([gru(part)[0] for gru, part in parts], -1))
+        return x
+
+
+def small_grus() -> Contest:
+    """Ten seconds of sound, as 625 frames of 33 bands."""
+    torch.manual_seed(0)
+    model, x = Enhancer().eval(), torch.from_numpy(normal(625, 33, 16))
+    ours = partial(tc.torch.convert(copy.deepcopy(model)), x)
+    return Contest(
+        Contestant("towercore", ours, scope=torch.inference_mode),
+        torch_peers("PyTorch", partial(model, x), scope=torch.inference_mode),
+        tolerance=TOLERANCE,
+    )
+
+
+class Tagger(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.front, self.rnn, self.head = nn.Linear(64, 64), nn.GRU(64, 128), nn.Linear(128, 16)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.rnn(self.front(x).relu())[0]).square().mean()
+
+
+def compiled_gru() -> Contest:
+    """The peer is the same converted model without the compiler."""
+    torch.manual_seed(0)
+    model, x = tc.torch.convert(Tagger()), torch.from_numpy(normal(100, 16, 64))
+    compiled, eager = (
+        partial(training_step(each, nn.Module.__call__), x)
+        for each in (torch.compile(copy.deepcopy(model)), model)
+    )
+    return Contest(
+        Contestant("towercore", compiled), [Contestant("itself, eager", eager)], tolerance=TOLERANCE
+    )
+
+
 def cnn_on_towers(count: int) -> Contest:
     """Two convolutions with pooling and two dense layers, on 64 images of 28x28."""
     torch.manual_seed(0)

@@ -135,6 +135,34 @@ def replicas_keep_ties_and_start_from_the_first_ranks_state(strategy):
 
 
 @check
+def replicas_agree_on_their_buffers(strategy):
+    count, norm = strategy.num_towers, nn.BatchNorm1d(1, momentum=1.0)
+    constant = torch.tensor([0.1, -torch.inf, torch.nan])
+    norm.register_buffer("constant", constant), norm.register_buffer("seen", torch.tensor(0))
+    norm.register_buffer("cache", torch.zeros(1), persistent=False)
+
+    def tower(replica):
+        own = tc.current_tower_context().tower_id
+        replica(torch.full((2, 1), float(own))).sum().backward()
+        replica.seen += 5 + own
+        replica.cache.resize_(1 + own)
+        version = replica.constant._version
+        tc.torch.all_reduce_gradients(replica, weight=own + 1)
+        assert replica.running_mean.item() == pytest.approx(2 * (count - 1) / 3)
+        assert (replica.seen, len(replica.cache), replica.constant._version) == (
+            5,
+            1 + own,
+            version,
+        )
+        replica.constant.resize_(3 + own)
+        if count > 1:
+            with pytest.raises(tc.TowerMismatchError, match="'constant' differs in shape"):
+                tc.torch.all_reduce_gradients(replica)
+
+    strategy.for_each_tower(tower, tc.torch.replicate(norm))
+
+
+@check
 def mistakes_are_named(strategy):
     model = nn.Linear(2, 2)
     with pytest.raises(tc.InvalidArgumentError, match="lazy parameters"):

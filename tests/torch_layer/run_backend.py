@@ -1,5 +1,6 @@
 """Compares the backend with Gloo. Each rank of torchrun runs it."""
 
+import contextlib
 import copy
 import mmap
 import os
@@ -8,6 +9,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,9 +19,11 @@ from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import towercore.torch
-from towercore.torch import _backend
+from towercore.torch import _backend, _collectives
 
 dist.init_process_group("towercore", timeout=timedelta(seconds=60))
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
@@ -45,8 +49,8 @@ def values(*shape, dtype=torch.float32, rank=RANK):
 
 SEEN = []
 if IS_SHARED:
-    submit = _backend.SharedMemoryGroup._submit
-    _backend.SharedMemoryGroup._submit = lambda *a: SEEN.append(a[3].__qualname__) or submit(*a)
+    in_turn = _collectives.Collectives._in_turn
+    _collectives.Collectives._in_turn = lambda *a: SEEN.append(a[3].__name__) or in_turn(*a)
 
 
 def collectives(n, dtype):
@@ -102,12 +106,14 @@ def every_collective_gives_what_gloo_does(group=None):
                 continue
             want, before = outcome(name, arguments, GLOO, False), len(SEEN)
             got = outcome(name, arguments, group, bool(number % 2))
-            if want is not None:
+            if want is not None and not (
+                arguments[-1] is ReduceOp.AVG and not dtype.is_floating_point
+            ):
                 torch.testing.assert_close(got, want, msg=lambda text: f"{name} {dtype}: {text}")  # noqa: B023
                 compared.add(name)
             if IS_SHARED and dtype == torch.float32:
                 assert got is not None, name
-                assert ["_by_gloo" in step for step in SEEN[before:]] == [False], name
+                assert ["gloo" in step for step in SEEN[before:]] == [False], name
     assert len(compared) >= 11, compared
 
 
@@ -133,14 +139,117 @@ def a_groups_own_methods_take_their_short_forms():
         assert repr(got) == repr(want), name
 
 
-@check_if_shared
-def what_the_manual_leaves_to_gloo():
-    before, outputs = len(SEEN), [[torch.zeros(1)] for _ in range(SIZE)]
-    dist.all_gather_coalesced(outputs, [torch.ones(1)])
-    assert (len(SEEN), torch.tensor(outputs).sum()) == (before, SIZE)
+@check
+def coalesced_calls_take_tied_tensors_and_any_dtype():
+    outputs = [[torch.zeros(1), torch.zeros(2)] for _ in range(SIZE)]
+    dist.all_gather_coalesced(outputs, [torch.ones(1), torch.full((2,), float(RANK))])
+    assert [torch.cat(own).tolist() for own in outputs] == [[1, r, r] for r in range(SIZE)]
+    tied = torch.ones(3)
+    dist.all_reduce_coalesced([tied, torch.ones(2), tied, tied[1:]])
+    assert tied.tolist() == [SIZE] * 3
     wholes = [torch.ones(SIZE, dtype=torch.int16), torch.ones(SIZE, dtype=torch.int64)]
     with pytest.raises(RuntimeError, match="Invalid scalar type"):
         dist.group.WORLD.reduce_scatter_single_coalesced([x[:1] * 0 for x in wholes], wholes).wait()
+
+
+@check
+def a_mean_of_integers_rounds_towards_zero():
+    for dtype in torch.int8, torch.int16, torch.int64:
+        own = torch.tensor([120 + RANK, -120 - RANK], dtype=dtype)
+        want = [120 + LAST // 2, -120 - LAST // 2]
+        dist.reduce_scatter_single(part := torch.zeros_like(own), own.repeat(SIZE), ReduceOp.AVG)
+        dist.reduce(at_root := own.clone(), 0, ReduceOp.AVG)
+        assert at_root.tolist() == (own.tolist() if RANK else want)
+        dist.all_reduce(own, ReduceOp.AVG)
+        assert own.tolist() == part.tolist() == want
+
+
+@check
+def strided_and_lazy_tensors_are_reduced_where_they_are():
+    for dtype, op in [(torch.int64, ReduceOp.BOR), (torch.float32, ReduceOp.SUM)]:
+        matrix, want = (values(3, 2, dtype=dtype) for _ in range(2))
+        dist.all_reduce(column := want[:, 0].clone(), op, GLOO)
+        want[:, 0] = column
+        with torch.inference_mode():
+            dist.all_reduce(matrix[:, 0], op, async_op=True).wait()
+        assert torch.equal(matrix, want)
+    dist.all_reduce(negative := torch._neg_view(torch.ones(2)))
+    assert negative.tolist() == [-SIZE] * 2
+    sizes = np.ones(SIZE, int)
+    dist.all_to_all_single(got := torch.zeros(SIZE), torch.full((SIZE,), 1.0 * RANK), sizes, sizes)
+    assert got.tolist() == list(range(SIZE))
+
+
+@check
+def every_write_raises_a_version():
+    for dtype in torch.float32, torch.int64:
+        for name, arguments in collectives(3, dtype):
+            arguments = copy.deepcopy(arguments)
+            tensors = [x for x in torch.utils._pytree.tree_leaves(arguments) if torch.is_tensor(x)]
+            before = [(x._version, x.clone()) for x in tensors]
+            with contextlib.suppress(RuntimeError):  # Gloo lacks a few.
+                getattr(dist, name)(*arguments)
+            for x, (version, old) in zip(tensors, before, strict=True):
+                assert x._version > version or torch.equal(x, old), name
+    dist.broadcast(x := torch.ones(1), 0)
+    assert (x._version > 0) == (RANK > 0)
+
+
+@check
+def ranks_meet_whatever_watches_some_of_them():
+    class Marked(torch.Tensor):
+        pass
+
+    for scope in FlopCounterMode(display=False), torch.device("meta"), torch.autocast("cpu"):
+        x = torch.ones(2).as_subclass(Marked if RANK == LAST else torch.Tensor)
+        with contextlib.nullcontext() if RANK else scope:
+            work = dist.all_reduce(x, async_op=True)
+            dist.barrier()
+        assert (work.get_future().wait()[0].tolist(), x.tolist()) == ([SIZE] * 2,) * 2
+
+    def total(x):
+        dist.all_reduce(y := x + 1)
+        return y
+
+    traced = make_fx(total)(x := torch.zeros(2))
+    assert "c10d.allreduce_" in traced.code
+    if RANK == 0:
+        assert "c10d.allreduce_" in make_fx(total, tracing_mode="fake")(x).code
+    # The trace does not wait for its call, which only shared memory has finished by then.
+    ways = (
+        traced if IS_SHARED else total,
+        total,
+        torch.compile(total, backend="aot_eager", fullgraph=True),
+    )
+    for first in range(3):
+        assert ways[(first + RANK) % 3](x).tolist() == [SIZE] * 2
+
+
+@check
+def a_group_has_a_store_and_can_be_split():
+    world = dist.group.WORLD
+    world.get_group_store().set(f"key{RANK}", "value")
+    with torch.device("meta"):
+        half = world.split_group(list(range(RANK % 2, SIZE, 2)), group_name=f"half{RANK % 2}")
+    half.allreduce(x := torch.ones(1)).wait()
+    assert (half.name(), x.item()) == ("towercore", len(range(RANK % 2, SIZE, 2)))
+    assert world.get_group_store().get("key0") == b"value"
+    half.shutdown()
+
+
+@check
+def ddp_compiles_and_joins():
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
+    compiled = torch.compile(model, backend="aot_eager")
+    for _ in range(3):
+        model.zero_grad()
+        compiled(torch.full((1, 1), 2.0 * RANK)).sum().backward()
+        assert model.module.weight.grad.item() == pytest.approx(LAST)
+    with model.join(divide_by_initial_world_size=False):
+        for _ in range(1 + RANK):
+            model.zero_grad()
+            model(torch.full((1, 1), 3.0)).sum().backward()
+            assert model.module.weight.grad.item() == pytest.approx(3)
 
 
 @check
@@ -254,7 +363,7 @@ def subgroups_meet_by_themselves():
     x, own = torch.tensor([RANK]), groups[RANK % 2]
     dist.all_reduce(x, group=own)
     assert x.item() == sum(range(RANK % 2, SIZE, 2))
-    assert isinstance(own, _backend.SharedMemoryGroup) == IS_SHARED
+    assert isinstance(own, _backend.Group)
     dist.destroy_process_group(own)
 
 

@@ -86,3 +86,8 @@ def test_a_timeout_an_interrupt_and_an_exit_with_a_call_under_way(tmp_path):
             [dist.all_reduce(x, group=other) for _ in range(2)]
     """
     assert spawn(body, tmp_path) == ["rank 0 ended", "rank 1 ended", "status 0", "status 0"]
+
+
+def test_a_lightning_fit_logs_what_it_does_on_gloo(tmp_path):
+    output = torchrun(2, Path(__file__).with_name("run_lightning.py"), cwd=tmp_path)
+    assert output.count("passed") == 2

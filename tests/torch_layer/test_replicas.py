@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 import torch
 from support import replica_suite
 from support.ranks import launch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
 
 import towercore as tc
 
@@ -133,12 +135,64 @@ def test_sequential_towers_draw_the_same_numbers_each_time():
     assert first != second
 
 
-def test_what_the_manual_says_of_modes_and_buffers():
-    def tower(norm):
-        norm(torch.full((2, 1), 10.0 * tc.current_tower_context().tower_id)).sum().backward()
-        tc.torch.all_reduce_gradients(norm)
-        return torch.is_grad_enabled(), norm.running_mean.item()
+def test_towers_have_their_callers_modes():
+    def modes():
+        product = torch.ones(1, 1) @ torch.ones(1, 1)
+        found = torch.is_grad_enabled(), product.is_inference(), product.dtype
+        torch.set_grad_enabled(False)  # which must not outlast the call
+        return found
 
-    with tc.MirroredStrategy(2) as strategy, torch.no_grad():
-        replicas = tc.torch.replicate(torch.nn.BatchNorm1d(1))
-        assert strategy.for_each_tower(tower, replicas).values == ((True, 0), (True, 1))
+    scopes = torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu", torch.float16)
+    with tc.MirroredStrategy(2) as strategy:
+        for scope in (*scopes, torch.enable_grad):
+            with torch.enable_grad(), scope():
+                assert strategy.for_each_tower(modes).values == (modes(),) * 2
+
+
+@pytest.mark.timeout(100)
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointed_dropout_repeats_its_own_mask(use_reentrant):
+    def noisy(x):
+        tc.current_tower_context().barrier()  # so that the other tower draws in between
+        return nn.functional.dropout(x) * torch.rand(64) * torch.randperm(64)
+
+    def tower():
+        for _ in range(20):
+            x = torch.ones(64, requires_grad=True)
+            y = checkpoint(noisy, x, use_reentrant=use_reentrant)
+            y.sum().backward()
+            torch.testing.assert_close(x.grad, y)
+        with torch.random.fork_rng():
+            torch.manual_seed(3)
+            return y, torch.rand(2)
+
+    with tc.MirroredStrategy(2) as strategy:
+        (first, seeded), (second, _) = strategy.for_each_tower(tower).values
+    assert not torch.equal(first, second)
+    assert torch.equal(seeded, torch.rand(2, generator=torch.manual_seed(3)))
+
+
+@pytest.mark.parametrize(
+    "name", ["reduce", "unpack", "all_reduce", "all_gather", "map_overlap", "step"]
+)
+@pytest.mark.parametrize("kind", [torch.Tensor, type("Subclass", (torch.Tensor,), {})])
+def test_a_write_to_out_is_seen_by_autograd(name, kind):
+    out, ones = torch.zeros(1, 2).as_subclass(kind), np.ones((1, 2), np.float32)
+    calls = {
+        "reduce": lambda: tc.reduce([ones], out=out),
+        "unpack": lambda: tc.unpack(*tc.pack(ones), out=out),
+        "all_reduce": lambda: tc.current_tower_context().all_reduce(ones, out=out),
+        "all_gather": lambda: tc.current_tower_context().all_gather(ones, 0, out=out),
+    }
+    model = tc.nn.RNN("rnn", tc.nn.GRUCell("gru", 2)).build(ones[None])
+    stream = tc.nn.Stream(model, 1)
+    for _ in range(2):  # The second call has its plan already.
+        loss = (torch.ones(2, requires_grad=True) * out).sum()
+        if name == "map_overlap":
+            tc.current_strategy().map_overlap(np.copy, ones, 0, out=out)
+        elif name == "step":
+            stream.step(ones, out=out)
+        else:
+            tc.current_strategy().for_each_tower(calls[name])
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

@@ -16,6 +16,7 @@ from towercore.devices._device import Device
 from towercore.devices._layout import tower_devices, usable_cores
 from towercore.devices._started_threads import Census
 from towercore.devices._worker import SPIN_SECONDS, Worker
+from towercore.distribute import _torch_modes, _torch_random
 from towercore.distribute._context import refuse_in_tower, tower_contexts
 from towercore.distribute._group import Group
 from towercore.distribute._run import Run
@@ -91,12 +92,16 @@ class ThreadedStrategy(DistributionStrategy):
         self._set_up(group, seed)
         self._timeout, self._sequential = timeout, sequential
         self._crew = _Crew(group)
+        if len(group.devices) > 1:
+            _torch_random.watch()
         weakref.finalize(self, self._crew.close)
 
     def _run_towers(self, tower: Callable[[int], Any], lengths: frozenset[tuple[int, ...]]) -> Run:
+        in_modes = _torch_modes.inheriting(tower)
+
         def prepared(local: int) -> Any:
             _libraries.prepare_thread()
-            return tower(local)
+            return in_modes(local)
 
         crew = self._crew
         with crew.lock:
@@ -104,7 +109,7 @@ class ThreadedStrategy(DistributionStrategy):
                 state = "closed" if crew.closed else "running, so a merge function cannot start it"
                 raise ContextError(f"for_each_tower: the strategy is {state}")
             workers = crew.staffed()
-            crew.census.update()
+            crew.census.new_threads()
             options = crew.spin_seconds, crew.cores, self._sequential
             run = Run(self._group, crew.event, *options, lengths)
             contexts = tower_contexts(self, run)

@@ -21,13 +21,9 @@ Parcels = dict[int, Tensor]
 """What a rank sends to each rank, itself included, or what it receives from each."""
 
 
-def bare(tensor: Tensor) -> Tensor:
-    return tensor.detach() if tensor.requires_grad else tensor
-
-
 def all_reduce(link: Segment, call: str, op: str, tensors: list[Tensor], keeps: bool) -> None:
     """Unless this rank `keeps` the result, its tensors stay as they are."""
-    tree: Any = bare(tensors[0]) if len(tensors) == 1 else list(map(bare, tensors))
+    tree: Any = tensors[0] if len(tensors) == 1 else tensors
     reduce_over_ranks(link.group, call, [(tree, None, tree if keeps else None)], op)
 
 
@@ -41,7 +37,6 @@ def exchange(
     with link.preparing(call):
         sends, receives = plan()
         sends = _apart(sends, receives, link.rank)
-        receives = {sender: bare(x) for sender, x in receives.items()}
         sent = [_label(link.rank, to, x) for to, x in sends.items()]
         expected = [_label(sender, link.rank, x) for sender, x in receives.items()]
         routes = _routes(link.rank, sends, receives, to_all)
@@ -66,7 +61,7 @@ def reduce_scatter(
 
     def plan() -> tuple[Parcels, Parcels]:
         sends = for_each_rank(link, inputs(), "input")
-        own.append(bare(sends.pop(link.rank)))
+        own.append(sends.pop(link.rank))
         if (own[0].numel(), own[0].dtype) != (output.numel(), output.dtype):
             raise InvalidArgumentError(
                 f"expected an output of {own[0].numel()} values of {own[0].dtype}, "
@@ -76,7 +71,7 @@ def reduce_scatter(
 
     parts = exchange(link, call, plan)
     parts |= _apart({link.rank: own[0].reshape(output.shape)}, {link.rank: output}, link.rank)
-    reduce_trees([parts[rank] for rank in range(link.size)], op, out=bare(output))
+    reduce_trees([parts[rank] for rank in range(link.size)], op, out=output)
 
 
 def for_each_rank(link: Segment, tensors: Sequence[Tensor], name: str) -> Parcels:
@@ -89,7 +84,6 @@ def for_each_rank(link: Segment, tensors: Sequence[Tensor], name: str) -> Parcel
 
 def pieces(link: Segment, whole: Tensor, name: str, sizes: Sequence[int] = ()) -> list[Tensor]:
     """Views of these lengths along the first dimension, or else equal ones."""
-    whole = bare(whole)
     if not sizes and whole.is_contiguous():
         whole = whole.view(-1)
     length = whole.size(0) if whole.dim() else 1
@@ -131,7 +125,7 @@ def _apart(sends: Parcels, receives: Parcels, rank: int) -> Parcels:
         return x if is_safe or (own is not None and own.is_set_to(x)) else x.clone()
 
     distinct = {id(x): x for x in sends.values()}
-    safe = {key: kept(bare(x)) for key, x in distinct.items()}
+    safe = {key: kept(x) for key, x in distinct.items()}
     return {to: safe[id(x)] for to, x in sends.items()}
 
 

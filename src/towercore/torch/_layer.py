@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from towercore._kernels.nn.tensor_layer import TensorLayer, Uncovered
+from towercore.torch._gate import is_eager, uncompiled
 
 Outputs = tuple[Tensor, Tensor, Tensor | None]
 
@@ -43,12 +44,13 @@ class _Layer(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, *d_outputs: Any) -> Any:
         records, *inputs = ctx.saved_tensors
         x, _, _, *weights = inputs
         _, wrt_x, wrt_h, wrt_c, *wrt_weights = ctx.needs_input_grad
         dy, dh, dc = d_outputs
-        if not torch.is_grad_enabled():  # It is enabled for a second derivative.
+        if is_eager() and not torch.is_grad_enabled():  # It is enabled for a second derivative.
             dy = x.new_zeros(()).expand(ctx.output_shape) if dy is None else dy
             wanted = wrt_x, wrt_h or wrt_c, any(wrt_weights)
             try:
@@ -72,7 +74,7 @@ def _gradients_by_torch(
 ) -> list[Tensor | None]:
     """Compute the layer again with PyTorch's own operator, and differentiate that."""
     mode, _, units, projected, has_bias, is_bidirectional, batch_sizes = options
-    with torch.enable_grad():
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # New views, or else a weight on which `x` or the state also depends would count twice.
         x, h, c, *weights = inputs = [None if t is None else t.view_as(t) for t in inputs]
         shape = 1 + is_bidirectional, x.size(1) if batch_sizes is None else int(batch_sizes[0])

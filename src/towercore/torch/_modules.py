@@ -1,48 +1,54 @@
 """PyTorch's recurrent modules on towercore's kernels."""
 
 import copy
+import warnings
+import weakref
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
+from torch.fx import Proxy, Tracer
 from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
 from towercore._kernels.nn.tensor_layer import Uncovered
 from towercore.errors import InvalidArgumentError
+from towercore.torch._gate import have_plain_types, is_eager, uncompiled
 from towercore.torch._layer import run_layer
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _Base = nn.RNNBase if TYPE_CHECKING else object
+_was_eager: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
 
 
-def _is_watched() -> bool:
-    """Whether something records or changes PyTorch's operators, and would not see the kernels."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._get_tracing_state()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or (torch._C._is_torch_function_mode_enabled() and _has_function_mode())
-    )
+def _takes_kernels(module: nn.Module) -> bool:
+    """A checkpoint's second pass must save what its first did, so it goes the same way."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    is_free = is_eager()
+    if hooks := torch._C._autograd._top_saved_tensors_default_hooks(False):
+        if getattr(hooks[0], "__qualname__", "").startswith("_recomputation_hook."):
+            is_free = _was_eager.get(module, is_free)
+        else:
+            _was_eager[module] = is_free
+    return is_free and not torch.is_autocast_enabled("cpu")
 
 
-def _has_function_mode() -> bool:
-    """A default device is such a mode too, but changes no recurrent operator."""
-    modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
-    return not all(isinstance(mode, DeviceContext) for mode in modes)
+def _path_as_leaf(module: nn.Module, tracer: Any) -> str:
+    """`symbolic_trace` keeps the modules of `torch.nn` whole, and enters these by their name."""
+    is_ours = type(module) in _ORIGINALS and isinstance(tracer, Tracer)
+    return tracer.path_of_module(module) if is_ours else ""
 
 
 class _OnKernels(_Base):  # type: ignore[misc,valid-type]
     """Anything out of the ordinary goes to the base class, which thus also words every refusal."""
 
+    @uncompiled
     def forward(self, input: Any, hx: Any = None) -> Any:
         """The output and the final state, as the base class gives them."""
-        if type(self.bidirectional) is bool and not _is_watched():
+        if type(input) is Proxy and (path := _path_as_leaf(self, input.tracer)):
+            state = () if hx is None else (hx,)
+            return input.tracer.create_proxy("call_module", path, (input, *state), {})
+        if type(self.bidirectional) is bool and _takes_kernels(self):
             try:
                 if isinstance(input, PackedSequence):
                     return self._forward_packed(input, hx)
@@ -53,7 +59,7 @@ class _OnKernels(_Base):  # type: ignore[misc,valid-type]
 
     def _forward_padded(self, x: Any, hx: Any) -> Any:
         state = self._parts_of(hx)
-        if not isinstance(x, Tensor) or (ndim := x.dim()) not in (2, 3):
+        if x is None or not have_plain_types([x]) or (ndim := x.dim()) not in (2, 3):
             raise Uncovered
         if ndim == 2:
             if any(part.dim() != 2 for part in state):
@@ -62,7 +68,7 @@ class _OnKernels(_Base):  # type: ignore[misc,valid-type]
             y, state = y.squeeze(1), [part.squeeze(1) for part in state]
         elif self.batch_first:
             y, state = self._run_layers(x.transpose(0, 1), state, None)
-            y = y.transpose(0, 1)
+            y.transpose_(0, 1)  # as in PyTorch, since a view is less free to be written to
         else:
             y, state = self._run_layers(x, state, None)
         return y, state[0] if len(state) == 1 else tuple(state)
@@ -70,6 +76,8 @@ class _OnKernels(_Base):  # type: ignore[misc,valid-type]
     def _forward_packed(self, packed: PackedSequence, hx: Any) -> Any:
         x, batch_sizes, order, inverse = packed
         state = self._parts_of(hx)
+        if not have_plain_types(packed):
+            raise Uncovered
         if order is not None:
             if any(part.dim() != 3 or part.size(1) != len(order) for part in state):
                 raise Uncovered
@@ -88,7 +96,7 @@ class _OnKernels(_Base):  # type: ignore[misc,valid-type]
             hx = (hx,)
         elif not isinstance(hx, (tuple, list)) or len(hx) != 2:
             raise Uncovered
-        if not (isinstance(hx[0], Tensor) and isinstance(hx[-1], Tensor)):
+        if hx[0] is None or hx[-1] is None or not have_plain_types(hx):
             raise Uncovered
         return list(hx)
 
@@ -122,6 +130,8 @@ class _OnKernels(_Base):  # type: ignore[misc,valid-type]
             if parameters.get(name) is not weight:
                 self._update_flat_weights()
                 break
+        if not have_plain_types(self._flat_weights):
+            raise Uncovered
         return self._flat_weights  # type: ignore[no-any-return]
 
     def __prepare_scriptable__(self) -> nn.Module:
@@ -147,6 +157,7 @@ class RNN(_OnKernels, nn.RNN):
 
 
 _ORIGINALS: dict[type, Any] = {LSTM: nn.LSTM, GRU: nn.GRU, RNN: nn.RNN}
+_NAMES = [kind.__name__ for kind in _ORIGINALS]
 for _kind in _ORIGINALS:
     _kind.__module__ = "towercore.torch"  # Pickles of a model must not name a private module.
 
@@ -154,7 +165,8 @@ for _kind in _ORIGINALS:
 def convert(model: _Module) -> _Module:
     """Make a model's LSTM, GRU and RNN modules run on towercore's kernels, and return the model.
 
-    They change in place, and keep their parameters and hooks. Subclasses are left as they are.
+    They change in place, and keep their parameters and hooks. A warning names each recurrent module
+    that is left as it is, such as a subclass or a cell.
 
     Examples
     --------
@@ -165,7 +177,29 @@ def convert(model: _Module) -> _Module:
     if not isinstance(model, nn.Module):
         raise InvalidArgumentError(f"model must be a torch.nn.Module, got a {type(model).__name__}")
     ours = {original: kind for kind, original in _ORIGINALS.items()}
-    for module in model.modules():
+    for path, module in model.named_modules():
         if type(module) in ours:
             module.__class__ = ours[type(module)]
+        elif reason := _why_left(module):
+            name = f"{path!r} ({module._get_name()})" if path else module._get_name()
+            warnings.warn(f"convert left {name} on PyTorch's kernels: {reason}", stacklevel=2)
     return model
+
+
+def _why_left(module: nn.Module) -> str | None:
+    """None for a module that is converted already, or is not recurrent."""
+    if isinstance(module, _OnKernels):
+        return None
+    if isinstance(module, nn.RNNBase):
+        if nn.utils.parametrize.is_parametrized(module):
+            return "it has a parametrization; convert it before adding that"
+        return "it is of a subclass; derive that from tc.torch.LSTM, GRU or RNN"
+    if isinstance(module, nn.RNNCellBase):
+        return "it is a cell; an LSTM, GRU or RNN module also runs single steps"
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    if is_scripted and getattr(module, "original_name", "").removesuffix("Cell") in _NAMES:
+        return "it is in TorchScript"
+    is_quantized = type(module).__module__.startswith("torch.ao.")
+    if is_quantized and type(module).__name__.removesuffix("Cell") in _NAMES:
+        return "it is quantized"
+    return None

@@ -1,14 +1,11 @@
 """Copies of a module on towers, and the mean of their gradients."""
 
-import copy
 import math
-from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from towercore import _checks
 from towercore._kernels.arrays.sparse import IndexedSlices
@@ -18,6 +15,8 @@ from towercore.distribute._context import current_strategy, current_tower_contex
 from towercore.distribute._group import Group, check_lone_weight
 from towercore.distribute._values import PerDevice
 from towercore.errors import ContextError, InvalidArgumentError
+from towercore.torch import _buffers
+from towercore.torch._copies import copy_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -28,7 +27,9 @@ _ABSENT, _SPARSE, _DENSE = range(3)
 def replicate(module: _Module) -> PerDevice[_Module]:
     """A deep copy of a module for each tower of the current strategy, in that tower's memory.
 
-    Under MPI, all ranks call this, and all copies get rank 0's dense parameters and buffers.
+    Hooks, closures and tied tensors are copied too, so that a replica trains as the module would.
+    What cannot be is refused, by its path. Under MPI, all ranks call this, and all copies get
+    rank 0's dense parameters and buffers.
 
     Examples
     --------
@@ -48,44 +49,22 @@ def replicate(module: _Module) -> PerDevice[_Module]:
                 "the module has lazy parameters, which each tower would initialise differently; "
                 "call it on an example first"
             )
-        replica, context = _copy_of(module), current_tower_context()
+        replica, context = copy_of(module), current_tower_context()
         if context is not None and strategy._group.spans_processes:
-            parameters, buffers = map(_dense, (replica.named_parameters(), replica.named_buffers()))
-            # Unlike copies of parameters, those of buffers may overlap each other.
-            for tensors in (parameters, *({name: t} for name, t in buffers.items())):
-                context.broadcast(tensors, out=tensors)
+            tensors = _buffers.dense([*replica.named_parameters(), *replica.named_buffers()])
+            for name, tensor in tensors.items():  # one by one, since they may overlap
+                context.broadcast({name: tensor}, out={name: tensor})
         return replica
 
     return strategy.for_each_tower(replicate)
-
-
-def _copy_of(module: _Module) -> _Module:
-    """`deepcopy` alone refuses the weights that pruning and weight norm compute for each call."""
-    weights: list[Any] = []
-    for each in module.modules():
-        for name, value in vars(each).items():
-            if f"{name}_orig" in each._parameters or f"{name}_v" in each._parameters:
-                weights.append(value)
-        if isinstance(each, nn.RNNBase) and parametrize.is_parametrized(each):
-            weights += each._flat_weights
-    computed = [x for x in weights if isinstance(x, Tensor) and not x.is_leaf]
-    return copy.deepcopy(module, {id(x): x.detach().clone() for x in computed})
-
-
-def _dense(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    """Views of the dense tensors, in which an expanded dimension has one element."""
-    return {
-        name: t.detach()[tuple(slice(None if stride else 1) for stride in t.stride())]
-        for name, t in named
-        if t.layout == torch.strided
-    }
 
 
 def all_reduce_gradients(module: nn.Module, *, weight: Any = None) -> None:
     """Replace each `.grad` of a tower's replica with the mean over all towers, in place.
 
     A gradient that is None counts as zeros, and stays None only if it is on all towers. The mean is
-    sparse if no tower's gradient is dense.
+    sparse if no tower's gradient is dense. Buffers that differ between the towers become equal too:
+    floats take the mean, and others the first tower's values.
 
     Parameters
     ----------
@@ -106,7 +85,10 @@ def all_reduce_gradients(module: nn.Module, *, weight: Any = None) -> None:
         own[:] = _ABSENT
     trained = {id(p) for p in parameters.values() if p.requires_grad}
     seat, call = context._seat_for("all_reduce_gradients"), "all_reduce_gradients(...)"
-    kinds = seat.meet(call, _common_kinds, None, (trained, own))
+    buffers = _buffers.Buffers(module)
+    kinds, have_same_buffers = seat.meet(call, _common_kinds, None, (trained, own, buffers.digest))
+    if not have_same_buffers:
+        buffers.agree(context, weight)
     dense, sparse, unused = {}, {}, []
     for (name, parameter), kind in zip(parameters.items(), kinds.tolist(), strict=True):
         grad = parameter.grad
@@ -142,15 +124,19 @@ def _kind_of(name: str, grad: Tensor | None) -> int:
 
 
 def _common_kinds(group: Group, call: str, payloads: list[Any], option: None) -> list[Any]:
-    identities, kinds = zip(*payloads, strict=True)
+    identities, kinds, digests = zip(*payloads, strict=True)
     with group.preparing(call):
         if len(set().union(*identities)) < sum(map(len, identities)):
             raise InvalidArgumentError(
                 "several towers have the very same module or parameter, and so have added to the "
                 "same gradients; give each its own with tc.torch.replicate"
             )
-    trees = [{"parameters": each} for each in kinds]
-    return [reduce_trees(group, call, trees, "max", None, [None])[0]["parameters"]] * len(kinds)
+    trees = [
+        {"parameters": own, "buffers": np.array([digest, -digest])}
+        for own, digest in zip(kinds, digests, strict=True)
+    ]
+    most = reduce_trees(group, call, trees, "max", None, [None])[0]
+    return [(most["parameters"], most["buffers"].sum() == 0)] * len(kinds)
 
 
 def _made_dense(parameter: Tensor, grad: Tensor | None) -> Tensor:

@@ -78,10 +78,17 @@ class Segment(Transport):
                 self._descriptor = None
 
 
+def _in_place(collective: Any, array: Any, *args: Any) -> None:
+    """The tensor is real and on the CPU, whatever device or mode the group is made under."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        collective(torch.from_numpy(array), *args).wait()
+
+
 def connect(gloo: Any, rank: int, size: int) -> Segment | None:
     """All ranks get a segment or, if any is on another host or cannot have one, none does."""
     is_wanted = os.environ.get("TOWERCORE_SHARED_MEMORY") != "0" and size <= MAX_SHARING
-    descriptor, segment, offer = -1, None, torch.tensor([0, 0, int.from_bytes(os.urandom(7))])
+    descriptor, segment = -1, None
+    offer = np.array([0, 0, int.from_bytes(os.urandom(7)), 0])  # the last counts ranks that lack it
     if rank == 0 and is_wanted and hasattr(os, "memfd_create"):
         with contextlib.suppress(OSError):
             descriptor = os.memfd_create(f"towercore-{int(offer[2])}")
@@ -89,17 +96,17 @@ def connect(gloo: Any, rank: int, size: int) -> Segment | None:
             os.ftruncate(descriptor, size * _STRIDE_BYTES)
             offer[0], offer[1] = os.getpid(), descriptor
     try:
-        gloo.broadcast(offer, 0).wait()
-        pid, number, token = offer.tolist()
+        _in_place(gloo.broadcast, offer, 0)
+        pid, number, token, _ = offer.tolist()
         path = f"/proc/{pid}/fd/{number}"
         with contextlib.suppress(OSError, MemoryError):
             if rank and is_wanted and os.readlink(path).startswith(f"/memfd:towercore-{token} "):
                 descriptor = os.open(path, os.O_RDWR)
             if pid and descriptor >= 0:
                 segment = Segment(rank, size, descriptor)
-        lacking = torch.tensor([int(segment is None)])
-        gloo.allreduce(lacking).wait()
-        if not lacking:
+        offer[-1] = segment is None
+        _in_place(gloo.allreduce, offer[-1:])
+        if not offer[-1]:
             descriptor = -1
             return segment
         return None

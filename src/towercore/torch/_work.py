@@ -1,11 +1,12 @@
 """Runs a process group's collectives in order, and hands out the handles that wait for them."""
 
 import atexit
-import concurrent.futures
+import collections
 import os
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
@@ -13,34 +14,58 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from towercore.torch._gate import uncompiled
+
 Job = Callable[[], list[Tensor]]
+
+_DONE: "Future[None]" = Future()
+_DONE.set_result(None)
+_MAX_KEPT_BYTES = 1024
+_dropped: "collections.deque[Work]" = collections.deque(maxlen=1024)
 
 
 class Work(dist.Work):
     """Its result is the tensors that the collective has written."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_async: bool, outcome: "Future[None]") -> None:
         super().__init__()
-        self._outcome: concurrent.futures.Future[list[Tensor]] = concurrent.futures.Future()
+        self._is_async, self._outcome = is_async, outcome
+        self._outputs: list[Tensor] | None = None
+
+    @uncompiled
+    def __del__(self) -> None:
+        """C++ may still hold the handle, as DDP's `join` does, and then needs this half of it.
+
+        Nothing tells whether it does, so the latest handles are kept, without any large tensors.
+        """
+        if self._is_async and _dropped is not None:
+            if not all(map(_is_small, self._outputs or ())):
+                self._outputs = None
+            _dropped.append(self)
 
     def _run(self, job: Job) -> None:
         try:
-            self._outcome.set_result(job())
+            self._outputs = job()
         except Exception as error:
             self._outcome.set_exception(error)
+        else:
+            self._outcome.set_result(None)
 
+    @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
         """A timeout of zero, as in PyTorch, leaves it to the group's own."""
         try:
-            self._outcome.result(timeout.total_seconds() if timeout else None)
+            if self._outcome is not _DONE:
+                self._outcome.result(timeout.total_seconds() if timeout else None)
         except TimeoutError:
             raise dist.DistBackendError(f"the collective had not ended after {timeout}") from None
         return True
 
+    @uncompiled
     def get_future(self) -> Any:
         ended: Any = torch.futures.Future()
         # Only an exception that a callback raises reaches PyTorch's C++ code as an error.
-        future = ended.then(lambda _: self._outcome.result())
+        future = ended.then(lambda _: self.result())
         self._outcome.add_done_callback(lambda _: ended.set_result(None))
         return future
 
@@ -53,8 +78,27 @@ class Work(dist.Work):
     def exception(self) -> BaseException | None:
         return self._outcome.exception() if self._outcome.done() else None
 
+    @uncompiled
     def result(self) -> list[Tensor]:
-        return self._outcome.result()
+        self._outcome.result()
+        if self._outputs is None:
+            raise dist.DistBackendError("a collective's result was asked for after its handle went")
+        return self._outputs
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return not tensor.is_sparse and tensor.untyped_storage().nbytes() <= _MAX_KEPT_BYTES
+
+
+def _run_now(job: Job, is_async: bool) -> Work:
+    """A future of its own would take as long to make and to read as a small collective."""
+    work = Work(is_async, _DONE)
+    try:
+        work._outputs = job()
+    except Exception as error:
+        work._outcome = Future()
+        work._outcome.set_exception(error)
+    return work
 
 
 class Line:
@@ -67,10 +111,9 @@ class Line:
         self._stop, self._pid, self._lock = stop, os.getpid(), threading.Lock()
         self._jobs: queue.SimpleQueue[tuple[Work, Job] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._last: concurrent.futures.Future[Any] | None = None
+        self._last: Future[None] | None = None
 
     def submit(self, job: Job, is_async: bool) -> Work:
-        work = Work()
         if os.getpid() != self._pid:
             raise dist.DistBackendError("a process group cannot be used in a forked process")
         # A future's callback runs on the thread itself, and may wait for a further collective.
@@ -79,8 +122,8 @@ class Line:
             if is_in_callback:
                 self._serve_pending()
             if self._last is None or self._last.done():
-                work._run(job)
-                return work
+                return _run_now(job, is_async)
+        work = Work(is_async, Future())
         with self._lock:
             if self._thread is None:
                 self._thread = threading.Thread(

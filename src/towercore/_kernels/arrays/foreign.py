@@ -1,5 +1,6 @@
 """Turns whatever counts as an array into a NumPy array, without a copy."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,10 @@ def check_fixed_size(dtype: np.dtype[Any]) -> None:
 
 
 def check_is_view(value: Any, address: int) -> None:
-    """Refuse to write to a value whose array, at `address`, is only a copy of it."""
+    """Refuse to write to a value whose array, at `address`, is only a copy of it.
+
+    A tensor that passes is taken to be written.
+    """
     is_number = isinstance(value, np.generic | int | float | complex)
     if not is_number:
         again = to_array(value)
@@ -41,6 +45,13 @@ def check_is_view(value: Any, address: int) -> None:
             raise InvalidArgumentError("expected a writable array, got a read-only one")
     if is_number or (again.size and again.ctypes.data != address):
         raise InvalidArgumentError(f"expected a writable array, got a {type(value).__name__}")
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        raise_versions([value])
+
+
+def raise_versions(tensors: list[Any]) -> None:
+    """Tell PyTorch of a write, so that a backward pass that needs the old values raises."""
+    sys.modules["torch"]._C._increment_version(tensors)
 
 
 def _without_loss(array: NDArray[Any], source: object) -> NDArray[Any]:

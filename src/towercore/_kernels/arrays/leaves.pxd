@@ -13,6 +13,7 @@ cdef enum:
     MAY_OVERLAP_ITSELF = 2
     MAY_BE_A_COPY = 4
     UNTOUCHED = 8
+    HAS_VERSION = 16  # as a PyTorch tensor does
 
 
 @cython.final

@@ -21,7 +21,7 @@ from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE, new_draft
 from towercore._kernels.arrays.trees cimport leaf_structure, list_structure, mix, walk_tree
 from towercore._kernels.library cimport tc_array_at, tc_may_overlap_itself, tc_same_site, tc_steps
 
-from towercore._kernels.arrays.foreign import check_is_view
+from towercore._kernels.arrays.foreign import check_is_view, raise_versions
 from towercore._kernels.arrays.meaning import Meaning, meaning_of, unit_in
 from towercore._kernels.arrays.sparse import IndexedSlices
 from towercore._quoting import shortened
@@ -194,6 +194,8 @@ cdef class Leaves:
                 self.place_strided(leaf, tensor.data, tensor.ndim, tensor.strides,
                                    dtype.itemsize, 0)
             if tensor.is_writable:
+                self.doubts[leaf] |= HAS_VERSION
+                self.all_doubts |= HAS_VERSION
                 return 0
         elif value is None or isinstance(value, IndexedSlices):
             self.sites[leaf] = tc_site(NULL, NULL)
@@ -308,6 +310,7 @@ cdef class Leaves:
         return 0
 
     cpdef int check_writable(self, label, Py_ssize_t number=0) except -1:
+        """Comes before every write to users' leaves, and so also tells autograd of it."""
         cdef Py_ssize_t leaf = 0
         cdef ptrdiff_t strides[TC_MAX_DIMS]
         cdef tc_array view
@@ -327,6 +330,9 @@ cdef class Leaves:
         except InvalidArgumentError as error:
             name = self.name(label, number, leaf)
             raise InvalidArgumentError(f"{name}: {error}") from error.__cause__
+        if self.all_doubts & HAS_VERSION:
+            raise_versions([self.values[leaf] for leaf in range(self.layout.count)
+                            if self.doubts[leaf] & HAS_VERSION])
         return 0
 
 

@@ -1,0 +1,87 @@
+"""Gives a tower a generator of its own, once it saves or restores PyTorch's random state.
+
+PyTorch has one generator for the process, so a state that a tower restores would not give it the
+same numbers again: other towers draw in between. `torch.utils.checkpoint` relies on just that, to
+repeat dropout's masks. The tower keeps its generator until its function returns.
+
+PyTorch has no hook for either half of this. So the functions for the state are wrapped, and when a
+tower first calls one, each random operator gets a kernel that fills in its `generator`.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from towercore.devices import _imports
+from towercore.distribute._context import current_tower_context
+
+_KEY = "BackendSelect"  # below all tracers and modes, and just above the CPU's kernels
+_own: ContextVar[Any] = ContextVar("generator", default=None)
+_libraries: list[Any] = []
+_lock = threading.Lock()
+
+
+@functools.cache
+def watch() -> None:
+    """For a strategy that runs several towers in this process."""
+    _imports.after_import("torch", _wrap_functions)
+
+
+def _wrap_functions(torch: Any) -> None:
+    def wrapped(original: Any, method: str, makes_one: bool) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def function(*args: Any, **named: Any) -> Any:
+            generator = _generator(torch) if makes_one else _own.get()
+            if generator is None:
+                return original(*args, **named)
+            values = [*args, *named.values()]
+            result = getattr(generator, method)(*(values if makes_one else map(int, values)))
+            return None if method == "set_state" else result
+
+        return function
+
+    methods = {"get_rng_state": "get_state", "set_rng_state": "set_state"}
+    for name in (*methods, "manual_seed"):
+        function = wrapped(getattr(torch.random, name), methods.get(name, name), name in methods)
+        setattr(torch.random, name, function)
+        setattr(torch, name, function)
+
+
+def _generator(torch: Any) -> Any:
+    """The running tower's own, or None if it has the process to itself."""
+    context = current_tower_context()
+    if _own.get() is None and context is not None and len(context.strategy.devices) > 1:
+        with _lock:
+            if not _libraries:
+                _libraries.append(_kernels(torch))
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            seed = torch.empty((), dtype=torch.int64, device="cpu").random_().item()
+        _own.set(torch.Generator().manual_seed(seed))
+    return _own.get()
+
+
+def _kernels(torch: Any) -> Any:
+    """Operators that are made of others, such as dropout, end in one of these."""
+    core, library = torch._C, torch.library.Library("aten", "IMPL")
+    below = core._dispatch_keyset_full_after(getattr(core.DispatchKey, _KEY))
+
+    def kernel(overload: Any, position: int, keys: Any, *args: Any, **named: Any) -> Any:
+        is_given = len(args) > position or named.get("generator") is not None
+        if not is_given and keys.has(core.DispatchKey.CPU):
+            named["generator"] = _own.get()
+        return overload.redispatch(keys & below, *args, **named)
+
+    for schema in core._jit_get_all_schemas():
+        space, _, name = schema.name.partition("::")
+        names = [argument.name for argument in schema.arguments] if space == "aten" else []
+        if "generator" in names:
+            overload = getattr(getattr(torch.ops.aten, name), schema.overload_name or "default")
+            has_kernel = functools.partial(
+                core._dispatch_has_kernel_for_dispatch_key, overload.name()
+            )
+            if core._dispatch_has_kernel(overload.name()) and has_kernel("CPU"):
+                own = functools.partial(kernel, overload, names.index("generator"))
+                library.impl(overload, own, _KEY, with_keyset=True)
+    return library

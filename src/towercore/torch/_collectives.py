@@ -1,0 +1,131 @@
+"""Starts a process group's collectives, in shared memory or else through Gloo."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from towercore.errors import InvalidArgumentError, TowercoreError
+from towercore.torch import _calls
+from towercore.torch._segment import Segment
+from towercore.torch._staging import Stage, flat, is_integer
+from towercore.torch._work import Line
+
+_OPS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
+_LOGICAL_OPS = {"sum": "max", "prod": "min", "min": "min", "max": "max"}
+_REALS = torch.float32, torch.float64, torch.float16, torch.bfloat16
+_NUMBERS = frozenset([*_REALS, torch.int64, torch.int32, torch.int8, torch.uint8])
+
+
+class Refusal(dist.DistBackendError, InvalidArgumentError):
+    """Gloo refuses arguments with a `RuntimeError` or a `ValueError`, and this is both."""
+
+
+class Collectives:
+    """`inner` is a group of Gloo's, and PyTorch changes the timeout in its `settings`.
+
+    Without a `link`, the ranks share no memory.
+    """
+
+    def __init__(self, inner: Any, settings: Any, link: Segment | None) -> None:
+        self._inner, self._settings, self._link = inner, settings, link
+        self._rank, self._size = inner.rank(), inner.size()
+        self._line = Line(functools.partial(_leave, link, "the program has ended"))
+        self.latest: Any = None  # a handle that is on its way through PyTorch's dispatcher
+
+    def leave(self, reason: str) -> None:
+        _leave(self._link, reason)
+
+    def close(self) -> None:
+        self._line.close()
+
+    def start(self, name: str, data: Sequence[Any], opts: Any) -> Any:
+        """The handle of the group's method `name`. Its way depends on what all ranks must share."""
+        outputs, link = flat(data[0]) if data else [], self._link
+        root = opts.rootRank if name in ("reduce", "broadcast") else None
+        writes = root is None or (root == self._rank) == (name == "reduce")
+        how, is_shared, divisor = opts, link is not None, 0
+        if name in _calls.REDUCTIONS:
+            kinds = tuple([None if x.is_sparse else x.dtype for x in outputs])
+            how = _reducing(int(opts.reduceOp.op), kinds, root)
+            is_shared &= how.op is not None
+            if how.is_for_mean:
+                divisor, opts = self._size, _with_sum(opts)
+        stage = Stage(data, not is_shared, divisor, is_shared and name == "allreduce_coalesced")
+        if link is None:
+            work = self._by_gloo(name, stage, opts, writes)
+            if not stage.copies:
+                return work
+
+        def job() -> list[Tensor]:
+            if link is None:
+                work.wait()
+            elif is_shared:
+                self._in_turn(link, opts, getattr(_calls, name), *stage.data, how)
+            else:
+                self._in_turn(link, opts, self._agree_on_gloo, name, stage, opts, writes)
+            if writes and stage.copies:
+                stage.write_back()
+            return outputs
+
+        return self._line.submit(job, opts.asyncOp)
+
+    def _in_turn(self, link: Segment, opts: Any, step: Any, *args: Any) -> None:
+        if (seconds := opts.timeout.total_seconds()) <= 0:
+            seconds = self._settings._timeout.total_seconds()
+        try:
+            with link.turn(seconds), link.transfer():
+                step(link, *args)
+        except TowercoreError as error:
+            kind = Refusal if isinstance(error, ValueError) else dist.DistBackendError
+            raise kind(str(error)) from error
+        finally:
+            if link.broken:
+                link.leave(link.broken)
+
+    def _by_gloo(self, name: str, stage: Stage, opts: Any, writes: bool) -> Any:
+        if stage.data and (writes or name == "reduce"):  # which spoils the other ranks' tensors
+            torch.autograd.graph.increment_version(flat(stage.data[0]))
+        return getattr(self._inner, name)(*stage.data, opts)
+
+    def _agree_on_gloo(
+        self, link: Segment, name: str, stage: Stage, opts: Any, writes: bool
+    ) -> None:
+        """The ranks first compare their calls, since Gloo aborts the process if they differ."""
+        inputs = [f"{tuple(x.shape)} {x.dtype}" for x in flat(stage.data[-1])]
+        root = [f"dst={opts.rootRank}"] if name == "reduce" else []
+        link.agree(f"{name}({', '.join([*inputs, opts.reduceOp.op.name, *root])}) through Gloo")
+        try:
+            self._by_gloo(name, stage, opts, writes).wait()
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise InvalidArgumentError(str(error)) from error
+
+
+def _leave(link: Segment | None, reason: str) -> None:
+    if link is not None:
+        link.leave(reason)
+
+
+@functools.lru_cache(256)
+def _reducing(code: int, dtypes: tuple[torch.dtype | None, ...], root: Any) -> _calls.Reducing:
+    """The operation is None for a reduction that is left to Gloo. A sparse tensor has no dtype."""
+    op = _OPS.get(dist.ReduceOp.RedOpType(code).name)
+    integers = {dtype for dtype in dtypes if dtype is not None and is_integer(dtype)}
+    if op == "mean" and integers:
+        is_covered = _NUMBERS.issuperset(set(dtypes) - integers)
+        return _calls.Reducing("sum" if is_covered else None, "mean of integers", True, root)
+    if not _NUMBERS.issuperset(dtypes):
+        op = _LOGICAL_OPS.get(op or "") if dtypes == (torch.bool,) else None
+    return _calls.Reducing(op, str(op), False, root)
+
+
+def _with_sum(opts: Any) -> Any:
+    """A copy, since the caller may use its options again."""
+    other = type(opts)()
+    for name in "asyncOp", "timeout", "rootRank":
+        if hasattr(opts, name):
+            setattr(other, name, getattr(opts, name))
+    return other
