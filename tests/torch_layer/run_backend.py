@@ -260,7 +260,11 @@ def objects_sparse_tensors_and_messages():
     dist.broadcast_object_list(words := [RANK, "word"], LAST)
     assert words == [LAST, "word"]
     dist.all_reduce(sparse)
-    assert sparse.to_dense().tolist() == [1] * SIZE
+    dist.all_reduce(trained := nn.Parameter(torch.eye(SIZE)[RANK].to_sparse()))
+    assert sparse.to_dense().tolist() == trained.to_dense().tolist() == [1] * SIZE
+    with torch.profiler.profile() as profile:
+        dist.all_reduce(torch.ones(1))
+    assert "c10d::allreduce_" in [event.name for event in profile.events()]
     if SIZE > 1:
         received, work = torch.zeros(3), dist.isend(sent := values(3), (RANK + 1) % SIZE)
         dist.recv(received, (RANK - 1) % SIZE)

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import warnings
 import weakref
 
 import pytest
@@ -12,7 +13,7 @@ import towercore as tc
 
 pytestmark = pytest.mark.peer
 X = torch.linspace(-1, 1, 18).reshape(6, 3)
-LAYER = nn.Linear(3, 3)
+LAYER, LOG = nn.Linear(3, 3), {}
 
 
 class Model(nn.Module):
@@ -48,7 +49,31 @@ def hook_a_module(model):
     model.head.register_forward_hook(lambda module, args, y: y + model.body.bias)
 
 
+def script_a_layer(model):
+    with warnings.catch_warnings(action="ignore"):
+        model.head = torch.jit.script(model.head)
+
+
+def hook_a_view(model):
+    (view := model.body.weight.t()).register_hook(lambda grad: 2 * grad)
+    return functools.partial(torch.matmul, other=view)
+
+
+def share_state_with_a_hook(model):
+    model.state = state = {"calls": 0}
+    model.register_forward_pre_hook(
+        lambda own, _: own.state.update(calls=int(torch.is_grad_enabled()))
+    )
+    model.head.register_forward_hook(lambda *args: args[-1] * state["calls"])
+
+
+def log_by_module(model):
+    model.body.register_forward_hook(lambda module, _, y: LOG.update({module: y.detach()}))
+    return model.body
+
+
 CHANGES = [
+    *(script_a_layer, hook_a_view, share_state_with_a_hook, log_by_module),
     lambda m: lambda x: m.body(x),
     lambda m: lambda x, layer=m.body: layer(x),
     lambda m: functools.partial(lambda layers, x: layers[0]["a"](x), [{"a": m.body}]),
@@ -74,6 +99,7 @@ def train(model, x):
 def test_a_replica_trains_as_its_original(change):
     model, want = Model(change), train(Model(change), X)
     model(X)
+    getattr(model, "state", {}).clear()
     with tc.MirroredStrategy(2) as strategy:
         replicas = tc.torch.replicate(model)
         got = strategy.for_each_tower(train, replicas, strategy.distribute(X, 0)).values
@@ -95,6 +121,17 @@ def through_a_global(model):
     return lambda x: LAYER(x)
 
 
+def through_a_method(model):
+    class Inner(nn.Module):
+        def forward(self, x):
+            return self.encode(x)
+
+        def encode(self, x):
+            return model.body(x)
+
+    return Inner()
+
+
 def step_in_backward(model):
     optimizer = torch.optim.SGD([model.body.bias])
     model.body.bias.register_post_accumulate_grad_hook(lambda _: optimizer.step())
@@ -104,6 +141,7 @@ def step_in_backward(model):
     ("change", "message"),
     [
         (through_a_global, r"module\.inner \(the global LAYER\) would still be"),
+        (through_a_method, r"module\.inner\.encode \(its variable model\) would still be"),
         (lambda m: m.body.weight.matmul, r"module\.inner would still be"),
         (lambda m: [m.body.weight.detach().numpy()], r"module\.inner is a NumPy view"),
         (lambda m: {"lock": threading.Lock()}, r"module\.inner\['lock'\] cannot be copied"),
@@ -113,3 +151,9 @@ def step_in_backward(model):
 def test_what_cannot_be_copied_is_refused_by_its_path(change, message):
     with pytest.raises(tc.InvalidArgumentError, match=message):
         tc.torch.replicate(Model(change))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_exported_module_is_replicated():
+    model = torch.export.export(nn.Linear(3, 3), (X,)).module()
+    torch.testing.assert_close(train(*tc.torch.replicate(model).values, X), train(model, X))

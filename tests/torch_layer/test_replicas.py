@@ -154,7 +154,11 @@ def test_towers_have_their_callers_modes():
 def test_checkpointed_dropout_repeats_its_own_mask(use_reentrant):
     def noisy(x):
         tc.current_tower_context().barrier()  # so that the other tower draws in between
-        return nn.functional.dropout(x) * torch.rand(64) * torch.randperm(64)
+        return (
+            nn.functional.dropout(x)
+            * torch.rand(64, generator=torch.default_generator)
+            * torch.randperm(64)
+        )
 
     def tower():
         for _ in range(20):
@@ -164,11 +168,13 @@ def test_checkpointed_dropout_repeats_its_own_mask(use_reentrant):
             torch.testing.assert_close(x.grad, y)
         with torch.random.fork_rng():
             torch.manual_seed(3)
+            assert torch.initial_seed() == 3
             return y, torch.rand(2)
 
     with tc.MirroredStrategy(2) as strategy:
         (first, seeded), (second, _) = strategy.for_each_tower(tower).values
     assert not torch.equal(first, second)
+    assert torch.random.default_generator is torch.default_generator
     assert torch.equal(seeded, torch.rand(2, generator=torch.manual_seed(3)))
 
 
@@ -196,3 +202,15 @@ def test_a_write_to_out_is_seen_by_autograd(name, kind):
             tc.current_strategy().for_each_tower(calls[name])
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+def test_a_tower_of_weight_zero_gets_buffers_that_it_never_sized():
+    def tower(replica):
+        if own := tc.current_tower_context().tower_id:
+            replica(torch.tensor([[1.0], [2.0]]))
+        tc.torch.all_reduce_gradients(replica, weight=own)
+        return replica.max_val.tolist()
+
+    with tc.MirroredStrategy(2) as strategy:
+        replicas = tc.torch.replicate(torch.ao.quantization.PerChannelMinMaxObserver())
+        assert strategy.for_each_tower(tower, replicas).values == ([1, 2], [1, 2])

@@ -132,6 +132,7 @@ def checkpointed(net, watched_pass="backward"):
             return function()
 
     y = run("forward", lambda: checkpoint(net, X, use_reentrant=False))
+    y = y + checkpoint(net, X, use_reentrant=False)
     run("backward", y.sum().backward)
     return [parameter.grad for parameter in net.parameters()]
 
@@ -148,6 +149,7 @@ def per_sample(net):
 def written_in_place(net):
     with torch.no_grad():
         y = net.rnn(X)[0]
+    y = y.clone() if type(net.rnn) is nn.LSTM else y  # The stock LSTM's is a view.
     y += (bias := torch.ones(4, requires_grad=True))
     return y, torch.autograd.grad(y.square().sum(), bias)
 

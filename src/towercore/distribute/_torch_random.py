@@ -4,13 +4,13 @@ PyTorch has one generator for the process, so a state that a tower restores woul
 same numbers again: other towers draw in between. `torch.utils.checkpoint` relies on just that, to
 repeat dropout's masks. The tower keeps its generator until its function returns.
 
-PyTorch has no hook for either half of this. So the functions for the state are wrapped, and when a
-tower first calls one, each random operator gets a kernel that fills in its `generator`.
+PyTorch has no hook for either half of this. So the functions for the state are redirected, and when
+a tower first calls one, each random operator gets a kernel that fills in its `generator`.
 """
 
 import functools
 import threading
-from collections.abc import Callable
+import types
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,27 +26,25 @@ _lock = threading.Lock()
 @functools.cache
 def watch() -> None:
     """For a strategy that runs several towers in this process."""
-    _imports.after_import("torch", _wrap_functions)
+    _imports.after_import("torch", _install)
 
 
-def _wrap_functions(torch: Any) -> None:
-    def wrapped(original: Any, method: str, makes_one: bool) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def function(*args: Any, **named: Any) -> Any:
-            generator = _generator(torch) if makes_one else _own.get()
-            if generator is None:
-                return original(*args, **named)
-            values = [*args, *named.values()]
-            result = getattr(generator, method)(*(values if makes_one else map(int, values)))
-            return None if method == "set_state" else result
+class _Switch:
+    """Stands in for the default generator, in the functions of `torch.random`."""
 
-        return function
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
 
-    methods = {"get_rng_state": "get_state", "set_rng_state": "set_state"}
-    for name in (*methods, "manual_seed"):
-        function = wrapped(getattr(torch.random, name), methods.get(name, name), name in methods)
-        setattr(torch.random, name, function)
-        setattr(torch, name, function)
+    def __getattr__(self, name: str) -> Any:
+        own = _generator(self._torch) if name in ("get_state", "set_state") else _own.get()
+        return getattr(self._torch.default_generator if own is None else own, name)
+
+
+def _install(torch: Any) -> None:
+    """Only that module's own code sees the switch. Its attribute is still the real generator."""
+    vars(torch.random)["default_generator"] = _Switch(torch)
+    real = property(lambda _: torch.default_generator)
+    torch.random.__class__ = type("module", (types.ModuleType,), {"default_generator": real})
 
 
 def _generator(torch: Any) -> Any:
@@ -68,9 +66,10 @@ def _kernels(torch: Any) -> Any:
     below = core._dispatch_keyset_full_after(getattr(core.DispatchKey, _KEY))
 
     def kernel(overload: Any, position: int, keys: Any, *args: Any, **named: Any) -> Any:
-        is_given = len(args) > position or named.get("generator") is not None
-        if not is_given and keys.has(core.DispatchKey.CPU):
-            named["generator"] = _own.get()
+        given = args[position] if len(args) > position else named.get("generator")
+        is_default = given is None or given._cdata == torch.default_generator._cdata
+        if is_default and keys.has(core.DispatchKey.CPU):
+            args, named["generator"] = args[:position], _own.get()
         return overload.redispatch(keys & below, *args, **named)
 
     for schema in core._jit_get_all_schemas():

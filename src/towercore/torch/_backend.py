@@ -2,8 +2,8 @@
 
 A call in the usual form, with plain tensors in eager mode, goes straight to the group's
 `Collectives`. PyTorch gets any other call. It parses the arguments and shows the operator to its
-tracers, modes and subclasses, and if data is really to move, the operator's kernel brings the call
-to the same `Collectives`. So ranks meet whichever way each has come.
+profiler, tracers, modes and subclasses. If data is really to move, the operator's kernel brings the
+call to the same `Collectives`. So ranks meet whichever way each has come.
 """
 
 import functools
@@ -20,6 +20,7 @@ from towercore.torch._segment import connect
 
 NAME = "towercore"
 _CPU = torch.device("cpu")
+_is_profiled = torch._C._autograd._profiler_enabled
 _ProcessGroup: Any = dist.ProcessGroup  # Its stubs have overloads that only its users need.
 
 
@@ -93,8 +94,8 @@ def _method(name: str, operator: _operators.Operator) -> Callable[..., Any]:
     inherited = getattr(_ProcessGroup, name)
 
     def method(self: Group, *args: Any, **named: Any) -> Any:
-        usual = (*args, *named.values()) if named.keys() == {"opts"} else () if named else args
-        if operator.fits(usual) and is_eager():
+        usual = (*args, named.get("opts")) if named else args
+        if len(named) < 2 and operator.fits(usual) and is_eager() and not _is_profiled():
             return self.collectives.start(name, usual[:-1], usual[-1])
         try:
             return inherited(self, *args, **named)

@@ -25,7 +25,7 @@ def dense(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
 
 
 class _Reading(NamedTuple):
-    form: str
+    form: tuple[tuple[int, ...], str]
     checksum: int
 
 
@@ -33,7 +33,7 @@ def _read(tensor: Tensor) -> _Reading:
     """Versions would not do: batch norm writes its statistics without raising theirs."""
     values = tensor.resolve_conj().resolve_neg().contiguous()
     data = np.from_dlpack(values.as_strided([values.numel()], [1]).view(torch.uint8))
-    return _Reading(f"{tuple(tensor.shape)} {tensor.dtype}", zlib.crc32(data.data))
+    return _Reading((tuple(tensor.shape), str(tensor.dtype)), zlib.crc32(data.data))
 
 
 class Buffers:
@@ -44,20 +44,24 @@ class Buffers:
         self._readings = {name: _read(tensor) for name, tensor in self._tensors.items()}
         self.digest = digest_of(repr(self._readings)) % 2**62
 
-    def agree(self, context: InTowerContext, weight: Any) -> None:
-        everyones = context.all_gather_object(self._readings)
+    def agree(self, context: InTowerContext, weight: Any, counts: bool) -> None:
+        """Unless this tower `counts`, it may have skipped its forward pass, and only receives."""
+        everyones = context.all_gather_object((counts, self._readings))
+        counted = [tower for tower, (counts, _) in enumerate(everyones) if counts] or [0]
         floats: dict[str, Tensor] = {}
         others: dict[str, Tensor] = {}
-        for name in sorted(set().union(*everyones)):
-            readings = {own.get(name) for own in everyones}
-            if len({reading and reading.form for reading in readings}) > 1:
+        for name in sorted({name for _, own in everyones for name in own}):
+            readings = [own.get(name) for _, own in everyones]
+            if None in readings or len({readings[tower].form for tower in counted}) > 1:
                 self._refuse_unless_cache(name)
-            elif len(readings) > 1:
-                tensor = self._tensors[name]
+            elif len(set(readings)) > 1:
+                tensor, (shape, _) = self._tensors[name], readings[counted[0]].form
+                if tensor.shape != shape:  # as an observer's is, until it has seen data
+                    tensor = self._tensors[name] = self._module.get_buffer(name).resize_(shape)
                 is_float = tensor.is_floating_point() or tensor.is_complex()
                 (floats if is_float else others)[name] = tensor
         agreed = context.all_reduce(floats, "mean", weight=weight) if floats else {}
-        agreed |= context.broadcast(others) if others else {}
+        agreed |= context.broadcast(others, counted[0]) if others else {}
         for name, values in agreed.items():
             copy_into(self._tensors[name], values)
 

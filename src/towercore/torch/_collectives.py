@@ -89,7 +89,8 @@ class Collectives:
     def _by_gloo(self, name: str, stage: Stage, opts: Any, writes: bool) -> Any:
         if stage.data and (writes or name == "reduce"):  # which spoils the other ranks' tensors
             torch.autograd.graph.increment_version(flat(stage.data[0]))
-        return getattr(self._inner, name)(*stage.data, opts)
+        with torch.no_grad():
+            return getattr(self._inner, name)(*stage.data, opts)
 
     def _agree_on_gloo(
         self, link: Segment, name: str, stage: Stage, opts: Any, writes: bool

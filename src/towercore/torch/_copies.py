@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from towercore._quoting import shortened
 from towercore.errors import InvalidArgumentError
-from towercore.torch._gate import is_plain
+from towercore.torch._gate import has_plain_memory
 from towercore.torch._references import HOOKS, References, contents, referent
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -30,8 +30,11 @@ def copy_of(module: _Module) -> _Module:
     own = [*module.modules(), *module.parameters(), *module.buffers()]
     memories = {_memory_of(each) for each in module.parameters()} - {None}
     aliases = [each for each in tensors if _memory_of(each) in memories]
-    leading = found.leading_to([*own, *aliases])
-    _refuse_what_cannot_follow(found, leading)
+    _refuse_what_cannot_follow(found, found.leading_to([*own, *aliases]))
+    # A closure that shares an attribute's value with the module shares its copy with the replica.
+    values = (value for each in module.modules() for value in vars(each).values())
+    state = [value for value in values if isinstance(value, Tensor | dict | list | set)]
+    leading = found.leading_to([*own, *aliases, *state])
 
     memo: _Memo = {}
     counts = collections.Counter(map(_memory_of, tensors))
@@ -55,11 +58,15 @@ def copy_of(module: _Module) -> _Module:
             for name in "__defaults__", "__kwdefaults__", "__dict__":
                 values = getattr(function, name)
                 setattr(memo[id(function)], name, deep(values) if id(values) in leading else values)
+        twins = dict(replica.named_parameters())
+        for name, tensor in module.named_parameters():
+            if name in twins and not twins[name].is_leaf:  # TorchScript copies by `clone`.
+                memo[id(tensor)] = twins[name].detach_().requires_grad_()
         for tensor in tensors:
-            if id(tensor) in memo and tensor.is_leaf:
+            if id(tensor) in memo and (tensor.is_leaf or memo[id(tensor)].requires_grad):
                 _complete(memo[id(tensor)], tensor, deep)
 
-    reached, originals = References(replica), set(map(id, [*own, *aliases]))
+    reached, originals = References(replica, through_keys=False), set(map(id, [*own, *aliases]))
     for address, item in reached.objects.items():
         if address in originals:
             _refuse(reached.path(item), "would still be the original's, and never train")
@@ -86,7 +93,7 @@ def _refuse_what_cannot_follow(found: References, leading: set[int]) -> None:
 
 
 def _memory_of(tensor: Tensor) -> int | None:
-    return tensor.untyped_storage()._cdata if is_plain(tensor) else None
+    return tensor.untyped_storage()._cdata if has_plain_memory(tensor) else None
 
 
 def _twin_of_tensor(tensor: Tensor, memo: _Memo) -> Tensor:
@@ -99,7 +106,8 @@ def _twin_of_tensor(tensor: Tensor, memo: _Memo) -> Tensor:
     if not tensor.is_leaf:
         return tensor.detach().clone()
     # Unlike a parameter's copy, a plain tensor's keeps its place in the copy of its memory.
-    return nn.Parameter(copy.deepcopy(tensor.detach(), memo), tensor.requires_grad)
+    data = copy.deepcopy(tensor.detach().as_subclass(Tensor), memo)
+    return Tensor._make_subclass(type(tensor), data, tensor.requires_grad)
 
 
 def _add_twins_of_functions(
@@ -137,7 +145,7 @@ def _add_twins_of_references(found: References, leading: set[int], memo: _Memo) 
 def _complete(twin: Tensor, tensor: Tensor, deep: Any) -> None:
     """Give a tensor's copy the hooks, the attributes and the gradient."""
     vars(twin).update({name: deep(v) for name, v in vars(tensor).items() if name not in vars(twin)})
-    if tensor.requires_grad:
+    if tensor.requires_grad and tensor.is_leaf:
         twin.grad_dtype, twin.grad = tensor.grad_dtype, None
         twin.grad = None if tensor.grad is None else tensor.grad.detach().clone()
     for name, method in HOOKS.items():

@@ -37,9 +37,12 @@ def have_plain_types(tensors: Iterable[Any]) -> bool:
 
 def is_plain(value: Any) -> bool:
     """Whether it is a dense CPU tensor that stands for nothing but its own memory."""
-    if value is None or type(value) not in _TYPES:
-        return False
-    return not _C._dispatch_keys(value).raw_repr() & ~_TENSOR_KEYS
+    return value is not None and type(value) in _TYPES and has_plain_memory(value)
+
+
+def has_plain_memory(tensor: Tensor) -> bool:
+    """Like `is_plain`, for a tensor that may be of a subclass."""
+    return not _C._dispatch_keys(tensor).raw_repr() & ~_TENSOR_KEYS
 
 
 def is_eager() -> bool:

@@ -1,6 +1,7 @@
 """PyTorch's recurrent modules on towercore's kernels."""
 
 import copy
+import inspect
 import warnings
 import weakref
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,7 +18,8 @@ from towercore.torch._layer import run_layer
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _Base = nn.RNNBase if TYPE_CHECKING else object
-_was_eager: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
+_was_eager: "weakref.WeakKeyDictionary[Any, dict[int, bool]]" = weakref.WeakKeyDictionary()
+"""For each call of `torch.utils.checkpoint`, by the id of each module in it."""
 
 
 def _takes_kernels(module: nn.Module) -> bool:
@@ -25,12 +27,21 @@ def _takes_kernels(module: nn.Module) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
     is_free = is_eager()
-    if hooks := torch._C._autograd._top_saved_tensors_default_hooks(False):
-        if getattr(hooks[0], "__qualname__", "").startswith("_recomputation_hook."):
-            is_free = _was_eager.get(module, is_free)
-        else:
-            _was_eager[module] = is_free
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks and (call := _checkpoint_of(hooks[0])) is not None:
+        is_free = _was_eager.setdefault(call, {}).setdefault(id(module), is_free)
     return is_free and not torch.is_autocast_enabled("cpu")
+
+
+def _checkpoint_of(hook: Any) -> Any:
+    """The object by which a checkpoint's hooks know their call, in either pass, or None."""
+    if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    hook = inspect.unwrap(hook)
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents()
+    return cells["frame"].cell_contents if "frame" in cells else None
 
 
 def _path_as_leaf(module: nn.Module, tracer: Any) -> str:

@@ -67,7 +67,7 @@ def _without_class(item: Any) -> Any:
     """A subclass that reaches a kernel has had its say, and stands for its memory."""
     if isinstance(item, list):
         return list(map(_without_class, item))
-    if not isinstance(item, Tensor) or type(item) is Tensor:
+    if not isinstance(item, Tensor) or type(item) is Tensor or item.is_sparse:
         return item
     with _C._DisableTorchDispatch():
         return Tensor.detach(item)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from towercore._quoting import quoted
 
@@ -19,20 +19,26 @@ HOOKS = {
 """A tensor's attributes that hold hooks, and the method that adds one to each."""
 
 _SCALARS = frozenset([str, bytes, int, float, bool, complex, types.NoneType])
-_ENDS = type, types.ModuleType, types.CodeType, types.FrameType
+_ENDS = type, types.ModuleType, types.CodeType, types.FrameType, fx.Graph
+_KEY = " (a key)"
 _REGISTRIES = "_modules", "_parameters", "_buffers"
 
 
 class References:
-    """Every object that `root` leads to, by its id, nearest first."""
+    """Every object that `root` leads to, by its id, nearest first.
 
-    def __init__(self, root: object) -> None:
+    Without `through_keys`, one that is only a key of a dict is left out.
+    """
+
+    def __init__(self, root: object, through_keys: bool = True) -> None:
         self.objects: dict[int, Any] = {id(root): root}
         self._holders: dict[int, list[tuple[int, str]]] = {id(root): []}
         pending = [root]
         for holder in pending:
             for step, item in _steps(holder):
                 if type(item) in _SCALARS or issubclass(type(item), _ENDS):
+                    continue
+                if step is _KEY and not through_keys:
                     continue
                 if id(item) not in self.objects:
                     self.objects[id(item)], self._holders[id(item)] = item, []
@@ -90,12 +96,13 @@ def _steps(holder: Any) -> Iterator[tuple[str, Any]]:
             yield from ((f".{name}", item) for name, item in named)
         for name in HOOKS if issubclass(kind, Tensor) else ():
             yield from ((" (a hook)", hook) for hook in (getattr(holder, name) or {}).values())
+        yield from _methods_of_forward(kind)
     elif kind is types.FunctionType:
         yield from _steps_of_function(holder)
     elif kind is dict:
         for key, value in list(holder.items()):
             if type(key) not in _SCALARS:
-                yield " (a key)", key
+                yield _KEY, key
             if type(value) not in _SCALARS:
                 yield f"[{quoted(key)}]", value
     elif issubclass(kind, np.ndarray):
@@ -109,10 +116,29 @@ def _steps_of_function(function: types.FunctionType) -> Iterator[tuple[str, Any]
         yield f" (its variable {name})", contents(cell)
     for values in function.__defaults__, function.__kwdefaults__, function.__dict__:
         yield " (its own values)", values
-    # PyTorch's caches and registries refer to many modules, but its functions train none by them.
-    if not str(function.__module__).startswith(("torch.", "towercore.")):
-        for name in _global_names(function.__code__):
-            yield f" (the global {name})", function.__globals__.get(name)
+    for name in _global_names(function.__code__) if _is_users(function) else ():
+        value = function.__globals__.get(name)
+        yield f" (the global {name})", value
+        for inner in (
+            function.__code__.co_names if isinstance(value, type | types.ModuleType) else ()
+        ):
+            if issubclass(type(item := vars(value).get(inner)), nn.Module | Tensor):
+                yield f" (the global {name}.{inner})", item
+
+
+def _is_users(function: types.FunctionType) -> bool:
+    """PyTorch's caches refer to many modules, but its functions train none through them."""
+    return not str(function.__module__).startswith(("torch.", "towercore."))
+
+
+def _methods_of_forward(kind: type) -> Iterator[tuple[str, Any]]:
+    """A class's `forward`, and each of its methods that one of these names."""
+    names = ["forward"]
+    for name in names:
+        for base in kind.__mro__:
+            if type(method := vars(base).get(name)) is types.FunctionType and _is_users(method):
+                yield f".{name}", method
+                names += [each for each in method.__code__.co_names if each not in names]
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:

@@ -88,7 +88,7 @@ def all_reduce_gradients(module: nn.Module, *, weight: Any = None) -> None:
     buffers = _buffers.Buffers(module)
     kinds, have_same_buffers = seat.meet(call, _common_kinds, None, (trained, own, buffers.digest))
     if not have_same_buffers:
-        buffers.agree(context, weight)
+        buffers.agree(context, weight, not is_left_out)
     dense, sparse, unused = {}, {}, []
     for (name, parameter), kind in zip(parameters.items(), kinds.tolist(), strict=True):
         grad = parameter.grad

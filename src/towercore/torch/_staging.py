@@ -39,8 +39,10 @@ class Stage:
             return list(map(self._usual, item, itertools.repeat(is_output)))
         if type(item) is int:
             return item
+        if item.is_sparse:  # Gloo gives it new indices and values, which no stand-in would share.
+            return item
         tensor = item.detach() if item.requires_grad else item
-        is_misread = self._is_dense and not (tensor.is_sparse or tensor.is_contiguous())
+        is_misread = self._is_dense and not tensor.is_contiguous()
         if self._divisor or is_misread or tensor.is_neg() or tensor.is_conj():
             return self._copy(tensor, is_output)
         return tensor
