@@ -13,7 +13,7 @@ from towercore.errors import InvalidArgumentError
 cnp.import_array()
 
 cdef enum:
-    MAX_LISTED_ITEMS = (1 << 31) - 1
+    MAX_LISTED_ITEMS = 0x7FFFFFFF
     LARGE_ITEMS = 1024
 
 
