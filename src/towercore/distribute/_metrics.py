@@ -71,9 +71,8 @@ class TowerLocalVariable:
         self._is_partial = False  # whether the towers of other ranks have values too
         self._since = next(_clock)
         self._was_set = True  # outside towers, since the ranks last read it
-        self._runs_before = (
-            _runs.copy()
-        )  # since a restart on one rank alone drops its towers' parts
+        # Ranks compare when they restarted, since one that does so later drops its towers' parts.
+        self._runs_before = _runs.copy()
         self._labels: list[Meaning] = []  # of the first value that had any
 
     def _fitted(self, value: Any, name: str, broadcast: bool = False) -> NDArray[Any]:

@@ -1,6 +1,5 @@
 """Makes replicas agree on their buffers, such as batch norm's running statistics."""
 
-import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from towercore._kernels.arrays.layout import digest_of
 from towercore._kernels.ops.copy import copy_into
 from towercore._quoting import quoted
 from towercore.distribute._context import InTowerContext
+from towercore.distribute._digests import checksum
 from towercore.errors import TowerMismatchError
 
 
@@ -33,7 +33,7 @@ def _read(tensor: Tensor) -> _Reading:
     """Versions would not do: batch norm writes its statistics without raising theirs."""
     values = tensor.resolve_conj().resolve_neg().contiguous()
     data = np.from_dlpack(values.as_strided([values.numel()], [1]).view(torch.uint8))
-    return _Reading((tuple(tensor.shape), str(tensor.dtype)), zlib.crc32(data.data))
+    return _Reading((tuple(tensor.shape), str(tensor.dtype)), checksum(data))
 
 
 class Buffers:

@@ -146,7 +146,7 @@ def _complete(twin: Tensor, tensor: Tensor, deep: Any) -> None:
     """Give a tensor's copy the hooks, the attributes and the gradient."""
     vars(twin).update({name: deep(v) for name, v in vars(tensor).items() if name not in vars(twin)})
     if tensor.requires_grad and tensor.is_leaf:
-        twin.grad_dtype, twin.grad = tensor.grad_dtype, None
+        twin.grad_dtype = tensor.grad_dtype
         twin.grad = None if tensor.grad is None else tensor.grad.detach().clone()
     for name, method in HOOKS.items():
         for hook in (getattr(tensor, name) or {}).values():

@@ -119,10 +119,9 @@ def _steps_of_function(function: types.FunctionType) -> Iterator[tuple[str, Any]
     for name in _global_names(function.__code__) if _is_users(function) else ():
         value = function.__globals__.get(name)
         yield f" (the global {name})", value
-        for inner in (
-            function.__code__.co_names if isinstance(value, type | types.ModuleType) else ()
-        ):
-            if issubclass(type(item := vars(value).get(inner)), nn.Module | Tensor):
+        members = vars(value) if isinstance(value, type | types.ModuleType) else {}
+        for inner in function.__code__.co_names:
+            if issubclass(type(item := members.get(inner)), nn.Module | Tensor):
                 yield f" (the global {name}.{inner})", item
 
 
