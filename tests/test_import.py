@@ -35,7 +35,7 @@ def settings():
 before = settings()
 import towercore
 assert settings() == before
-lazy = {"towercore.checkpoint", "towercore.distribute.grids", "towercore.mpi", "towercore.nn"}
+lazy = {"towercore.checkpoint", "towercore.grids", "towercore.mpi", "towercore.nn"}
 assert not lazy & set(sys.modules)
 assert set(towercore.__all__) <= set(dir(towercore))
 

@@ -84,7 +84,7 @@ def test_a_lazy_view_can_be_filtered_into_the_store_that_it_reads(strategy, tmp_
     import zarr
     from scipy.ndimage import uniform_filter
 
-    monkeypatch.setattr("towercore.distribute.grids._tiling.TILE_BYTES", 1000)
+    monkeypatch.setattr("towercore.grids._tiling.TILE_BYTES", 1000)
     x = np.random.default_rng(0).random((40, 50))
     store = zarr.create_array(tmp_path / "x", data=x, chunks=(16, 20))
     lazy = dask.array.from_zarr(store) * 2

@@ -25,16 +25,13 @@ from towercore.devices import (
 from towercore.distribute import (
     CrossTowerContext,
     DistributionContext,
-    DistributionStrategy,
     InTowerContext,
     Mirrored,
-    MirroredStrategy,
     PerDevice,
     TowerGroup,
     TowerLocalVariable,
     Variable,
     current_context,
-    current_strategy,
     current_tower_context,
 )
 from towercore.errors import (
@@ -49,6 +46,7 @@ from towercore.errors import (
 from towercore.packing import AggregateSmallTensorsPacker, Packer, PackInformation, pack, unpack
 from towercore.partitioning import PartitionedOutput, partition, unpartition
 from towercore.reduction import IndexedSlices, all_reduce, reduce
+from towercore.strategies import DistributionStrategy, MirroredStrategy, current_strategy
 from towercore.tracing import Trace, TraceEvent, trace
 
 __all__ = [
@@ -120,13 +118,13 @@ def get_include() -> str:
 if _typing.TYPE_CHECKING:
     from towercore import checkpoint, mpi, nn
     from towercore import torch as torch
-    from towercore.distribute.grids._sharded import ShardedArray
+    from towercore.grids._sharded import ShardedArray
 else:
     # These would double what towercore adds to NumPy's import, so they load on first use. Type
     # checkers must not see `__getattr__`, or they would accept any misspelt name.
     def __getattr__(name):
         if name == "ShardedArray":
-            return _importlib.import_module("towercore.distribute.grids._sharded").ShardedArray
+            return _importlib.import_module("towercore.grids._sharded").ShardedArray
         if name not in ("checkpoint", "mpi", "nn", "torch"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name == "checkpoint":

@@ -16,6 +16,18 @@ MOVED = {
     "towercore._kernels.plans": {"_restore": "towercore._kernels.ops.pack_plan:_restore"},
     "towercore._kernels.sparse": {"IndexedSlices": "towercore:IndexedSlices"},
     "towercore._kernels.trees": {"_structure_of": "towercore._kernels.arrays.trees:_structure_of"},
+    "towercore.distribute._mirrored": {"MirroredStrategy": "towercore:MirroredStrategy"},
+    "towercore.distribute._mismatch": {
+        "_unpickle": "towercore._kernels.exchange.mismatch:_unpickle"
+    },
+    "towercore.distribute._strategy": {
+        "DistributionStrategy": "towercore:DistributionStrategy",
+        "_unpickle": "towercore.strategies._strategy:_unpickle",
+    },
+    "towercore.distribute.grids": {},
+    "towercore.distribute.grids._geometry": {"Geometry": "towercore.grids._geometry:Geometry"},
+    "towercore.distribute.grids._sharded": {"ShardedArray": "towercore:ShardedArray"},
+    "towercore.distribute.mpi._strategy": {"MPIStrategy": "towercore.mpi:MPIStrategy"},
     "towercore.distribute._outline": {"Outline": "towercore._migration:StoredOutline"},
     "towercore.distribute._variables": {
         "TowerLocalVariable": "towercore:TowerLocalVariable",
@@ -37,7 +49,7 @@ class Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
+        return ModuleSpec(name, self, is_package=True) if name in MOVED else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

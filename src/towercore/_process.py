@@ -32,9 +32,6 @@ def set_up() -> None:
     sys.meta_path.append(_old_names.Finder())
     if not any(name in os.environ for name in RANK_VARIABLES):
         return
-    # libfabric's TCP provider stops reading from a rank once 64 of its messages have come before
-    # their receives, and each group of towers can have one such. MPI reads this when it starts.
-    os.environ.setdefault("FI_TCP_MAX_SAVED", "1000000")
     watch_exceptions()
     atexit.register(_publish_exit)
     sys.exit = _watched(sys.exit)

@@ -18,7 +18,7 @@ py.install_sources(
   subdir: 'towercore',
 )
 
-foreach folder : ['checkpoint', 'devices', 'distribute', 'include', 'nn', 'torch']
+foreach folder : ['checkpoint', 'devices', 'distribute', 'grids', 'include', 'nn', 'strategies', 'torch']
   install_subdir(
     folder,
     install_dir: py.get_install_dir() / 'towercore',
@@ -26,10 +26,9 @@ foreach folder : ['checkpoint', 'devices', 'distribute', 'include', 'nn', 'torch
     exclude_directories: [
       '__pycache__',
       'cells/__pycache__',
-      'grids/__pycache__',
       'interchange/__pycache__',
+      'launch/__pycache__',
       'mpi/__pycache__',
-      'ranks/__pycache__',
       'serving/__pycache__',
     ],
   )

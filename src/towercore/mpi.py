@@ -4,7 +4,7 @@ It needs the ``mpi`` extra and an MPI library. MPI starts with the first call, n
 """
 
 from towercore.distribute.mpi._functions import all_gather, all_reduce, broadcast
-from towercore.distribute.mpi._launch import launch
-from towercore.distribute.mpi._strategy import MPIStrategy
+from towercore.strategies._mpi import MPIStrategy
+from towercore.strategies.launch._launch import launch
 
 __all__ = ["MPIStrategy", "all_gather", "all_reduce", "broadcast", "launch"]

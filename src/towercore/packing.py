@@ -34,6 +34,13 @@ class Packer(ABC):
 
     __slots__ = ()
 
+    @property
+    def _packs_in_transit(self) -> bool:
+        """Whether it only lays values end to end, which the link does as it sends them."""
+        own = AggregateSmallTensorsPacker
+        methods = getattr(self.pack, "__func__", None), getattr(self.unpack, "__func__", None)
+        return methods == (own.pack, own.unpack)
+
     @abstractmethod
     def pack(self, grouped: Grouped, out: Grouped | None = None) -> tuple[list[list[Any]], Any]:
         """Turn ``grouped[device][value]`` into ``packed[device][i]`` and what `unpack` needs."""

@@ -14,7 +14,7 @@ from support.grid_suite import API, BOUNDARIES, CHECKS, DTYPES, assert_same, num
 from support.strategy_suite import in_towers
 
 import towercore as tc
-from towercore.distribute.grids import _tiling
+from towercore.grids import _tiling
 
 pytestmark = pytest.mark.timeout(100)
 # NumPy 2.5 deprecates a timedelta that has no unit.

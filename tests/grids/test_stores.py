@@ -8,7 +8,7 @@ from support.ranks import launch
 from support.strategy_suite import in_towers
 
 import towercore as tc
-from towercore.distribute.grids import _storage, _tiling
+from towercore.grids import _storage, _tiling
 
 pytestmark = pytest.mark.timeout(200)
 

@@ -12,7 +12,7 @@ import pytest
 from support.machines import run_python
 
 import towercore as tc
-from towercore._kernels.collectives.meeting import Meeting
+from towercore._kernels.exchange.core import Meeting
 from towercore.devices._layout import usable_cores
 from towercore.distribute._group import Group
 
@@ -118,7 +118,7 @@ def test_one_thread_finishes_a_cell_whose_partners_never_come(small_thresholds, 
 
     with team_of(1):
         expected = train()
-    got, meeting = [], Meeting(Group(tuple(tc.simulated_devices(3)), None), 0, 3, False)
+    got, meeting = [], Meeting(Group(tuple(tc.simulated_devices(3)), None), 0, 3)
     meeting.perform(lambda *_: got.append(train()) or got, "train", None)
     np.testing.assert_equal(got, [expected])
 

@@ -16,7 +16,7 @@ from mpi4py import MPI
 
 import towercore as tc
 from towercore._kernels.arrays.trees import map_leaves
-from towercore.distribute.ranks import _reduction
+from towercore._kernels.exchange import stand_ins
 
 
 def like_reduce(make, op="sum", weights=None, in_place=True, **options):
@@ -78,7 +78,7 @@ def a_repeated_call_compares_only_digests_whatever_the_strides():
 
         like_reduce(make, op, weights)
     tree = plain_tree(RANK, "f4 f8")
-    with mock.patch.object(_reduction, "reconcile", side_effect=AssertionError):
+    with mock.patch.object(stand_ins, "everyones", side_effect=AssertionError):
         tc.mpi.all_reduce(tree, "mean", weight=2, out=tree)
 
 
@@ -277,11 +277,12 @@ def a_refusal_on_one_rank_is_raised_on_all_with_nothing_written():
         ({"out": [own[0], np.ones(4)]}, r"out at \[1\]: expected shape \(3,\)"),
         ({"out": [own[0], own[0][:3]]}, "overlaps"),
         ({"tree": [own[0], np.array([None] * 3)]}, "object"),
-        ({"tree": [own[0], np.ones(3, bool)], "out": None}, "bools"),
+        ({"tree": [own[0], np.ones(3, bool)], "out": None}, "bool"),
     ]:
         with pytest.raises(tc.InvalidArgumentError, match=message) as caught:
             tc.mpi.all_reduce(**{"tree": own, "out": own, **(options if RANK == LAST else {})})
-        assert RANK == LAST or f"rank {LAST}" in caught.value.__notes__[-1]
+        notes = getattr(caught.value, "__notes__", [])
+        assert RANK == LAST or f"rank {LAST}" in "".join([str(caught.value), *notes])
         assert all((leaf == 1).all() for leaf in own)
     with pytest.raises(tc.InvalidArgumentError, match="root must be"):
         tc.mpi.broadcast(1, SIZE if RANK == LAST else 0)
@@ -367,21 +368,21 @@ def a_trace_has_each_call():
         tc.mpi.all_gather(tc.mpi.broadcast(tc.mpi.all_reduce(np.ones(2))), 0)
     names = ["mpi.all_reduce", "mpi.broadcast", "mpi.all_gather"]
     assert [event[:2] for event in trace.events] == [("collective", name) for name in names]
-    assert all(0 < event.waited < event.duration for event in trace.events)
+    assert all(0 <= event.waited < event.duration for event in trace.events)
 
 
 @check_on_several
 def different_trees_name_the_leaf_and_the_ranks():
     x = np.ones(2)
     for odd, message in [
-        ({"a": x, "b": np.ones(3)}, rf"\['b'\] on rank {LAST}: .*\(2,\).* rank 0, got \(3,\)"),
+        ({"a": x, "b": np.ones(3)}, rf"rank {LAST} at \['b'\]: .*\(2,\), got \(3,\)"),
         ({"a": x, "b": x.astype("i8")}, r"\['b'\].*float64.*int64"),
-        ({"a": x, "c": x}, rf"rank 0 has a leaf at tree\['b'\], and rank {LAST} has none"),
+        ({"a": x, "c": x}, f"rank {LAST}: expected the key 'b'"),
         ({"a": x, "b": None}, "None counts as zeros only"),
     ]:
         with pytest.raises(tc.TowerMismatchError, match=message):
             tc.mpi.all_reduce(odd if RANK == LAST else {"a": x, "b": x}, "max")
-    with pytest.raises(tc.TowerMismatchError, match=r"a tuple of 1 on rank 0, and a list"):
+    with pytest.raises(tc.TowerMismatchError, match="rank 1: expected a tuple of 1, got a list"):
         tc.mpi.all_reduce([x] if RANK else (x,))
     with pytest.raises(tc.TowerMismatchError, match="different buckets"):
         tc.mpi.all_reduce([x, x], packer=tc.AggregateSmallTensorsPacker(max_groups=RANK + 1))

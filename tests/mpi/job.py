@@ -4,13 +4,9 @@ import collections
 
 import ml_dtypes
 import numpy as np
+from mpi4py import MPI
 
 import towercore as tc
-import towercore.mpi
-
-# isort: split
-# This starts MPI, so it comes after towercore.mpi, as the manual advises.
-from mpi4py import MPI
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size

@@ -16,7 +16,7 @@ from job import CHECKS, LAST, RANK, SIZE, WORLD, check
 
 import towercore as tc
 from towercore import nn
-from towercore.distribute.ranks import _mirror
+from towercore.distribute import _mirror
 
 X = np.random.default_rng(0).standard_normal((4 * SIZE, 3))
 

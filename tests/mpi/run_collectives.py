@@ -9,7 +9,7 @@ mpi4py.rc.thread_level = "funneled"
 
 import numpy as np  # noqa: E402
 from job import RANK, SIZE, assert_same_bits  # noqa: E402
-from support import collective_suite  # noqa: E402
+from support import collective_suite, reduction_bits  # noqa: E402
 from support.strategy_suite import in_towers  # noqa: E402
 
 import towercore as tc  # noqa: E402
@@ -30,8 +30,11 @@ def all_reduce_adds_each_ranks_towers_and_then_the_ranks(strategy):
 with tc.mpi.MPIStrategy(devices=COUNTS[RANK], sequential="sequential" in sys.argv) as strategy:
     channel = strategy._channel
     if SIZE > 1 and not os.environ.get("MPIR_CVAR_NOLOCAL"):
-        assert (channel.window is not None and not channel.needs_messages) == ("shared" in sys.argv)
+        assert (channel.window is not None and channel.link.num_hosts == 1) == (
+            "shared" in sys.argv
+        )
     all_reduce_adds_each_ranks_towers_and_then_the_ranks(strategy)
+    reduction_bits.assert_unchanged(strategy, COUNTS)
     if "long" in sys.argv:
         collective_suite.mixed_run(strategy, SIZE, 400)
     else:

@@ -17,7 +17,6 @@ from support.faults import Fault, count_points, exchanges, in_last_tower
 import towercore as tc
 from towercore.distribute.mpi import _window
 from towercore.distribute.mpi._channel import Channel
-from towercore.distribute.mpi._courier import Courier
 
 KIND, ACTION = getattr(builtins, sys.argv[1]), sys.argv[2]
 FIRST, END = map(int, sys.argv[3:])  # of the shuffled points
@@ -81,7 +80,7 @@ class Training:
     def go_on(self):
         """Whether it reached the goal. A rank stops waiting once the other has given up."""
         for _ in range(2 * GOAL):
-            if self.strategy.step < GOAL and not self.strategy._channel.broken:
+            if self.strategy.step < GOAL and not self.strategy._channel.link.broken:
                 try:
                     self.update()
                 except (KIND, tc.TowercoreError):
@@ -89,17 +88,17 @@ class Training:
         return self.strategy.step == GOAL
 
 
-def watch_for_the_end(owner, name, channel_of):
+def watch_for_the_end():
     """Stands in for the abort of the job: rank 0's wait fails when rank 1 says that it stopped."""
-    method = getattr(owner, name)
+    serve = Channel.serve
 
-    def unless_ended(self, argument):
-        if channel_of(self).timeout is None and WORLD.Iprobe(1 - RANK, tag=1):
-            channel_of(self).broken = "the job has ended"
+    def unless_ended(channel):
+        if channel.link.timeout is None and WORLD.Iprobe(1 - RANK, tag=1):
+            channel.link.stop("the job has ended")
             raise tc.TowerTimeoutError("the job has ended")
-        return method(self, argument)
+        return serve(channel)
 
-    setattr(owner, name, unless_ended)
+    Channel.serve = unless_ended
 
 
 def attempt(point):
@@ -109,7 +108,7 @@ def attempt(point):
         assert error is None or isinstance(error, KIND | tc.TowercoreError), (fault.place, error)
     has_reached = training.go_on()
     if RANK and not has_reached:
-        assert training.strategy._channel.broken, fault.place
+        assert training.strategy._channel.link.broken, fault.place
         WORLD.send(None, 0, tag=1)
     states, reached, places = zip(
         *WORLD.allgather((training.state(), has_reached, fault.place)), strict=True
@@ -120,14 +119,13 @@ def attempt(point):
     assert reached[0] == reached[1], (places, states)
     assert not has_reached or states[0] == states[1], (places, states)
     training.strategy.close()
-    if has_reached and not any(WORLD.allgather(training.strategy._channel.broken)):
+    if has_reached and not any(WORLD.allgather(training.strategy._channel.link.broken)):
         training.comm.Free()
     return has_reached
 
 
 _window.MAX_WINDOWS = 10_000  # since a communicator that has stopped keeps its own
-watch_for_the_end(Channel, "_keep_watch", lambda channel: channel)
-watch_for_the_end(Courier, "serve", lambda courier: courier.channel)
+watch_for_the_end()
 Training().save()
 points = range(1, WORLD.bcast(Training().act(count_points), root=1) + 1)
 chosen = random.Random(0).sample(points, len(points))[FIRST:END]

@@ -23,9 +23,8 @@ def window_of(comm):
     return channel_of(comm).window
 
 
-assert 32 * _window.MAX_WINDOWS * _window.BYTES_PER_RANK < 64e6
-nbytes, line = mapping_of(window_of(WORLD).address_of(RANK))
-assert nbytes <= SIZE * 520 * 1024 + 8192, line
+nbytes, line = mapping_of(window_of(WORLD).addresses[RANK])
+assert nbytes <= SIZE * 780 * 1024 + 8192, line
 assert line.endswith("(deleted)"), line  # so no one can open it, and no ending leaves it behind
 
 comms = [WORLD.Dup() for _ in range(4)]

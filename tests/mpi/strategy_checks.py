@@ -308,7 +308,7 @@ def arguments_that_one_rank_refuses_are_refused_on_all():
 def new_variables_are_equalized_on_all_ranks_or_on_none():
     with tc.mpi.MPIStrategy(devices=1) as strategy:
         variable = tc.Variable(RANK, name="differs")
-        failing = mock.patch("towercore.distribute.ranks._mirror.copy", side_effect=MemoryError)
+        failing = mock.patch("towercore.distribute._mirror.copy", side_effect=MemoryError)
         with failing if RANK == LAST else contextlib.nullcontext(), pytest.raises(MemoryError):
             assert_works(strategy)
         assert_works(strategy)

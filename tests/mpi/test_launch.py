@@ -18,7 +18,7 @@ import pytest
 
 import towercore as tc
 from towercore.devices._layout import usable_cores
-from towercore.distribute.mpi._launch_supervisor import find_mpiexec
+from towercore.strategies.launch._launch_supervisor import find_mpiexec
 
 pytestmark = [
     pytest.mark.timeout(60),

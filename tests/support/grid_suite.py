@@ -17,7 +17,7 @@ from support import c_api
 from support.strategy_suite import in_towers
 
 import towercore as tc
-from towercore.distribute.grids import _tiling
+from towercore.grids import _tiling
 
 CHECKS = []
 CASES = 2 * int(os.environ.get("TOWERCORE_TEST_EXAMPLES", 40))

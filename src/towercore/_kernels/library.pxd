@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
-from towercore cimport tc_array, tc_reduction, tc_status, tc_team
+from towercore cimport tc_array, tc_op, tc_reduction, tc_status, tc_team
 
 
 cdef extern from "towercore.h" nogil:
@@ -49,6 +49,19 @@ cdef extern from "drivers/transfer.h" nogil:
     void tc_find_slots(const tc_layout *, const ptrdiff_t *, const ptrdiff_t *, const tc_site *,
                        tc_site *)
     bint tc_same_site(const tc_layout *, size_t, tc_site, tc_site)
+
+cdef extern from "drivers/reduce.h" nogil:
+    ctypedef struct tc_tree_reduction:
+        tc_op op
+        const double *weights
+        double divisor
+        const tc_layout *layout
+        const ptrdiff_t *input_dtypes
+        const ptrdiff_t *output_dtypes
+        size_t num_inputs, num_outputs
+        const tc_site *const *sites
+
+    tc_status tc_reduce_trees(const tc_team *, const tc_tree_reduction *)
 
 cdef extern from "drivers/overlap.h" nogil:
     ctypedef struct tc_span:

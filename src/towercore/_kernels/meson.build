@@ -159,7 +159,7 @@ py.extension_module(
   subdir: 'towercore/_kernels',
 )
 
-foreach folder : ['arrays', 'collectives', 'nn', 'ops', 'runtime']
+foreach folder : ['arrays', 'exchange', 'nn', 'ops', 'runtime']
   subdir(folder)
 endforeach
 

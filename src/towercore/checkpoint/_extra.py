@@ -15,39 +15,36 @@ from numpy.typing import NDArray
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.layout import digest_of
 from towercore._kernels.arrays.meaning import Meaning, meaning_of
+from towercore._kernels.arrays.records import field_names, new_record, stand_in, stand_in_tuple
 from towercore._kernels.arrays.sparse import IndexedSlices
 from towercore._kernels.arrays.trees import flatten, is_record
+from towercore._kernels.exchange.mismatch import ValuesMismatch
 from towercore._quoting import quoted, shortened
 from towercore.distribute import _digests
-from towercore.distribute._context import current_strategy
 from towercore.distribute._group import Group
-from towercore.distribute._mismatch import ValuesMismatch
-from towercore.distribute._records import field_names, new_record, stand_in, stand_in_tuple
-from towercore.distribute.grids._sharded import ShardedArray
 from towercore.errors import InvalidArgumentError
+from towercore.grids._sharded import ShardedArray
+from towercore.strategies import current_strategy
 
 _Plain = int | float | complex | str | bytes | None
-_CALL = "checkpoint.save"
 
 
 def encode_alike(group: Group, extra: Any, tensors: dict[str, NDArray[Any]]) -> Any:
     """Encode `extra`, which one rank will write, and so must be the same on all."""
-    with group.preparing(_CALL):
-        leaves, structure = flatten(extra, True)  # This refuses a tree that contains itself.
+    leaves, structure = flatten(extra, True)  # This refuses a tree that contains itself.
     encoder = _Encoder()
     # A sharded array is collected by all ranks together, so that comes before anything can fail.
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, ShardedArray) and id(leaf) not in encoder.wholes:
             name = structure.name("extra", index)
             encoder.wholes[id(leaf)] = leaf._whole_for_checkpoint(current_strategy(), name)
-    with group.preparing(_CALL):
-        encoded = encoder.encode(extra, "extra")
-        sums = list(map(_checksum, leaves)) if group.spans_processes else []
+    encoded = encoder.encode(extra, "extra")
+    sums = list(map(_checksum, leaves)) if group.spans_processes else []
     if group.link is not None:
         named = {f"extra{structure.path(index)}": own for index, own in enumerate(sums)}
         digest = _digests.combine(structure, sums)[()]
-        if not group.link.agree(_CALL, digest):
-            first, *others = group.all_values(_CALL, [named])
+        if not group.agree(digest):
+            first, *others = group.all_values([named])
             odd = (name for own in others for name, _ in sorted(first.items() ^ own.items()))
             raise ValuesMismatch(
                 f"{shortened(next(odd, 'extra'))} differs between the ranks, and only one rank's "

@@ -7,16 +7,16 @@ from numpy.typing import NDArray
 from towercore._kernels.runtime.sync import get_attributes
 from towercore.distribute._context import (
     current_context,
-    current_strategy,
     current_tower_context,
     merging,
 )
-from towercore.distribute._mirrored import ThreadedStrategy
 from towercore.distribute._random import Progress, Streams
-from towercore.distribute._strategy import DistributionStrategy
 from towercore.errors import ContextError
 from towercore.nn._layer import Layer
 from towercore.nn._optimizers import Optimizer
+from towercore.strategies import current_strategy
+from towercore.strategies._mirrored import ThreadedStrategy
+from towercore.strategies._strategy import DistributionStrategy
 
 
 class Snapshot(NamedTuple):

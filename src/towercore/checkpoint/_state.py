@@ -13,7 +13,7 @@ from towercore._kernels.arrays.sparse import working_dtype
 from towercore._kernels.runtime.sync import set_attributes
 from towercore._quoting import quoted
 from towercore.checkpoint import _extra, _file, _snapshot
-from towercore.distribute._context import current_context, current_strategy, current_tower_context
+from towercore.distribute._context import current_context, current_tower_context
 from towercore.distribute._updates import Assignment
 from towercore.distribute._variable import Variable
 from towercore.errors import ContextError, InvalidArgumentError
@@ -21,6 +21,7 @@ from towercore.nn._int8 import refuse_int8
 from towercore.nn._layer import Layer
 from towercore.nn._moments import Slot
 from towercore.nn._optimizers import Optimizer
+from towercore.strategies import current_strategy
 
 
 def save(
@@ -65,10 +66,10 @@ def save(
     # Signal handlers run on the main thread, and so inside any tower that runs there.
     if threading.current_thread() is not threading.main_thread():
         _refuse_in_tower("save")
-    name, _ = _checked("save", path, model, optimizer)
     group = current_strategy()._group
-    tensors, contents = _snapshot.take(model, optimizer)
-    with group.turn():
+    with group.guard("checkpoint.save"):
+        name, _ = _checked("save", path, model, optimizer)
+        tensors, contents = _snapshot.take(model, optimizer)
         contents["extra"] = _extra.encode_alike(group, extra, tensors)
         group.once(lambda: _file.write(name, tensors, contents))
 

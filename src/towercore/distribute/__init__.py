@@ -1,4 +1,4 @@
-"""Strategies, the contexts of their towers, and the values and variables that towers share."""
+"""The contexts and groups of towers, and the values and variables that towers share."""
 
 from towercore.distribute._collectives import TowerGroup
 from towercore.distribute._context import (
@@ -6,27 +6,21 @@ from towercore.distribute._context import (
     DistributionContext,
     InTowerContext,
     current_context,
-    current_strategy,
     current_tower_context,
 )
 from towercore.distribute._metrics import TowerLocalVariable
-from towercore.distribute._mirrored import MirroredStrategy
-from towercore.distribute._strategy import DistributionStrategy
 from towercore.distribute._values import Mirrored, PerDevice
 from towercore.distribute._variable import Variable
 
 __all__ = [
     "CrossTowerContext",
     "DistributionContext",
-    "DistributionStrategy",
     "InTowerContext",
     "Mirrored",
-    "MirroredStrategy",
     "PerDevice",
     "TowerGroup",
     "TowerLocalVariable",
     "Variable",
     "current_context",
-    "current_strategy",
     "current_tower_context",
 ]

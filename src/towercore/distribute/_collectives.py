@@ -2,27 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from towercore import _checks
-from towercore._kernels.arrays.keys import literal_key
-from towercore._kernels.arrays.trees import flatten, is_record
-from towercore._kernels.collectives.all_gather import all_gather
-from towercore._kernels.collectives.all_reduce import all_reduce
-from towercore._kernels.collectives.all_to_all import all_to_all
-from towercore._kernels.collectives.broadcast import broadcast
-from towercore._kernels.collectives.exchange_halo import exchange_halo, read_request
-from towercore._kernels.collectives.meeting import Seat
-from towercore._kernels.collectives.reduce_scatter import reduce_scatter
-from towercore._kernels.collectives.roster import barrier
-from towercore._kernels.collectives.scan import scan
-from towercore._kernels.collectives.shift import shift
-from towercore._kernels.ops.reduce_plan import OPS
-from towercore.distribute._group import Group
-from towercore.distribute._records import field_names
-from towercore.errors import ContextError, InvalidArgumentError
+from towercore._kernels.exchange import core
+from towercore._kernels.exchange.core import Seat
+from towercore.distribute._splits import split
+from towercore.errors import ContextError
 
 
 class Collectives:
@@ -45,30 +31,25 @@ class Collectives:
         out : tree, optional
             Receives the result; `out=tree` is in place. All towers give one, or none does.
         """
-        if type(op) is not str:
-            op = _checks.one_of(op, OPS, "op")
-        name = reduction_name(op, weight is not None, out is not None, self._where)
-        return self._seat_for("all_reduce").bring(name, all_reduce, op, tree, weight, out)
+        seat, options = self._seat_for("all_reduce"), (op, weight is not None, out is not None)
+        return seat.bring(core.AllReduce, self._where, options, tree, weight, out)
 
     def reduce_scatter(
         self, tree: Any, axis: Any, op: str = "sum", *, weight: Any = None, out: Any = None
     ) -> Any:
         """Reduce over all towers, and return this tower's balanced shard along `axis`."""
-        op, (axis, text) = _checks.one_of(op, OPS, "op"), checked_axis(axis, "axis")
-        name = f"reduce_scatter(axis={text}, {op!r}{given(weight, 'weight')}){self._where}"
-        seat = self._seat_for("reduce_scatter")
-        return seat.bring(name, reduce_scatter, (op, axis), tree, weight, out)
+        seat, options = self._seat_for("reduce_scatter"), (op, axis, weight is not None)
+        return seat.bring(core.ReduceScatter, self._where, options, tree, weight, out)
 
     def all_gather(self, tree: Any, axis: Any, *, out: Any = None) -> Any:
         """Join all towers' trees along `axis`, an integer or a tree of them."""
-        axis, text = checked_axis(axis, "axis")
-        name = f"all_gather(axis={text}){self._where}"
-        return self._seat_for("all_gather").bring(name, all_gather, axis, tree, None, out)
+        seat = self._seat_for("all_gather")
+        return seat.bring(core.AllGather, self._where, (axis,), tree, None, out)
 
     def all_gather_object(self, value: Any) -> list[Any]:
         """A list of every tower's Python value. Only those from other processes are copies."""
         seat, name = self._seat_for("all_gather_object"), f"all_gather_object(){self._where}"
-        values: list[Any] = seat.meet(name, _all_objects, None, value)
+        values: list[Any] = seat.meet(name, core.all_objects, None, value)
         return values
 
     def all_to_all(self, tree: Any, split_axis: Any, concat_axis: Any, *, out: Any = None) -> Any:
@@ -85,30 +66,21 @@ class Collectives:
         ...     strategy.for_each_tower(transpose, rows).values
         ([[0], [2], [4]], [[1], [3], [5]])
         """
-        split_axis, split_text = checked_axis(split_axis, "split_axis")
-        concat_axis, concat_text = checked_axis(concat_axis, "concat_axis")
-        name = f"all_to_all(split_axis={split_text}, concat_axis={concat_text}){self._where}"
         seat = self._seat_for("all_to_all")
-        return seat.bring(name, all_to_all, (split_axis, concat_axis), tree, None, out)
+        return seat.bring(core.AllToAll, self._where, (split_axis, concat_axis), tree, None, out)
 
     def broadcast(self, tree: Any, root: int = 0, *, out: Any = None) -> Any:
         """A copy of tower `root`'s tree. The other towers' trees are not read."""
         seat = self._seat_for("broadcast")
-        group = seat.meeting.group
-        root = _checks.between(root, 0, group.size - 1, "root")
-        own = tree if root == group.first + seat.index else None
-        return seat.bring(f"broadcast(root={root}){self._where}", broadcast, root, own, None, out)
+        return seat.bring(core.Broadcast, self._where, (root, seat.size), tree, None, out)
 
     def shift(self, tree: Any, offset: int = 1, *, wrap: bool = True, out: Any = None) -> Any:
         """A copy of the tree of the tower that is `offset` places before this one.
 
         Without `wrap`, a tower that has no such sender gets None, and its `out` is untouched.
         """
-        offset, wrap = _checks.integer(offset, "offset"), _checks.flag(wrap, "wrap")
-        seat, name = self._seat_for("shift"), f"shift(offset={offset}, wrap={wrap}){self._where}"
-        if not wrap:  # so that no position overflows
-            offset = max(-(2**32), min(offset, 2**32))
-        return seat.bring(name, shift, (offset, wrap), tree, None, out)
+        seat = self._seat_for("shift")
+        return seat.bring(core.Shift, self._where, (offset, wrap, seat.size), tree, None, out)
 
     def scan(self, tree: Any, op: str = "sum", *, inclusive: bool = True, out: Any = None) -> Any:
         """The `tc.reduce` of the trees of the towers up to this one.
@@ -124,14 +96,8 @@ class Collectives:
         ...     strategy.for_each_tower(first_row, strategy.distribute(np.ones(8), axis=0)).values
         (0, 3, 6)
         """
-        op, inclusive = _checks.one_of(op, OPS, "op"), _checks.flag(inclusive, "inclusive")
-        if not inclusive and op not in ("sum", "prod"):
-            raise InvalidArgumentError(
-                f"with inclusive=False, op must be 'sum' or 'prod', since the first tower would "
-                f"get the {op!r} of nothing"
-            )
-        name = f"scan({op!r}, inclusive={inclusive}){self._where}"
-        return self._seat_for("scan").bring(name, scan, (op, inclusive), tree, None, out)
+        seat = self._seat_for("scan")
+        return seat.bring(core.Scan, self._where, (op, inclusive), tree, None, out)
 
     def exchange_halo(
         self,
@@ -168,12 +134,12 @@ class Collectives:
         """
         seat, name = self._seat_for("exchange_halo"), "exchange_halo(...)" + self._where
         group = seat.meeting.group
-        request = read_request(group, seat.index, block, width, axis, num_splits, boundary)
-        seat.meet(name, exchange_halo, None, request)
+        request = core.read_request(group, seat.index, block, width, axis, num_splits, boundary)
+        seat.meet(name, core.exchange_halo, True, request)
 
     def barrier(self) -> None:
         """Wait for all towers."""
-        self._seat_for("barrier").meet(f"barrier(){self._where}", barrier, None, None)
+        self._seat_for("barrier").meet(f"barrier(){self._where}", core.barrier, None, None)
 
     def split(self, color: int) -> TowerGroup:
         """The group of the towers that give this integer, which lasts until they return.
@@ -188,7 +154,7 @@ class Collectives:
         (1, 1, 5, 5)
         """
         color, seat = _checks.integer(color, "color"), self._seat_for("split")
-        seat, serial = seat.meet(f"split(...){self._where}", seat.tower.run.split, None, color)
+        seat, serial = seat.meet(f"split(...){self._where}", split, seat.tower.run, color)
         group = object.__new__(TowerGroup)
         group._seat = seat
         group._where = f" in the group of towers {_listed(group.tower_ids)} from split {serial}"
@@ -237,45 +203,5 @@ class TowerGroup(Collectives):
         return f"TowerGroup(index={self.index}, tower_ids={self.tower_ids})"
 
 
-def _all_objects(group: Group, call: str, values: list[Any], option: None) -> list[Any]:
-    everyones = group.all_objects(call, values)
-    return [list(everyones) for _ in values]
-
-
 def _listed(ids: tuple[int, ...]) -> str:
     return ", ".join(map(str, ids if len(ids) <= 8 else (*ids[:3], "...", ids[-1])))
-
-
-def given(value: Any, name: str) -> str:
-    return "" if value is None else f", {name}=..."
-
-
-@functools.lru_cache(256)
-def reduction_name(op: str, has_weight: bool, has_out: bool, where: str) -> str:
-    _checks.one_of(op, OPS, "op")
-    return f"all_reduce({op!r}{', weight=...' * has_weight}{', out=...' * has_out}){where}"
-
-
-def checked_axis(axis: Any, name: str) -> tuple[Any, str]:
-    """An integer or a tree of them, and a text that is the same for equal ones."""
-    if type(axis) is int and -64 <= axis < 64:
-        return axis, str(axis)
-    entries, structure = flatten(axis)  # refuses one that holds itself
-    axis = structure.rebuild(
-        [
-            None if entry is None else _checks.integer(entry, structure.name(name, index))
-            for index, entry in enumerate(entries)
-        ]
-    )
-    return axis, _axis_text(axis)
-
-
-def _axis_text(axis: Any) -> str:
-    if is_record(axis):
-        axis = {field: getattr(axis, field) for field in field_names(axis)}
-    if isinstance(axis, Mapping):
-        items = (f"{literal_key(key)!r}: {_axis_text(part)}" for key, part in axis.items())
-        return "{" + ", ".join(sorted(items)) + "}"
-    if isinstance(axis, tuple | list):
-        return f"({', '.join(map(_axis_text, axis))})"
-    return str(axis)

@@ -6,36 +6,28 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from contextvars import Context, ContextVar, copy_context
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from contextvars import ContextVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.collectives.meeting import Seat
+from towercore._kernels.exchange.core import Run, Seat, Status, Tower
 from towercore._kernels.runtime.guard import Changes
 from towercore.devices._device import Device
 from towercore.devices._layout import cores_of
 from towercore.distribute._collectives import Collectives
-from towercore.distribute._group import Group
+from towercore.distribute._group import LONE_GROUP, Group
 from towercore.distribute._origins import Origin
-from towercore.distribute._run import Run, Status
 from towercore.distribute._values import PerDevice, unwrap
 from towercore.errors import ContextError, InvalidArgumentError
 
-if TYPE_CHECKING:
-    from towercore.distribute._strategy import DistributionStrategy
-
 _current: ContextVar[DistributionContext | None] = ContextVar("context", default=None)
-_running: ContextVar[tuple[InTowerContext, Run, Context] | None] = ContextVar("run", default=None)
-"""In a tower: its context, its run, and the Python context of whoever started that."""
+_running: ContextVar[tuple[InTowerContext, Run] | None] = ContextVar("run", default=None)
 merging: ContextVar[bool] = ContextVar("merging", default=False)
 """Whether this runs in the function of a `merge_call`."""
 
 _T = TypeVar("_T")
-
-default_strategy: list[DistributionStrategy] = []
-"""Filled in by the module that defines it, which is above this one."""
 
 
 def current_context() -> DistributionContext | None:
@@ -49,10 +41,10 @@ def current_tower_context() -> InTowerContext | None:
     return context if isinstance(context, InTowerContext) else None
 
 
-def current_strategy() -> DistributionStrategy:
-    """The strategy in whose scope this runs. Outside any, it is a default one with one tower."""
+def current_group() -> Group:
+    """The towers of the current strategy."""
     context = _current.get()
-    return default_strategy[0] if context is None else context.strategy
+    return LONE_GROUP if context is None else context._group
 
 
 def is_cancelled() -> bool:
@@ -90,13 +82,18 @@ def refuse_in_one_tower_of_several(name: str) -> None:
 class DistributionContext:
     """The base of the two contexts. Both are frozen values."""
 
-    strategy: DistributionStrategy
+    strategy: Any  # a DistributionStrategy
 
     def __post_init__(self) -> None:
         if not hasattr(self.strategy, "_group"):
             raise InvalidArgumentError(
                 f"strategy: expected a DistributionStrategy, got a {type(self.strategy).__name__}"
             )
+
+    @property
+    def _group(self) -> Group:
+        group: Group = self.strategy._group
+        return group
 
     def scope(self) -> AbstractContextManager[Self]:
         """Make this the current context."""
@@ -145,12 +142,12 @@ class InTowerContext(DistributionContext, Collectives):
     @property
     def num_towers(self) -> int:
         """The number of towers, in all processes."""
-        return self.strategy._group.size
+        return self._group.size
 
     @property
     def local_id(self) -> int:
         """The tower's position among those of this process."""
-        tower_ids = self.strategy._group.tower_ids
+        tower_ids = self._group.tower_ids
         if not tower_ids[0] <= self.tower_id <= tower_ids[-1]:
             raise ContextError(f"tower {self.tower_id} belongs to another process")
         return self.tower_id - tower_ids[0]
@@ -158,12 +155,12 @@ class InTowerContext(DistributionContext, Collectives):
     @property
     def device(self) -> str:
         """The name of the tower's device."""
-        return self.strategy.devices[self.local_id].name
+        return self._group.devices[self.local_id].name
 
     @property
     def devices(self) -> tuple[Device, ...]:
         """The cores of the tower's device, such as for the stages of a pipeline."""
-        return cores_of(self.strategy.devices[self.local_id])
+        return cores_of(self._group.devices[self.local_id])
 
     @property
     def rng(self) -> np.random.Generator:
@@ -185,22 +182,21 @@ class InTowerContext(DistributionContext, Collectives):
         index = _checks.seed(index, "index")
         return self._status.unless_abandoned(self.strategy._progress.streams.of_task, index)
 
-    def _enter(self, name: str) -> tuple[Run, Context, Seat]:
-        """The run, the Python context of whoever started that, and this tower's seat."""
+    def _enter(self, name: str) -> tuple[Run, Seat]:
+        """For a context that may be only equal to the running tower's own."""
         running = _running.get()
         if running is not None:
-            context, run, outer = running
-            seat = run.seats[context.tower_id - run.group.first]
+            context, run = running
             is_same = context.strategy is self.strategy and context.tower_id == self.tower_id
-            if is_same and seat.is_mine():
-                return run, outer, seat
+            if is_same and context._seat is not None and context._seat.is_mine():
+                return run, context._seat
         raise ContextError(
             f"{name} must be called by tower {self.tower_id} itself, during for_each_tower"
         )
 
     def _seat_for(self, name: str) -> Seat:
         seat = self._seat
-        return seat if seat is not None and seat.is_mine() else self._enter(name)[2]
+        return seat if seat is not None and seat.is_mine() else self._enter(name)[1]
 
     def merge_call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Pause all towers, and run ``fn(strategy, *args)`` once, with each argument a `PerDevice`.
@@ -208,26 +204,29 @@ class InTowerContext(DistributionContext, Collectives):
         The first tower's `fn` runs, on the thread that called `for_each_tower`. Each tower gets
         the result, or its own part of any `PerDevice` in it.
         """
-        _, outer, seat = self._enter("merge_call")
+        run, seat = self._enter("merge_call")
         _checks.function(fn, "fn")
         label, code = _code_of(fn)
         arguments = "".join([", ..."] * len(args) + [f", {key}=..." for key in sorted(kwargs)])
         name = f"merge_call({label}{arguments})"
-        return seat.meet(name, self._merge, outer, (fn, args, kwargs), code, True)
+        return seat.meet(name, self._merge, run, (fn, args, kwargs), code, True)
 
     merge_run = merge_call
 
-    def _merge(self, group: Group, call: str, payloads: list[Any], outer: Context) -> list[Any]:
+    def _merge(self, group: Group, payloads: list[Any], run: Run) -> list[Any]:
         _, args, kwargs = payloads[0]
-        differs = group.compare(call, {**dict(enumerate(args)), **kwargs})
-        return outer.copy().run(self._run_merge_function, payloads, Origin(differs=differs))
+        differs = group.compare({**dict(enumerate(args)), **kwargs})
+        return run.outer.copy().run(self._run_merge_function, payloads, Origin(differs=differs))
 
     def _run_merge_function(self, payloads: list[Any], origin: Origin) -> list[Any]:
         fns, args, kwargs = zip(*payloads, strict=True)
 
         def wrap(key: int | str, trees: Any) -> PerDevice[Any]:
             values = [tree[key] for tree in trees]
-            return self.strategy._per_device(values, origin._replace(path=(key,)))
+            group = self._group
+            return PerDevice._of(
+                values, group.devices, group.tower_ids, origin._replace(path=(key,))
+            )
 
         _current.set(CrossTowerContext(self.strategy))
         merging.set(True)
@@ -239,20 +238,18 @@ class InTowerContext(DistributionContext, Collectives):
         return unwrap(result, len(payloads))
 
 
-def tower_contexts(strategy: DistributionStrategy, run: Run) -> list[Context]:
-    """For each tower, a copy of the caller's Python context, in which it is running."""
-    outer = copy_context()
-    copies = []
-    for tower, seat in zip(run.group.tower_ids, run.seats, strict=True):
-        # Made afresh, since a strategy that kept them would be in a cycle, and its threads would
-        # outlive it until a collection. The checks would be a tenth of an empty call.
-        context = object.__new__(InTowerContext)
-        context.__dict__.update(strategy=strategy, tower_id=tower, _status=run.status, _seat=seat)
-        copy = outer.copy()
-        copy.run(_current.set, context)
-        copy.run(_running.set, (context, run, outer))
-        copies.append(copy)
-    return copies
+def enter_tower(tower: Tower, run: Run) -> None:
+    """Make the tower's context the current one, in its copy of the caller's Python context.
+
+    It is made afresh, since a strategy that kept it would be in a cycle, and its threads would
+    outlive it until a collection. The constructor's checks would be a tenth of an empty call.
+    """
+    context, tower_id = object.__new__(InTowerContext), run.group.first + tower.local
+    vars(context).update(
+        strategy=run.strategy, tower_id=tower_id, _status=run.status, _seat=tower.seat
+    )
+    _current.set(context)
+    _running.set((context, run))
 
 
 def _code_of(fn: Any) -> tuple[str, object]:

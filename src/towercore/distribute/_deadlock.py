@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from towercore._kernels.collectives.meeting import Tower
+from towercore._kernels.exchange.core import Tower
 
 Members = tuple[int, ...]
 

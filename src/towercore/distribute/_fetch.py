@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from towercore._kernels.arrays.equality import are_equal
 from towercore._kernels.arrays.trees import flatten, map_leaves
 from towercore._kernels.runtime.search import Search
-from towercore.distribute._equality import are_equal
 from towercore.distribute._metrics import TowerLocalVariable
 from towercore.distribute._origins import UNKNOWN
 from towercore.distribute._values import Mirrored, PerDevice

@@ -13,7 +13,7 @@ from towercore._kernels.ops.copy import copy
 from towercore._kernels.ops.reduce import Reduction
 from towercore.distribute._context import (
     InTowerContext,
-    current_strategy,
+    current_group,
     current_tower_context,
     unless_left_behind,
 )
@@ -93,13 +93,13 @@ class TowerLocalVariable:
 
     def _write(self, context: InTowerContext, array: NDArray[Any]) -> None:
         unless_left_behind(self._values.__setitem__, context.local_id, frozen(array))
-        group = self._writers = context.strategy._group
+        group = self._writers = context._group
         self._num_towers = max(self._num_towers, len(group.devices))
         self._is_partial = group.spans_processes
 
     def _readers(self) -> Group:
         """The towers whose values make up the result."""
-        group = current_strategy()._group
+        group = current_group()
         if group.spans_processes:
             return group
         if self._writers is not None:
@@ -125,8 +125,9 @@ class TowerLocalVariable:
         if group.spans_processes:
             runs = self._runs_before.get(group, 0)
             change = (checksum(self._starts[0]), runs) if self._was_set else ()
-            changes, by_rank = zip(*group.all_values(_READ, [(change, values)]), strict=True)
-            labels = group.all_objects(_READ, [next(iter(self._labels), None)])
+            with group.guard(_READ):
+                own = change, values, next(iter(self._labels), None)
+                changes, by_rank, labels = zip(*group.all_values([own], last=True), strict=True)
             compare(labels, "rank {}'s value".format)
             if len(set(changes)) > 1:
                 raise TowerMismatchError(
@@ -155,11 +156,8 @@ class TowerLocalVariable:
 
         if (context := current_tower_context()) is not None:
             return self._write(context, plus(self.value))
-        group = self._writers or current_strategy()._group
-        if (
-            self._op == "prod"
-            and max(self._num_towers, current_strategy().num_towers, group.size) > 1
-        ):
+        group = self._writers or current_group()
+        if self._op == "prod" and max(self._num_towers, current_group().size, group.size) > 1:
             raise InvalidArgumentError("a product over towers can be added to only inside a tower")
         to_all = self._op not in ("sum", "prod")  # or else to tower 0's alone
         first, others = self._starts

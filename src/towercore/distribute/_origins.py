@@ -29,18 +29,6 @@ class Outline(NamedTuple):
         return phrases + [f"{name} with values of digest {own % 2**32:08x}" for name, own in pairs]
 
 
-def difference(phrases_by_rank: list[list[str]], first: int, other: int) -> str:
-    """The refusal for two ranks whose batches differ."""
-    pairs = zip(phrases_by_rank[first], phrases_by_rank[other], strict=False)
-    unequal = (pair for pair in pairs if pair[0] != pair[1])
-    ours, theirs = next(unequal, ("one kind of container", "another"))
-    return (
-        f"the ranks gave distribute different batches: rank {first} has {ours}, where rank {other} "
-        f"has {theirs}; give all ranks the same global batch, with one seed for any shuffle, or "
-        "pass per_rank=True if each has its own"
-    )
-
-
 class Origin(NamedTuple):
     """What is known of a `PerDevice` besides this process's values."""
 

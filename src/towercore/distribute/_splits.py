@@ -1,68 +1,73 @@
 """The groups that the towers of one run have made with `split`."""
 
-from collections.abc import Callable
+import collections
 from time import monotonic
 from typing import Any
 
-from towercore._kernels.collectives.meeting import Meeting, Seat, Tower
+from towercore._kernels.exchange.core import Meeting, Run, Seat
 from towercore.devices._worker import POLL_SECONDS
 from towercore.distribute._deadlock import Members, Position, position_of, stuck_towers
-from towercore.distribute._group import Courier, Group
+from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError
 
 MAX_GROUPS = 4096  # of one tower, in one run
 
 
+def split(parent: Group, colors: list[int], run: Run) -> list[tuple[Seat, int]]:
+    """Each tower's seat in its new group, and the group's serial number."""
+    splits: Splits = run.splits or Splits(run)
+    run.splits = splits
+    return splits.split(parent, colors)
+
+
 class Splits:
     """Groups of the same towers share a meeting, and serial numbers tell their calls apart."""
 
-    def __init__(
-        self, whole: Meeting, towers: list[Tower], new_meeting: Callable[[Group], Meeting]
-    ) -> None:
-        self._whole: Group = whole.group
-        self._towers, self._new_meeting = towers, new_meeting
-        self.meetings: dict[Members, Meeting] = {self._whole.members: whole}
-        self.courier: Courier | None = None
-        self._serials = [0] * len(towers)
-        self._num_groups = [0] * len(towers)
+    def __init__(self, run: Run) -> None:
+        self._run, self._towers, self._courier = run, run.towers, run.courier
+        self._whole: Group = run.group
+        self._meetings: dict[Members, Meeting] = {self._whole.members: run.meetings[0]}
+        self._serials = [0] * len(self._towers)
+        self._num_groups = [0] * len(self._towers)
         self._positions: dict[int, Position] = {}  # of the towers here, at the last look
         self._told: dict[int, Position] = {}
         self._next_look = 0.0
 
-    def split(self, parent: Group, call: str, colors: list[int]) -> list[tuple[Seat, int]]:
-        """Each tower's seat in its new group, and the group's serial number."""
+    def split(self, parent: Group, colors: list[int]) -> list[tuple[Seat, int]]:
+        """For each color, a rank offers some shared memory in which that group could meet."""
         here = [tower - self._whole.first for tower in parent.tower_ids]
-        with parent.preparing(call):
-            offers = list(map(self._offer, here, colors))
-        with parent.transfer():  # All ranks make the group and its courier, or none does.
-            offers = parent.all_values(call, offers)
-            self.courier = self.courier or self._whole.new_courier()
-            serial = 1 + max(offer[1] for offer in offers)
-            meetings = {color: self._meeting_of(parent, offers, color) for color in set(colors)}
-            seats = []
-            for local, color in zip(here, colors, strict=True):
-                self._serials[local], meeting = serial, meetings[color]
-                index = meeting.group.tower_ids.index(self._whole.first + local)
-                seats.append((self._towers[local].seat(meeting, index), serial))
-            return seats
-
-    def _offer(self, local: int, color: int) -> tuple[int, int, int]:
-        """With a tag for the new group's messages, which no other group has in this process."""
-        if self._num_groups[local] >= MAX_GROUPS:
+        if max(self._num_groups[local] for local in here) >= MAX_GROUPS:
             raise InvalidArgumentError(
                 f"a tower can be in at most {MAX_GROUPS} different groups in one for_each_tower"
             )
-        return color, self._serials[local], self._num_groups[local] * len(self._towers) + local
+        areas = {color: parent.link and self._courier.offer() for color in dict.fromkeys(colors)}
+        own = [(c, self._serials[local], areas[c]) for local, c in zip(here, colors, strict=True)]
+        offers = parent.all_values(own, last=True)
+        with parent.unbroken():  # All ranks make the group, or none goes on.
+            serial, seats = 1 + max(offer[1] for offer in offers), []
+            meetings = {color: self._meeting_of(parent, offers, color) for color in areas}
+            for local, color in zip(here, colors, strict=True):
+                self._serials[local], meeting = serial, meetings[color]
+                index = meeting.group.tower_ids.index(self._whole.first + local)
+                seats.append((self._towers[local].seat_at(meeting, index), serial))
+            return seats
 
     def _meeting_of(self, parent: Group, offers: list[Any], color: int) -> Meeting:
-        tags = {m: o[2] for m, o in zip(parent.members, offers, strict=True) if o[0] == color}
-        members = tuple(tags)
-        if members not in self.meetings:
-            group = self._whole.subgroup(tags, self.courier)
-            self.meetings[members] = self._new_meeting(group)
-            for tower in group.tower_ids:
-                self._num_groups[tower - self._whole.first] += 1
-        return self.meetings[members]
+        areas = {m: o[2] for m, o in zip(parent.members, offers, strict=True) if o[0] == color}
+        members, whole, ranks, link = tuple(areas), self._whole, self._whole.ranks, None
+        here = [tower - whole.first for tower in members if tower in parent.tower_ids]
+        counts = collections.Counter(ranks[tower] for tower in members)
+        if len(counts) > 1 and members not in self._meetings:
+            link = self._courier.connect(members, {ranks[m]: area for m, area in areas.items()})
+        elif parent.link is not None:
+            self._courier.take_back(areas[whole.first + here[0]])
+        if members not in self._meetings:
+            devices = tuple(whole.devices[local] for local in here)
+            group = Group(devices, whole.packer, members, "member", link, [*counts.values()])
+            self._meetings[members] = self._run.new_meeting(group)
+            for local in here:
+                self._num_groups[local] += 1
+        return self._meetings[members]
 
     def is_deadlocked(self) -> bool:
         """Whether a tower here waits for ever in a group. The caller asks as often as it likes."""
@@ -72,11 +77,11 @@ class Splits:
         before = self._positions
         own = dict(enumerate(map(position_of, self._towers), self._whole.first))
         self._positions = own
-        if self.courier is None:
+        if self._courier is None:
             return bool(stuck_towers(own))
         if own != self._told and any(before.get(tower) == own[tower] for tower in own):
-            self.courier.tell(own)
+            self._courier.tell(own)
             self._told = own
         # A rank whose towers all wait for the whole group hears of it from one whose do not.
-        stuck = stuck_towers({**self.courier.positions, **own})
+        stuck = stuck_towers({**self._courier.positions(), **own})
         return any(tower in stuck and own[tower].group != self._whole.members for tower in own)

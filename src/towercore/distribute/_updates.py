@@ -6,12 +6,11 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from towercore._kernels.runtime.sync import set_attributes
-from towercore.distribute._collectives import given
-from towercore.distribute._context import current_strategy, current_tower_context
+from towercore.distribute._context import current_tower_context
 from towercore.distribute._digests import checksum
 from towercore.distribute._group import Group, check_lone_weight
-from towercore.distribute._random import Streams
-from towercore.errors import InvalidArgumentError
+from towercore.distribute._random import Progress, Streams
+from towercore.errors import InvalidArgumentError, TowerMismatchError
 
 Assignment = tuple[object, str, object]
 _UNEVEN = -1.0
@@ -43,9 +42,11 @@ class Trainer(Protocol):
         """The number of updates of each parameter that has had any, and its moments."""
 
 
-def apply_update(optimizer: Trainer, grads: dict[str, Any], weight: Any, reduced: bool) -> float:
+def apply_update(
+    optimizer: Trainer, progress: Progress, grads: dict[str, Any], weight: Any, reduced: bool
+) -> float:
     """Update the parameters and advance the current strategy's step, at one moment."""
-    progress, context = current_strategy()._progress, current_tower_context()
+    context = current_tower_context()
 
     def assignments_of(step: Step) -> list[Assignment]:
         streams = Streams(progress.streams.seed, progress.streams.step + 1)
@@ -57,31 +58,35 @@ def apply_update(optimizer: Trainer, grads: dict[str, Any], weight: Any, reduced
         step = optimizer._step(grads, optimizer._parameters())
         set_attributes(assignments_of(step))
         return step.norm
-    run, _, seat = context._enter("apply")
+    run, seat = context._enter("apply")
 
-    def work(group: Group, call: str, payloads: list[Any], option: None) -> list[Any]:
-        with group.preparing(call):
-            parameters = optimizer._parameters()
-            mark = _mark_of(run.lengths) if weight is None and not reduced else 0.0
-        marks = group.check_mirrored(call, optimizer, parameters, mark) - {0.0}
+    def work(group: Group, payloads: list[Any], option: None) -> list[Any]:
+        parameters = optimizer._parameters()
+        mark = _mark_of(run.lengths) if weight is None and not reduced else 0.0
+        marks = group.mirror.check(optimizer, parameters, mark) if group.mirror else {mark}
+        marks.discard(0.0)
         if len(marks) > 1 or _UNEVEN in marks:
             raise InvalidArgumentError(
                 "apply was given no weight, but the towers' shards differ in length, so the plain "
                 "mean of their gradients is not the batch's; pass weight=len(shard), or the count "
                 "that the loss returned, or weight=1 for the plain mean"
             )
-        mean = payloads[0][0] if reduced else group.mean_gradients(call, payloads)
-        with group.preparing_commit():
-            step = optimizer._step(mean, parameters)
-            # A mean has the same bits in every process, but what users bring or add may not.
-            is_doubtful = group.spans_processes and (reduced or step.is_regularized)
-            sums = map(checksum, step.gradients if is_doubtful else ())
-            digest = hash((step.norm, *sums)) if step.assignments else 0
-            assignments = assignments_of(step)
-        run.commit(assignments, digest)
+        mean = payloads[0][0] if reduced else group.mean_gradients(payloads)
+        step = optimizer._step(mean, parameters)
+        # A mean has the same bits in every process, but what users bring or add may not.
+        is_doubtful = group.spans_processes and (reduced or step.is_regularized)
+        sums = map(checksum, step.gradients if is_doubtful else ())
+        assignments = assignments_of(step)
+        if not run.commit(assignments, hash((step.norm, *sums)) if assignments else 0):
+            raise TowerMismatchError(
+                "the ranks were about to apply different gradients, so none has; with "
+                "reduced=True all must give the same, and all must have the same regularizers"
+            )
+        if group.mirror:
+            group.mirror.note_update(assignments)
         return [step.norm] * len(payloads)
 
-    options = given(weight, "weight") + (", reduced=True" if reduced else "")
+    options = ", weight=..." * (weight is not None) + ", reduced=True" * reduced
     name = f"{type(optimizer).__name__}.apply(grads{options})"
     # Between processes the caller commits, so that it knows if a Ctrl-C has come first.
     on_caller = run.group.spans_processes

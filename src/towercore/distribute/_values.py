@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Generic, NoReturn, Self, TypeVar, cast
 
 from towercore import _migration
+from towercore._kernels.arrays.records import field_names, new_record
 from towercore._kernels.arrays.trees import is_record
 from towercore._kernels.runtime.search import Search
 from towercore._quoting import quoted
 from towercore.devices._device import Device
 from towercore.devices._scope import resolve
 from towercore.distribute._origins import Origin
-from towercore.distribute._records import field_names, new_record
 from towercore.errors import InvalidArgumentError
 
 _T = TypeVar("_T")

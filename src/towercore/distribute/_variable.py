@@ -19,12 +19,12 @@ from towercore._quoting import quoted
 from towercore.devices import _scope
 from towercore.devices._device import Device
 from towercore.distribute._context import (
-    current_strategy,
+    current_group,
     current_tower_context,
-    default_strategy,
     refuse_in_one_tower_of_several,
     unless_left_behind,
 )
+from towercore.distribute._group import LONE_GROUP
 from towercore.errors import InvalidArgumentError
 
 serials = itertools.count()
@@ -49,10 +49,8 @@ def _birth(is_copy: bool) -> Birth:
     while frame is not None:
         calls.append(frame.f_lasti)
         frame = frame.f_back
-    strategy = current_strategy()
-    is_local = bool(watchers) and not (
-        strategy._group.spans_processes or strategy in default_strategy
-    )
+    group = current_group()
+    is_local = bool(watchers) and not (group.spans_processes or group is LONE_GROUP)
     return Birth(hash(tuple(calls)), is_copy, current_tower_context() is not None, is_local)
 
 

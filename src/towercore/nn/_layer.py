@@ -13,7 +13,6 @@ from towercore._quoting import quoted
 from towercore.devices._scope import current_device, resolve
 from towercore.devices._spec import OpSpecification
 from towercore.distribute._context import (
-    current_strategy,
     current_tower_context,
     unless_left_behind,
 )
@@ -32,6 +31,7 @@ from towercore.nn._parameters import (
     create_parameter,
     creation,
 )
+from towercore.strategies import current_strategy
 
 Pullback = Callable[..., tuple[Any, ...]]
 

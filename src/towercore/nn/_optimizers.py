@@ -13,7 +13,7 @@ from towercore._kernels.arrays.memory import empty
 from towercore._kernels.arrays.sparse import IndexedSlices, working_dtype
 from towercore._kernels.nn import training
 from towercore._quoting import quoted
-from towercore.distribute._context import current_context, current_strategy
+from towercore.distribute._context import current_context
 from towercore.distribute._random import Progress
 from towercore.distribute._updates import Assignment, Step, apply_update
 from towercore.distribute._variable import Variable
@@ -22,6 +22,7 @@ from towercore.nn._int8 import refuse_int8
 from towercore.nn._layer import Layer
 from towercore.nn._moments import Moments, Slot, flatten, zeros_like
 from towercore.nn._parameters import Parameter
+from towercore.strategies import current_strategy
 
 ASSIGNABLE = ("learning_rate", "clip_norm", "weight_decay", "skip_nonfinite")
 States = dict[np.dtype[Any], Moments]
@@ -171,7 +172,13 @@ class Optimizer:
                 f"the scope of this strategy, which is at step {strategy.step} with seed "
                 f"{strategy.seed}; load it inside `with strategy.scope():`"
             )
-        return apply_update(self, dict(grads), weight, _checks.flag(reduced, "reduced"))
+        return apply_update(
+            self,
+            current_strategy()._progress,
+            dict(grads),
+            weight,
+            _checks.flag(reduced, "reduced"),
+        )
 
     def _rule(self, updates: int, gradient_scale: float) -> training.Rule:
         """The coefficients of a parameter's update number `updates`, counted from 1."""

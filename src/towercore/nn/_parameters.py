@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from towercore import _checks
 from towercore._kernels.arrays.convert import as_array
-from towercore.distribute._context import current_strategy
-from towercore.distribute._run import Status
+from towercore._kernels.exchange.core import Status
 from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError
+from towercore.strategies import current_strategy
 
 Initializer = Callable[[tuple[int, ...], np.dtype[Any], "np.random.Generator"], Any]
 Regularizer = Callable[[NDArray[Any]], tuple[Any, Any]]

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError, TowercoreError
 from towercore.torch import _calls
 from towercore.torch._segment import Segment
@@ -27,27 +28,27 @@ class Refusal(dist.DistBackendError, InvalidArgumentError):
 class Collectives:
     """`inner` is a group of Gloo's, and PyTorch changes the timeout in its `settings`.
 
-    Without a `link`, the ranks share no memory.
+    Without a `segment`, the ranks share no memory.
     """
 
-    def __init__(self, inner: Any, settings: Any, link: Segment | None) -> None:
-        self._inner, self._settings, self._link = inner, settings, link
+    def __init__(self, inner: Any, settings: Any, segment: Segment | None) -> None:
+        self._inner, self._settings, self._segment = inner, settings, segment
         self._rank, self._size = inner.rank(), inner.size()
-        self._line = Line(functools.partial(_leave, link, "the program has ended"))
+        self._line = Line(functools.partial(_leave, segment, "the program has ended"))
         self.latest: Any = None  # a handle that is on its way through PyTorch's dispatcher
 
     def leave(self, reason: str) -> None:
-        _leave(self._link, reason)
+        _leave(self._segment, reason)
 
     def close(self) -> None:
         self._line.close()
 
     def start(self, name: str, data: Sequence[Any], opts: Any) -> Any:
         """The handle of the group's method `name`. Its way depends on what all ranks must share."""
-        outputs, link = flat(data[0]) if data else [], self._link
+        outputs, segment = flat(data[0]) if data else [], self._segment
         root = opts.rootRank if name in ("reduce", "broadcast") else None
         writes = root is None or (root == self._rank) == (name == "reduce")
-        how, is_shared, divisor = opts, link is not None, 0
+        how, is_shared, divisor = opts, segment is not None, 0
         if name in _calls.REDUCTIONS:
             kinds = tuple([None if x.is_sparse else x.dtype for x in outputs])
             how = _reducing(int(opts.reduceOp.op), kinds, root)
@@ -55,36 +56,36 @@ class Collectives:
             if how.is_for_mean:
                 divisor, opts = self._size, _with_sum(opts)
         stage = Stage(data, not is_shared, divisor, is_shared and name == "allreduce_coalesced")
-        if link is None:
+        if segment is None:
             work = self._by_gloo(name, stage, opts, writes)
             if not stage.copies:
                 return work
 
         def job() -> list[Tensor]:
-            if link is None:
+            if segment is None:
                 work.wait()
             elif is_shared:
-                self._in_turn(link, opts, getattr(_calls, name), *stage.data, how)
+                self._in_turn(segment, opts, getattr(_calls, name), *stage.data, how)
             else:
-                self._in_turn(link, opts, self._agree_on_gloo, name, stage, opts, writes)
+                self._in_turn(segment, opts, self._agree_on_gloo, name, stage, opts, writes)
             if writes and stage.copies:
                 stage.write_back()
             return outputs
 
         return self._line.submit(job, opts.asyncOp)
 
-    def _in_turn(self, link: Segment, opts: Any, step: Any, *args: Any) -> None:
+    def _in_turn(self, segment: Segment, opts: Any, step: Any, *args: Any) -> None:
         if (seconds := opts.timeout.total_seconds()) <= 0:
             seconds = self._settings._timeout.total_seconds()
         try:
-            with link.turn(seconds), link.transfer():
-                step(link, *args)
+            segment.group.timeout = seconds
+            step(segment.group, *args)
         except TowercoreError as error:
             kind = Refusal if isinstance(error, ValueError) else dist.DistBackendError
             raise kind(str(error)) from error
         finally:
-            if link.broken:
-                link.leave(link.broken)
+            if segment.link.broken:
+                segment.leave(segment.link.broken)
 
     def _by_gloo(self, name: str, stage: Stage, opts: Any, writes: bool) -> Any:
         if stage.data and (writes or name == "reduce"):  # which spoils the other ranks' tensors
@@ -93,21 +94,23 @@ class Collectives:
             return getattr(self._inner, name)(*stage.data, opts)
 
     def _agree_on_gloo(
-        self, link: Segment, name: str, stage: Stage, opts: Any, writes: bool
+        self, ranks: Group, name: str, stage: Stage, opts: Any, writes: bool
     ) -> None:
         """The ranks first compare their calls, since Gloo aborts the process if they differ."""
         inputs = [f"{tuple(x.shape)} {x.dtype}" for x in flat(stage.data[-1])]
         root = [f"dst={opts.rootRank}"] if name == "reduce" else []
-        link.agree(f"{name}({', '.join([*inputs, opts.reduceOp.op.name, *root])}) through Gloo")
+        call = f"{name}({', '.join([*inputs, opts.reduceOp.op.name, *root])}) through Gloo"
+        with ranks.guard(call):
+            ranks.agree(last=True)
         try:
             self._by_gloo(name, stage, opts, writes).wait()
         except (RuntimeError, TypeError, ValueError) as error:
             raise InvalidArgumentError(str(error)) from error
 
 
-def _leave(link: Segment | None, reason: str) -> None:
-    if link is not None:
-        link.leave(reason)
+def _leave(segment: Segment | None, reason: str) -> None:
+    if segment is not None:
+        segment.leave(reason)
 
 
 @functools.lru_cache(256)

@@ -1,7 +1,7 @@
-"""The collectives of `torch.distributed`, on towercore's schedules, in a segment's turn."""
+"""The collectives of `torch.distributed`, on towercore's schedules, as steps of a guarded call."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,88 +10,80 @@ from torch import Tensor
 
 from towercore._kernels.arrays.layout import digest_of
 from towercore._kernels.arrays.memory import empty
-from towercore._kernels.collectives.all_reduce import all_reduce as reduce_over_ranks
-from towercore._kernels.collectives.delivery import move_views
-from towercore.distribute._mismatch import ValuesMismatch
+from towercore._kernels.arrays.overlap import might_overlap
+from towercore._kernels.exchange.core import AllReduce, collective_of
+from towercore._kernels.exchange.mismatch import ValuesMismatch
+from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError
 from towercore.reduction import reduce as reduce_trees
-from towercore.torch._segment import Segment
 
 Parcels = dict[int, Tensor]
 """What a rank sends to each rank, itself included, or what it receives from each."""
 
 
-def all_reduce(link: Segment, call: str, op: str, tensors: list[Tensor], keeps: bool) -> None:
-    """Unless this rank `keeps` the result, its tensors stay as they are."""
+def all_reduce(ranks: Group, op: str, tensors: list[Tensor], keeps: bool) -> None:
+    """A last step. Unless this rank `keeps` the result, its tensors stay as they are."""
     tree: Any = tensors[0] if len(tensors) == 1 else tensors
-    reduce_over_ranks(link.group, call, [(tree, None, tree if keeps else None)], op)
+    reduction = collective_of(AllReduce, "", (op, False, False))
+    ranks.run(reduction, [tree], None, [tree if keeps else None], None, True)
 
 
-def exchange(
-    link: Segment, call: str, plan: Callable[[], tuple[Parcels, Parcels]], to_all: bool = False
-) -> Parcels:
-    """`plan` gives what is sent and what is received. With `to_all`, all ranks are sent one tensor.
+def exchange(ranks: Group, sends: Parcels, receives: Parcels, to_all: bool = False) -> None:
+    """A last step. With `to_all`, all ranks are sent one tensor.
 
     A parcel must have the dtype and the number of values that its receiver expects.
     """
-    with link.preparing(call):
-        sends, receives = plan()
-        sends = _apart(sends, receives, link.rank)
-        sent = [_label(link.rank, to, x) for to, x in sends.items()]
-        expected = [_label(sender, link.rank, x) for sender, x in receives.items()]
-        routes = _routes(link.rank, sends, receives, to_all)
+    sent = [_label(ranks.first, to, x) for to, x in sends.items()]
+    expected = [_label(sender, ranks.first, x) for sender, x in receives.items()]
+    routes = _routes(ranks.first, sends, receives, to_all)
     balance = sum(map(_digest, sent)) - sum(map(_digest, expected))
-    if move_views(link.group, call, routes, to_all, balance % 2**64):
-        return receives
-    everyones = link.gather(call, (sent, expected), False)
+    if ranks.move(routes, to_all, balance % 2**64, may_overlap=True, last=True):
+        return
+    everyones = ranks.all_values([(sent, expected)])
     offered = {label[:2]: label for labels, _ in everyones for label in labels}
     for sender, to, size, dtype in (label for _, labels in everyones for label in labels):
         if (got := offered[sender, to][2:]) != (size, dtype):
             raise ValuesMismatch(
-                f"in {call}, rank {to} expects {size} values of {dtype} from rank {sender}, "
+                f"in {ranks.link and ranks.link.call}, rank {to} expects {size} values of "
+                f"{dtype} from rank {sender}, "
                 f"which sends {got[0]} of {got[1]}"
             )
     raise AssertionError("the parcels fit")
 
 
-def reduce_scatter(
-    link: Segment, call: str, op: str, output: Tensor, inputs: Callable[[], Sequence[Tensor]]
-) -> None:
-    own: list[Tensor] = []
-
-    def plan() -> tuple[Parcels, Parcels]:
-        sends = for_each_rank(link, inputs(), "input")
-        own.append(sends.pop(link.rank))
-        if (own[0].numel(), own[0].dtype) != (output.numel(), output.dtype):
-            raise InvalidArgumentError(
-                f"expected an output of {own[0].numel()} values of {own[0].dtype}, "
-                f"got {output.numel()} of {output.dtype}"
-            )
-        return sends, {sender: _pooled_like(output) for sender in sends}
-
-    parts = exchange(link, call, plan)
-    parts |= _apart({link.rank: own[0].reshape(output.shape)}, {link.rank: output}, link.rank)
-    reduce_trees([parts[rank] for rank in range(link.size)], op, out=output)
-
-
-def for_each_rank(link: Segment, tensors: Sequence[Tensor], name: str) -> Parcels:
-    if len(tensors) != link.size:
+def reduce_scatter(ranks: Group, op: str, output: Tensor, inputs: Sequence[Tensor]) -> None:
+    sends = for_each_rank(ranks, inputs, "input")
+    own = sends.pop(ranks.first)
+    if (own.numel(), own.dtype) != (output.numel(), output.dtype):
         raise InvalidArgumentError(
-            f"{name}: expected a tensor for each of the {link.size} ranks, got {len(tensors)}"
+            f"expected an output of {own.numel()} values of {own.dtype}, "
+            f"got {output.numel()} of {output.dtype}"
+        )
+    own = own.reshape(output.shape)
+    own = own.clone() if might_overlap([output], [own]) and not own.is_set_to(output) else own
+    parts = {sender: _pooled_like(output) for sender in sends}
+    exchange(ranks, sends, parts)
+    reduce_trees([parts.get(rank, own) for rank in range(ranks.size)], op, out=output)
+
+
+def for_each_rank(ranks: Group, tensors: Sequence[Tensor], name: str) -> Parcels:
+    if len(tensors) != ranks.size:
+        raise InvalidArgumentError(
+            f"{name}: expected a tensor for each of the {ranks.size} ranks, got {len(tensors)}"
         )
     return dict(enumerate(tensors))
 
 
-def pieces(link: Segment, whole: Tensor, name: str, sizes: Sequence[int] = ()) -> list[Tensor]:
+def pieces(ranks: Group, whole: Tensor, name: str, sizes: Sequence[int] = ()) -> list[Tensor]:
     """Views of these lengths along the first dimension, or else equal ones."""
     if not sizes and whole.is_contiguous():
         whole = whole.view(-1)
     length = whole.size(0) if whole.dim() else 1
-    if not sizes and length % link.size:
-        raise InvalidArgumentError(f"{name}: {link.size} ranks cannot share a length of {length}")
+    if not sizes and length % ranks.size:
+        raise InvalidArgumentError(f"{name}: {ranks.size} ranks cannot share a length of {length}")
     if sizes and (sum(sizes) != length or min(sizes) < 0 or not whole.dim()):
         raise InvalidArgumentError(f"{name}: the sizes {sizes} do not make a length of {length}")
-    return list(whole.split_with_sizes(list(sizes) or [length // link.size] * link.size))
+    return list(whole.split_with_sizes(list(sizes) or [length // ranks.size] * ranks.size))
 
 
 def _routes(rank: int, sends: Parcels, receives: Parcels, to_all: bool) -> list[Any]:
@@ -111,22 +103,6 @@ def _label(sender: int, to: int, tensor: Tensor) -> tuple[int, int, int, str]:
 @functools.lru_cache(4096)
 def _digest(label: tuple[int, int, int, str]) -> int:
     return digest_of(repr(label))
-
-
-def _apart(sends: Parcels, receives: Parcels, rank: int) -> Parcels:
-    """Copy each tensor that might be overwritten before it is sent, once.
-
-    What a rank gives itself is written last, so the tensor that receives it needs no copy.
-    """
-    written, own = {x.untyped_storage().data_ptr() for x in receives.values()}, receives.get(rank)
-
-    def kept(x: Tensor) -> Tensor:
-        is_safe = x.untyped_storage().data_ptr() not in written
-        return x if is_safe or (own is not None and own.is_set_to(x)) else x.clone()
-
-    distinct = {id(x): x for x in sends.values()}
-    safe = {key: kept(x) for key, x in distinct.items()}
-    return {to: safe[id(x)] for to, x in sends.items()}
 
 
 def _pooled_like(tensor: Tensor) -> Tensor:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from towercore import _checks
 from towercore._kernels.arrays.sparse import IndexedSlices
-from towercore._kernels.collectives.all_reduce import reduce_trees
 from towercore._kernels.ops.copy import copy_into
-from towercore.distribute._context import current_strategy, current_tower_context, refuse_in_tower
+from towercore.distribute._context import current_tower_context, refuse_in_tower
 from towercore.distribute._group import Group, check_lone_weight
 from towercore.distribute._values import PerDevice
 from towercore.errors import ContextError, InvalidArgumentError
+from towercore.strategies import current_strategy
 from towercore.torch import _buffers
 from towercore.torch._copies import copy_of
 
@@ -123,19 +123,18 @@ def _kind_of(name: str, grad: Tensor | None) -> int:
     return _SPARSE if grad.is_sparse else _DENSE
 
 
-def _common_kinds(group: Group, call: str, payloads: list[Any], option: None) -> list[Any]:
+def _common_kinds(group: Group, payloads: list[Any], option: None) -> list[Any]:
     identities, kinds, digests = zip(*payloads, strict=True)
-    with group.preparing(call):
-        if len(set().union(*identities)) < sum(map(len, identities)):
-            raise InvalidArgumentError(
-                "several towers have the very same module or parameter, and so have added to the "
-                "same gradients; give each its own with tc.torch.replicate"
-            )
+    if len(set().union(*identities)) < sum(map(len, identities)):
+        raise InvalidArgumentError(
+            "several towers have the very same module or parameter, and so have added to the "
+            "same gradients; give each its own with tc.torch.replicate"
+        )
     trees = [
         {"parameters": own, "buffers": np.array([digest, -digest])}
         for own, digest in zip(kinds, digests, strict=True)
     ]
-    most = reduce_trees(group, call, trees, "max", None, [None])[0]
+    most = group.reduce(trees, "max", last=True)
     return [(most["parameters"], most["buffers"].sum() == 0)] * len(kinds)
 
 

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from towercore._kernels.collectives.link import AREA_BYTES, clear_area
-from towercore.distribute.ranks._group import RankGroup
-from towercore.distribute.ranks._transport import MAX_SHARING, Transport
+from towercore._kernels.exchange.core import BUFFER_BYTES, area_bytes, clear_area
+from towercore.distribute._transport import MAX_SHARING, Transport
 from towercore.errors import TowerMismatchError
 
-_STRIDE_BYTES = -(-AREA_BYTES // mmap.PAGESIZE) * mmap.PAGESIZE  # an area starts a page
+_STRIDE_BYTES = (
+    -(-area_bytes(BUFFER_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE
+)  # an area starts a page
 _LOOK_SECONDS = 0.05  # between two looks for ranks that have gone
 
 
@@ -28,33 +29,23 @@ class Segment(Transport):
 
     def __init__(self, rank: int, size: int, descriptor: int) -> None:
         super().__init__(rank, list(range(size)))
-        self.group = RankGroup(self, [1] * size, (), None, noun="rank")
         self._last_look = 0.0
         self._gone: int | None = None
         self._memory = mmap.mmap(descriptor, size * _STRIDE_BYTES)
         start = np.frombuffer(self._memory, np.uint8).ctypes.data
         addresses = [start + member * _STRIDE_BYTES for member in range(size)]
-        if not clear_area(addresses[rank]):
+        if not clear_area(addresses[rank], BUFFER_BYTES):
             raise MemoryError
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
-        self.attach(addresses, size)
+        self.link.attach([0] * size, addresses, BUFFER_BYTES, 0)
         self._descriptor: int | None = descriptor
 
-    def _open(self) -> None:
-        with self.transfer():
-            self.max_threads = 1
-            self.count_neighbours()
-
-    def _check_thread(self) -> None:
-        """Any thread will do."""
-
-    def _idle(self, waited: float) -> None:
-        self._check_timeout(waited)
+    def idle(self, waited: float) -> None:
         # A rank may have left just after it did its part, so the wait has had one more try.
         if self._gone is not None:
             raise TowerMismatchError(
                 f"rank {self._gone} died or left the group, while rank {self.rank} waited for it "
-                f"in {self.call}"
+                f"in {self.link.call}"
             )
         if waited < self._last_look or waited > self._last_look + _LOOK_SECONDS:
             self._last_look = waited
@@ -71,8 +62,8 @@ class Segment(Transport):
 
     def leave(self, reason: str) -> None:
         """Stop for good. A rank that waits for this one, now or later, raises."""
-        self.broken = reason
-        with self.lock:
+        self.link.stop(reason)
+        with self.link.lock:
             if self._descriptor is not None:
                 os.close(self._descriptor)  # which releases the lock
                 self._descriptor = None

@@ -31,7 +31,7 @@ cdef class Layout:
     cdef tc_layout tables  # the words and four of the columns, for the kernels
     cdef const ptrdiff_t *codes  # the last column, which has each leaf's tc_dtype
     cdef uint64_t code  # a hash of all of it
-    cdef bint is_cached
+    cdef bint is_cached, has_sparse
     cdef dict plans  # None if the cache has never had this layout
     cdef Py_ssize_t cached_bytes
     cdef long long known_digest  # or 0

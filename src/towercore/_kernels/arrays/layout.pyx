@@ -139,6 +139,7 @@ cdef class Layout:
                 dtype = <cnp.dtype>self.dtypes[number]
                 itemsize, code = dtype.itemsize, code_of(dtype)
             nbytes = itemsize if kind == DENSE else 0
+            self.has_sparse |= kind == SPARSE
             for d in range(ndim):
                 too_large |= product_overflows(nbytes, words[at + 1 + d], &nbytes)
             too_large |= sum_overflows(end, nbytes, &end)

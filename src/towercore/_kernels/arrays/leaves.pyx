@@ -19,7 +19,7 @@ from towercore._kernels.arrays.dlpack cimport Tensor, describe_tensor
 from towercore._kernels.arrays.dtypes cimport same_values
 from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE, new_draft
 from towercore._kernels.arrays.trees cimport leaf_structure, list_structure, mix, walk_tree
-from towercore._kernels.library cimport tc_array_at, tc_may_overlap_itself, tc_same_site, tc_steps
+from towercore._kernels.library cimport tc_array_at, tc_may_overlap_itself, tc_steps
 
 from towercore._kernels.arrays.foreign import check_is_view, raise_versions
 from towercore._kernels.arrays.meaning import Meaning, meaning_of, unit_in
@@ -261,16 +261,6 @@ cdef class Leaves:
                 elif values[leaf] is not None:
                     values[leaf] = unit.attach(values[leaf])
         return self.layout.structure.rebuild(values)
-
-    def is_at(self, Leaves other not None):
-        """Whether each leaf is the very memory of its counterpart."""
-        cdef Py_ssize_t leaf
-        if self is other or self.layout is not other.layout:
-            return self is other
-        for leaf in range(self.layout.count):
-            if not tc_same_site(&self.layout.tables, leaf, self.sites[leaf], other.sites[leaf]):
-                return False
-        return True
 
     cpdef str name(self, label, Py_ssize_t number, Py_ssize_t leaf):
         return name_of(label, number, self.layout.structure, leaf)

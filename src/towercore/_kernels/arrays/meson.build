@@ -1,4 +1,5 @@
 foreach name : [
+  'columns',
   'convert',
   'dlpack',
   'dtypes',
@@ -19,9 +20,11 @@ py.install_sources(
   'aliasing.py',
   'bare.py',
   'constants.py',
+  'equality.py',
   'foreign.py',
   'meaning.py',
   'python_numbers.py',
+  'records.py',
   'sparse.py',
   'units.py',
   'widening.py',

@@ -26,9 +26,12 @@ cdef class OverlapSearch:
 
     cdef int add(self, Leaves leaves, bint written, label, Py_ssize_t number,
                  Leaves twin=*) except -1
-    cdef int run(self, bint settles=*) except -1
+    cdef int run(self) except -1
+    cdef bint finds_overlap(self, bint is_exact) except -1
+    cdef list search(self, bint is_exact)
     cdef size_t list_spans(self, tc_span *spans) noexcept
-    cdef int settle(self, const tc_span *spans, size_t count) except -1
+    cdef list settle(self, const tc_span *spans, size_t count)
 
 
 cdef OverlapSearch overlap_search(Plan plan, Py_ssize_t num_operands, bint by_leaf=*)
+cpdef bint might_overlap(list targets, list sources) except -1

@@ -5,7 +5,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport INT32_MAX, uint32_t
 
 from towercore cimport TC_MAX_DIMS, tc_array
-from towercore._kernels.arrays.leaves cimport UNTOUCHED
+from towercore._kernels.arrays.leaves cimport UNTOUCHED, read_array
 from towercore._kernels.arrays.trees cimport mix
 from towercore._kernels.library cimport (
     tc_array_at, tc_keep_overlapping, tc_layout, tc_same_site, tc_site, tc_span_of, tc_start_of
@@ -50,11 +50,21 @@ cdef class OverlapSearch:
                                   leaves.layout.code)
         return 0
 
-    cdef int run(self, bint settles=True) except -1:
-        """Unless it `settles` whether leaves whose ranges meet share a value, it returns True."""
+    cdef int run(self) except -1:
+        names = self.search(True)
+        if names is not None:
+            raise InvalidArgumentError(" overlaps ".join(names))
+        return 0
+
+    cdef bint finds_overlap(self, bint is_exact) except -1:
+        """Unless it `is_exact`, leaves whose ranges of addresses meet are taken to share a value."""
+        return self.search(is_exact) is not None
+
+    cdef list search(self, bint is_exact):
+        """None, or the names of two leaves that overlap, if it is exact."""
         cdef dict cleared = self.plan.cleared
         if cleared and cleared.get(self.fingerprint[0]) == self.fingerprint[1]:
-            return 0
+            return None
         if self.num_leaves > INT32_MAX:
             raise InvalidArgumentError(f"the trees have more than {INT32_MAX} leaves together")
         cdef tc_span *spans = <tc_span *>PyMem_Malloc(
@@ -64,17 +74,16 @@ cdef class OverlapSearch:
         cdef size_t num_met = tc_keep_overlapping(spans, self.list_spans(spans),
                                                   <uint64_t *>(spans + self.num_leaves))
         try:
-            if num_met and not settles:
-                return True
-            if num_met:
-                self.settle(spans, num_met)
+            names = self.settle(spans, num_met) if num_met and is_exact else []
+            if num_met and (names or not is_exact):
+                return names
         finally:
             PyMem_Free(spans)
         if num_met or self.num_leaves > FEW_LEAVES:
             if len(cleared) >= MAX_CLEARED:
                 cleared.clear()
             cleared[self.fingerprint[0]] = self.fingerprint[1]
-        return 0
+        return None
 
     cdef size_t list_spans(self, tc_span *spans) noexcept:
         cdef size_t count = 0
@@ -83,7 +92,7 @@ cdef class OverlapSearch:
             count += spans_of(self.operands + i, <Leaves>self.operands[i].leaves, spans + count)
         return count
 
-    cdef int settle(self, const tc_span *spans, size_t count) except -1:
+    cdef list settle(self, const tc_span *spans, size_t count):
         """Decide whether leaves whose ranges of addresses meet really share a value."""
         cdef const Operand *operand = self.operands
         cdef size_t i
@@ -100,9 +109,7 @@ cdef class OverlapSearch:
             i, leaf = places[use.position]
             operand = self.operands + i
             names.append((<Leaves>operand.leaves).name(<object>operand.label, operand.number, leaf))
-        if names:
-            raise InvalidArgumentError(" overlaps ".join(names))
-        return 0
+        return names
 
 
 cdef size_t spans_of(const Operand *operand, Leaves leaves, tc_span *spans) noexcept:
@@ -138,3 +145,13 @@ cdef OverlapSearch overlap_search(Plan plan, Py_ssize_t num_operands, bint by_le
         raise MemoryError()
     search.plan, search.room, search.by_leaf = plan, num_operands, by_leaf
     return search
+
+
+cpdef bint might_overlap(list targets, list sources) except -1:
+    """Whether the range of one of these arrays or `Leaves` that is written meets any other's."""
+    cdef list operands = [each if type(each) is Leaves else read_array(each, "an array")
+                          for each in targets + sources]
+    cdef OverlapSearch search = overlap_search(Plan.__new__(Plan), len(operands))
+    for i in range(len(operands)):
+        search.add(operands[i], i < len(targets), None, 0)
+    return search.finds_overlap(False)

@@ -118,5 +118,7 @@ cdef Leaves allocate_scratch(Layout layout):
     leaves.storages = [block]
     for leaf in range(layout.count):
         leaves.sites[leaf] = tc_site(data, NULL)
+        if layout.kind_at(leaf) != DENSE:
+            leaves.sites[leaf].data = NULL
         data += lines_of(layout, leaf) * LINE_BYTES
     return leaves

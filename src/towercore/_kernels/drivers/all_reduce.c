@@ -1,24 +1,20 @@
 /* A small tree goes whole to every rank, and each adds up all of it. A large one goes in chunks, of
- * which each rank adds up one slice and sends the sum to all, together with the next chunk. */
+ * which each rank adds up one slice and sends the sum to all, together with the next chunk. Between
+ * hosts, a large one takes the schedule in host_sums.c. */
 #include "all_reduce.h"
 
 #include <math.h>
+#include <string.h>
 
-#include "reduce.h"
+#include "host_sums.h"
 #include "reduce_rules.h"
 #include "span.h"
+#include "transfer.h"
 
 /* If all ranks' trees are this small together, a second round would cost more than it saves. Two
  * ranks read as much of each other's either way, and could not keep a sum in their outbox while
  * they read an inbox. */
 #define WHOLE_BYTES ((size_t)64 << 10)
-
-typedef struct job {
-    const tc_team *team;
-    tc_link *link;
-    tc_rank_reduction r;
-    size_t total_bytes, chunk_bytes;
-} job;
 
 double tc_sum_of_amounts(const tc_link *link) {
     double sum = 0;
@@ -27,121 +23,108 @@ double tc_sum_of_amounts(const tc_link *link) {
     return sum != 0 && isfinite(sum) && !tc_is_extreme(sum) ? sum : 0;
 }
 
-static tc_status swap(job *j, bool is_first) {
-    const tc_status status = tc_link_swap(j->link, is_first ? &j->r.record : NULL);
-    if (status || j->r.op != TC_MEAN || j->r.divisor != 0)
+/* Takes the status of a round, and finds the divisor after the first. */
+static tc_status note_round(tc_rank_job *j, tc_status status) {
+    if (status || j->op != TC_MEAN || j->divisor != 0)
         return status;
-    return (j->r.divisor = tc_sum_of_amounts(j->link)) == 0 ? TC_TOWER_MISMATCH : TC_OK;
+    return (j->divisor = tc_sum_of_amounts(j->link)) == 0 ? TC_TOWER_MISMATCH : TC_OK;
 }
 
-/* Reduces the bytes `from` to `to` of a span that starts at `begin`. They are of the dtype of
- * `leaf`. The other ranks' are in `box`, and the result goes to the target and, if `keeps`, to
- * `flat`, which otherwise is scratch. */
-static void combine_run(const job *j, size_t leaf, size_t begin, size_t from, size_t to, tc_box box,
-                        char *flat, bool keeps) {
+/* Adds up a span of all ranks' trees, of which the others' are in their `box`, into the target. */
+static void add_boxes(const tc_rank_job *j, size_t begin, size_t end, tc_box box, char *outbox) {
     const tc_link *link = j->link;
-    const tc_layout *layout = j->r.layout;
-    const size_t size = (size_t)link->size, offset = from - begin;
-    const ptrdiff_t itemsize = layout->itemsizes[leaf], bytes = (ptrdiff_t)(to - from);
-    const ptrdiff_t ndim = 1, shape_at = 0, length = bytes / itemsize;
-    const tc_steps unaligned = {NULL, itemsize, 0};
-    const tc_steps *steps = offset % (size_t)itemsize ? &unaligned : NULL;
-    const tc_site here = {flat + offset, steps};
-    char *own = tc_span_address(layout, j->r.source, from, to);
-    char *target = tc_span_address(layout, j->r.target, from, to);
-
-    tc_site *sites = tc_scratch_words(link);
-    const tc_site **trees = (const tc_site **)(sites + size + 2);
-    for (size_t tree = 0; tree < size + 2; tree++)
-        trees[tree] = sites + tree;
     for (int rank = 0; rank < link->size; rank++)
-        if (link->records[rank].amount == 0)
-            sites[rank] = (tc_site){NULL, NULL};
-        else if (rank != link->rank)
-            sites[rank] = (tc_site){tc_box_of(link, rank, box) + offset, steps};
-        else
-            sites[rank] = own ? (tc_site){own, NULL} : here;
-    sites[size] = target ? (tc_site){target, NULL} : here;
-    sites[size + 1] = here;
-
-    if (!own)
-        tc_read_span(layout, j->r.source, from, to, here.data);
-    const tc_layout run = {1, &bytes, &itemsize, &ndim, &shape_at, &length};
-    const ptrdiff_t *dtype = j->r.dtypes + leaf;
-    /* Without weights it cannot fail. */
-    tc_reduce_trees(j->team, &(tc_tree_reduction){j->r.op, NULL, j->r.divisor, &run, dtype, dtype,
-                                                  size, target && keeps ? 2 : 1, trees});
-    if (!target)
-        tc_write_span(layout, j->r.target, from, to, here.data);
+        tc_terms(link)[rank] = rank == link->rank || link->records[rank].amount == 0 ? NULL
+                               : box == TC_IN ? tc_shared_box(link, rank, box)
+                                              : tc_common_box(link, rank, box);
+    tc_add_up(j, &(tc_sum){begin, end, 0, link->size, link->records[link->rank].amount != 0, true,
+                           true, outbox != NULL, outbox ? outbox : link->scratch});
 }
 
-/* Neighbouring leaves of one dtype are reduced as one, however small they are. */
-static void combine(const job *j, size_t begin, size_t end, tc_box box, char *flat, bool keeps) {
-    const ptrdiff_t *ends = j->r.layout->ends, *dtypes = j->r.dtypes;
-    size_t leaf = tc_leaf_at(j->r.layout, begin);
-    for (size_t from = begin, to; from < end; from = to, leaf++) {
-        while ((size_t)ends[leaf] < end && dtypes[leaf + 1] == dtypes[leaf])
-            leaf++;
-        if ((to = TC_MIN((size_t)ends[leaf], end)) > from)
-            combine_run(j, leaf, begin, from, to, box, flat, keeps);
-    }
-}
-
-/* Where a slice of a chunk begins. Chunks past the last are empty. */
-static size_t edge(const job *j, size_t chunk, int slice) {
-    const size_t start = TC_MIN(chunk * j->chunk_bytes, j->total_bytes);
-    const size_t bytes = TC_MIN(j->chunk_bytes, j->total_bytes - start);
-    const size_t share = tc_ceil_div(bytes, TC_LINE_BYTES * (size_t)j->link->size) * TC_LINE_BYTES;
-    return tc_cut_at(j->r.layout, start + TC_MIN(bytes, share * (size_t)slice));
-}
-
-static size_t slice_bytes(const job *j, size_t chunk, int slice) {
-    return edge(j, chunk, slice + 1) - edge(j, chunk, slice);
-}
-
-static tc_status send_whole(job *j) {
+static tc_status send_whole(tc_rank_job *j) {
     tc_link *link = j->link;
-    j->chunk_bytes = tc_lone_box_bytes(link) - TC_CUT_BYTES;
-    for (size_t begin = 0, end, chunk = 0; !chunk || begin < j->total_bytes; begin = end, chunk++) {
-        end = tc_cut_at(j->r.layout, begin + j->chunk_bytes);
-        tc_read_span(j->r.layout, j->r.source, begin, end, tc_box_of(link, link->rank, TC_OUT));
+    const size_t room = tc_common_room(link, (size_t)link->size) - TC_CUT_BYTES;
+    for (size_t begin = 0, end; j->record || begin < tc_total_bytes(j->layout); begin = end) {
+        end = tc_cut_at(j->layout, begin + room);
         for (int rank = 0; rank < link->size; rank++)
-            tc_expect(link, rank, rank == link->rank ? end - begin : 0, 0, end - begin);
-        const tc_status status = swap(j, !chunk);
+            link->peers[rank].common_bytes = end - begin;
+        tc_status status = tc_open_common(link, &j->record);
         if (status)
             return status;
-        combine(j, begin, end, TC_COMMON_IN, link->scratch, false);
+        tc_read_span(j->layout, j->source, begin, end, tc_common_box(link, link->rank, TC_OUT));
+        if ((status = note_round(j, tc_swap_common(link, &j->record))))
+            return status;
+        add_boxes(j, begin, end, TC_COMMON_IN, NULL);
     }
     return TC_OK;
 }
 
-static tc_status send_slices(job *j) {
+static size_t edge(const tc_rank_job *j, size_t chunk_bytes, size_t chunk, int rank) {
+    return tc_slice_edge(j, chunk_bytes, chunk, j->link->size, rank);
+}
+
+static tc_status send_slices(tc_rank_job *j) {
     tc_link *link = j->link;
     const int own = link->rank;
-    j->chunk_bytes = (link->box_bytes - TC_CUT_BYTES) * (size_t)link->size;
-    for (size_t chunk = 0; chunk <= tc_ceil_div(j->total_bytes, j->chunk_bytes); chunk++) {
-        const size_t begin = edge(j, chunk, own), end = edge(j, chunk, own + 1);
-        for (int rank = 0; rank < link->size; rank++) {
-            const size_t sum_bytes = chunk ? slice_bytes(j, chunk - 1, rank) : 0;
-            const size_t from = edge(j, chunk, rank), to = edge(j, chunk, rank + 1);
+    const size_t bytes = (link->box_bytes - TC_CUT_BYTES) * (size_t)link->size;
+    for (size_t chunk = 0; chunk <= tc_ceil_div(tc_total_bytes(j->layout), bytes); chunk++) {
+        for (int rank = 0; rank < link->size; rank++)
             if (rank != own)
-                tc_read_span(j->r.layout, j->r.source, from, to, tc_box_of(link, rank, TC_OUT));
-            tc_expect(link, rank, rank == own ? sum_bytes : to - from, end - begin, sum_bytes);
-        }
-        const tc_status status = swap(j, !chunk);
+                tc_read_span(j->layout, j->source, edge(j, bytes, chunk, rank),
+                             edge(j, bytes, chunk, rank + 1), tc_shared_box(link, rank, TC_OUT));
+        const tc_status status = note_round(j, tc_swap_private(link, chunk ? NULL : j->record));
         if (status)
             return status;
         for (int rank = 0; chunk && rank < link->size; rank++)
             if (rank != own)
-                tc_write_span(j->r.layout, j->r.target, edge(j, chunk - 1, rank),
-                              edge(j, chunk - 1, rank + 1), tc_box_of(link, rank, TC_COMMON_IN));
-        combine(j, begin, end, TC_IN, tc_box_of(link, own, TC_OUT), true);
+                tc_write_span(j->layout, j->target, edge(j, bytes, chunk - 1, rank),
+                              edge(j, bytes, chunk - 1, rank + 1),
+                              tc_shared_box(link, rank, TC_COMMON_IN));
+        add_boxes(j, edge(j, bytes, chunk, own), edge(j, bytes, chunk, own + 1), TC_IN,
+                  tc_shared_box(link, own, TC_OUT));
     }
     return TC_OK;
 }
 
-tc_status tc_all_reduce_ranks(const tc_team *team, tc_link *link, const tc_rank_reduction *r) {
-    job j = {team, link, *r, tc_total_bytes(r->layout), 0};
-    const bool is_whole = link->size <= 2 || j.total_bytes <= WHOLE_BYTES / (size_t)link->size;
-    return is_whole ? send_whole(&j) : send_slices(&j);
+static tc_status reduce_ranks(tc_rank_job *j) {
+    tc_link *link = j->link;
+    if (link->size <= 2 || tc_total_bytes(j->layout) <= WHOLE_BYTES / (size_t)link->size)
+        return send_whole(j);
+    if (link->num_hosts == 1)
+        return send_slices(j);
+    const tc_status status = note_round(j, tc_link_agree(link, j->record));
+    return status ? status : tc_reduce_by_hosts(j);
+}
+
+tc_status tc_reduce_towers(const tc_team *team, tc_link *link, tc_record record,
+                           tc_tree_reduction r, const tc_site **sites, const tc_stage *stage) {
+    r.sites = sites;
+    if (!link)
+        return tc_reduce_trees(team, &r);
+    const tc_site **outputs = sites + r.num_inputs, *first_output = *outputs;
+    tc_rank_job j = {team,     link,           r.op,   r.divisor,   &record,
+                     r.layout, r.input_dtypes, *sites, first_output};
+    tc_status status = TC_OK;
+    if (stage) {
+        *outputs = j.source = stage->sites, j.layout = stage->layout, j.dtypes = stage->dtypes;
+        status =
+            tc_reduce_trees(team, &(tc_tree_reduction){r.op, r.weights, 1, r.layout, r.input_dtypes,
+                                                       j.dtypes, r.num_inputs, 1, sites});
+        *outputs = first_output;
+    }
+    /* Half types are rounded only at the end, so until then their total stays on the stage. */
+    const bool is_rounded =
+        stage && memcmp(j.dtypes, r.output_dtypes, j.layout->count * sizeof *j.dtypes);
+    j.target = is_rounded ? j.source : j.target;
+    if (status || (status = reduce_ranks(&j)))
+        return status;
+    if (is_rounded) {
+        outputs[-1] = j.target;
+        return tc_reduce_trees(team, &(tc_tree_reduction){r.op, NULL, 1, j.layout, j.dtypes,
+                                                          r.output_dtypes, 1, r.num_outputs,
+                                                          outputs - 1});
+    }
+    for (size_t i = 1; i < r.num_outputs; i++)
+        tc_transfer(team, j.layout, outputs[i], j.target);
+    return TC_OK;
 }

@@ -1,26 +1,36 @@
-/* The schedule of an all-reduce between ranks. */
+/* The one reduction over towers, for calls from Python and from C, in one process or in many. */
 #ifndef TC_ALL_REDUCE_H
 #define TC_ALL_REDUCE_H
 
-#include "link.h"
+#include "reduce.h"
+#include "roster.h"
 
-typedef struct tc_rank_reduction {
-    tc_op op;
-    /* Its amount is this rank's weight, which its leaves already include. A rank of weight 0 is
-     * left out. */
-    tc_record record;
-    double divisor; /* of a mean, or 0 for the sum of the amounts */
+/* Memory in which a rank adds up its own towers. It has the dtypes that travel. */
+typedef struct tc_stage {
     const tc_layout *layout;
-    const ptrdiff_t *dtypes;        /* [leaf], each a tc_dtype that suits the operation */
-    const tc_site *source, *target; /* a leaf is at one site in both, or else overlaps nothing */
-} tc_rank_reduction;
+    const ptrdiff_t *dtypes;
+    const tc_site *sites;
+} tc_stage;
+
+/* Whether the ranks send partial sums, in which half types are float32, and not their own trees. */
+static inline bool tc_sends_sums(const tc_roster *roster, bool has_weights) {
+    const tc_link *link = roster->link;
+    return has_weights || roster->max_count > 1 || link->num_hosts > 1;
+}
 
 /* What the amounts of the last agreement make a mean's divisor. It is 0 if they have to be refused
  * or rescaled first. */
 double tc_sum_of_amounts(const tc_link *link);
 
-/* Gives every rank the same bits, in the kernel's fixed order. If the records disagree, or give a
- * mean no divisor, it returns TC_TOWER_MISMATCH on all ranks with nothing written. */
-tc_status tc_all_reduce_ranks(const tc_team *team, tc_link *link, const tc_rank_reduction *r);
+/* Gives every output the same bits, in the kernel's fixed order: each rank's towers, and then the
+ * ranks. `r` has this process's trees, and `sites` is its list of them, which is changed. Without
+ * a `stage`, its one input is sent as it is.
+ *
+ * The record's amount is this rank's weight, and a rank of weight 0 is left out. If `r` has no
+ * divisor, the sum of the amounts is that. If the records disagree, or give a mean no divisor, it
+ * returns TC_TOWER_MISMATCH on all ranks with nothing written. TC_NO_MEMORY comes before any round.
+ */
+tc_status tc_reduce_towers(const tc_team *team, tc_link *link, tc_record record,
+                           tc_tree_reduction r, const tc_site **sites, const tc_stage *stage);
 
 #endif

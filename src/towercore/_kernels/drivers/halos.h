@@ -2,7 +2,7 @@
 #ifndef TC_HALOS_H
 #define TC_HALOS_H
 
-#include "tower_calls.h"
+#include "roster.h"
 
 /* `calls` has one for each tower of this process, with the block as its `output`. Nothing is
  * written unless the arguments of all towers are right, and fit each other. */

@@ -1,15 +1,8 @@
+/* The rounds of a link. Each is begun by a post, and then advanced until it has ended. */
 #include "link.h"
 
-#include <errno.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-
-/* A round of messages carries about this much, in boxes that are still worth a message. */
-#define ROUND_BYTES ((size_t)4 << 20)
-#define MIN_MESSAGE_BOX_BYTES ((size_t)64 << 10)
-#define MAX_MESSAGE_BOX_BYTES ((size_t)1 << 20)
 
 /* A wait keeps its core for about as long as a partner takes to fill a buffer. It then yields
  * between looks, and at last sleeps, for a small part of the time that it has already waited. */
@@ -17,148 +10,209 @@
 #define YIELD_SECONDS 200e-6
 #define MIN_SLEEP_SECONDS 0.5e-3
 #define MAX_SLEEP_SECONDS 2e-3
+/* Messages move only while a rank asks after them, so it yields for longer: through the usual
+ * delay of a late rank, and through a whole round of data, for which all ranks are known to be
+ * here.
+ */
+#define YIELD_FOR_RECORDS_SECONDS 2e-3
+#define YIELD_FOR_DATA_SECONDS 0.1
 
-bool tc_clear_area(tc_area *area) {
-#ifdef MADV_POPULATE_WRITE
-    /* The first write to a page would raise SIGBUS if /dev/shm were full. Old kernels refuse. */
-    if (madvise(area, sizeof *area, MADV_POPULATE_WRITE) != 0 && errno != EINVAL)
-        return false;
-#endif
-    memset(area->mail, 0, sizeof area->mail);
-    area->mail[0].posted.is_shared = area->mail[1].posted.is_shared = true;
-    return true;
+/* What the leaders exchange in a round. With one host, every round is of the first kind. */
+enum { NOTHING, RECORDS, BOARD };
+enum { ENDED, AWAITS_MEMBERS, AWAITS_CARRIER, AWAITS_LEADER };
+
+static tc_mail *mail_of(const tc_link *link, int peer) {
+    return (tc_mail *)(link->peers[peer].area + 2 * link->buffer_bytes);
 }
 
-bool tc_link_attach(tc_link *link, tc_area *const *areas, int max_sharing) {
-    const size_t size = (size_t)link->size;
-    tc_link new = {link->rank, link->size, 0, .carrier = link->carrier, .owner = link->owner};
-    new.box_bytes = max_sharing > 1 ? TC_BUFFER_BYTES / (size_t)max_sharing
-                                    : TC_MAX(ROUND_BYTES / size, MIN_MESSAGE_BOX_BYTES);
-    new.box_bytes = TC_MIN(new.box_bytes, MAX_MESSAGE_BOX_BYTES) / TC_LINE_BYTES * TC_LINE_BYTES;
-    new.peers = calloc(size, sizeof *new.peers);
-    new.records = calloc(size, sizeof *new.records);
-    for (int step = 0; new.peers && step < link->size; step++) {
-        const int peer = (link->rank + step) % link->size;
-        if (areas[peer] || !step)
-            new.peers[peer] = (tc_peer){areas[peer], new.num_sharing++, {0}};
-    }
-    const size_t num_boxes = TC_NUM_BOXES * (max_sharing == link->size ? 1 : size);
-    const size_t words = (size + 2) * TC_SCRATCH_WORDS;
-    const size_t room = TC_MAX(new.box_bytes, TC_BUFFER_BYTES);
-    new.boxes = aligned_alloc(TC_LINE_BYTES, num_boxes * new.box_bytes);
-    new.scratch = aligned_alloc(TC_LINE_BYTES, room + words * sizeof(void *));
-    const bool has_memory = new.peers && new.records && new.boxes && new.scratch;
-    tc_link_detach(has_memory ? link : &new);
-    if (has_memory)
-        *link = new;
-    return has_memory;
+/* The count that a member's event has until it posts the round that is under way. */
+static unsigned unposted(const tc_link *link) { return (unsigned)((link->round - 1) / 2); }
+
+bool tc_has_posted(const tc_link *link, int peer) {
+    return tc_event_count(&mail_of(link, peer)[(link->round - 1) % 2].posted) != unposted(link);
 }
 
-void tc_link_detach(tc_link *link) {
-    free(link->peers);
-    free(link->records);
-    free(link->boxes);
-    free(link->scratch);
+static tc_record *record_of(const tc_link *link, int peer, tc_box box) {
+    if (link->num_hosts > 1)
+        return (tc_record *)tc_note_of(link, peer, box) - 1;
+    return &mail_of(link, peer)[(link->round - (box != TC_OUT)) % 2].record;
 }
 
-/* Two ranks hand their buffers to each other. Each then writes the lines that it has just read and
- * still has in its cache, which is up to half again as fast as taking back its own. */
-static char *buffer_of(const tc_link *link, int rank, uint64_t round) {
-    if (link->size == 2)
-        return link->peers[((uint64_t)rank + round) % 2].area->buffers[0];
-    return link->peers[rank].area->buffers[round % 2];
-}
-
-char *tc_box_of(const tc_link *link, int peer, tc_box box) {
-    const tc_peer *p = link->peers + peer;
-    const size_t number = (size_t)peer * TC_NUM_BOXES + (peer == link->rank ? 0 : box);
-    if (!p->area)
-        return link->boxes + number * link->box_bytes;
-    if (box == TC_OUT)
-        return buffer_of(link, link->rank, link->round) + (size_t)p->distance * link->box_bytes;
-    const int distance = box == TC_IN ? link->num_sharing - p->distance : 0;
-    return buffer_of(link, peer, link->round - 1) + (size_t)distance * link->box_bytes;
-}
-
-static tc_status compare_records(const tc_link *link) {
-    const tc_record *first = link->records;
-    int64_t batches = 0;
-    uint64_t balance = 0;
-    for (const tc_record *r = first; r < first + link->size; r++) {
-        batches = batches ? batches : r->batches;
-        if (r->state != TC_READY || r->call != first->call || r->digest != first->digest ||
-            tc_batches_differ(r->batches, batches))
-            return TC_TOWER_MISMATCH;
-        balance += r->balance;
-    }
-    return balance ? TC_TOWER_MISMATCH : TC_OK;
+static void post(tc_link *link, int kind) {
+    tc_event_post(&mail_of(link, link->rank)[link->round++ % 2].posted);
+    link->kind = link->num_hosts > 1 ? kind : NOTHING, link->num_seen = 0;
+    link->stage = link->kind != NOTHING && link->member ? AWAITS_LEADER : AWAITS_MEMBERS;
 }
 
 void tc_link_post(tc_link *link, const tc_record *record) {
-    tc_area *own = link->peers[link->rank].area;
-    const size_t half = link->round++ % 2;
-    if (record)
-        link->records[link->rank] = *record;
-    if (own && record)
-        own->mail[half].record = *record;
-    if (own)
-        tc_event_post(&own->mail[half].posted);
+    *record_of(link, link->rank, TC_OUT) = *record;
+    post(link, RECORDS);
 }
 
-/* `since` is when this round's waiting began. */
-static bool await_post(tc_link *link, tc_event *posted, unsigned seen, double since) {
-    if (!link->is_crowded && tc_event_spin(posted, seen, KEEP_SECONDS))
-        return true;
-    for (double spin = YIELD_SECONDS, sleep = MIN_SLEEP_SECONDS;
-         !tc_event_wait(posted, seen, spin, sleep); spin = 0) {
-        const double waited = tc_now() - since;
-        if (!link->carrier->idle(link->owner, waited) || link->is_stopped)
+static bool begin_gather(tc_link *link) {
+    char *board = link->board + (link->round - 1) % 2 * link->board_bytes;
+    if (link->kind == RECORDS) {
+        board = (char *)record_of(link, 0, TC_COMMON_IN);
+        memset(link->out.counts, 0, (size_t)link->num_hosts * sizeof(size_t));
+        for (int peer = 0; peer < link->size; peer++)
+            link->out.counts[link->peers[peer].host] += sizeof(tc_record) + link->note_bytes;
+    }
+    return link->carrier->gather(link->owner, board, link->out.counts);
+}
+
+int tc_link_poll(tc_link *link) {
+    tc_event *relayed = &mail_of(link, link->members[0])->relayed;
+    if (link->stage == AWAITS_MEMBERS) {
+        for (; link->num_seen < link->num_members; link->num_seen++)
+            if (!tc_has_posted(link, link->members[link->num_seen]))
+                return 0;
+        if (link->kind != NOTHING && !begin_gather(link))
+            return -1;
+        link->stage = link->kind == NOTHING ? ENDED : AWAITS_CARRIER;
+    }
+    if (link->stage == AWAITS_CARRIER) {
+        const int outcome = link->carrier->test(link->owner);
+        if (outcome <= 0)
+            return outcome;
+        if (link->kind != NOTHING)
+            tc_event_post(relayed);
+    } else if (link->stage == AWAITS_LEADER) {
+        if (tc_event_count(relayed) == link->num_relays)
+            return 0;
+        link->num_relays++;
+    }
+    link->stage = ENDED;
+    return 1;
+}
+
+/* Returns when it is worth polling again. */
+static void pause_for(tc_link *link, double waited) {
+    const double sleep = fmin(waited / 32, MAX_SLEEP_SECONDS);
+    if (link->stage == AWAITS_CARRIER) {
+        const double patience =
+            link->kind == RECORDS ? YIELD_FOR_RECORDS_SECONDS : YIELD_FOR_DATA_SECONDS;
+        if ((link->is_crowded || waited > KEEP_SECONDS) && (waited > patience || !tc_yield()))
+            tc_event_sleep(&(tc_event){0}, 0, sleep);
+        return;
+    }
+    const bool is_relay = link->stage == AWAITS_LEADER;
+    tc_mail *mail = mail_of(link, link->members[is_relay ? 0 : link->num_seen]);
+    tc_event *event = is_relay ? &mail->relayed : &mail[(link->round - 1) % 2].posted;
+    const unsigned seen = is_relay ? link->num_relays : unposted(link);
+    const bool is_early = waited < YIELD_SECONDS;
+    if (!(is_early && !link->is_crowded && tc_event_spin(event, seen, KEEP_SECONDS)))
+        tc_event_wait(event, seen, is_early ? YIELD_SECONDS : 0, fmax(sleep, MIN_SLEEP_SECONDS));
+}
+
+static tc_status await_end(tc_link *link, double *waited_seconds) {
+    int outcome = tc_link_poll(link);
+    if (outcome)
+        return outcome > 0 ? TC_OK : TC_CANCELLED;
+    const double since = tc_now();
+    for (double waited = 0, last_idle = 0; !outcome; outcome = tc_link_poll(link)) {
+        if (waited - last_idle >= MIN_SLEEP_SECONDS) {
+            if (!link->carrier->idle(link->owner, last_idle = waited) || link->is_stopped)
+                return TC_CANCELLED;
+        }
+        pause_for(link, waited);
+        waited = tc_now() - since;
+        if (waited_seconds)
+            *waited_seconds = waited;
+    }
+    return outcome > 0 ? TC_OK : TC_CANCELLED;
+}
+
+bool tc_calls_agree(const tc_link *link) {
+    int64_t batches = 0;
+    for (const tc_record *r = link->records; r < link->records + link->size; r++) {
+        batches = batches ? batches : r->batches;
+        const bool are_comparable = (r->batches & TC_BATCH_TAG) == (batches & TC_BATCH_TAG);
+        if (r->state != TC_READY || r->call != link->records->call ||
+            (are_comparable && r->batches != batches))
             return false;
-        sleep = fmin(fmax(waited / 32, MIN_SLEEP_SECONDS), MAX_SLEEP_SECONDS);
     }
     return true;
 }
 
-static tc_status await_round(tc_link *link, bool has_records) {
-    const size_t half = (link->round - 1) % 2;
-    const unsigned seen = (unsigned)((link->round - 1) / 2);
-    const double since = tc_now();
-    for (int peer = 0; peer < link->size; peer++) {
-        tc_area *area = link->peers[peer].area;
-        if (!area || peer == link->rank)
-            continue;
-        tc_event *posted = &area->mail[half].posted;
-        if (tc_event_count(posted) == seen && !await_post(link, posted, seen, since))
-            return TC_CANCELLED;
-        if (has_records)
-            link->records[peer] = area->mail[half].record;
-    }
-    if (!has_records)
-        return TC_OK;
-    link->waited_seconds += tc_now() - since;
-    return compare_records(link);
-}
-
 tc_status tc_link_agree(tc_link *link, const tc_record *record) {
-    if (link->num_sharing == link->size)
-        return tc_link_swap(link, record);
-    const double since = tc_now();
-    if (link->is_stopped || !link->carrier->share_records(link->owner, record))
-        return TC_CANCELLED;
-    link->waited_seconds += tc_now() - since;
-    return compare_records(link);
-}
-
-tc_status tc_link_swap(tc_link *link, const tc_record *record) {
     if (link->is_stopped)
         return TC_CANCELLED;
-    if (link->num_sharing == link->size) {
-        tc_link_post(link, record);
-        return await_round(link, record != NULL);
+    double waited = 0;
+    tc_link_post(link, record);
+    if (await_end(link, &waited))
+        return TC_CANCELLED;
+    link->waited_seconds += waited;
+    uint64_t balance = 0;
+    bool are_equal = true;
+    for (int peer = 0; peer < link->size; peer++) {
+        link->records[peer] = *record_of(link, peer, TC_COMMON_IN);
+        are_equal &= link->records[peer].digest == record->digest;
+        balance += link->records[peer].balance;
     }
-    const tc_status status = record ? tc_link_agree(link, record) : TC_OK;
-    if (status)
-        return status;
-    tc_link_post(link, NULL);
-    return link->carrier->carry(link->owner) ? await_round(link, false) : TC_CANCELLED;
+    return are_equal && !balance && tc_calls_agree(link) ? TC_OK : TC_TOWER_MISMATCH;
+}
+
+static tc_status swap(tc_link *link, int kind) {
+    if (link->is_stopped)
+        return TC_CANCELLED;
+    post(link, kind);
+    return await_end(link, NULL);
+}
+
+tc_status tc_swap_in_host(tc_link *link) { return swap(link, NOTHING); }
+
+tc_status tc_open_common(tc_link *link, const tc_record **record) {
+    if (link->num_hosts == 1)
+        return TC_OK;
+    bool are_notes = *record != NULL;
+    for (int peer = 0; are_notes && peer < link->size; peer++) {
+        link->peers[peer].common = tc_note_of(link, peer, TC_OUT);
+        are_notes = link->peers[peer].common_bytes <= link->note_bytes;
+    }
+    if (are_notes)
+        return TC_OK;
+    const tc_status status = *record ? tc_link_agree(link, *record) : TC_OK;
+    char *box = tc_next_board(link);
+    *record = NULL;
+    memset(link->out.counts, 0, (size_t)link->num_hosts * sizeof(size_t));
+    for (int seat = 0; seat < link->size; seat++) {
+        tc_peer *peer = link->peers + link->seated[seat];
+        const size_t bytes = tc_ceil_div(peer->common_bytes, TC_LINE_BYTES) * TC_LINE_BYTES;
+        peer->common = box, box += bytes, link->out.counts[peer->host] += bytes;
+    }
+    return status;
+}
+
+tc_status tc_swap_common(tc_link *link, const tc_record **record) {
+    const tc_status status = *record ? tc_link_agree(link, *record) : swap(link, BOARD);
+    *record = NULL;
+    return status;
+}
+
+/* Waits for an operation of the carrier's that belongs to no round. */
+static tc_status await_carrier(tc_link *link, bool has_begun) {
+    link->kind = NOTHING, link->stage = AWAITS_CARRIER;
+    return has_begun ? await_end(link, NULL) : TC_CANCELLED;
+}
+
+tc_status tc_leaders_swap(tc_link *link) {
+    return await_carrier(link, link->carrier->swap(link->owner, true, &link->out, &link->in));
+}
+
+tc_status tc_leaders_gather(tc_link *link, char *board) {
+    return await_carrier(link, link->carrier->gather(link->owner, board, link->out.counts));
+}
+
+tc_status tc_swap_private(tc_link *link, const tc_record *record) {
+    if (link->num_hosts == 1)
+        return record ? tc_link_agree(link, record) : swap(link, NOTHING);
+    for (int peer = 0; peer < link->size; peer++) {
+        const tc_peer *p = link->peers + peer;
+        link->out.counts[peer] = p->area ? 0 : p->out_bytes;
+        link->in.counts[peer] = p->area ? 0 : p->in_bytes;
+        link->out.offsets[peer] = link->in.offsets[peer] = (size_t)peer * link->message_bytes;
+    }
+    const tc_status status =
+        await_carrier(link, link->carrier->swap(link->owner, false, &link->out, &link->in));
+    return status ? status : swap(link, NOTHING);
 }

@@ -1,7 +1,11 @@
 /* How bytes reach other ranks: through shared memory within a host, and otherwise by messages.
  *
  * Ranks work in rounds. Each fills its outboxes, all swap, and each then reads its inboxes until
- * its next swap. A rank has an outbox for every peer, and a common one that all of them can read.
+ * its next swap. A rank has a private outbox for every peer, and a common one that all can read.
+ *
+ * The ranks of a host are its members, and the first of them is its leader. Between hosts, records
+ * and common boxes lie on a board that the members share. The leaders exchange their parts of the
+ * board in one collective of the carrier's, so each byte reaches a host once.
  */
 #ifndef TC_LINK_H
 #define TC_LINK_H
@@ -11,14 +15,15 @@
 #include "leaves.h"
 #include "system/event.h"
 
-/* Two of these, and what passes through them, stay in a core's L2. */
+/* Two buffers of this size, and what passes through them, stay in a core's L2. */
 #define TC_BUFFER_BYTES ((size_t)256 << 10)
 
 typedef enum tc_state { TC_READY, TC_FAILED, TC_EXITED } tc_state;
 
 /* What a rank brings to an agreement. */
 typedef struct tc_record {
-    int64_t state;
+    int32_t state;
+    uint32_t num_rounds;  /* that this rank needs, which may differ */
     int64_t call, digest; /* of the call's name, and of whatever else must be equal */
     double amount;        /* which may differ */
     int64_t batches;      /* the digest of some global batches with a tag, or 0 */
@@ -27,88 +32,138 @@ typedef struct tc_record {
 
 /* The low bits of `batches` say which batches it covers, and only like ones are compared. */
 enum { TC_BATCH_TAG = 255 };
-static inline bool tc_batches_differ(int64_t a, int64_t b) {
-    return a != b && (a & TC_BATCH_TAG) == (b & TC_BATCH_TAG);
-}
 
-/* The shared memory that one rank writes. Rounds use its halves in turn: once
- * all have posted one round, none is still reading the round before. */
-typedef struct tc_area {
-    char buffers[2][TC_BUFFER_BYTES];
-    struct {
-        alignas(128) tc_event posted;
-        tc_record record;
-    } mail[2];
-} tc_area;
+/* A member's area of shared memory has two buffers, and then two of these. Rounds use them in
+ * turn: once all have posted one round, none is still reading the round before. */
+typedef struct tc_mail {
+    alignas(128) tc_event posted;
+    tc_record record;
+    tc_event relayed; /* a leader's first one counts the rounds that it has ended between hosts */
+} tc_mail;
 
 /* The boxes of a peer. Under a rank's own number, TC_OUT is its common outbox. */
-typedef enum tc_box { TC_OUT, TC_IN, TC_COMMON_IN, TC_NUM_BOXES } tc_box;
+typedef enum tc_box { TC_OUT, TC_IN, TC_COMMON_IN } tc_box;
 
 typedef struct tc_peer {
-    tc_area *area; /* NULL if messages reach it */
-    int distance;  /* from this rank, in the ring of those that share memory */
-    size_t bytes[TC_NUM_BOXES];
+    char *area;   /* NULL if it is on another host */
+    int host;     /* Hosts are numbered from 0, in the order of their leaders. */
+    int seat;     /* its position when the ranks are sorted by host */
+    int distance; /* from this rank, in the ring of members */
+    /* Between hosts, a schedule says how much the coming round has in the peer's boxes. */
+    size_t out_bytes, in_bytes, common_bytes;
+    char *common; /* where on the board that puts its common box */
 } tc_peer;
 
-/* The owner's functions return false if they fail. */
+/* Where in a buffer each peer's message is. */
+typedef struct tc_messages {
+    char *buffer;
+    size_t *counts, *offsets;
+} tc_messages;
+
+/* The owner's functions. The first two begin an operation, and return false if they fail. */
 typedef struct tc_carrier {
-    bool (*share_records)(void *owner, const tc_record *own); /* fills in the link's `records` */
-    bool (*carry)(void *owner); /* moves the boxes of the peers that have no area */
+    /* Among the leaders. `board` has counts[host] bytes for each in turn, and this one's are there.
+     */
+    bool (*gather)(void *owner, char *board, const size_t *counts);
+    /* Among the leaders, or else among all ranks. */
+    bool (*swap)(void *owner, bool among_leaders, const tc_messages *out, const tc_messages *in);
+    int (*test)(void *owner); /* 1 once the operation has ended, 0 until then, -1 if it failed */
     bool (*idle)(void *owner, double waited_seconds); /* now and then during a long wait */
 } tc_carrier;
 
 typedef struct tc_link {
     int rank, size;
-    int num_sharing; /* the ranks that have an area, this one included; or 1 */
+    int num_hosts, num_members, member;
+    int *members, *seated; /* the ranks of this host; and all ranks by seat */
+    size_t buffer_bytes, box_bytes, message_bytes, note_bytes, board_bytes;
     bool is_crowded; /* with more ranks than cores, a wait never keeps its core */
-    size_t box_bytes;
-    uint64_t round;
     atomic_bool is_stopped;
-    double waited_seconds; /* in agreements, which is where a rank waits for a late one */
+    uint64_t round;
+    unsigned num_relays;
+    int kind, stage, num_seen; /* of the round that is under way */
+    double waited_seconds;     /* in agreements, which is where a rank waits for a late one */
     tc_peer *peers;
     tc_record *records; /* of the last agreement */
-    char *boxes;        /* for messages */
-    char *scratch;      /* for a schedule, with room for any box */
+    char *board;
+    tc_messages out, in;
+    char *scratch;  /* for a schedule: room for a common box, and then `words` */
+    void *words;    /* TC_SCRATCH_WORDS pointers for each rank, and for two more */
+    char *unshared; /* stands in for an area or a board that is not shared */
     const tc_carrier *carrier;
     void *owner;
 } tc_link;
 
 #define TC_SCRATCH_WORDS 8
 
-/* More memory for a schedule: TC_SCRATCH_WORDS pointers for each rank, and for two more. */
-static inline void *tc_scratch_words(const tc_link *link) {
-    return link->scratch + TC_MAX(link->box_bytes, TC_BUFFER_BYTES);
+static inline size_t tc_area_bytes(size_t buffer_bytes) {
+    return 2 * (buffer_bytes + sizeof(tc_mail));
 }
 
 /* Readies a rank's own area, before any other looks at it. False if the system cannot back it. */
-bool tc_clear_area(tc_area *area);
+bool tc_clear_area(char *area, size_t buffer_bytes);
 
-/* `areas` has one or NULL for each rank, and `max_sharing` is the most ranks that share memory on
- * any host. Returns false, and leaves the link as it was, if there is no memory. */
-bool tc_link_attach(tc_link *link, tc_area *const *areas, int max_sharing);
+/* The shared memory that a host's board takes, given each rank's host. It is 0 for one host. */
+size_t tc_board_size(int size, const int *hosts);
+bool tc_populate(char *memory, size_t bytes);
+
+/* `areas` has one for each rank of this host. They and `board` may be NULL if it has only this one.
+ * Returns false, and leaves the link as it was, if there is no memory. */
+bool tc_link_attach(tc_link *link, const int *hosts, char *const *areas, size_t buffer_bytes,
+                    char *board);
 void tc_link_detach(tc_link *link);
 
-/* The room in the common box, in a round that uses no other. */
-static inline size_t tc_lone_box_bytes(const tc_link *link) {
-    return link->num_sharing == link->size ? TC_BUFFER_BYTES : link->box_bytes;
+/* A box in shared memory: an outbox of the coming round, or an inbox of the last. If there are only
+ * two ranks, those are the same memory. */
+char *tc_shared_box(const tc_link *link, int peer, tc_box box);
+
+/* A private box of any peer's, and the room in it. */
+char *tc_private_box(const tc_link *link, int peer, tc_box box);
+static inline size_t tc_private_room(const tc_link *link, int peer) {
+    return link->peers[peer].area ? link->box_bytes : link->message_bytes;
 }
 
-/* An outbox of the coming round, or an inbox of the last. If there are only two ranks, those are
- * the same memory. */
-char *tc_box_of(const tc_link *link, int peer, tc_box box);
-
-/* Says how many bytes the coming round has in a peer's boxes. Only messages need to know. */
-static inline void tc_expect(tc_link *link, int peer, size_t out, size_t in, size_t common_in) {
-    size_t *bytes = link->peers[peer].bytes;
-    bytes[TC_OUT] = out, bytes[TC_IN] = in, bytes[TC_COMMON_IN] = common_in;
+/* A common box in a round that uses no other, and the room in it if this many ranks send. */
+static inline char *tc_common_box(const tc_link *link, int peer, tc_box box) {
+    return link->num_hosts > 1 ? link->peers[peer].common : tc_shared_box(link, peer, box);
+}
+static inline size_t tc_common_room(const tc_link *link, size_t num_senders) {
+    const size_t share = link->board_bytes / TC_MAX(num_senders, 1);
+    return link->num_hosts > 1 ? share / TC_LINE_BYTES * TC_LINE_BYTES : link->buffer_bytes;
 }
 
-/* Both return TC_TOWER_MISMATCH if the records disagree, and TC_CANCELLED if the owner gave up.
- * A swap with a record is also an agreement, at no cost if all ranks share memory. */
+/* An agreement carries a note of up to `note_bytes` from each rank to all, at no further cost.
+ * This is where a rank writes its own (TC_OUT), or afterwards finds a peer's (TC_COMMON_IN). */
+char *tc_note_of(const tc_link *link, int peer, tc_box box);
+
+/* The half of the board that the coming round uses. */
+char *tc_next_board(const tc_link *link);
+
+/* These return TC_TOWER_MISMATCH if the records disagree, and TC_CANCELLED if the owner gave up. */
 tc_status tc_link_agree(tc_link *link, const tc_record *record);
-tc_status tc_link_swap(tc_link *link, const tc_record *record);
 
-/* The first half of an agreement among ranks that all share memory. It never blocks. */
+/* A round of common boxes: set each peer's `common_bytes`, open, fill, and swap. One of the two
+ * calls makes the agreement on `*record`, unless that is NULL, and sets it to NULL. */
+tc_status tc_open_common(tc_link *link, const tc_record **record);
+tc_status tc_swap_common(tc_link *link, const tc_record **record);
+
+/* A round of private boxes, which can be an agreement too only if there is one host. */
+tc_status tc_swap_private(tc_link *link, const tc_record *record);
+
+/* A round among the members of each host alone. */
+tc_status tc_swap_in_host(tc_link *link);
+
+/* For a leader alone: these move `link->out` and `link->in`, or the board, and wait for that. */
+tc_status tc_leaders_swap(tc_link *link);
+tc_status tc_leaders_gather(tc_link *link, char *board);
+
+/* An agreement that never blocks: post it, and poll until that is 1, or -1 for a failure. */
 void tc_link_post(tc_link *link, const tc_record *record);
+int tc_link_poll(tc_link *link);
+
+/* Whether a member has come to the round that is under way. */
+bool tc_has_posted(const tc_link *link, int peer);
+
+/* Whether the records of the last agreement differ in no more than digests and balances. */
+bool tc_calls_agree(const tc_link *link);
 
 #endif

@@ -16,9 +16,12 @@ array_drivers = files(
 collective_drivers = files(
   'all_reduce.c',
   'halos.c',
+  'host_sums.c',
   'link.c',
+  'link_memory.c',
   'routes.c',
   'span.c',
+  'sums.c',
   'tower_calls.c',
 )
 

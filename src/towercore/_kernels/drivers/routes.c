@@ -29,40 +29,127 @@ static size_t take(queue *q, size_t room, char *box) {
     return used;
 }
 
+static size_t peek(queue q, size_t room) { return take(&q, room, NULL); }
+
+static uint32_t rounds_for(const queue *q, size_t room) {
+    return (uint32_t)tc_ceil_div(q->total_bytes, room - TC_CUT_BYTES);
+}
+
+static uint32_t most_rounds(const tc_link *link) {
+    uint32_t most = 0;
+    for (int peer = 0; peer < link->size; peer++)
+        most = TC_MAX(most, link->records[peer].num_rounds);
+    return most;
+}
+
+/* `queues` has one for each rank: this one's goes out, and the others come in. */
+static tc_status send_to_all(tc_link *link, tc_record record, queue *queues) {
+    size_t num_senders = 0;
+    for (int peer = 0; peer < link->size; peer++)
+        num_senders += queues[peer].total_bytes != 0;
+    const size_t room = tc_common_room(link, num_senders);
+    const tc_record *pending = &record;
+    record.num_rounds = rounds_for(queues + link->rank, room);
+    for (uint32_t round = 0; !round || round < most_rounds(link); round++) {
+        for (int peer = 0; link->num_hosts > 1 && peer < link->size; peer++)
+            link->peers[peer].common_bytes = peek(queues[peer], room);
+        tc_status status = tc_open_common(link, &pending);
+        if (status)
+            return status;
+        take(queues + link->rank, room, tc_common_box(link, link->rank, TC_OUT));
+        if ((status = tc_swap_common(link, &pending)))
+            return status;
+        for (int peer = 0; peer < link->size; peer++)
+            if (peer != link->rank)
+                take(queues + peer, room, tc_common_box(link, peer, TC_COMMON_IN));
+    }
+    return TC_OK;
+}
+
+/* In a note, one of these comes before the bytes for each peer. */
+typedef struct label {
+    uint32_t peer, bytes;
+} label;
+
+static size_t labelled_bytes(size_t bytes) {
+    return sizeof(label) + tc_ceil_div(bytes, sizeof(label)) * sizeof(label);
+}
+
+/* False unless all that this rank sends fits in its note. */
+static bool write_note(const tc_link *link, const queue *outgoing) {
+    char *note = tc_note_of(link, link->rank, TC_OUT);
+    size_t used = 0;
+    for (int peer = 0; peer < link->size; peer++) {
+        queue q = outgoing[peer];
+        if (!q.total_bytes)
+            continue;
+        if (used + labelled_bytes(q.total_bytes) > link->note_bytes)
+            return false;
+        *(label *)(note + used) = (label){(uint32_t)peer, (uint32_t)q.total_bytes};
+        used += labelled_bytes(take(&q, q.total_bytes, note + used + sizeof(label)));
+    }
+    return true;
+}
+
+static void read_notes(const tc_link *link, queue *incoming) {
+    for (int peer = 0; peer < link->size; peer++) {
+        if (!incoming[peer].total_bytes)
+            continue;
+        char *at = tc_note_of(link, peer, TC_COMMON_IN);
+        while (((label *)at)->peer != (uint32_t)link->rank)
+            at += labelled_bytes(((label *)at)->bytes);
+        take(incoming + peer, incoming[peer].total_bytes, at + sizeof(label));
+    }
+}
+
+/* Within one host, the first round is the agreement. Between hosts that comes first, and is the
+ * only round if all ranks can send everything in their notes. */
+static tc_status send_to_each(tc_link *link, tc_record record, queue *outgoing, queue *incoming) {
+    const tc_record *pending = &record;
+    for (int peer = 0; peer < link->size; peer++) {
+        const uint32_t count = rounds_for(outgoing + peer, tc_private_room(link, peer));
+        record.num_rounds = TC_MAX(record.num_rounds, count);
+    }
+    if (link->num_hosts > 1) {
+        record.num_rounds *= !write_note(link, outgoing), pending = NULL;
+        const tc_status status = tc_link_agree(link, &record);
+        if (!status && !most_rounds(link))
+            read_notes(link, incoming);
+        if (status || !most_rounds(link))
+            return status;
+    }
+    for (uint32_t round = 0; !round || round < most_rounds(link); round++, pending = NULL) {
+        for (int peer = 0; peer < link->size; peer++) {
+            const size_t room = tc_private_room(link, peer);
+            tc_peer *p = link->peers + peer;
+            p->out_bytes = take(outgoing + peer, room, tc_private_box(link, peer, TC_OUT));
+            p->in_bytes = p->area ? 0 : peek(incoming[peer], room);
+        }
+        const tc_status status = tc_swap_private(link, pending);
+        if (status)
+            return status;
+        for (int peer = 0; peer < link->size; peer++)
+            take(incoming + peer, tc_private_room(link, peer), tc_private_box(link, peer, TC_IN));
+    }
+    return TC_OK;
+}
+
 static tc_status exchange(tc_link *link, tc_record record, bool to_all, tc_route *routes,
                           size_t count) {
-    const size_t size = (size_t)link->size;
-    const size_t room = to_all ? tc_lone_box_bytes(link) : link->box_bytes;
-    queue *outgoing = memset(tc_scratch_words(link), 0, 2 * size * sizeof(queue));
-    queue *incoming = outgoing + size;
-    size_t longest = 0;
+    queue *incoming = memset(link->words, 0, 2 * (size_t)link->size * sizeof(queue));
+    queue *outgoing = incoming + link->size;
     for (size_t i = count; i-- > 0;) {
         tc_route *r = routes + i;
         if (r->source && r->target)
             continue;
-        queue *q = r->target ? incoming + r->peer : outgoing + (to_all ? link->rank : r->peer);
+        queue *q = r->target ? incoming + r->peer
+                   : to_all  ? incoming + link->rank
+                             : outgoing + r->peer;
         r->next = q->route, q->route = r;
         q->total_bytes += tc_total_bytes(r->layout);
-        longest = TC_MAX(longest, q->total_bytes);
     }
-    size_t num_rounds = 1;
-    record.amount = (double)tc_ceil_div(longest, room - TC_CUT_BYTES);
-    for (size_t round = 0; round < num_rounds; round++) {
-        for (int peer = 0; peer < link->size; peer++) {
-            queue ahead = incoming[peer];
-            const size_t sent = take(outgoing + peer, room, tc_box_of(link, peer, TC_OUT));
-            const size_t expected = take(&ahead, room, NULL);
-            tc_expect(link, peer, sent, to_all ? 0 : expected, to_all ? expected : 0);
-        }
-        const tc_status status = tc_link_swap(link, round ? NULL : &record);
-        if (status)
-            return status;
-        for (int peer = 0; peer < link->size; peer++) {
-            num_rounds = TC_MAX(num_rounds, (size_t)link->records[peer].amount);
-            take(incoming + peer, room, tc_box_of(link, peer, to_all ? TC_COMMON_IN : TC_IN));
-        }
-    }
-    return TC_OK;
+    return to_all ? send_to_all(link, record, incoming)
+                  : send_to_each(link, record, outgoing, incoming);
 }
 
 tc_status tc_run_routes(const tc_team *team, tc_link *link, tc_record record, bool to_all,

@@ -5,7 +5,6 @@
 
 #include "all_reduce.h"
 #include "halos.h"
-#include "reduce.h"
 #include "reduce_rules.h"
 #include "routes.h"
 #include "transfer.h"
@@ -45,7 +44,7 @@ static tc_status list_arrays(job *j) {
     for (const tc_call *c = j->calls; !status && c < j->calls + count; c++)
         if (!(status = check_like(c->input, model)) && !(status = check_like(c->output, model)))
             status = c->dtype == j->calls->dtype ? TC_OK : TC_SHAPE_MISMATCH;
-    if (status || (status = tc_open_listing(&j->listing, 1, (size_t)model->ndim, 2 * count + 1)))
+    if (status || (status = tc_open_listing(&j->listing, 1, (size_t)model->ndim, 2 * count)))
         return status;
     for (size_t i = 0; i < count; i++) {
         tc_list_site(&j->listing, i, 0, j->calls[i].input);
@@ -72,36 +71,22 @@ static tc_status all_reduce(job *j) {
                                              j->calls->dtype, &leaf);
     if (status || leaf.input->itemsize != (size_t)layout->itemsizes[0])
         return tc_refuse(j->roster, j->record, status ? status : TC_SHAPE_MISMATCH);
-    tc_site *sites = j->listing.sites, *total = sites + 2 * count;
     const tc_site **trees = j->table;
     for (size_t i = 0; i < 2 * count; i++)
-        trees[i] = sites + i;
-    tc_tree_reduction local = {op, NULL, 0, layout, &dtype, &dtype, count, count, trees};
-    if (!j->roster->link)
-        return tc_reduce_trees(j->team, &local);
-    j->record.amount = (double)count;
-    tc_rank_reduction across = {op, j->record, 0, layout, &dtype, sites, sites + 1};
-    if (j->roster->max_count == 1)
-        return tc_all_reduce_ranks(j->team, j->roster->link, &across);
-
-    /* Each rank first reduces its own towers. Half types are rounded only at the end. */
+        trees[i] = j->listing.sites + i;
     const ptrdiff_t wide_dtype = leaf.work - tc_active->reduce;
     const ptrdiff_t itemsize = (ptrdiff_t)leaf.work->itemsize;
-    const size_t bytes = tc_total_bytes(layout) * (leaf.work->itemsize / leaf.input->itemsize);
-    const ptrdiff_t end = (ptrdiff_t)bytes;
-    const tc_layout wide = {1, &end, &itemsize, layout->ndims, layout->shape_at, layout->shapes};
-    if (!(j->copies = malloc(bytes + 1)))
+    const ptrdiff_t bytes = layout->ends[0] / layout->itemsizes[0] * itemsize;
+    const tc_layout wide = {1, &bytes, &itemsize, layout->ndims, layout->shape_at, layout->shapes};
+    const bool has_stage =
+        j->roster->link && tc_sends_sums(j->roster, false) && (count > 1 || wide_dtype != dtype);
+    if (has_stage && !(j->copies = malloc((size_t)bytes + 1)))
         return tc_refuse(j->roster, j->record, TC_NO_MEMORY);
-    *total = (tc_site){j->copies, NULL};
-    trees[count] = total;
-    local.divisor = 1, local.output_dtypes = &wide_dtype, local.num_outputs = 1;
-    tc_reduce_trees(j->team, &local);
-    across.layout = &wide, across.dtypes = &wide_dtype, across.source = across.target = total;
-    if ((status = tc_all_reduce_ranks(j->team, j->roster->link, &across)))
-        return status;
-    trees[count - 1] = total, trees[count] = sites + count;
-    return tc_reduce_trees(j->team, &(tc_tree_reduction){op, NULL, 1, &wide, &wide_dtype, &dtype, 1,
-                                                         count, trees + count - 1});
+    const tc_stage stage = {&wide, &wide_dtype, &(tc_site){j->copies, NULL}};
+    const tc_tree_reduction local = {op, NULL, 0, layout, &dtype, &dtype, count, count, NULL};
+    j->record.amount = (double)count;
+    return tc_reduce_towers(j->team, j->roster->link, j->record, local, trees,
+                            has_stage ? &stage : NULL);
 }
 
 static tc_status shift(job *j) {

@@ -2,51 +2,10 @@
 #ifndef TC_TOWER_CALLS_H
 #define TC_TOWER_CALLS_H
 
-#include "link.h"
-
-/* Where a group's towers are. Those of this process are `count` from position `first`. */
-typedef struct tc_roster {
-    int size, first, count;
-    int max_count;    /* of any rank */
-    const int *ranks; /* [position] */
-    tc_link *link;    /* NULL in one process */
-} tc_roster;
-
-/* The position from which `position` gets its value in a shift by `offset`, or -1. */
-static inline int tc_sender_to(int position, int64_t offset, bool wrap, int size) {
-    const int64_t sender = wrap ? (position - offset % size + size) % size : position - offset;
-    return sender >= 0 && sender < size ? (int)sender : -1;
-}
-
-typedef enum tc_call_kind {
-    TC_NO_CALL,
-    TC_BARRIER,
-    TC_ALL_REDUCE,
-    TC_SHIFT,
-    TC_EXCHANGE_HALO
-} tc_call_kind;
-
-/* What one tower brings. */
-typedef struct tc_call {
-    alignas(TC_LINE_BYTES) tc_call_kind kind;
-    int option; /* the operation, or the offset */
-    bool wrap;
-    tc_dtype dtype;
-    const tc_array *input, *output;
-    const tc_halo *halos;
-    int num_axes;
-    uint64_t digest; /* of anything more that the towers of a halo exchange must have in common */
-} tc_call;
+#include "roster.h"
 
 /* `count` calls of zeros, followed by `extra_bytes` more, for the caller to free; or NULL. */
 tc_call *tc_new_calls(int count, size_t extra_bytes);
-
-/* Ranks compare before they write, so one that refuses its arguments still has to tell them. */
-static inline tc_status tc_refuse(const tc_roster *roster, tc_record record, tc_status status) {
-    record.digest = 0;
-    const bool is_over = roster->link && tc_link_agree(roster->link, &record) == TC_CANCELLED;
-    return is_over ? TC_CANCELLED : status;
-}
 
 /* Equal for calls that may meet. */
 static inline int64_t tc_name_of(const tc_call *call) {

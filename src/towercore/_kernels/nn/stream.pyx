@@ -13,6 +13,7 @@ from libc.string cimport memcpy, memset
 from towercore cimport TC_OK, tc_status, tc_team
 from towercore._kernels.arrays.convert cimport as_array, check_status
 from towercore._kernels.arrays.trees cimport Structure
+from towercore._kernels.arrays.overlap cimport might_overlap
 from towercore._kernels.library cimport tc_current_team, tc_team_size
 from towercore._kernels.nn.cells cimport (
     TC_LSTM_CELL, new_array, tc_cell, tc_unroll, tc_unroll_forward
@@ -319,7 +320,7 @@ cdef class Plan:
         for i in range(self.num_results):
             writes[i].target = rows_of(targets[i])
             # A later chunk must not read what an earlier one wrote.
-            if rows > self.chunk_rows and np.may_share_memory(x, targets[i]):
+            if rows > self.chunk_rows and might_overlap([targets[i]], [x]):
                 x = x.copy()
         if not self.takes(x):
             raise ValueError("the input was changed during the call")

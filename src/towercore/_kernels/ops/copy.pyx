@@ -2,9 +2,8 @@
 
 from towercore cimport tc_team
 from towercore._kernels.arrays.convert cimport GIL_BYTES
-from towercore._kernels.arrays.layout cimport SPARSE, Plan
+from towercore._kernels.arrays.layout cimport SPARSE
 from towercore._kernels.arrays.leaves cimport read, read_array
-from towercore._kernels.arrays.overlap cimport OverlapSearch, overlap_search
 from towercore._kernels.arrays.results cimport allocate
 from towercore._kernels.library cimport tc_current_team, tc_transfer
 
@@ -74,14 +73,3 @@ def copy_tree(tree, placements):
         copy_leaves(target, leaves, placement)
         copies.append(target.result(units))
     return copies
-
-
-def check_outputs(list outs not None, label):
-    """Refuse trees that cannot all be written. One array may be the same leaf of several."""
-    cdef Leaves out = outs[0]
-    cdef Plan plan = out.layout.find("outputs") or out.layout.keep("outputs", Plan(), 0)
-    cdef OverlapSearch search = overlap_search(plan, len(outs), True)
-    for out in outs:
-        out.check_writable(label)
-        search.add(out, True, label, 0)
-    search.run()

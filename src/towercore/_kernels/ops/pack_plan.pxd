@@ -14,6 +14,7 @@ cdef class PackInformation(Plan):
     # For each value, its position in `packed` or else -1, and where in that it starts.
     cdef ptrdiff_t[::1] buffer_of, offsets
     cdef ptrdiff_t[::1] passing  # the values that pass through
+    cdef object order  # in which the values go to other ranks, once they have
 
     cdef int assign_buffers(self) except -1
     cdef int describe_packed(self, const ptrdiff_t[:, ::1] groups) except -1

@@ -11,7 +11,7 @@ from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE, Layout
 from towercore._kernels.arrays.leaves cimport Leaves, read, read_list
 from towercore._kernels.arrays.overlap cimport OverlapSearch, overlap_search
 from towercore._kernels.arrays.results cimport allocate
-from towercore._kernels.library cimport tc_current_team, tc_layout, tc_site
+from towercore._kernels.library cimport tc_current_team, tc_reduce_trees, tc_site, tc_tree_reduction
 from towercore._kernels.ops.copy cimport put_leaf
 from towercore._kernels.ops.reduce_plan cimport ReducePlan, reduce_plan
 
@@ -30,19 +30,6 @@ from towercore.errors import InvalidArgumentError
 
 cnp.import_array()
 
-
-cdef extern from "drivers/reduce.h" nogil:
-    ctypedef struct tc_tree_reduction:
-        tc_op op
-        const double *weights
-        double divisor
-        const tc_layout *layout
-        const ptrdiff_t *input_dtypes
-        const ptrdiff_t *output_dtypes
-        size_t num_inputs, num_outputs
-        const tc_site *const *sites
-
-    tc_status tc_reduce_trees(const tc_team *, const tc_tree_reduction *)
 
 cdef dict OP_CODES = {name: code for code, name in enumerate(OPS)}
 cdef object WRONG_ARGUMENT = InvalidArgumentError
@@ -92,10 +79,8 @@ cdef class Reduction:
     `mismatch`. If it `is_first_stage` of a longer one, it does not divide a mean.
     """
 
-    def __init__(self, op, weights, Py_ssize_t num_inputs, *, str noun="input", Py_ssize_t first=0,
-                 mismatch=InvalidArgumentError, bint is_first_stage=False):
-        self.first, self.is_first_stage, self.mismatch = first, is_first_stage, mismatch
-        self.noun, self.label = noun, noun + " {n}{at}"
+    def __init__(self, op, weights, Py_ssize_t num_inputs):
+        self.noun, self.label, self.mismatch = "input", "input {n}{at}", WRONG_ARGUMENT
         self.set_up(op, weights, num_inputs)
 
     cdef int set_up(self, op, weights, Py_ssize_t num_inputs) except -1:
@@ -140,7 +125,7 @@ cdef class Reduction:
     cdef str out_label(self, list outs):
         return "out{at}" if len(outs) == 1 else "the out of " + self.label
 
-    cpdef int read_inputs(self, list trees) except -1:
+    cdef int read_inputs(self, list trees) except -1:
         """Each tree may be `Leaves` that were read from it."""
         cdef Py_ssize_t i
         if len(trees) != self.num_inputs:
@@ -160,7 +145,7 @@ cdef class Reduction:
         if self.plan is None:
             self.plan = reduce_plan(self.op, [leaves.layout for leaves in self.inputs],
                                     self.counted, self.name, self.mismatch)
-        return self.check_weights(self.plan)
+        return self.check_weights()
 
     cdef bint has_awkward_numbers(self, bint are_alike) except -1:
         """Whether Python numbers among the inputs might not reduce as their arrays would."""
@@ -196,12 +181,9 @@ cdef class Reduction:
                        for leaf in leaves.converted or () if is_number(leaves.values[leaf])})
 
     cdef int settle_numbers(self) except -1:
-        """A first stage lacks the other inputs, so what it settles serves only for the plan."""
         columns = {}
         for leaf in self.with_numbers():
             column = self.column_of(leaf)
-            if self.is_first_stage:
-                column = [int(bool(x)) if type(x) is int else x for x in column]
             try:
                 columns[leaf] = settled(OPS[self.op], column, self.weights)
             except InvalidArgumentError as error:
@@ -226,7 +208,8 @@ cdef class Reduction:
             trees.append(leaves.layout.structure.rebuild(values))
         return trees
 
-    cpdef int check_weights(self, ReducePlan plan) except -1:
+    cdef int check_weights(self) except -1:
+        cdef ReducePlan plan = self.plan
         if self.op == TC_SUM and not self.has_whole_weights and plan.first_integer >= 0:
             raise InvalidArgumentError(
                 f"{self.name(0, plan.first_integer)}: a sum keeps its dtype, "
@@ -234,7 +217,7 @@ cdef class Reduction:
                 "so its weights must be whole numbers up to 2**53")
         return 0
 
-    cpdef list read_outs(self, list outs):
+    cdef list read_outs(self, list outs):
         """An `out` that is its input is not read again."""
         cdef Py_ssize_t i
         if outs is self.trees:
@@ -254,7 +237,7 @@ cdef class Reduction:
                 return True
         return False
 
-    cpdef dict meanings(self, list outputs):
+    cdef dict meanings(self, list outputs):
         """For each leaf that has labels or units anywhere, those of each input that counts and of
         each output that has any, by name."""
         cdef Leaves leaves
@@ -274,12 +257,12 @@ cdef class Reduction:
                 found[leaf][name] = meaning.as_out()
         return found
 
-    cpdef int write(self, list outputs) except -1:
+    cdef int write(self, list outputs) except -1:
         """Reduce the leaves that are dense in all inputs into outputs that have been checked."""
         return reduce_leaves(self.op, NULL if self.weights is None else &self.factors[0],
                              self.is_first_stage, self.plan.common, self.inputs, outputs)
 
-    cpdef int check_outputs(self, list outputs) except -1:
+    cdef int check_outputs(self, list outputs) except -1:
         """An input that is also an output of its leaf is read before it is written."""
         cdef OverlapSearch search = overlap_search(self.plan, self.num_inputs + len(outputs), True)
         cdef Leaves leaves
@@ -340,7 +323,7 @@ cdef class Reduction:
         return [leaves.result(units) for leaves in outputs]
 
 
-cpdef dict compare_meanings(op, dict meanings):
+cdef dict compare_meanings(op, dict meanings):
     """Refuse labels or units that disagree, given what `Reduction.meanings` returns.
 
     Returns the unit of each leaf of the result that has one.
@@ -357,31 +340,17 @@ cdef list as_list(trees, str name):
     return list(trees)
 
 
-cdef Reduction reduction_of(list inputs, op, weights):
-    cdef Reduction reduction = Reduction.__new__(Reduction)
-    reduction.noun, reduction.label = "input", "input {n}{at}"
-    reduction.mismatch = WRONG_ARGUMENT
-    reduction.set_up(op, weights, len(inputs))
-    return reduction
-
-
 def reduce_trees(trees, op, weights, out):
     cdef list inputs = as_list(trees, "trees")
-    return reduction_of(inputs, op, weights).run(inputs, HERE, None if out is None else [out])[0]
+    return Reduction(op, weights, len(inputs)).run(inputs, HERE, None if out is None else [out])[0]
 
 
 def all_reduce_trees(trees, op, weights, out):
     cdef list inputs = as_list(trees, "trees")
-    cdef Reduction reduction = reduction_of(inputs, op, weights)
+    cdef Reduction reduction = Reduction(op, weights, len(inputs))
     cdef list outs = None if out is None else inputs if out is trees else as_list(out, "out")
     if outs is not None and len(outs) != len(inputs):
         raise InvalidArgumentError(
             f"out: expected {len(inputs)} trees, one for each input, got {len(outs)}")
     outs = reduction.run(inputs, HERE * len(inputs), outs)
     return out if isinstance(out, list) else outs
-
-
-cpdef int round_into(list outputs, Leaves total) except -1:
-    """The last stage of a reduction: copy its total to outputs that have been checked, and round
-    the leaves that are of a half type there."""
-    return reduce_leaves(TC_PROD, NULL, 1, total.layout, [total], outputs)

@@ -3,7 +3,7 @@
 from cpython.pycapsule cimport PyCapsule_New
 
 from towercore cimport TC_API_VERSION, TC_CAPSULE_NAME, tc_api
-from towercore._kernels.collectives.meeting cimport fill_in_tower_functions
+from towercore._kernels.exchange.core cimport fill_in_tower_functions
 from towercore._kernels.library cimport (
     tc_exported_team, tc_pack, tc_partition, tc_reduce, tc_status_message, tc_unpack, tc_unpartition
 )

@@ -8,8 +8,6 @@ cdef extern from *:
     const bint HAS_GIL "(!CYTHON_COMPILING_IN_CPYTHON_FREETHREADING)"
 
 cdef extern from "system/event.h" nogil:
-    ctypedef struct tc_event:
-        pass
     unsigned tc_event_count(tc_event *event)
     void tc_event_post(tc_event *event)
     bint tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double timeout)
@@ -22,16 +20,17 @@ cdef extern from "system/event.h" nogil:
 cdef class Event:
     """A counter to wait on. Read `count`, check your condition, and then `wait` with that count."""
 
-    cdef tc_event event
+    cdef unsigned read(self) noexcept:
+        return tc_event_count(&self.event)
 
     @property
     def count(self):
-        return tc_event_count(&self.event)
+        return self.read()
 
-    def post(self):
+    cpdef void post(self) noexcept:
         tc_event_post(&self.event)
 
-    def wait(self, unsigned seen, double spin_seconds, double timeout=-1):
+    cpdef bint wait(self, unsigned seen, double spin_seconds, double timeout=-1) noexcept:
         """False if the count is still `seen` after `timeout` seconds."""
         cdef bint changed = True
         if tc_event_count(&self.event) == seen:

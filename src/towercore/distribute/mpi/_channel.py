@@ -1,67 +1,61 @@
 """A private copy of a communicator, with the memory that its ranks share within each host."""
 
 import atexit
+import collections
 import functools
+import itertools
 import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from time import perf_counter
+from time import monotonic
 from typing import Any
 
-from towercore import _process, tracing
-from towercore._kernels.runtime.guard import Changes
+from towercore import _process
+from towercore.devices._worker import POLL_SECONDS
 from towercore.distribute._context import refuse_in_tower
-from towercore.distribute._origins import Outline
-from towercore.distribute.mpi._courier import Courier, Messages
-from towercore.distribute.mpi._library import completes, is_running, library
+from towercore.distribute._transport import Messages, Transport
+from towercore.distribute.mpi._library import is_running, library, pause_after, wait_until
+from towercore.distribute.mpi._post import Post
 from towercore.distribute.mpi._window import Window, free_windows, share_memory
-from towercore.distribute.ranks._group import RankGroup
-from towercore.distribute.ranks._transport import Transport
 from towercore.errors import ContextError, InvalidArgumentError
 
-_BOX_TAG, _NOTICE_TAG = range(2)  # Each depth of runs has a tag after these, for its courier.
 _FIRST_LOOK_SECONDS, _MAX_LOOK_SECONDS = 0.5, 5.0  # between looks for a rank that has exited
 
 
-class _Reporting:
-    """Steps between agreements. The other ranks get what stops this one, in their next."""
+class _Errand:
+    """An operation of a tower's, which the strategy's caller starts and tests for it."""
 
-    def __init__(self, channel: "Channel") -> None:
-        self._channel = channel
+    def __init__(self, start: Callable[[], Any]) -> None:
+        self.start, self.request, self.is_done = start, None, False
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is not None and not self._channel.is_shared(error):
-            self._channel.retire_courier()
-            self._channel.fail(error)
+    def Test(self) -> bool:
+        return self.is_done
 
 
 class Channel(Transport):
-    """The transport of a whole communicator. Only the thread that has its turn calls MPI."""
+    """The transport of a whole communicator. Between hosts, MPI's own collectives carry its bytes.
+
+    Towers call MPI themselves only if it allows calls from several threads at once.
+    """
+
+    post: Post
 
     def __init__(self, parent: Any) -> None:
         super().__init__(parent.Get_rank(), list(range(parent.Get_size())))
-        self.traces = tracing._active
         self.comm: Any = None
         self.window: Window | None = None
-        self.abandoned: list[Any] = []  # requests, whose buffers MPI may still use
         self.pid = os.getpid()
-        self.group = RankGroup(self, [1] * self.size, (), None, noun="rank")
         self.handle: Any = parent  # what the user last passed as `comm`, to find it again quickly
-        self._parent = parent
-        self._courier: Courier | None = None  # of the innermost run
-        self._depth = 0  # of runs, since a merge function may start another strategy's
-        self._farewell: list[Any] | None = None
-        self._next_look = _FIRST_LOOK_SECONDS
-        self._notices: list[Any] = []  # requests for them that have not been seen to end
+        self._parent, self._mpi = parent, library()
+        self._leaders: Any = None  # the communicator of the first rank of each host
+        self._is_threaded = self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
+        self._errands: collections.deque[_Errand] = collections.deque()
+        self._next_look, self._last_news = _FIRST_LOOK_SECONDS, 0.0
 
-    def _check_thread(self) -> None:
+    def check_thread(self) -> None:
         refuse_in_tower("an MPI collective")
-        mpi = library()
+        mpi = self._mpi
         if os.getpid() != self.pid or mpi.Is_finalized():
             raise ContextError("MPI cannot be used in a forked process, or after MPI.Finalize")
         if mpi.Query_thread() < mpi.THREAD_SERIALIZED and not mpi.Is_thread_main():
@@ -69,154 +63,89 @@ class Channel(Transport):
                 "MPI was started with a thread level that allows only its own thread"
             )
 
-    def _open(self) -> None:
-        with self.transfer():
-            self.max_threads = 1
-            self.comm, request = self._parent.Idup()
-            self.wait([request], self._watch_for_exits)
-            if self.size > 1:
-                self.window = share_memory(self, self.comm)
-            self.count_neighbours()
+    def open(self) -> None:
+        comm, self._request = self._parent.Idup()  # which is kept, in case it never ends
+        wait_until(self._request.Test, self._watch_for_exits)
+        self.post = Post(comm, self.group)
+        self.comm = self._leaders = comm
+        if self.size > 1:
+            self.window, self._leaders = share_memory(self, comm)
+        self.share_out_cores(self._mpi.Get_processor_name())
 
     def _watch_for_exits(self, waited: float) -> None:
         """A rank that exits before its first call can tell the others only by the name service."""
-        self._keep_watch(waited)
+        self.link.keep_watch(waited)
         if waited < self._next_look:
             return
         self._next_look = waited + min(waited, _MAX_LOOK_SECONDS)
-        mpi = library()
-        own, world = self._parent.Get_group(), mpi.COMM_WORLD.Get_group()
+        own, world = self._parent.Get_group(), self._mpi.COMM_WORLD.Get_group()
         world_ranks = own.Translate_ranks(None, world)
         own.free()
         world.free()
-        if (exited := _process.first_exited(mpi, world_ranks)) is not None:
-            rank = world_ranks.index(exited)
-            self._note_exit(rank)
-            self._refuse_exit(rank, self.call)
+        if (exited := _process.first_exited(self._mpi, world_ranks)) is not None:
+            self.link.stop(f"rank {world_ranks.index(exited)} exited")
+            self.refuse_exit(world_ranks.index(exited))
 
-    def _host(self) -> str:
-        return str(library().Get_processor_name())
+    def _may_call(self) -> bool:
+        link = self.link
+        return self._is_threaded or link.attendant is None or link.owner == threading.get_ident()
 
-    def run(self) -> Changes:
-        """A `for_each_tower`. Once some rank has left it, the rest of it sends nothing."""
+    def start(self, function: Callable[..., Any], *args: Any) -> Any:
+        """The request that `function` returns, on whichever thread may call it."""
+        if self._may_call():
+            return function(*args)
+        self._errands.append(errand := _Errand(functools.partial(function, *args)))
+        self.link.attendant.wake()
+        return errand
 
-        def begin(changes: Changes) -> None:
-            if not self._depth:
-                changes.assign(self, "ending", None)
-            changes.assign(self, "_depth", self._depth + 1)
-            changes.assign(self, "attendant", self.attendant)
-            changes.assign(self, "_courier", None)
-            changes.defer(self._dismiss_courier)
+    def gather(self, board: memoryview, counts: list[int]) -> Any:
+        leaders, in_place, most = self._leaders, self._mpi.IN_PLACE, max(counts)
+        if most == min(counts):
+            return self.start(leaders.Iallgather, in_place, board)
+        if most == len(board):
+            return self.start(leaders.Ibcast, board, counts.index(most))
+        offsets = [0, *itertools.accumulate(counts[:-1])]
+        return self.start(leaders.Iallgatherv, in_place, [board, counts, offsets, self._mpi.BYTE])
 
-        return Changes(begin)
+    def swap(self, among_leaders: bool, sent: Messages, received: Messages) -> Any:
+        comm, byte = self._leaders if among_leaders else self.comm, self._mpi.BYTE
+        return self.start(comm.Ialltoallv, [*sent, byte], [*received, byte])
 
-    def retire_courier(self) -> None:
-        """Ranks that have finished the run wait for this before they come to any agreement."""
-        if self._courier is not None:
-            self._courier.retire()
+    def idle(self, waited: float) -> None:
+        if self.comm is not None and self.link.attendant is None:
+            self.serve()
 
-    def _dismiss_courier(self) -> None:
-        """This waits for the other ranks, so it comes after the report of any failure."""
-        if self._courier is not None:
-            self._courier.close(self.timeout)
+    def serve(self) -> float:
+        """What the caller does whenever it waits. Returns the seconds until it should again."""
+        self.post.serve()
+        if not self._errands:
+            return POLL_SECONDS
+        with self.group.unbroken():
+            for errand in list(self._errands):
+                if errand.request is None:
+                    errand.request, self._last_news = errand.start(), monotonic()
+                if errand.request.Test():
+                    self._errands.remove(errand)
+                    errand.is_done, self._last_news = True, monotonic()
+        return pause_after(monotonic() - self._last_news)
 
-    def _note_parting(self, error: BaseException) -> None:
-        if self._depth:
-            self.ending = error
-
-    def comparing(self, outlines: list[Outline]) -> Changes:
-        """Have the first agreement in this block compare these global batches. It needs no turn."""
-
-        def begin(changes: Changes) -> None:
-            changes.make(self.lock.acquire, self.lock.release)
-            changes.assign(self, "outlines", sorted({o.digest: o for o in outlines}.values()))
-
-        return Changes(begin)
-
-    def reporting(self) -> AbstractContextManager[None]:
-        return _Reporting(self)
-
-    def new_courier(self) -> Courier:
-        self._courier = Courier(self, _NOTICE_TAG + self._depth)
-        return self._courier
-
-    def send(self, data: Any, peer: int, tag: int) -> Any:
-        return self.comm.Isend([data, library().BYTE], peer, tag)
-
-    def receive(self, data: Any, peer: int, tag: int) -> Any:
-        return self.comm.Irecv([data, library().BYTE], peer, tag)
-
-    def wait(self, requests: list[Any], idle: Callable[[float], None] | None = None) -> None:
-        try:
-            completes(requests, None, idle or self._keep_watch)
-        except BaseException as error:
-            self.abandoned += requests
-            self.broken = f"{self.call} was cut short by {type(error).__name__}"
-            raise
-
-    def _send_notices(self) -> None:
-        self._notices += [self.send(b"", peer, _NOTICE_TAG) for peer in self.peers]
-
-    def _drop_stale_notices(self) -> None:
-        while self.stale_notices:
-            self._notices.append(self.receive(bytearray(), self.stale_notices.pop(), _NOTICE_TAG))
-
-    def has_notice(self) -> bool:
-        """Asking lets MPI make progress, which a message of the user's may be waiting for."""
-        self._drop_stale_notices()
-        if self._notices and library().Request.Testall(self._notices):
-            self._notices.clear()
-        return bool(self.comm.Iprobe(library().ANY_SOURCE, _NOTICE_TAG))
-
-    def _record(self, call: str, start: float, waited: float) -> None:
-        name = f"mpi.{call.partition('(')[0]}"
-        tracing._record("collective", name, start, perf_counter(), waited)
-
-    def _share_records(self, own: bytes, table: memoryview) -> None:
-        byte = library().BYTE
-        request = self.comm.Iallgather([own, byte], [table, byte])
-        if self._farewell is None:
-            self.wait([request])
-        else:
-            self._farewell.append(request)
-
-    def _carry(self, sends: Messages, receives: Messages) -> None:
-        requests = [self.receive(data, peer, _BOX_TAG) for peer, data in receives]
-        self.wait(requests + [self.send(data, peer, _BOX_TAG) for peer, data in sends])
-
-    def _idle(self, waited: float) -> None:
-        """Called now and then during a wait in shared memory, perhaps by a tower."""
-        if threading.get_ident() == self.owner:
-            self.has_notice()
-        self._keep_watch(waited)
-
-    def _keep_watch(self, waited: float) -> None:
-        self._check_timeout(waited)
-        if threading.get_ident() != self.owner:
-            if self.attendant is not None:
-                self.attendant.wake()
-        elif self._courier is not None and self._courier.has_retired:
-            self._courier.serve(True)
-        elif self.attendant is not None:
-            self.attendant.attend()
-
-    def leave(self) -> list[Any]:
-        """Match the next agreement of any rank that still counts on this one, without waiting."""
-        self._drop_stale_notices()
-        self._farewell = self._notices
-        if self.comm is not None:
-            self.post_exit()
-        self.broken = "the program has ended"
-        self.forget_thread()
-        return self._farewell
+    def begin_run(self, serial: int) -> None:
+        """All ranks have ended their earlier runs, so what those left can go."""
+        for key in [key for key in self.post.letters if key[0][0] < serial]:
+            del self.post.letters[key]
+        if self.window is not None:
+            self.window.free_all_areas()
 
     def free(self) -> None:
-        self.broken = "the communicator was freed"
+        self.link.stop("the communicator was freed")
         if self.window is not None:
             self.window.retire()
         if self.comm is not None:
-            self.has_notice()  # which takes the stale ones
-            self.comm.Free()
+            self.post.serve()
+            if self._leaders and self._leaders is not self.comm:
+                self._leaders.Free()
+            if not self.post.sending:  # or a later communicator might be given that letter
+                self.comm.Free()
 
 
 _channels: list[Channel] = []
@@ -225,7 +154,7 @@ _creation = threading.Lock()
 
 def _close(comm: Any, key: int, channel: Channel) -> None:
     """MPI calls this when the user frees the communicator."""
-    if not channel.broken and channel in _channels:
+    if not channel.link.broken and channel in _channels:
         _channels.remove(channel)
         channel.free()
 
@@ -237,18 +166,28 @@ def _say_farewell() -> None:
     if not is_running() or _process.will_abort():
         return
     for channel in channels:
-        if channel.broken:
-            print(f"towercore: ending the job, because {channel.broken}", file=sys.stderr)
+        if channel.link.broken:
+            print(f"towercore: ending the job, because {channel.link.broken}", file=sys.stderr)
             _process.abort()
             return
-    requests = [request for channel in channels for request in channel.leave()]
-    completes(requests, None)
+    opened = [channel for channel in channels if channel.comm is not None]
+
+    def have_left() -> bool:
+        """Another rank may be waiting in any of them, so all go on together."""
+        for channel in opened:
+            channel.serve()
+        return False not in [channel.link.leave("the program has ended") for channel in opened]
+
+    wait_until(have_left)
+    for channel in channels:
+        channel.link.stop("the program has ended")
+        channel.link.forget_thread()
     free_windows()
 
 
 def _after_fork() -> None:
     for channel in _channels:
-        channel.forget_thread()
+        channel.link.forget_thread()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -267,7 +206,7 @@ def channel_of(comm: Any) -> Channel:
     """The one channel of a communicator, which by default is ``COMM_WORLD``."""
     refuse_in_tower("an MPI collective")
     for channel in _channels:
-        if channel.handle is comm and not channel.broken:
+        if channel.handle is comm and not channel.link.broken:
             return channel
     return _look_up(comm)
 

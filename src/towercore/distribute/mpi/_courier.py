@@ -1,165 +1,148 @@
-"""Carries the messages of groups that span ranks, for the towers that lead their meetings.
+"""What passes between the ranks during one `for_each_tower`, besides its collectives.
 
-Only the strategy's caller calls MPI, and several groups may meet at once. So a tower leaves its
-messages here as an errand, and the caller sees to all errands together.
+That is the bytes of the groups that towers make with `split`, the notice of a failure, and where
+the towers are, by which a deadlock is found. MPICH has only 2,046 communicators, so a group gets
+none: it meets in shared memory within a host, and otherwise by letters.
 """
 
-import collections
+import itertools
 from time import monotonic
 from typing import Any, NoReturn
 
-from towercore._kernels.collectives.link import LAST_RECORD
-from towercore._kernels.collectives.meeting import Released
-from towercore._kernels.runtime.sync import Event
-from towercore.devices._worker import POLL_SECONDS, SPIN_SECONDS
-from towercore.distribute._deadlock import Position
-from towercore.distribute.mpi._library import library, pause_after
-from towercore.distribute.ranks._transport import Transport
+from towercore._kernels.exchange.core import Link, Run
+from towercore.distribute._deadlock import Members, Position
+from towercore.distribute._transport import Messages, Transport
+from towercore.distribute.mpi._channel import Channel
+from towercore.distribute.mpi._library import wait_until
+from towercore.distribute.mpi._window import GROUP_BUFFER_BYTES, MAX_GROUP_RANKS
 from towercore.errors import TowerTimeoutError
 
-Messages = list[tuple[int, Any]]
 
-_FIRST_GROUP_TAG = 1024
+class _Letters:
+    """One operation of a group's. The keys of `sent` and `awaited` are ranks of the whole job."""
 
+    def __init__(
+        self, channel: Channel, key: Any, sent: dict[int, Any], awaited: dict[int, Any]
+    ) -> None:
+        self._post, self._key = channel.post, key
+        if channel.rank in sent:
+            awaited.pop(channel.rank)[:] = sent.pop(channel.rank)
+        self._awaited = {rank: room for rank, room in awaited.items() if len(room)}
+        self._requests = [self._post.send(r, key, bytes(x), True) for r, x in sent.items() if x]
 
-class _Errand:
-    def __init__(self, branch: "Branch", sends: Messages, receives: Messages) -> None:
-        self.branch, self.sends, self.receives = branch, sends, receives
-        self.requests: list[Any] = []
-        self.is_done = False
+    def Test(self) -> bool:
+        self._post.serve()
+        if len(self._post.letters.get(self._key, ())) < len(self._awaited) or any(self._requests):
+            return False
+        for rank, data in self._post.letters.pop(self._key, {}).items():
+            self._awaited[rank][:] = data
+        return True
 
 
 class Branch(Transport):
-    """The link of one group. `tags` has the tag under which each of its ranks receives."""
+    """Of one group. Unless it has shared memory, each of its ranks counts as a host."""
 
-    def __init__(self, courier: "Courier", tags: dict[int, int]) -> None:
-        numbers = list(tags)
-        super().__init__(numbers.index(courier.channel.rank), numbers)
-        self.tags = [_FIRST_GROUP_TAG + tag for tag in tags.values()]
-        self.attendant, self.event = courier.channel.attendant, Event()
-        self.has_ended = False  # whether some rank has said that it is leaving
-        self._courier = courier
+    def __init__(self, channel: Channel, key: Any, numbers: list[int]) -> None:
+        super().__init__(numbers.index(channel.rank), numbers)
+        self._channel, self._keys = channel, zip(itertools.repeat(key), itertools.count())
+        self.link.attendant, self.link.is_crowded = channel.link.attendant, channel.link.is_crowded
+        self.link.max_threads = channel.link.max_threads  # so it needs no opening
 
-    def _share_records(self, own: bytes, table: memoryview) -> None:
-        rows = [table[at : at + len(own)] for at in range(0, len(table), len(own))]
-        rows[self.rank][:] = own
-        sends = [(peer, own) for peer in self.peers]
-        self._carry(sends, [(peer, rows[peer]) for peer in self.peers])
+    def gather(self, board: memoryview, counts: list[int]) -> Any:
+        offsets = [0, *itertools.accumulate(counts[:-1])]
+        own = board, [counts[self.rank]] * self.size, [offsets[self.rank]] * self.size
+        return self.swap(True, own, (board, counts, offsets))
 
-    def _carry(self, sends: Messages, receives: Messages) -> None:
-        errand = _Errand(self, sends, receives)
-        self._courier.errands.append(errand)
-        self.attendant.wake()
-        while True:
-            seen = self.event.count
-            if errand.is_done:
-                return
-            if self.broken:
-                raise Released
-            self.event.wait(seen, SPIN_SECONDS, POLL_SECONDS)
+    def swap(self, among_leaders: bool, sent: Messages, received: Messages) -> Any:
+        sides = [
+            {r: data[at : at + n] for r, n, at in zip(self.link.numbers, *places, strict=True)}
+            for data, *places in (sent, received)
+        ]
+        return self._channel.start(_Letters, self._channel, next(self._keys), *sides)
 
-    def leave(self) -> _Errand:
-        """A last record, which matches the next agreement of each rank or else its last record."""
-        self.has_ended, self.broken = True, "for_each_tower has ended"
-        receives = [(peer, bytearray(LAST_RECORD)) for peer in self.peers]
-        return _Errand(self, [(peer, LAST_RECORD) for peer in self.peers], receives)
-
-    def _note_exit(self, rank: int) -> None:
-        self.has_ended, self.broken = True, f"rank {rank} has left for_each_tower"
-
-    def _refuse_exit(self, rank: int, call: str) -> NoReturn:
-        self.attendant.desert()
-        raise Released
+    def refuse_exit(self, rank: int) -> NoReturn:
+        self.link.attendant.desert()
+        raise AssertionError("the run has failed")
 
 
 class Courier:
-    """Of one run. It also tells the other ranks where the towers are, to find a deadlock."""
+    """It is made just after an agreement, whose number tells this run's letters from others'."""
 
-    def __init__(self, channel: Any, tag: int) -> None:
-        self.channel, self._tag = channel, tag
-        self.errands: collections.deque[_Errand] = collections.deque()  # not yet begun
-        self.positions: dict[int, Position] = {}  # of other ranks' towers
-        self._branches: list[Branch] = []
-        self._under_way: list[_Errand] = []
-        self._letters: list[Any] = []
-        self._num_open = channel.size - 1  # the ranks that may still send positions
-        self._last_news = monotonic()
-        self.has_retired = False
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._serial = channel, channel.link.num_rounds
+        self._links: list[Link] = []
+        if channel.link.attendant is None:  # No outer run is waiting for a merge function.
+            channel.begin_run(self._serial)
 
-    def branch(self, tags: dict[int, int]) -> Branch:
-        branch = Branch(self, tags)
-        self._branches.append(branch)
-        return branch
+    def _send_to_all(self, subject: str, value: Any) -> None:
+        for rank in range(self._channel.size):
+            if rank != self._channel.rank:
+                self._channel.post.send(rank, ((self._serial, subject), 0), value, False)
 
-    def tell(self, positions: dict[int, Position] | None) -> None:
-        with self.channel.transfer():
-            self._letters = [letter for letter in self._letters if not letter.Test()]
-            for peer in self.channel.peers:
-                self._letters.append(self.channel.comm.isend(positions, peer, self._tag))
+    def _letters(self, subject: str) -> list[Any]:
+        return list(self._channel.post.letters.get(((self._serial, subject), 0), {}).values())
 
-    def serve(self, is_over: bool) -> float:
+    def send_notices(self) -> None:
+        """Tell the other ranks at once that this one has failed, so their towers can stop work."""
+        self._send_to_all("notice", True)
+
+    def tell(self, positions: dict[int, Position]) -> None:
+        self._send_to_all("positions", positions)
+
+    def positions(self) -> dict[int, Position]:
+        """Those of other ranks' towers, as last told."""
+        return {tower: at for own in self._letters("positions") for tower, at in own.items()}
+
+    def offer(self) -> int | None:
+        window = self._channel.window
+        return window and window.take_area()
+
+    def take_back(self, area: int | None) -> None:
+        if area is not None and self._channel.window:
+            self._channel.window.free_areas.append(area)
+
+    def connect(self, members: Members, areas: dict[int, int | None]) -> Link:
+        """The link of a new group. `areas` has what each of its ranks has offered."""
+        channel, window = self._channel, self._channel.window
+        link = Branch(channel, (self._serial, members), list(areas)).link
+        addresses = [window and window.group_area(*offer) for offer in areas.items()]
+        if all(addresses) and len(areas) <= MAX_GROUP_RANKS:
+            link.attach([0] * len(areas), addresses, GROUP_BUFFER_BYTES, 0)
+        self._links.append(link)
+        return link
+
+    def serve(self, run: Run, is_over: bool) -> float:
         """Do what can be done now, and return the seconds until it is worth coming back."""
-        with self.channel.transfer():
-            for branch in self._branches:
-                if branch.has_ended or not (branch.broken or is_over) or branch.delegate:
-                    continue
-                if branch.broken:  # in the middle of a schedule, so its peers wait for ever
-                    self.channel.broken = branch.broken
-                    self.channel.check_in_step()
-                self.errands.append(branch.leave())
-            self._run_errands()
-            while letter := self.channel.comm.improbe(library().ANY_SOURCE, self._tag):
-                positions = letter.recv()
-                self.positions.update(positions or {})
-                self._num_open -= positions is None
-        return pause_after(monotonic() - self._last_news) if self._under_way else POLL_SECONDS
+        pause = self._channel.serve()
+        if self._channel.post.letters and self._letters("notice"):
+            run.status.has_failed = True
+        if self._links and not self._leave(is_over):
+            return min(pause, 1e-3) if is_over else pause
+        return pause
 
-    def _run_errands(self) -> None:
-        send, receive = self.channel.send, self.channel.receive
-        while self.errands:
-            errand = self.errands.popleft()
-            self._under_way.append(errand)
-            ranks, tags = errand.branch.numbers, errand.branch.tags
-            own_tag = tags[errand.branch.rank]
-            errand.requests += [receive(data, ranks[p], own_tag) for p, data in errand.receives]
-            errand.requests += [send(data, ranks[p], tags[p]) for p, data in errand.sends]
-            self._last_news = monotonic()
-        for errand in list(self._under_way):
-            if library().Request.Testall(errand.requests):
-                self._under_way.remove(errand)
-                errand.is_done, self._last_news = True, monotonic()
-                errand.branch.event.post()
+    def _leave(self, is_over: bool) -> bool:
+        """Once the towers here have ended, leave their groups. True if all ranks have left them."""
+        with self._channel.group.unbroken():
+            for link in self._links:
+                if not link.delegate and (is_over or link.broken):
+                    link.leave("for_each_tower has ended")
+        return all(link.has_ended and not link.delegate for link in self._links)
 
-    def retire(self) -> None:
-        """Tell the other ranks that no more positions will come. This does not wait."""
-        with self.channel.transfer():
-            if not self.has_retired and not self.channel.broken:
-                self.has_retired = True
-                self.tell(None)
+    def close(self) -> None:
+        """Wait until every group has ended, so that the next run can use the same memory."""
+        whole, start = self._channel.link, monotonic()
 
-    def close(self, timeout: float | None) -> None:
-        """Wait until no message is left, so that the next run can use the same tags."""
-        channel, event, start = self.channel, Event(), monotonic()
+        def has_ended() -> bool:
+            if whole.timeout is not None and monotonic() - start > whole.timeout:
+                whole.stop(cause := "the other ranks did not leave their groups in time")
+                raise TowerTimeoutError(f"the timeout of {whole.timeout:g} s expired: {cause}")
+            self._channel.serve()
+            return self._leave(True)
+
         try:
-            with channel.transfer():
-                self.retire()
-                while not channel.broken and not self._is_finished():
-                    waited = monotonic() - start
-                    if timeout is not None and waited > timeout:
-                        channel.broken = "the other ranks did not leave their groups in time"
-                        raise TowerTimeoutError(
-                            f"the timeout of {timeout:g} s expired: {channel.broken}"
-                        )
-                    pause = min(self.serve(True), pause_after(waited))
-                    event.wait(0, pause if waited < SPIN_SECONDS else 0, pause)
+            wait_until(lambda: bool(whole.broken) or has_ended())
         finally:
-            if channel.broken:
-                channel.abandoned.append(self)
-                for branch in self._branches:
-                    branch.broken = channel.broken
-
-    def _is_finished(self) -> bool:
-        if self._num_open or self.errands or self._under_way:
-            return False
-        has_ended = all(branch.has_ended for branch in self._branches)
-        return has_ended and bool(library().Request.Testall(self._letters))
+            for link in self._links:
+                link.stop("for_each_tower has ended")
+                if not link.delegate:
+                    link.attendant = None

@@ -10,8 +10,7 @@ from towercore import _process
 from towercore._kernels.runtime.sync import yield_core
 from towercore.errors import TowercoreError
 
-_EAGER_TESTS = 16  # before the first yield: enough for a peer that is already there
-_YIELD_SECONDS = 2e-3  # longer than a chunk takes, so that a transfer does not sleep
+_YIELD_SECONDS = 2e-3  # after which a wait sleeps between looks
 _MAX_SLEEP_SECONDS = 2e-3
 
 
@@ -41,21 +40,12 @@ def pause_after(waited: float) -> float:
     return min(waited / 32, _MAX_SLEEP_SECONDS)
 
 
-def completes(
-    requests: list[Any], timeout: float | None, idle: Callable[[float], object] | None = None
-) -> bool:
-    """Wait as ``MPI_Waitall`` would, but open to signals, and leaving the core to other ranks."""
-    test = library().Request.Testall
-    for _ in range(_EAGER_TESTS):
-        if test(requests):
-            return True
+def wait_until(test: Callable[[], bool], idle: Callable[[float], object] | None = None) -> None:
+    """Wait as ``MPI_Wait`` would, but open to signals, and leaving the core to other ranks."""
     start = time.monotonic()
-    while not test(requests):
+    while not test():
         waited = time.monotonic() - start
-        if timeout is not None and waited > timeout:
-            return False
         if idle is not None:
             idle(waited)
         if waited >= _YIELD_SECONDS or not yield_core():
             time.sleep(pause_after(waited))
-    return True

@@ -5,30 +5,54 @@ all of its ranks are here.
 """
 
 import collections
+import contextlib
 import mmap
 import os
 from typing import Any
 
-from towercore._kernels.collectives.link import AREA_BYTES, clear_area
-from towercore.distribute.mpi._library import completes, library
-from towercore.distribute.ranks._transport import MAX_SHARING, Transport
+from towercore._kernels.exchange.core import BUFFER_BYTES, area_bytes, board_bytes, clear_area
+from towercore.distribute._group import Group
+from towercore.distribute._transport import MAX_SHARING, Transport
+from towercore.distribute.mpi._library import library, wait_until
 
-BYTES_PER_RANK = AREA_BYTES + mmap.PAGESIZE  # an area starts a page
-MAX_WINDOWS = 3  # of one process, so that 32 ranks stay within 64 MB however many are wanted
+# Each rank has small areas for the groups that towers make, whose pages are not touched until they
+# are used. Then comes its area for the whole communicator, and for a leader the host's board.
+NUM_GROUP_AREAS, GROUP_BUFFER_BYTES, MAX_GROUP_RANKS = 8, 16 << 10, 64
+_OWN_AREA = NUM_GROUP_AREAS * area_bytes(GROUP_BUFFER_BYTES)
+_BOARD = _OWN_AREA + area_bytes(BUFFER_BYTES)
+BYTES_PER_RANK = _BOARD + mmap.PAGESIZE  # A rank's memory starts a page.
+MAX_WINDOWS = 3  # of one process, however many communicators it has
 _FOLDER = "/dev/shm"
-_CALL = "the sharing of memory"
 
 
 class Window:
     """`key` is the same on all its ranks, and windows are freed in its order."""
 
-    def __init__(self, node: Any, handle: Any, key: tuple[int, bytes]) -> None:
+    def __init__(self, node: Any, members: list[int], handle: Any, key: tuple[int, bytes]) -> None:
         self.node, self.handle, self.key = node, handle, key
         self.farewell: Any = None
+        starts = [handle.Shared_query(member)[0].address for member in range(len(members))]
+        pages = [-(-start // mmap.PAGESIZE) * mmap.PAGESIZE for start in starts]
+        self.addresses: dict[int, int] = dict(zip(members, pages, strict=True))  # by rank
+        self._rank = members[node.Get_rank()]
+        self.free_all_areas()
 
-    def address_of(self, member: int) -> int:
-        start: int = self.handle.Shared_query(member)[0].address
-        return -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
+    def free_all_areas(self) -> None:
+        self.free_areas = list(range(NUM_GROUP_AREAS))
+
+    def take_area(self) -> int | None:
+        """The number of one of this rank's areas for a group, which is ready for use."""
+        with contextlib.suppress(IndexError):
+            area = self.free_areas.pop()
+            if clear_area(self.group_area(self._rank, area), GROUP_BUFFER_BYTES):
+                return area
+        return None
+
+    def group_area(self, rank: int, area: int | None) -> int:
+        """Its address, or 0 if there is none or the rank is on another host."""
+        if area is None or rank not in self.addresses:
+            return 0
+        return self.addresses[rank] + area * area_bytes(GROUP_BUFFER_BYTES)
 
     def retire(self) -> None:
         """Say that this rank will not use it again. This does not wait."""
@@ -36,7 +60,7 @@ class Window:
             self.farewell = self.node.Ibarrier()
 
     def free(self) -> None:
-        completes([self.farewell], None)
+        wait_until(self.farewell.Test)
         _windows.remove(self)
         self.handle.Free()
         self.node.Free()
@@ -46,7 +70,7 @@ _windows: list[Window] = []
 os.register_at_fork(after_in_child=_windows.clear)
 
 
-def _has_room(num_ranks: int) -> bool:
+def _has_room(num_ranks: int, further_bytes: int) -> bool:
     if os.environ.get("TOWERCORE_SHARED_MEMORY") == "0":
         return False
     if not 1 < num_ranks <= MAX_SHARING or len(_windows) >= MAX_WINDOWS:
@@ -54,14 +78,14 @@ def _has_room(num_ranks: int) -> bool:
     if not os.path.isdir(_FOLDER):
         return True
     space = os.statvfs(_FOLDER)  # MPI may end the job, and not report it, if this is full
-    return space.f_bavail * space.f_frsize >= num_ranks * BYTES_PER_RANK + (1 << 20)
+    return space.f_bavail * space.f_frsize >= num_ranks * BYTES_PER_RANK + further_bytes + (1 << 20)
 
 
-def _free_retired(transport: Transport) -> tuple[int, list[bytes]]:
+def _free_retired(ranks: Group) -> tuple[int, list[bytes]]:
     """Free the windows that all their ranks have retired. Returns a serial number for the next."""
     retired = [window for window in _windows if window.farewell is not None]
     serial = max((window.key[0] for window in _windows), default=0)
-    offers = transport.gather(_CALL, (serial, os.urandom(8), [each.key for each in retired]))
+    offers = ranks.all_values([(serial, os.urandom(8), [each.key for each in retired])])
     counts = collections.Counter(key for *_, keys in offers for key in keys)
     for window in sorted(retired, key=lambda window: window.key):
         if counts[window.key] == window.node.Get_size():
@@ -69,36 +93,51 @@ def _free_retired(transport: Transport) -> tuple[int, list[bytes]]:
     return 1 + max(offer[0] for offer in offers), [offer[1] for offer in offers]
 
 
-def share_memory(transport: Transport, comm: Any) -> Window | None:
-    """Attach a transport to memory that it shares within each host, wherever that can be had."""
-    mpi = library()
-    serial, tokens = _free_retired(transport)
-    node = comm.Split_type(mpi.COMM_TYPE_SHARED, transport.rank)
+def _hosts(ranks: Group, leader: int) -> list[int]:
+    """The number of each rank's host, given the first rank that shares memory with this one."""
+    ranks.agree(0, leader)
+    numbers: dict[float, int] = {}
+    return [numbers.setdefault(first, len(numbers)) for first in ranks.amounts]
+
+
+def share_memory(transport: Transport, comm: Any) -> tuple[Window | None, Any]:
+    """Attach a transport to memory that it shares within each host, wherever that can be had.
+
+    A rank that has none counts as a host. Also returns the communicator of the hosts' leaders.
+    """
+    mpi, ranks, rank = library(), transport.group, transport.rank
+    serial, tokens = _free_retired(ranks)
+    node = comm.Split_type(mpi.COMM_TYPE_SHARED, rank)
     groups = node.Get_group(), comm.Get_group()
     members: list[int] = groups[0].Translate_ranks(None, groups[1])
     for group in groups:
         group.Free()
-    transport.agree(_CALL, 0, _has_room(len(members)))
-    wishes, window, num_sharing = transport.amounts, None, 1
-    if all(wishes[member] for member in members):
+    ranks.agree(0, _has_room(len(members), board_bytes(_hosts(ranks, members[0]))))
+    wishes, window, is_ready = ranks.amounts, None, True
+    is_shared = all(wishes[member] for member in members)
+    leader = members[0] if is_shared else rank
+    hosts = _hosts(ranks, leader)
+    if is_shared:
+        further_bytes = board_bytes(hosts) * (rank == leader)
         try:
-            handle = mpi.Win.Allocate_shared(BYTES_PER_RANK, 1, comm=node)
-            window = Window(node, handle, (serial, tokens[members[0]]))
-            num_sharing = len(members) if clear_area(window.address_of(node.Get_rank())) else 0
+            handle = mpi.Win.Allocate_shared(BYTES_PER_RANK + further_bytes, 1, comm=node)
+            window = Window(node, members, handle, (serial, tokens[leader]))
+            is_ready = clear_area(window.addresses[rank] + _OWN_AREA, BUFFER_BYTES, further_bytes)
         except mpi.Exception:
-            num_sharing = 0
+            is_ready = False
     else:
         node.Free()
-    transport.agree(_CALL, 0, num_sharing)
-    counts = transport.amounts
-    if window is not None and all(counts[member] for member in members):
+    ranks.agree(0, is_ready)
+    outcomes = ranks.amounts
+    if window is not None and all(outcomes[member] for member in members):
         _windows.append(window)  # Otherwise some rank may lack it, and then it cannot be freed.
-    if min(counts) > 0:
-        addresses = [0] * transport.size
-        for number, member in enumerate(members if window else ()):
-            addresses[member] = window.address_of(number) if window else 0
-        transport.attach(addresses, int(max(counts)))
-    return window if window in _windows else None
+    if all(outcomes):
+        areas = window and [address + _OWN_AREA for address in window.addresses.values()]
+        board = window.addresses[leader] + _BOARD if window else 0
+        transport.link.attach(hosts, areas, BUFFER_BYTES, board)
+    if 1 < transport.link.num_hosts < transport.size:
+        comm = comm.Split(0 if rank == leader else mpi.UNDEFINED, rank)
+    return window if window in _windows else None, comm
 
 
 def free_windows() -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from towercore import _checks
+from towercore._kernels.arrays.records import field_names, new_record
 from towercore._kernels.arrays.trees import flatten, is_record
-from towercore.distribute._records import field_names, new_record
 from towercore.errors import InvalidArgumentError
 from towercore.nn._gradients import add_gradients
 from towercore.nn._tuples import LSTMState

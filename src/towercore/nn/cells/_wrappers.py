@@ -10,12 +10,12 @@ from towercore import _checks
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.nn.stream import Plan
 from towercore.devices._device import Device
-from towercore.distribute._context import current_strategy
 from towercore.nn._layer import Mode
 from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.cells._reuse import Watched
 from towercore.nn.cells._sweep import Array, Course, ForwardSweep, Shape, Sweep
+from towercore.strategies import current_strategy
 
 
 class Wrapper(RNNCell):

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from towercore._kernels.arrays.records import field_names, new_record
 from towercore._kernels.arrays.trees import flatten, is_record
-from towercore.distribute._records import field_names, new_record
 from towercore.errors import InvalidArgumentError
 from towercore.nn._foreign_states import state_advice
 from towercore.nn.cells import _inputs

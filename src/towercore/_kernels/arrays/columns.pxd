@@ -1,0 +1,1 @@
+cpdef bint is_column(node) except -1

@@ -1,0 +1,1 @@
+"""The collectives: how towers meet, and how their trees reach each other."""

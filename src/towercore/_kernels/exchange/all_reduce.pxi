@@ -1,0 +1,212 @@
+# Every tower gets the reduction of all trees. The schedule is in drivers/all_reduce.c.
+
+cdef double amount_of(Roster group, Reduction local) noexcept:
+    """This rank's weight, or NaN if the ranks' sum of those might round unlike one process's."""
+    cdef double weight, total = 0
+    cdef Py_ssize_t i
+    if local.weights is None:
+        return local.num_inputs
+    for i in range(local.num_inputs):
+        weight = local.factors[i]
+        if group.c.max_count > 1 and not (0 <= weight <= 2.0 ** 24 and weight == floor(weight)):
+            return NAN
+        total += weight
+    return total
+
+
+cdef bint is_plain(Reduction local, bint must_be_alike) except -1:
+    """Whether the layout that these inputs have in common says all that there is to them."""
+    cdef Leaves leaves
+    for leaves in local.inputs if must_be_alike else ():
+        if leaves.layout is not (<Leaves>local.inputs[0]).layout:
+            return False
+    return (not local.plan.sparse and local.given is None and local.plan.common.structure.is_literal
+            and not (local.has_converted(None) and local.meanings(None)))
+
+
+cdef extras_of(Reduction reduction, op):
+    """The totals of the sparse leaves, and the units and the labels of the result."""
+    if not reduction.plan.sparse and not reduction.has_converted(None):
+        return None
+    meanings = reduction.meanings(None)
+    units = compare_meanings(op, meanings)
+    totals = {leaf: reduction.reduce_sparse(leaf, units.get(leaf)) for leaf in reduction.plan.sparse}
+    if not totals and not meanings:
+        return None
+    return headers.Extras(totals, units, stand_ins.first_labels(meanings, op))
+
+
+cdef Leaves stage_for(Exchange exchange):
+    """Room for the sum of this rank's towers, or None if its lone tree is sent as it is."""
+    cdef Reduction local = exchange.local
+    cdef bint has_weights = local.weights is not None
+    if exchange.link is None:
+        return None
+    cdef bint is_widened = local.plan.result is not local.plan.common or (
+        local.plan.first_stage is not local.plan.common
+        and tc_sends_sums(&exchange.group.c, has_weights))
+    if is_widened or has_weights or local.num_inputs > 1:
+        return allocate_scratch(local.plan.first_stage)
+    return None
+
+
+cdef const double *weights_of(Reduction reduction) noexcept:
+    return NULL if reduction.weights is None else &reduction.factors[0]
+
+
+cdef bint reduce_towers(Exchange exchange, Order order, list outputs) except -1:
+    """False, with nothing written, if the digests differ, or the amounts give a mean no divisor."""
+    cdef Reduction local = exchange.local
+    cdef Link link = exchange.link
+    cdef Leaves leaves, stage = stage_for(exchange)
+    cdef Layout common = local.plan.common, result = local.plan.result
+    cdef list trees = local.inputs + outputs
+    if order is not None:
+        result = order.of_layout(result)
+        common = order.of_layout(common)
+        trees = [order.of_leaves(leaves, common) for leaves in trees]
+        stage = None if stage is None else order.of_leaves(stage, order.of_layout(stage.layout))
+    cdef tc_team team = tc_current_team()
+    cdef tc_tree_reduction r = tc_tree_reduction(
+        local.op, weights_of(local), exchange.divisor, &common.tables, common.codes, result.codes,
+        local.num_inputs, len(outputs), NULL)
+    cdef tc_stage room = tc_stage(NULL, NULL, NULL)
+    if stage is not None:
+        room = tc_stage(&stage.layout.tables, stage.layout.codes, stage.sites)
+    cdef tc_record record = (
+        NO_RECORD if link is None else link.begin(exchange.digest, exchange.amount))
+    cdef tc_status status
+    cdef const tc_site **sites = <const tc_site **>PyMem_Malloc(len(trees) * sizeof(void *))
+    if sites == NULL:
+        raise MemoryError()
+    for i in range(len(trees)):
+        sites[i] = (<Leaves>trees[i]).sites
+    if link is None and common.nbytes < GIL_BYTES // local.num_inputs:
+        status = tc_reduce_towers(&team, NULL, record, r, sites, NULL)
+    else:
+        with nogil:
+            status = tc_reduce_towers(&team, exchange.group.c.link, record, r, sites,
+                                      &room if room.layout != NULL else NULL)
+    PyMem_Free(sites)
+    if status == TC_TOWER_MISMATCH or status == TC_CANCELLED:
+        return link.conclude(status)
+    check_status(status)
+    return True
+
+
+cdef Order packed_order(Layout layout, packer):
+    """The built-in packer's order: each aggregate's values, and then those that pass through.
+
+    The link lays leaves end to end, so they are packed as they are sent, and are not copied twice.
+    """
+    cdef PackInformation plan = packer_plan(layout, packer.max_bytes, packer.max_groups)
+    if plan.order is None:
+        plan.order = Order(np.argsort(plan.buffer_of[:layout.count], kind="stable"))
+    return plan.order
+
+
+cdef class Reducing(Collective):
+    """The checks and the rules are those of one process. A rank that has swapped headers applies
+    them to stand-ins for the other ranks' trees, and then encodes its own as alike and dense."""
+
+    cdef str op
+
+    cdef list notes(self, Exchange exchange):
+        cdef Roster group = exchange.group
+        weights = group.reduction(self.op, exchange.weights, group.c.first, group.c.count,
+                                  True).weights
+        cdef Layout first = (<Leaves>exchange.sources[0]).layout
+        exchange.sources = [read(source, group.label, position, first, ValuesMismatch)
+                            for position, source in enumerate(exchange.sources, group.c.first)]
+        return list(map(stand_ins.note_of, exchange.sources, weights or [None] * group.c.count))
+
+    cdef bint guess(self, Exchange exchange) except -1:
+        """It is that the other ranks' trees are like this one's."""
+        cdef Roster group = exchange.group
+        cdef Reduction local = group.reduction(self.op, exchange.weights, group.c.first,
+                                               group.c.count, group.link is not None)
+        local.read_inputs(exchange.sources)
+        exchange.local, exchange.whole, exchange.sources = local, local, local.inputs
+        if exchange.packer is not None and not exchange.packer._packs_in_transit:
+            return False
+        if group.link is None:
+            extras = extras_of(local, self.op)
+            exchange.extras = None if extras is None else [extras] * len(exchange.outs)
+            return True
+        exchange.amount, exchange.digest = amount_of(group, local), local.plan.common.digest | 1
+        # A tower of weight 0 might be the only one that has some leaf.
+        return not isnan(exchange.amount) and is_plain(local, local.counted is not None)
+
+    cdef list read_everyones(self, Exchange exchange, bint are_filled):
+        """Make `exchange.whole` the reduction of all towers. Returns their trees."""
+        cdef Roster group = exchange.group
+        trees, weights, order = stand_ins.everyones(group, exchange.headers, exchange.sources,
+                                                    are_filled)
+        exchange.orders = None if order is None else [Order(order)] * group.c.size
+        exchange.whole = group.reduction(self.op, weights, 0, group.c.size, False)
+        exchange.whole.read_inputs(trees)
+        return trees
+
+    cdef int reconcile(self, Exchange exchange) except -1:
+        cdef Roster group = exchange.group
+        self.read_everyones(exchange, False)
+        exchange.extras = [extras_of(exchange.whole, self.op)] * len(exchange.outs)
+        trees, weights, exchange.divisor = stand_ins.dense_trees(
+            exchange.whole, self.op, group.c.first, group.c.count)
+        exchange.amount = weights is None or any(weights)
+        exchange.local = group.reduction(self.op, weights, group.c.first, group.c.count, True)
+        exchange.local.read_inputs(trees)
+        exchange.sources = exchange.local.inputs
+        return 0
+
+    cdef Leaves total_by_packer(self, Exchange exchange):
+        """The dense leaves' total, through a packer of the user's."""
+        cdef Roster group = exchange.group
+        cdef Layout layout = exchange.local.plan.result
+        cdef Order order = None if exchange.orders is None else exchange.orders[0]
+        cdef list leaves = list(range(layout.count) if order is None else order.leaves)
+        packed, info = exchange.packer.pack(stand_ins.for_packer(exchange.local.inputs, leaves))
+        cdef Reduction local = group.reduction(self.op, exchange.local.weights, group.c.first,
+                                               group.c.count, True)
+        local.label = "the packer's bucket{at}"
+        local.read_inputs([list(buckets) for buckets in packed])
+        cdef Leaves total = allocate(local.plan.result)
+        exchange.local, exchange.digest = local, local.plan.common.digest
+        if not reduce_towers(exchange, None, [total]):
+            raise ValuesMismatch("the ranks' packers made different buckets")
+        values = stand_ins.from_packer(exchange.packer.unpack([list(total.values)], info), leaves)
+        total = read_values(values, layout.structure, "the packer's result{at}", 0, None)
+        total.check_fit(layout, "the packer's result{at}", 0, True)
+        if group.link is not None:  # No rank writes until all have unpacked.
+            group.link.agree(0, 0)
+        return total
+
+
+@cython.final
+cdef class AllReduce(Reducing):
+    title = "all_reduce"
+
+    def __init__(self, str where, op, bint has_weight, bint has_out):
+        self.op = _checks.one_of(op, OPS, "op")
+        given = ", weight=..." * has_weight + ", out=..." * has_out
+        self.name = f"all_reduce({self.op!r}{given}){where}"
+
+    cdef bint attempt(self, Exchange exchange) except -1:
+        cdef Layout common = exchange.local.plan.common
+        cdef Order order = None if exchange.orders is None else exchange.orders[0]
+        packer = exchange.packer
+        exchange.make_targets([exchange.whole.plan.result] * len(exchange.outs), True,
+                              exchange.sources if exchange.link is None else None)
+        if packer is not None and not packer._packs_in_transit:
+            total = self.total_by_packer(exchange)
+            for target in exchange.targets:
+                transfer(common, target, total)
+            return True
+        if packer is not None and exchange.link is not None:
+            exchange.digest = mix(exchange.digest, hash((packer.max_bytes, packer.max_groups))) | 1
+            order = order or packed_order(common, packer)
+        if reduce_towers(exchange, order, exchange.targets):
+            return True
+        if exchange.headers is not None:
+            raise ValuesMismatch("the ranks' packers made different buckets")
+        return False

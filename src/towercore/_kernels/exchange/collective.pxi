@@ -1,0 +1,153 @@
+# The route that every collective of trees takes.
+
+cdef dict known_collectives = {}
+
+
+cdef class Collective:
+    """One kind of call with its options, which a subclass checks. `where` ends its name.
+
+    A tower encodes its tree as dense leaves, and a header. Usually the header is only the layout,
+    and the other ranks' can be guessed. So a rank plans at once, and runs with the digest of its
+    guess. If the digests differ then nothing has been written: the ranks swap headers, and plan
+    again. Python reconciles headers that have labels, units or unusual keys, or that do not fit.
+    """
+
+    cdef readonly str name
+    cdef bint needs_keys  # whether a result may have the containers of another rank's tree
+
+    cdef Leaves encode(self, tree, str label, Py_ssize_t position):
+        return read(tree, label, position)
+
+    cdef tuple read_early(self, tree, out, str label, Py_ssize_t position):
+        """A tower reads its own trees before it meets the others, since its core has those objects.
+
+        What cannot be read is brought as it is. The tower that leads reads it again, and so all
+        towers get the error.
+        """
+        try:
+            tree = self.encode(tree, label, position)
+            if out is not None:
+                out = tree if out is tree_of(tree) else read(out, "out{at}")
+        except Exception:
+            pass
+        return tree, out
+
+    cdef list notes(self, Exchange exchange):
+        """What each header here has besides its layout, or None."""
+        found = [(<Leaves>source).meanings() for source in exchange.sources]
+        return [headers.Note(meanings) if meanings else None for meanings in found]
+
+    cdef bint guess(self, Exchange exchange) except -1:
+        return exchange.guess_layouts(self.name, True)
+
+    cdef bint attempt(self, Exchange exchange) except -1:
+        """Plan and run. False if the layouts do not fit as they are, or the guesses differ."""
+        raise NotImplementedError
+
+    cdef int reconcile(self, Exchange exchange) except -1:
+        raise NotImplementedError
+
+    cdef list perform(self, Exchange exchange):
+        cdef Link link = exchange.link
+        cdef uint64_t round = 0 if link is None else link.c.round
+        cdef Py_ssize_t i, first = exchange.group.c.first
+        exchange.sources = [
+            tree if type(tree) is Leaves else self.encode(tree, exchange.group.label, first + i)
+            for i, tree in enumerate(exchange.sources)]
+        cdef list sources = list(exchange.sources)
+        try:
+            if self.guess(exchange) and self.attempt(exchange):
+                return exchange.decode()
+        except Exception:
+            # Until the ranks have agreed, the cause may be a wrong guess.
+            if link is None or link.c.round != round or link.c.is_stopped:
+                raise
+        exchange.sources = sources
+        if not (exchange.swap_headers(self.name, self.notes(exchange), self.needs_keys)
+                and self.attempt(exchange)):
+            self.reconcile(exchange)
+            if not self.attempt(exchange):
+                raise AssertionError("the headers have been reconciled")
+        return exchange.decode()
+
+
+cpdef Collective collective_of(kind, str where, tuple options):
+    """``kind(where, *options)``, which is kept if those cannot change."""
+    key = (kind, where, options, *[type(option) for option in options])
+    for option in options:
+        if type(option) is not int and type(option) is not str and type(option) is not bool:
+            return kind(where, *options)
+    collective = known_collectives.get(key)
+    if collective is None:
+        if len(known_collectives) >= MAX_DIGESTS:
+            known_collectives.clear()
+        collective = known_collectives[key] = kind(where, *options)
+    return collective
+
+
+cdef class Copying(Collective):
+    """A collective in which a result is a copy of one tower's tree."""
+
+    cdef int sender_to(self, int position, int size) noexcept:
+        return -1
+
+    cdef int reconcile(self, Exchange exchange) except -1:
+        cdef Roster group = exchange.group
+        cdef list numbers = [None if group.is_here(position) else header[1]
+                             for position, header in enumerate(exchange.headers)]
+        senders = [self.sender_to(group.c.first + i, group.c.size) for i in range(group.c.count)]
+        exchange.orders = [Order(np.argsort(each)) if each else None for each in numbers]
+        exchange.extras = [
+            None if sender < 0 else headers.extras_of(exchange.headers[sender][2], numbers[sender])
+            for sender in senders]
+        return 0
+
+
+cdef class Joining(Collective):
+    """A collective that joins leaves along `axis`. Columns, sparse leaves and those whose axis is
+    None travel as objects."""
+
+    cdef object axis, split_axis
+
+    cdef Leaves encode(self, tree, str label, Py_ssize_t position):
+        cdef list values = []
+        cdef Structure structure = walk_tree(tree, values, False, is_shard_leaf)
+        cdef dict kept = {}
+        axes = axes_in(structure, self.axis)
+        for leaf, value in enumerate(values):
+            is_joined = type(axes) is int or axes[leaf] is not None
+            if value is None or is_joined and cnp.PyArray_CheckExact(value):
+                continue
+            placeholder = (objects.COLUMN if is_joined and is_column(value) else
+                           objects.placeholder_of(value, is_joined, structure, leaf))
+            if placeholder is not None:
+                values[leaf], kept[leaf] = placeholder, value
+        cdef Leaves leaves = read_values(values, structure, label, position, None)
+        for leaf, value in kept.items():
+            values[leaf] = value
+        leaves.tree = tree
+        return leaves
+
+    cdef int reconcile(self, Exchange exchange) except -1:
+        cdef Roster group = exchange.group
+        layouts, trees, order, extras = headers.fit_joins(
+            exchange.headers, exchange.sources, group.c.first, group.noun, self.axis,
+            self.split_axis)
+        exchange.sources = [self.encode(tree, group.label, group.c.first + i)
+                            for i, tree in enumerate(trees)]
+        layouts[group.c.first:group.c.first + group.c.count] = [
+            (<Leaves>source).layout for source in exchange.sources]
+        exchange.layouts, exchange.extras = layouts, [extras] * len(exchange.outs)
+        exchange.orders = None if order is None else [Order(order)] * group.c.size
+        return 0
+
+    cdef dict join_objects(self, Exchange exchange, axes, list by_sender):
+        cdef Structure structure = (<Leaves>exchange.sources[0]).layout.structure
+        cdef dict joins = {}
+        for leaf, parts in zip(exchange.objects_of(exchange.group.c.first), zip(*by_sender)):
+            axis = axes if type(axes) is int else axes[leaf]
+            if axis == 0 and all([type(part) is list for part in parts]):
+                joins[leaf] = [item for part in parts for item in part]
+            else:
+                joins[leaf] = objects.join(parts, axis, exchange.group.noun, structure, leaf)
+        return joins

@@ -1,0 +1,140 @@
+# The C under the collectives. Its headers document each name.
+
+from libc.stdint cimport int64_t, uint64_t
+
+from towercore cimport tc_array, tc_dtype, tc_halo, tc_status, tc_task, tc_team
+from towercore._kernels.library cimport tc_layout, tc_site, tc_tree_reduction
+
+
+cdef extern from "drivers/link.h" nogil:
+    ctypedef bint c_bool "bool"
+
+    enum: TC_BATCH_TAG, TC_BUFFER_BYTES
+
+    ctypedef enum tc_state:
+        TC_READY, TC_FAILED, TC_EXITED
+
+    ctypedef enum tc_box:
+        TC_OUT, TC_COMMON_IN
+
+    ctypedef struct tc_record:
+        int state
+        unsigned num_rounds
+        int64_t call, digest
+        double amount
+        int64_t batches
+        uint64_t balance
+
+    ctypedef struct tc_messages:
+        char *buffer
+        size_t *counts
+        size_t *offsets
+
+    ctypedef struct tc_carrier:
+        c_bool (*gather)(void *, char *, const size_t *) noexcept nogil
+        c_bool (*swap)(void *, c_bool, const tc_messages *, const tc_messages *) noexcept nogil
+        int (*test)(void *) noexcept nogil
+        c_bool (*idle)(void *, double) noexcept nogil
+
+    ctypedef struct tc_link:
+        int rank, size, num_hosts, num_members
+        int *members
+        size_t note_bytes
+        bint is_crowded, is_stopped
+        uint64_t round
+        double waited_seconds
+        tc_record *records
+        const tc_carrier *carrier
+        void *owner
+
+    size_t tc_area_bytes(size_t)
+    bint tc_clear_area(char *, size_t)
+    size_t tc_board_size(int, const int *)
+    bint tc_populate(char *, size_t)
+    bint tc_link_attach(tc_link *, const int *, char **, size_t, char *)
+    void tc_link_detach(tc_link *)
+    char *tc_note_of(const tc_link *, int, tc_box)
+    tc_status tc_link_agree(tc_link *, const tc_record *)
+    void tc_link_post(tc_link *, const tc_record *)
+    int tc_link_poll(tc_link *)
+    bint tc_has_posted(const tc_link *, int)
+    bint tc_calls_agree(const tc_link *)
+
+cdef extern from "drivers/routes.h" nogil:
+    ctypedef struct tc_route:
+        const tc_layout *layout
+        const tc_site *target
+        const tc_site *source
+        int peer
+        tc_route *next
+
+    tc_status tc_run_routes(const tc_team *, tc_link *, tc_record, bint to_all, tc_route *, size_t)
+
+cdef extern from "drivers/tower_calls.h" nogil:
+    ctypedef struct tc_roster:
+        int size, first, count, max_count
+        const int *ranks
+        tc_link *link
+
+    ctypedef enum tc_call_kind:
+        TC_NO_CALL, TC_BARRIER, TC_ALL_REDUCE, TC_SHIFT, TC_EXCHANGE_HALO
+
+    ctypedef struct tc_call:
+        tc_call_kind kind
+        int option
+        bint wrap
+        tc_dtype dtype
+        const tc_array *input
+        const tc_array *output
+        const tc_halo *halos
+        int num_axes
+        uint64_t digest
+
+    tc_call *tc_new_calls(int count, size_t extra_bytes)
+    int tc_sender_to(int position, int64_t offset, bint wrap, int size)
+    int64_t tc_name_of(const tc_call *)
+    tc_status tc_perform_calls(const tc_team *, const tc_roster *, const tc_call *)
+
+cdef extern from "drivers/halos.h" nogil:
+    tc_status tc_exchange_halos(const tc_team *, const tc_roster *, tc_record, const tc_call *)
+
+cdef extern from "drivers/all_reduce.h" nogil:
+    ctypedef struct tc_stage:
+        const tc_layout *layout
+        const ptrdiff_t *dtypes
+        const tc_site *sites
+
+    bint tc_sends_sums(const tc_roster *, bint has_weights)
+    double tc_sum_of_amounts(const tc_link *)
+    tc_status tc_reduce_towers(const tc_team *, tc_link *, tc_record, tc_tree_reduction,
+                               const tc_site **, const tc_stage *)
+
+cdef extern from "drivers/arrays.h" nogil:
+    void tc_fill_strides(ptrdiff_t *, const ptrdiff_t *, int, const ptrdiff_t *, ptrdiff_t)
+
+cdef extern from "drivers/team.h" nogil:
+    void tc_limit_threads(int limit)
+    int tc_thread_limit()
+
+cdef extern from "system/meeting.h" nogil:
+    ctypedef struct tc_meeting:
+        pass
+
+    tc_meeting *tc_meeting_new(int size, double spin_seconds)
+    void tc_meeting_free(tc_meeting *meeting)
+    bint tc_meeting_arrive(tc_meeting *meeting, int member, unsigned *round)
+    bint tc_meeting_wait(tc_meeting *meeting, int member, unsigned round)
+    void tc_meeting_release(tc_meeting *meeting)
+    void tc_meeting_abort(tc_meeting *meeting)
+    bint tc_meeting_is_aborted(tc_meeting *meeting)
+    bint tc_meeting_begin_work(tc_meeting *meeting)
+    void tc_meeting_end_work(tc_meeting *meeting)
+    void tc_meeting_outwait_work(tc_meeting *meeting)
+    void tc_meeting_run(void *meeting, tc_task task, void *job, int num_shares) noexcept
+
+cdef extern from "system/event.h" nogil:
+    double tc_now()
+    bint tc_join_queue(double spin_seconds)
+    void tc_join_queue_in_loop(double spin_seconds)
+    void tc_note_gil_taken()
+    void tc_leave_queue()

@@ -1,0 +1,103 @@
+# The one guard of a call that all ranks make.
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class Guard:
+    """Holds the link for a call, and keeps the ranks in step however the call ends.
+
+    An exception is reported at the other ranks' next agreement, so that all raise it. One inside a
+    schedule has stopped the link. The call ends with an agreement of the guard's own, unless one of
+    its steps was marked as the last. An exception after that step is this rank's alone.
+
+    The tower that leads a meeting is a delegate, and works while its caller holds the link.
+    """
+
+    cdef Link link
+    cdef str name, outer_name
+    cdef object timeout, outer_timeout
+    cdef unsigned long outer_owner
+    cdef int outer_limit, outer_stage
+    cdef bint is_held
+
+    def __enter__(self):
+        self.begin()
+
+    def __exit__(self, kind, error, trace):
+        self.end(error, False)
+
+    cdef int begin(self) except -1:
+        cdef Link link = self.link
+        cdef unsigned long thread = PyThread_get_thread_ident()
+        if link is None:
+            return 0
+        if thread != link.delegate:
+            if thread != link.checked_thread:
+                link.transport.check_thread()
+                link.checked_thread = thread
+            link.lock.acquire()
+            self.is_held, self.outer_limit = True, tc_thread_limit()
+            self.outer_owner, self.outer_timeout, link.owner = link.owner, link.timeout, thread
+            if self.timeout is not None:
+                link.timeout = self.timeout
+        self.outer_name, self.outer_stage = link.name, link.stage
+        if not link.max_threads:
+            self.open()
+        link.name, link.stage = self.name, AWAITED
+        if self.is_held:
+            tc_limit_threads(min(self.outer_limit or link.max_threads, link.max_threads))
+        return 0
+
+    cdef int open(self) except -1:
+        """The ranks make MPI's blocking calls together, so one that fails cannot tell the others."""
+        self.link.name, self.link.max_threads = "the first call", 1
+        try:
+            self.link.transport.open()
+        except BaseException as error:
+            self.link.stop(error)
+            self.end(error, False)
+            raise
+        return 0
+
+    cdef int end(self, error, bint may_be_caught) except -1:
+        """Unless the user's code may catch it, an error that all ranks have ends the outer call."""
+        cdef Link link = self.link
+        if link is None:
+            return 0
+        try:
+            if error is not None:
+                link.report(error)
+            elif link.stage == AWAITED:
+                link.agree(0, 0)
+        finally:
+            link.name, link.outlines = self.outer_name, None
+            if link.stage != REPORTED or may_be_caught:
+                link.stage = self.outer_stage
+            if self.is_held:
+                tc_limit_threads(self.outer_limit)
+                link.owner, link.timeout = self.outer_owner, self.outer_timeout
+                link.lock.release()
+        return 0
+
+
+cdef Guard new_guard(Link link, str name, timeout):
+    cdef Guard guard = Guard.__new__(Guard)
+    guard.link, guard.name, guard.timeout = link, name, timeout
+    return guard
+
+
+@cython.final
+cdef class Unbroken:
+    """Encloses a change that all ranks must make whole. A rank that stops midway stops for good."""
+
+    cdef Link link
+
+    def __cinit__(self, Link link):
+        self.link = link
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, error, trace):
+        if error is not None and self.link is not None:
+            self.link.stop(error)

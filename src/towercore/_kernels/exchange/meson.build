@@ -1,0 +1,16 @@
+py.extension_module('core', 'core.pyx', kwargs: extension, subdir: 'towercore/_kernels/exchange')
+
+py.install_sources(
+  '__init__.py',
+  'core.pyi',
+  'failures.py',
+  'halo_rules.py',
+  'headers.py',
+  'mismatch.py',
+  'notes.py',
+  'objects.py',
+  'pickling.py',
+  'sparse_shards.py',
+  'stand_ins.py',
+  subdir: 'towercore/_kernels/exchange',
+)

@@ -1,0 +1,147 @@
+"""Cuts, joins and copies the leaves that are not dense arrays.
+
+They are columns, sparse leaves, and values that every tower has whole. Between processes they
+travel as pickles, and in a layout a sparse placeholder stands for each.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from towercore import _checks
+from towercore._kernels.arrays.columns import is_ambiguous
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.equality import are_equal
+from towercore._kernels.arrays.meaning import unit_in
+from towercore._kernels.arrays.sparse import IndexedSlices
+from towercore._kernels.arrays.trees import Structure, map_leaves
+from towercore._kernels.arrays.units import attached
+from towercore._kernels.exchange import sparse_shards as sparse
+from towercore._kernels.exchange.mismatch import ValuesMismatch
+from towercore._kernels.ops.copy import copy
+from towercore._kernels.ops.partition import join_arrays
+from towercore._kernels.runtime.threads import Placement
+from towercore.errors import InvalidArgumentError
+
+ITEM = np.dtype("V1")  # the dtype of a column's placeholder
+
+
+def placeholder(shape: tuple[int, ...], dtype: np.dtype[Any]) -> IndexedSlices:
+    return IndexedSlices._of(None, np.empty(0, dtype), shape)
+
+
+# A column's length is left out of its layout, so that the layout stays the same.
+COLUMN, EMPTY_COLUMN = placeholder((1,), ITEM), placeholder((0,), ITEM)
+
+
+def placeholder_of(
+    value: Any, is_joined: bool, structure: Structure, leaf: int
+) -> IndexedSlices | None:
+    """None for a leaf that a layout can describe."""
+    if not is_joined:
+        return COLUMN
+    if isinstance(value, bytes | list):
+        refuse_uncuttable(value, structure.name("tree", leaf))
+        return COLUMN if value else EMPTY_COLUMN
+    if sparse.is_sparse(value) and not isinstance(value, IndexedSlices):
+        return placeholder(value.shape, value.dtype)
+    return None
+
+
+def refuse_uncuttable(leaf: Any, name: str) -> None:
+    if isinstance(leaf, bytes):
+        raise InvalidArgumentError(
+            f"{name}: expected an array, got bytes, which are one item; put items in a list, "
+            "or use np.frombuffer"
+        )
+    if is_ambiguous(leaf):
+        raise InvalidArgumentError(
+            f"{name}: a list of lists that holds no array may be one of samples or one of columns; "
+            "use a tuple for columns, and for samples np.array, or all_gather_object to join them"
+        )
+
+
+def is_array(leaf: Any) -> bool:
+    protocols = "__array__", "__array_interface__", "__dlpack__"
+    return any(hasattr(leaf, each) for each in protocols) and not isinstance(
+        leaf, np.generic | type
+    )
+
+
+@functools.lru_cache(64)  # a loop cuts one length again and again
+def spans_of(length: int, num_shards: int, first: int, count: int) -> tuple[slice, ...]:
+    """Those of `count` balanced shards, from number `first` on."""
+    size, extra = divmod(length, num_shards)
+    bounds = [shard * size + min(shard, extra) for shard in range(first, first + count + 1)]
+    return tuple(map(slice, bounds, bounds[1:]))
+
+
+def pieces_of(leaf: Any, axis: int, spans: Sequence[slice]) -> list[Any]:
+    if isinstance(leaf, np.ndarray):
+        before = (slice(None),) * axis
+        return [leaf[(*before, span)] for span in spans]
+    if isinstance(leaf, list):
+        return [leaf[span] for span in spans]
+    return sparse.cut_sparse(leaf, axis, spans)
+
+
+def cut(value: Any, axes: Any, count: int, structure: Structure, leaf: int) -> list[Any]:
+    """A balanced piece for each of `count` towers. `axes` is an integer, or has each leaf's."""
+    axis, name = axes if type(axes) is int else axes[leaf], structure.name("tree", leaf)
+    if axis is None:
+        return [value] * count
+    if not (isinstance(value, list) or sparse.is_sparse(value)):
+        value = as_array(value, name)
+    shape = (len(value),) if isinstance(value, list) else sparse.shape_of(value)
+    axis = _checks.axis(axis, len(shape), name)
+    return pieces_of(value, axis, spans_of(shape[axis], count, 0, count))
+
+
+def copy_object(leaf: Any, placement: Placement | None) -> Any:
+    """A copy of a NumPy array, a column or a sparse leaf. Anything else is shared."""
+    if type(leaf) is np.ndarray and not leaf.dtype.hasobject:
+        return copy(leaf, placement)
+    if isinstance(leaf, list):
+        return map_leaves(lambda item: item, leaf) if is_ambiguous(leaf) else list(leaf)
+    return sparse.copy_sparse(leaf, placement) if sparse.is_sparse(leaf) else leaf
+
+
+def join(parts: Sequence[Any], axis: int | None, noun: str, structure: Structure, leaf: int) -> Any:
+    """One leaf of all towers. The result is sparse if all parts are, and of one kind."""
+    name = noun + " {}" + structure.name("", leaf).replace("{", "{{").replace("}", "}}")
+    if axis is None:
+        return _one_of(parts, name)
+    if any(isinstance(part, list) for part in parts):
+        for number, part in enumerate(parts):
+            if not isinstance(part, list):
+                got = type(part).__name__
+                raise ValuesMismatch(
+                    f"{name.format(number)}: expected a list, like others, got a {got}"
+                )
+        if any(parts):
+            _checks.axis(axis, 1, name.format(0))
+        return list(itertools.chain.from_iterable(parts))
+    if len({isinstance(part, IndexedSlices) for part in parts}) > 1:
+        return join_arrays(list(map(sparse.to_dense, parts)), axis, None, None, None, None, name)
+    ndim = len(sparse.shape_of(parts[0]))
+    return sparse.join_sparse(list(parts), _checks.axis(axis, ndim, name.format(0)), name)
+
+
+def _one_of(parts: Sequence[Any], name: str) -> Any:
+    """The leaf that every tower has whole. Another library's array becomes NumPy's."""
+    first = parts[0]
+    for number, part in enumerate(parts):
+        is_column = isinstance(part, list) and isinstance(first, list)
+        names = name.format(0), name.format(number)
+        if not ((is_column and part == first) or are_equal(first, part, *names)):
+            raise ValuesMismatch(
+                f"{names[1]} differs from {names[0]}, but its axis is None; "
+                "give an axis along which to join them"
+            )
+    try:
+        return attached(copy(as_array(first, name)), unit_in(first)) if is_array(first) else first
+    except InvalidArgumentError:  # such as a frame of strings, which is shared as it is
+        return first

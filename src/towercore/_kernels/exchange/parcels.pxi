@@ -1,0 +1,143 @@
+# Python values between ranks. A value is encoded as a pickle, with its large arrays beside that,
+# and those bytes take the same routes as any leaves.
+
+cdef enum:
+    # A smaller array is copied into the pickle, which saves a round.
+    MIN_BODY_BYTES = 16 << 10
+
+cdef object BYTE = np.dtype(np.uint8)
+
+
+cdef struct Bytes:
+    tc_layout layout
+    tc_site site
+    ptrdiff_t count, one, zero
+
+
+cdef int move_bytes(Link link, list sends, list receives, bint to_all) except -1:
+    """Agree, and move each (peer, buffer). With `to_all`, every rank gets what is sent."""
+    cdef list messages = sends + receives
+    cdef Py_ssize_t i, count = len(messages)
+    cdef const unsigned char[::1] buffer
+    cdef tc_record record = link.begin(0, 0)
+    cdef tc_status status
+    cdef Bytes *b
+    cdef tc_route *routes = <tc_route *>PyMem_Calloc(count, sizeof(tc_route) + sizeof(Bytes))
+    if routes == NULL:
+        raise MemoryError()
+    try:
+        for i in range(count):
+            routes[i].peer, buffer = messages[i]
+            b = <Bytes *>(routes + count) + i
+            b.count, b.one = buffer.shape[0], 1
+            b.site.data = <char *>&buffer[0] if b.count else NULL
+            b.layout = tc_layout(1, &b.count, &b.one, &b.one, &b.zero, &b.count)
+            routes[i].layout = &b.layout
+            (&routes[i].source if i < len(sends) else &routes[i].target)[0] = &b.site
+        with nogil:
+            status = tc_run_routes(NULL, &link.c, record, to_all, routes, count)
+    finally:
+        PyMem_Free(routes)
+    return link.conclude(status)
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Parcel:
+    """The `header` has the pickle, then the size of each of the `bodies`, and then their number."""
+
+    cdef object header
+    cdef list bodies
+
+    def __call__(self, buffer):
+        """Whether an array goes inside the pickle."""
+        memory = buffer.raw()
+        if len(memory) < MIN_BODY_BYTES:
+            return True
+        self.bodies.append(np.frombuffer(memory, BYTE))
+        return False
+
+    cdef int make_room(self) except -1:
+        cdef const char *data = self.header
+        cdef int64_t count, size
+        cdef Py_ssize_t i
+        memcpy(&count, data + len(self.header) - 8, 8)
+        for i in range(count):
+            memcpy(&size, data + len(self.header) - 8 * (1 + count - i), 8)
+            self.bodies.append(empty((size,), BYTE))
+        return 0
+
+
+cdef Parcel parcel_with(header):
+    cdef Parcel parcel = Parcel.__new__(Parcel)
+    parcel.header, parcel.bodies = header, []
+    return parcel
+
+
+cdef Parcel parcel_of(value, bint is_tree):
+    """Large contiguous arrays are not copied. A tree may arrive in other containers than it had."""
+    cdef Parcel parcel = parcel_with(None)
+    try:
+        data = (pickling.dumps_tree if is_tree else pickle.dumps)(value, 5, buffer_callback=parcel)
+    except (AttributeError, TypeError, pickle.PicklingError) as error:
+        raise InvalidArgumentError(f"the value cannot be sent to other ranks: {error}") from error
+    sizes = [*map(len, parcel.bodies), len(parcel.bodies)] if parcel.bodies else None
+    parcel.header = data + (b"\0" * 8 if sizes is None else np.array(sizes, np.int64).tobytes())
+    return parcel
+
+
+cdef dict open_parcels(Link link, dict sent, dict received, bint to_all):
+    """Move the bodies of parcels whose headers have arrived. Returns their values by sender."""
+    cdef Parcel parcel
+    for parcel in received.values():
+        parcel.make_room()
+    sends = [(peer, body) for peer, parcel in sent.items() for body in parcel.bodies]
+    receives = [(peer, body) for peer, parcel in received.items() for body in parcel.bodies]
+    if sends or receives or not to_all:
+        move_bytes(link, sends, receives, to_all)
+    return {peer: pickle.loads(parcel.header, buffers=parcel.bodies or None)
+            for peer, parcel in received.items()}
+
+
+cdef list gather_values(Link link, value, bint is_tree, int64_t digest):
+    """Every rank's value, of which this one's is the same object; or None if the digests differ.
+
+    A short header is the note of the agreement, and then that is the only round.
+    """
+    cdef Parcel own = parcel_of(None if link.c.size == 1 else value, is_tree)
+    cdef size_t size = len(own.header)
+    cdef list sends = [], receives = []
+    cdef dict received = {}
+    if size <= link.c.note_bytes:
+        link.check_in_step()
+        memcpy(tc_note_of(&link.c, link.c.rank, TC_OUT), <const char *>own.header, size)
+    else:
+        sends.append((link.c.rank, own.header))
+    if not link.agree(digest, size):
+        return None
+    for rank in range(link.c.size):
+        size = <size_t>link.c.records[rank].amount
+        if rank != link.c.rank and size <= link.c.note_bytes:
+            received[rank] = parcel_with(tc_note_of(&link.c, rank, TC_COMMON_IN)[:size])
+        elif rank != link.c.rank:
+            receives.append((rank, bytearray(size)))
+            received[rank] = parcel_with(receives[len(receives) - 1][1])
+    if sends or receives:
+        move_bytes(link, sends, receives, True)
+    received = open_parcels(link, {link.c.rank: own}, received, True)
+    return [received.get(rank, value) for rank in range(link.c.size)]
+
+
+cdef dict swap_values(Link link, dict values, int64_t digest):
+    """Send each of some other ranks a value. Returns those that came, or None as above."""
+    cdef Parcel parcel
+    cdef dict sent = {peer: parcel_of(value, False) for peer, value in values.items()}
+    sizes = gather_values(link, {peer: len(parcel.header) for peer, parcel in sent.items()}, False,
+                          digest)
+    if sizes is None:
+        return None
+    cdef dict received = {peer: parcel_with(bytearray(theirs[link.c.rank]))
+                          for peer, theirs in enumerate(sizes) if link.c.rank in theirs}
+    move_bytes(link, [(peer, parcel.header) for peer, parcel in sent.items()],
+               [(peer, parcel.header) for peer, parcel in received.items()], False)
+    return open_parcels(link, sent, received, False)

@@ -1,0 +1,97 @@
+"""Trees and layouts as bytes, for processes that may lack their classes."""
+
+import collections
+import io
+import pickle
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from towercore._kernels.arrays.bare import family_of
+from towercore._kernels.arrays.layout import Form, Layout, layout_of
+from towercore._kernels.arrays.records import field_names, stand_in, stand_in_tuple
+from towercore._kernels.arrays.trees import flatten, is_record
+from towercore.errors import InvalidArgumentError
+
+
+def _named_tuple(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
+    return stand_in_tuple(name, fields)._make(items)
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        pickle.dumps(value)
+    except (AttributeError, TypeError, pickle.PicklingError):
+        return False
+    return True
+
+
+class _Pickler(pickle.Pickler):
+    """Also takes the parts of a tree that pickle refuses."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if family_of(value) == "scipy sparse":  # of which DOK is a dict
+            return NotImplemented
+        if is_record(value):
+            if not _can_pickle(kind):
+                fields = field_names(value)
+                return stand_in, (kind.__name__, fields, [getattr(value, name) for name in fields])
+        elif isinstance(value, tuple) and hasattr(kind, "_fields"):
+            if getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is not kind:
+                return _named_tuple, (kind.__name__, kind._fields, tuple(value))
+        elif isinstance(value, collections.defaultdict):
+            factory = value.default_factory if _can_pickle(value.default_factory) else None
+            return collections.defaultdict, (factory, dict(value))
+        elif isinstance(value, Mapping) and kind is not dict:  # as trees rebuild them
+            ordered = isinstance(value, collections.OrderedDict)
+            return collections.OrderedDict if ordered else dict, (list(value.items()),)
+        elif isinstance(value, list | tuple) and kind not in (list, tuple):
+            base = list if isinstance(value, list) else tuple
+            return base, (base(value),)
+        return NotImplemented
+
+
+class _KeyPickler(_Pickler):
+    """For keys that are only compared. One that would not arrive as an equal key goes as its text."""
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented and not callable(value) and not _arrives_equal(value):
+            return str, (f"{type(value).__name__} {value!r}",)
+        return reduced
+
+
+def _arrives_equal(value: Any) -> bool:
+    is_container = is_record(value) or isinstance(value, tuple | list | Mapping)
+    return is_container or (_can_pickle(value) and pickle.loads(pickle.dumps(value)) == value)
+
+
+def dumps_tree(value: Any, protocol: int, buffer_callback: Any = None) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream, protocol, buffer_callback=buffer_callback).dump(value)
+    return stream.getvalue()
+
+
+def encode_layout(layout: Layout, needs_keys: bool) -> bytes:
+    """Unless the receiver `needs_keys` for a result of its own, any key will do."""
+    stream, structure = io.BytesIO(), layout.structure
+    pickler = _Pickler if needs_keys or structure.is_literal else _KeyPickler
+    try:
+        pickler(stream, 5).dump(structure.rebuild(list(range(layout.count))))
+    except (AttributeError, TypeError, pickle.PicklingError) as error:
+        raise InvalidArgumentError(f"the tree cannot be sent to other ranks: {error}") from error
+    pickle.dump([form and tuple(form) for form in layout.forms()], stream, 5)
+    return stream.getvalue()
+
+
+def decode_layout(data: bytes) -> tuple[Layout, list[int]]:
+    """The layout as this process lists it, and the position that each leaf had in the sender's."""
+    stream = io.BytesIO(data)
+    (numbers, structure), forms = flatten(pickle.load(stream)), pickle.load(stream)
+    if len(numbers) != len(forms):
+        raise InvalidArgumentError(
+            "two leaves are under keys that other ranks cannot tell apart; use strings, numbers "
+            "or tuples of them"
+        )
+    return layout_of(structure, [forms[n] and Form(*forms[n]) for n in numbers]), numbers

@@ -1,0 +1,75 @@
+# Each tower gets its block of the reduction, with the bits that `all_reduce` would give.
+#
+# Each rank reduces its own towers, and sends every block of that to the rank that will keep it.
+
+@cython.final
+cdef class ReduceScatter(Reducing):
+    cdef object axis
+
+    def __init__(self, str where, op, axis, bint has_weight):
+        self.op = _checks.one_of(op, OPS, "op")
+        self.axis, text = headers.checked_axis(axis, "axis")
+        self.name = f"reduce_scatter(axis={text}, {self.op!r}{', weight=...' * has_weight}){where}"
+
+    cdef list add_partials(self, Exchange exchange, Cut cut, Leaves stage):
+        """For each tower here, every rank's part of its block, with the routes that bring those."""
+        cdef Roster group = exchange.group
+        cdef Py_ssize_t to, other
+        cdef list partials = []
+        cdef Leaves leaves
+        for to in range(group.c.size):
+            if not group.is_here(to):
+                exchange.add(cut.blocks[to], None, cut.block(stage, to), group.c.first, to)
+                continue
+            partials.append([])
+            for other in range(group.c.size):
+                if other and group.c.ranks[other] == group.c.ranks[other - 1]:
+                    continue
+                if group.is_here(other):
+                    leaves = cut.block(stage, to)
+                else:
+                    leaves = allocate_scratch(cut.blocks[to])
+                    exchange.add(leaves.layout, leaves, None, other, to)
+                partials[len(partials) - 1].append(leaves)
+        return partials
+
+    cdef bint attempt(self, Exchange exchange) except -1:
+        cdef Roster group = exchange.group
+        cdef Reduction local = exchange.local
+        cdef Py_ssize_t i, first = group.c.first, count = group.c.count, size = group.c.size
+        cdef Leaves leaves
+        axes = axes_in(local.plan.common.structure, self.axis)
+        cdef Cut shards = balanced(exchange.whole.plan.result, axes, size)
+        cdef Cut cut = balanced(local.plan.common, axes, size)
+        if exchange.extras is not None and exchange.extras[0] is not None:
+            exchange.extras = headers.scattered(exchange.extras[0], cut.whole.structure, axes,
+                                                size)[first:first + count]
+        exchange.make_targets(shards.blocks[first:first + count])
+        if exchange.packer is not None and not exchange.packer._packs_in_transit:
+            leaves = self.total_by_packer(exchange)
+            for i in range(count):
+                transfer(cut.blocks[first + i], exchange.targets[i], cut.block(leaves, first + i))
+            return True
+        if group.link is None:
+            for i in range(count):
+                reduce_leaves(local.op, weights_of(local), exchange.divisor, cut.blocks[i],
+                              [cut.block(leaves, i) for leaves in local.inputs],
+                              exchange.targets[i:i + 1])
+            return True
+        leaves = stage_for(exchange)
+        if leaves is not None:
+            local.write([leaves])
+            cut = balanced(leaves.layout, axes, size)
+        partials = self.add_partials(exchange, cut, leaves or local.inputs[0])
+        if not exchange.run():
+            return False
+        cdef double divisor = exchange.divisor or tc_sum_of_amounts(group.c.link)
+        if local.op == TC_MEAN and divisor == 0:
+            return False
+        for i in range(count):
+            for rank in range(group.link.c.size):
+                if group.link.c.records[rank].amount == 0:
+                    partials[i][rank] = blank(cut.blocks[first + i])
+            reduce_leaves(local.op, NULL, divisor, cut.blocks[first + i], partials[i],
+                          exchange.targets[i:i + 1])
+        return True

@@ -1,0 +1,178 @@
+# The towers of a group, and the steps that a call takes on it. It uses `Exchange` and `Collective`.
+
+cdef class Roster:
+    """`counts` has each rank's number of towers. Messages call a tower `noun` and its position.
+
+    The steps below belong inside a `guard`. In one process they move nothing. A step that is marked
+    as the `last` of its call saves the guard an agreement.
+    """
+
+    cdef tc_roster c
+    cdef int[::1] rank_table
+    cdef readonly Link link  # None in one process
+    cdef readonly list placements
+    cdef readonly object packer
+    cdef readonly str noun
+    cdef str label, out_label, block_label
+    cdef public object timeout
+    cdef public list traces  # that are active
+    cdef public object record  # which adds a collective to them
+    cdef dict guesses, descriptions  # of other ranks' layouts; see exchange.pxi
+    cdef Py_ssize_t known_bytes
+
+    def __init__(self, Link link, list counts not None, list placements not None, packer,
+                 str noun not None):
+        cdef int rank = 0 if link is None else link.c.rank
+        if len(counts) != (1 if link is None else link.c.size) or counts[rank] != len(placements):
+            raise AssertionError("the counts do not fit the link and the placements")
+        self.link, self.placements, self.packer = link, placements, packer
+        self.noun, self.label = noun, noun + " {n}{at}"
+        self.out_label = "out{at}" if noun == "rank" else "the out of " + self.label
+        self.block_label = "the block of " + self.label
+        self.guesses, self.descriptions = {}, {}
+        self.rank_table = np.arange(len(counts), dtype=np.intc).repeat(counts)
+        self.c = tc_roster(sum(counts), sum(counts[:rank]), counts[rank], max(counts),
+                           &self.rank_table[0], NULL)
+        if link is not None:
+            self.c.link = &link.c
+
+    @property
+    def size(self):
+        return self.c.size
+
+    @property
+    def first(self):
+        """The position of this process's first tower."""
+        return self.c.first
+
+    @property
+    def ranks(self):
+        """The rank of each position."""
+        return [self.c.ranks[position] for position in range(self.c.size)]
+
+    @property
+    def amounts(self):
+        """What each rank brought to the last agreement."""
+        return [self.link.c.records[rank].amount for rank in range(self.link.c.size)]
+
+    cdef inline bint is_here(self, Py_ssize_t position) noexcept:
+        return self.c.first <= position < self.c.first + self.c.count
+
+    cdef inline void finish(self, bint last) noexcept:
+        if last and self.link is not None:
+            self.link.stage = DONE
+
+    cdef Reduction reduction(self, op, weights, Py_ssize_t first, Py_ssize_t count,
+                             bint is_first_stage):
+        cdef Reduction reduction = Reduction.__new__(Reduction)
+        reduction.noun, reduction.label, reduction.first = self.noun, self.label, first
+        reduction.mismatch, reduction.is_first_stage = ValuesMismatch, is_first_stage
+        reduction.set_up(op, weights, count)
+        return reduction
+
+    cpdef Guard guard(self, str call, timeout=None):
+        """A `timeout` that is refused is reported like any other error in the call."""
+        cdef Guard guard = new_guard(self.link, call, self.timeout)
+        try:
+            guard.timeout = self.timeout if timeout is None else _checks.timeout(timeout)
+        except InvalidArgumentError:
+            with guard:
+                raise
+        return guard
+
+    def unbroken(self):
+        return Unbroken(self.link)
+
+    def name_call(self, str call not None):
+        """Give the guarded call a fuller name, which all ranks must then give it."""
+        if self.link is not None:
+            self.link.name = call
+
+    def compare_batches(self, list outlines not None):
+        """Have the call's next agreement compare these global batches."""
+        if self.link is not None:
+            self.link.outlines = outlines
+
+    def agree(self, int64_t digest=0, double amount=0, *, bint last=False):
+        """Whether all ranks have this digest. Only then can it be the last step."""
+        cdef bint are_equal = self.link is None or self.link.agree(digest, amount)
+        self.finish(last and are_equal)
+        return are_equal
+
+    def commit(self, list assignments not None, int64_t digest=0, *, bint last=False):
+        """Make the assignments on every rank if all have this digest, and say whether they had."""
+        if not self.agree(digest, last=last):
+            return False
+        with Unbroken(self.link):
+            set_attributes(assignments)
+        return True
+
+    cpdef list all_values(self, list values, bint last=False, bint is_tree=False):
+        """The lists of all ranks, end to end. Only the values of other ranks are copies."""
+        if self.link is not None:
+            values = [each for own in gather_values(self.link, values, is_tree, 0) for each in own]
+        self.finish(last)
+        return values
+
+    cpdef list run(self, Collective collective, list trees, weights=None, list outs=None,
+                   list placements=None, bint last=False):
+        """A collective of the trees of the towers here. It gives a result for each of them, or
+        else for each of `placements`."""
+        results = collective.perform(new_exchange(self, trees, weights, outs, placements))
+        self.finish(last)
+        return results
+
+    def move(self, routes, bint to_all=False, uint64_t balance=0, *, bint may_overlap=False,
+             bint last=False):
+        """Copy between arrays on whose sizes the ranks have agreed, either before or through their
+        balances. It is false, with nothing written, if those do not sum to 0.
+
+        `routes` gives (target, source, position). An array that is None belongs to the tower at
+        that position, in another rank, which lists the routes between the two in the same order.
+        If they `may_overlap`, the sources are copied first unless they are clear of the targets.
+        """
+        cdef Exchange exchange = new_exchange(self, [], None, None, None)
+        exchange.add_arrays(routes, may_overlap)
+        cdef bint has_run = exchange.run(to_all, balance)
+        self.finish(last and has_run)
+        return has_run
+
+    def call(self, kind, tuple options not None, tree, weight, out, packer, timeout):
+        """A whole guarded call of a collective, by a rank that is one tower."""
+        cdef Collective collective = None
+        cdef double start = perf_counter() if self.traces else 0, before = self.link.c.waited_seconds
+        cdef Guard guard = self.guard(kind.title, timeout)
+        cdef Exchange exchange
+        failure = None
+        try:
+            collective = collective_of(kind, " outside towers", options)
+            guard.name = collective.name
+        except BaseException as error:
+            failure = error
+        guard.begin()
+        try:
+            if failure is not None:
+                raise failure
+            tree, out = collective.read_early(tree, out, self.label, self.c.first)
+            exchange = new_exchange(self, [tree], None if weight is None else [weight], [out], None)
+            exchange.packer = packer
+            result = collective.perform(exchange)[0]
+            self.finish(True)
+        except BaseException as error:
+            failure = None
+            guard.end(error, False)
+            raise
+        guard.end(None, False)
+        if start:
+            self.record("mpi." + guard.name, start, self.link.c.waited_seconds - before, None)
+        return result
+
+
+def all_objects(Roster group not None, list values not None, option):
+    everyones = group.all_values(values, True)
+    return [list(everyones) for _ in values]
+
+
+def barrier(Roster group not None, list payloads not None, option):
+    """The guard's own agreement is all that it takes."""
+    return payloads

@@ -1,0 +1,374 @@
+# One call of for_each_tower: its towers' lives, their failures, and the caller's wait.
+# It and meeting.pxi use each other.
+
+# How long the caller waits for towers that are busy in user code, before it leaves them behind.
+GRACE_AFTER_FAILURE_SECONDS = 5.0
+GRACE_AFTER_INTERRUPT_SECONDS = 0.3
+cdef double POLL_SECONDS = 0.05  # Python runs signal handlers only between native waits.
+
+
+@cython.final
+cdef class Status:
+    """What a tower's context knows of its run, which it must not keep alive."""
+
+    cdef public bint has_failed
+    cdef readonly bint is_abandoned  # whether the caller has gone on without some tower
+    cdef object lock
+
+    def __cinit__(self):
+        self.lock = threading.RLock()
+
+    def unless_abandoned(self, action, *args):
+        """Touch state that outlives the run. A tower that was left behind is unwound instead."""
+        with self.lock:
+            if self.is_abandoned:
+                raise Released
+            return action(*args)
+
+
+@cython.final
+cdef class Tower:
+    """One tower of one run. A worker calls it to live the tower's whole life."""
+
+    cdef readonly Run run  # None once it has ended
+    cdef readonly Py_ssize_t local
+    cdef readonly unsigned long thread  # 0 until it has begun
+    cdef readonly bint is_waiting
+    cdef bint is_watched  # by a trace or by turns, so that its calls from C need the GIL
+    cdef readonly Seat seat  # at the meeting of all towers
+    cdef tuple args
+    cdef dict kwargs, seats  # one for each of its meetings, which keeps `last` alive
+    cdef void *last  # the seat of its last arrival
+    cdef void *thread_state
+    cdef Py_ssize_t num_tasks, seen_progress
+    cdef double progress_time
+
+    @property
+    def is_running(self):
+        return self.run is not None
+
+    def __call__(self):
+        global own_seat
+        cdef Run run
+        cdef void *outer_seat = own_seat
+        with cython.critical_section(self):
+            run, self.thread = self.run, PyThread_get_thread_ident()
+        if run is None:
+            return
+        try:
+            if run.turns is None or run.turns.wait(self.local):
+                self.thread_state, own_seat = thread_state(), <void *>self.seat
+                run.results[self.local] = run.outer.copy().run(self.live, run)
+                self.seat.depart()
+        except Released:
+            pass
+        except BaseException as error:
+            run.fail(error, self.local)
+        finally:
+            own_seat = outer_seat
+            run.end(self)
+
+    def live(self, Run run):
+        place_new_arrays()
+        run.enter(self, run)
+        return run.function(*self.args) if self.kwargs is None else run.function(
+            *self.args, **self.kwargs)
+
+    cpdef Seat seat_at(self, Meeting meeting, int index):
+        if not 0 <= index < meeting.count:
+            raise IndexError(index)
+        cdef Seat seat = Seat.__new__(Seat)
+        seat.tower, seat.meeting, seat.index = self, meeting, index
+        return self.seats.setdefault(meeting, seat)
+
+    cdef int forget(self) except -1:
+        """Drop the seats, which refer to this, and the trees that a failure has left there."""
+        cdef Seat seat
+        if self.run is None:
+            for seat in self.seats.values():
+                seat.meeting.payloads[seat.index] = seat.meeting.identities[seat.index] = None
+                seat.meeting.results[seat.index] = None
+            self.last, self.seats, self.seat, self.args, self.kwargs = NULL, {}, None, None, None
+        return 0
+
+    def note_progress(self):
+        """Start its timeout again, as a meeting would."""
+        self.num_tasks += 1
+
+    cdef double stalled_seconds(self, double now, bint restarts) except -1:
+        """Since it was last released from a meeting, in any of its groups, or did a task."""
+        cdef Py_ssize_t progress = self.num_tasks
+        for meeting in list(self.seats):
+            progress += (<Meeting>meeting).num_held
+        if restarts or progress != self.seen_progress:
+            self.seen_progress, self.progress_time = progress, now
+        return now - self.progress_time
+
+    def position(self):
+        """Its last seat, and how often it had come there; and then those counts for every seat."""
+        cdef Seat seat = None if self.last == NULL else <Seat>self.last
+        count = 0 if seat is None else seat.meeting.num_arrivals(seat.index)
+        return seat, count, {each: (<Seat>each).meeting.num_arrivals((<Seat>each).index)
+                             for each in list(self.seats.values())}
+
+
+@cython.final
+cdef class Run:
+    """Inside its `with` block, the caller attends to the towers whenever it waits.
+
+    ``enter(tower, run)`` readies each tower's thread and Python context. `turns`, unless None, runs
+    the towers one at a time. A `courier` sees to what passes between ranks besides the group's own
+    collectives, and `splits` has the groups that towers have made.
+    """
+
+    cdef readonly Roster group
+    cdef readonly list towers, results, meetings, last_words
+    cdef readonly Status status
+    cdef readonly object strategy, error, courier
+    cdef readonly object outer  # the caller's Python context
+    cdef readonly object lengths  # of the shards of each batch among the arguments
+    cdef public object differs  # whether the ranks differ in each part of their results
+    cdef public object splits
+    cdef object function, enter, turns, request, outer_attendant
+    cdef Event event
+    cdef double spin_seconds
+    cdef int max_threads
+    cdef Py_ssize_t num_running
+    cdef unsigned long caller
+
+    def __init__(self, strategy, Roster group not None, lengths, Event event not None,
+                 double spin_seconds, int max_threads, turns, courier):
+        cdef Tower tower
+        self.group, self.event, self.turns, self.courier = group, event, turns, courier
+        self.strategy, self.lengths = strategy, lengths
+        self.spin_seconds, self.max_threads = spin_seconds, max_threads
+        self.status, self.caller = Status.__new__(Status), PyThread_get_thread_ident()
+        self.results, self.towers, self.meetings = [None] * group.c.count, [], []
+        meeting = self.new_meeting(group)
+        for local in range(group.c.count):
+            tower = Tower.__new__(Tower)
+            tower.local, tower.seats = local, {}
+            tower.is_watched = turns is not None or bool(group.traces)
+            tower.seat = tower.seat_at(meeting, local)
+            self.towers.append(tower)
+
+    def __enter__(self):
+        if self.group.link is not None:
+            self.outer_attendant, self.group.link.attendant = self.group.link.attendant, self
+        return self
+
+    def __exit__(self, kind, error, trace):
+        """Groups are left after any failure has been reported, since other ranks wait for that."""
+        cdef Link link = self.group.link
+        try:
+            if link is not None and error is not None:
+                link.report(error)
+            if self.splits is not None and link is not None:
+                with Unbroken(link):
+                    self.courier.close()
+        finally:  # The traceback refers to this run, and a cycle would keep its arrays alive.
+            if link is not None:
+                link.attendant = self.outer_attendant
+                link.set_ending(None if link.attendant is None else link.ending)
+            self.error = None if self.error is None else Released()
+            self.splits = None
+            for tower in self.towers:
+                (<Tower>tower).forget()
+
+    cpdef Meeting new_meeting(self, Roster group):
+        cdef Meeting meeting = Meeting.__new__(Meeting, group, self.spin_seconds, self.max_threads)
+        self.meetings.append(meeting)
+        if self.error is not None:
+            tc_meeting_abort(meeting.barrier)
+        return meeting
+
+    def execute(self, function, list columns not None, dict named not None, enter, list workers,
+                timeout):
+        """Call `function` on every tower, with its own item of each column, and raise any failure.
+
+        Without `workers`, the one tower runs on this thread.
+        """
+        cdef Tower tower
+        self.function, self.enter, self.outer = function, enter, copy_context()
+        for tower in self.towers:
+            tower.args = tuple([column[tower.local] for column in columns])
+            if named:
+                tower.kwargs = {key: column[tower.local] for key, column in named.items()}
+        for tower in self.towers:
+            tower.run = self
+        self.num_running = len(self.towers)
+        try:
+            for tower in self.towers:
+                tower() if workers is None else workers[tower.local].submit(tower)
+            self.wait(-1 if timeout is None else timeout)
+        except BaseException as error:
+            self.call_off(error)
+        if self.error is not None:
+            self.raise_failure()
+
+    cdef int end(self, Tower tower) except -1:
+        with cython.critical_section(self):
+            self.num_running -= tower.run is not None
+            tower.run = None
+        try:
+            if self.turns is not None:
+                self.turns.leave(tower.local)
+        except BaseException as error:
+            self.fail(error, tower.local)
+        if not self.num_running:
+            self.event.post()
+        return 0
+
+    def commit(self, list assignments, digest):
+        """Make all of the assignments, or none if the caller has been told of a failure."""
+        with self.status.lock:
+            if self.error is not None:
+                raise Released
+            return self.group.commit(assignments, digest, last=True)
+
+    cpdef int fail(self, error, local=None) except -1:
+        """Release every tower. Only the first failure counts."""
+        with self.status.lock:
+            is_first = self.error is None
+            if is_first:
+                self.status.has_failed, self.error = True, error
+            try:
+                if is_first and local is not None:
+                    add_note(error, f"Raised in {failures.name_of(self, local)}.")
+            finally:
+                for meeting in self.meetings:
+                    tc_meeting_abort((<Meeting>meeting).barrier)
+                self.event.post()
+                if self.turns is not None:
+                    self.turns.stop()
+        return 0
+
+    cdef int refuse(self, Meeting meeting) except -1:
+        """Fail because the towers at this meeting have made different calls."""
+        calls = [meeting.call_of(index) for index in range(meeting.count)]
+        self.fail(failures.different_calls(self, calls))
+        raise Released
+
+    def desert(self):
+        """Fail because a rank has left a group. It gives its reason when the run ends."""
+        with self.status.lock:
+            if self.error is None:
+                self.last_words = failures.describe(self)
+                self.fail(TowerMismatchError("a rank left while towers waited for it in a group"))
+        raise Released
+
+    cdef int on_caller(self, function) except -1:
+        if self.caller == PyThread_get_thread_ident():
+            function()
+            return 0
+        self.request = function
+        self.event.post()
+        while True:
+            seen = self.event.read()
+            if self.error is not None:
+                raise Released
+            if self.request is None:
+                return 0
+            self.event.wait(seen, self.spin_seconds)
+
+    def wake(self):
+        """Have the caller `attend`."""
+        self.event.post()
+
+    cpdef double attend(self) except -1:
+        """What the caller does whenever it waits. Returns the seconds until it should again."""
+        cdef double pause = POLL_SECONDS
+        cdef bint is_over = self.error is not None or not self.num_running
+        if self.courier is not None and self.group.link.broken is not None:
+            return pause
+        if self.courier is not None:
+            pause = self.courier.serve(self, is_over)
+        if self.splits is not None and not is_over and self.splits.is_deadlocked():
+            cause = "the towers wait for each other in different groups"
+            self.fail(TowerMismatchError(failures.listing(self, cause)))
+        return pause
+
+    cdef int pause(self, unsigned seen, double spin_seconds) except -1:
+        cdef double pause = self.attend()
+        cdef bint is_brief = pause < self.spin_seconds / 2
+        self.event.wait(seen, pause if is_brief else min(pause, spin_seconds), pause)
+        return PyErr_CheckSignals()
+
+    cdef int wait(self, double timeout) except -1:
+        """Serve the towers until they end or fail. Each is timed by itself, so that a busy group
+        cannot hide a stuck one."""
+        cdef Link link = self.group.link
+        cdef double spin_seconds = self.spin_seconds
+        cdef bint restarts = True
+        cdef Tower tower
+        while True:
+            seen = self.event.read()
+            if not self.num_running or self.error is not None:
+                return 0
+            if self.request is not None:
+                self.request()
+                self.request, spin_seconds, restarts = None, self.spin_seconds, True
+                self.event.post()
+                continue
+            restarts |= link is not None and link.delegate != 0  # which times itself
+            for tower in self.towers if timeout >= 0 else ():
+                if tower.stalled_seconds(tc_now(), restarts) > timeout and tower.run is not None:
+                    cause = f"the timeout of {timeout:g} s expired"
+                    raise TowerTimeoutError(failures.listing(self, cause))
+            self.pause(seen, spin_seconds)
+            spin_seconds, restarts = 0, False
+
+    cdef int call_off(self, error) except -1:
+        """Fail for a cause in the caller. A tower that has not begun never will."""
+        cdef Tower tower
+        try:
+            self.fail(error)
+        finally:
+            for tower in self.towers:
+                with cython.critical_section(tower):
+                    if not tower.thread:
+                        self.end(tower)
+        return 0
+
+    def abandon(self):
+        """Cut off the towers that are still running, since the caller is going on without them.
+        Returns their positions."""
+        if not self.num_running:
+            return []
+        self.fail(TowerTimeoutError("the call was abandoned"))
+        with self.status.lock:
+            self.status.is_abandoned = True
+        return [tower.local for tower in self.towers if tower.is_running]
+
+    cdef list busy_towers(self):
+        """Those that still run, except any that waits for other ranks to leave its group."""
+        links = [(<Meeting>meeting).group.link for meeting in self.meetings[1:]]
+        waiting = {(<Link>link).delegate for link in links if link is not None}
+        return [tower.local for tower in self.towers
+                if tower.is_running and not (tower.thread and tower.thread in waiting)]
+
+    cdef int raise_failure(self) except -1:
+        """Give the other towers a while to end, and then raise the run's failure."""
+        cdef Link link = self.group.link
+        cdef bint is_hurried = isinstance(self.error, (KeyboardInterrupt, TowerTimeoutError))
+        cdef double deadline = tc_now() + (
+            GRACE_AFTER_INTERRUPT_SECONDS if is_hurried else GRACE_AFTER_FAILURE_SECONDS)
+        try:
+            while tc_now() < deadline:
+                seen = self.event.read()
+                if not self.busy_towers():
+                    break
+                self.pause(seen, self.spin_seconds)
+            for local in self.busy_towers():
+                add_note(self.error, f"Left behind, still running: {failures.name_of(self, local)}.")
+        finally:
+            if link is not None:
+                link.stage = AWAITED  # even if the error is one that a collective raised on all
+                if link.delegate:
+                    link.stop(self.error)
+        if link is not None and self.last_words is not None:
+            link.name = "a collective of a group"
+            link.agree(0, 0)
+        if link is not None and not link.c.is_stopped:
+            self.courier.send_notices()
+        raise self.error

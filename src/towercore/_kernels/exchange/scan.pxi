@@ -1,0 +1,131 @@
+# Each tower gets the reduction of the trees up to its own.
+#
+# The kernel's order is pairwise, so one result cannot be built on the last. Small trees, and those
+# that are not alike, go whole to every rank. Of large ones, each rank gets one slice of every tree,
+# works out that slice of every result, and sends those back.
+
+cdef enum:
+    MAX_WHOLE_BYTES = 64 << 10  # that a rank receives
+
+
+cdef list add_slices(Exchange exchange, Cut cut, list own, Py_ssize_t begin, Py_ssize_t end,
+                     bint are_results):
+    """This rank's slice for each tower from `begin` to `end`, with the routes that take a tree's
+    slices to their ranks, or bring a result's back."""
+    cdef Roster group = exchange.group
+    cdef Py_ssize_t position, other
+    cdef Leaves leaves
+    cdef list slices = []
+    for position in range(begin, end):
+        if not group.is_here(position):
+            leaves = allocate_scratch(cut.blocks[group.link.c.rank])
+            slices.append(leaves)
+            exchange.add(leaves.layout, None if are_results else leaves,
+                         leaves if are_results else None, position, position)
+            continue
+        for other in range(group.c.size):
+            if other and group.c.ranks[other] == group.c.ranks[other - 1]:
+                continue
+            leaves = cut.block(own[position - group.c.first], group.c.ranks[other])
+            if group.is_here(other):
+                slices.append(leaves)
+            else:
+                exchange.add(leaves.layout, leaves if are_results else None,
+                             None if are_results else leaves, other, other)
+    return slices
+
+
+@cython.final
+cdef class Scan(Reducing):
+    cdef Py_ssize_t skipped  # 1 if a tower's own tree is left out
+
+    def __init__(self, str where, op, inclusive):
+        self.op, inclusive = _checks.one_of(op, OPS, "op"), _checks.flag(inclusive, "inclusive")
+        if not inclusive and self.op not in ("sum", "prod"):
+            raise InvalidArgumentError(
+                f"with inclusive=False, op must be 'sum' or 'prod', since the first tower would "
+                f"get the {self.op!r} of nothing")
+        self.name, self.skipped = f"scan({self.op!r}, inclusive={inclusive}){where}", not inclusive
+
+    cdef bint guess(self, Exchange exchange) except -1:
+        exchange.packer = None
+        return Reducing.guess(self, exchange) and is_plain(exchange.local, True)
+
+    cdef int reconcile(self, Exchange exchange) except -1:
+        """Each prefix has a reduction of its own, since it may lack a leaf that others have."""
+        cdef Roster group = exchange.group
+        cdef Reduction prefix
+        cdef list trees = self.read_everyones(exchange, True)
+        of_all = extras_of(exchange.whole, self.op)  # which refuses a tree that no prefix includes
+        exchange.local, exchange.prefixes, exchange.extras = None, [], []
+        for count in range(group.c.first + 1, group.c.first + group.c.count + 1):
+            if count == self.skipped:
+                prefix, extras = None, of_all and of_all._replace(
+                    objects={}, units=of_all.units if self.op == "sum" else None)
+            else:
+                prefix = group.reduction(self.op, None, 0, count - self.skipped, False)
+                prefix.read_inputs(trees[:count - self.skipped])
+                extras = extras_of(prefix, self.op)
+            exchange.prefixes.append(prefix)
+            exchange.extras.append(extras)
+        return 0
+
+    cdef bint send_whole(self, Exchange exchange) except -1:
+        cdef Roster group = exchange.group
+        cdef Reduction prefix, whole = exchange.whole
+        cdef Py_ssize_t position, first = group.c.first
+        cdef Leaves source, target
+        cdef list inputs = []
+        for position in range(group.c.size):
+            source = exchange.sources[position - first] if group.is_here(position) else None
+            if exchange.prefixes is not None:
+                target = (whole.given or whole.inputs)[position]
+            else:
+                target = source or allocate_scratch(whole.plan.common)
+            inputs.append(target)
+            if target is not source and (source is not None or position < group.c.size - 1):
+                exchange.add(target.layout, target, source, position, position)
+            if source is not None and group.link is not None and position < group.c.size - 1:
+                exchange.add(target.layout, None, source, position, position)
+        if not exchange.run(True):
+            return False
+        for i in range(group.c.count):
+            prefix = whole if exchange.prefixes is None else exchange.prefixes[i]
+            if first + i >= self.skipped:
+                reduce_leaves(whole.op, NULL, 0, prefix.plan.common,
+                              prefix.inputs if exchange.prefixes is not None else
+                              inputs[:first + i + 1 - self.skipped], exchange.targets[i:i + 1])
+        return True
+
+    cdef bint send_slices(self, Exchange exchange) except -1:
+        cdef Reduction local = exchange.local
+        cdef Py_ssize_t size = exchange.group.c.size, num_ranks = exchange.link.c.size
+        cdef Exchange back = new_exchange(exchange.group, [], None, None, None)
+        cdef list inputs = add_slices(exchange, balanced(local.plan.common, None, num_ranks),
+                                      exchange.sources, 0, size - self.skipped, False)
+        cdef list results = add_slices(back, balanced(local.plan.result, None, num_ranks),
+                                       exchange.targets, self.skipped, size, True)
+        if not exchange.run():
+            return False
+        for i in range(len(results)):
+            reduce_leaves(local.op, NULL, 0, (<Leaves>inputs[0]).layout, inputs[:i + 1],
+                          results[i:i + 1])
+        return back.run()
+
+    cdef bint attempt(self, Exchange exchange) except -1:
+        cdef Roster group = exchange.group
+        cdef Layout layout = exchange.whole.plan.result
+        cdef Reduction prefix
+        if exchange.prefixes is None:
+            exchange.make_targets([layout] * group.c.count)
+        else:
+            exchange.make_targets([stand_ins.without_sparse(layout) if prefix is None else
+                                   prefix.plan.result for prefix in exchange.prefixes])
+        cdef bint is_sliced = (exchange.prefixes is None and group.link is not None
+                               and layout.nbytes > MAX_WHOLE_BYTES // max(group.c.size - 1, 1))
+        if not (self.send_slices(exchange) if is_sliced else self.send_whole(exchange)):
+            return False
+        for leaf in range(layout.count if self.skipped and group.is_here(0) else 0):
+            if layout.kind_at(leaf) == DENSE:
+                (<Leaves>exchange.targets[0]).array(leaf).fill(self.op == "prod")
+        return True

@@ -1,0 +1,41 @@
+# Each tower gets the tree of the one that is some places before it.
+
+@cython.final
+cdef class Shift(Copying):
+    cdef int64_t offset
+    cdef bint wrap
+
+    def __init__(self, str where, offset, wrap, int size):
+        offset, self.wrap = _checks.integer(offset, "offset"), _checks.flag(wrap, "wrap")
+        self.name, self.needs_keys = f"shift(offset={offset}, wrap={self.wrap}){where}", True
+        self.offset = offset % size if self.wrap else max(-size, min(offset, size))
+
+    cdef int sender_to(self, int position, int size) noexcept:
+        return tc_sender_to(position, self.offset, self.wrap, size)
+
+    cdef bint attempt(self, Exchange exchange) except -1:
+        cdef Roster group = exchange.group
+        cdef int sender, to, first = group.c.first, size = group.c.size
+        cdef list pairs = [], layouts = [None] * group.c.count
+        cdef bint has_objects = False
+        for to in range(size):
+            sender = self.sender_to(to, size)
+            has_objects |= (<Layout>exchange.layouts[to]).has_sparse
+            if sender >= 0 and (group.is_here(to) or group.is_here(sender)):
+                pairs.append((sender, to))
+            if sender >= 0 and group.is_here(to):
+                layouts[to - first] = exchange.layouts[sender]
+        if has_objects:
+            received = exchange.swap_objects({
+                pair: exchange.own_objects(pair[0]) for pair in pairs if group.is_here(pair[0])})
+            if received is None:
+                return False
+            for (sender, to), values in received.items():
+                exchange.give_objects(to - first, dict(zip(exchange.objects_of(sender), values)))
+        exchange.make_targets(layouts)
+        for sender, to in pairs:
+            exchange.add(exchange.layouts[sender],
+                         exchange.targets[to - first] if group.is_here(to) else None,
+                         exchange.sources[sender - first] if group.is_here(sender) else None,
+                         sender, to)
+        return exchange.run()

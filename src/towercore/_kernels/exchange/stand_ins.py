@@ -1,0 +1,143 @@
+"""Encodes the trees of a reduction whose towers differ, or have unusual leaves or weights.
+
+Each rank makes a stand-in for every other tower's tree from its header. So the rules and the error
+messages are those of one process. Only the dense leaves of the towers here are really added.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from towercore._kernels.arrays.layout import Layout, layout_of
+from towercore._kernels.arrays.leaves import Leaves
+from towercore._kernels.arrays.meaning import Labelled, Meaning
+from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays.python_numbers import is_number
+from towercore._kernels.exchange.headers import Header, Note, align
+from towercore._kernels.exchange.objects import placeholder
+from towercore._kernels.ops.reduce import Reduction
+from towercore.errors import InvalidArgumentError
+
+_MAX_EXPONENT = 40  # past which the kernel rescales the weights of a mean
+
+
+def note_of(source: Leaves, weight: float | None) -> Note:
+    """It has the sparse leaves, and the scalars, whose dtype may depend on other towers'."""
+    values = {}
+    for leaf, form in enumerate(source.layout.forms()):
+        if form and (form.is_sparse or not form.shape):
+            value = source.values[leaf]
+            values[leaf] = value if form.is_sparse or is_number(value) else source.array(leaf)
+    return Note(source.meanings(), values, weight)
+
+
+@functools.lru_cache(4096)
+def _zeros(shape: tuple[int, ...], dtype: np.dtype[Any], is_negative: bool) -> Any:
+    """An array that takes no memory."""
+    zero = -np.zeros((), dtype) if is_negative and dtype.kind not in "biu" else np.zeros((), dtype)
+    return np.broadcast_to(zero, shape)
+
+
+def everyones(
+    group: Any, headers: list[Header], sources: list[Leaves], are_filled: bool
+) -> tuple[list[Any], list[Any] | None, list[int] | None]:
+    """A tree for each tower, their weights, and the order in which leaves travel.
+
+    Trees that `are_filled` get memory of their own, even those of the towers here.
+    """
+    towers, order = align(headers, group.first, group.noun)
+    structure = sources[0].layout.structure
+    # A leaf that is sparse on any tower is reduced whole on every rank.
+    columns = {
+        leaf: [each.forms[leaf] for each in towers] for leaf in order or range(structure.num_leaves)
+    }
+    mixed = [leaf for leaf, forms in columns.items() if len({f.is_sparse for f in forms if f}) > 1]
+    if mixed:
+        own = [[leaves[leaf] for leaf in mixed] for leaves in map(Leaves.arrays, sources)]
+        for tower, values in enumerate(group.all_values(own)):
+            note = towers[tower].note
+            note = note._replace(values={**note.values, **dict(zip(mixed, values, strict=True))})
+            towers[tower] = towers[tower]._replace(note=note)
+    trees: list[Any] = []
+    for forms, (meanings, known, _), _ in towers:
+        values = [
+            known[leaf]
+            if leaf in known
+            else form and (empty(*form[:2]) if are_filled else _zeros(*form[:2], False))
+            for leaf, form in enumerate(forms)
+        ]
+        for leaf, meaning in meanings.items():
+            if isinstance(values[leaf], np.ndarray):
+                values[leaf] = Labelled(values[leaf], meaning)
+        trees.append(structure.rebuild(values))
+    if not are_filled:
+        trees[group.first : group.first + len(sources)] = sources
+    weights = [tower.note.weight for tower in towers]
+    return trees, None if weights[0] is None else weights, order
+
+
+def first_labels(meanings: dict[int, dict[str, Meaning | None]], op: str) -> dict[int, Meaning]:
+    """Those that an `out` must have. A product's stated unit is not that of its factors."""
+    found = {
+        leaf: next(filter(None, named.values()), Meaning()) for leaf, named in meanings.items()
+    }
+    return {leaf: Meaning(each.axes) if op == "prod" else each for leaf, each in found.items()}
+
+
+def dense_trees(
+    whole: Reduction, op: str, first: int, count: int
+) -> tuple[list[Any], list[float] | None, float]:
+    """The trees of the towers here in the result's dtypes, their weights, and a mean's divisor.
+
+    Zeros take the place of what a tower lacks. They come to -0.0, which changes no bit of a sum,
+    except that a leaf which no tower adds to comes out as 0.0.
+    """
+    weights, divisor = whole.weights or [1.0] * len(whole.inputs), 0.0
+    for weight in weights:
+        divisor += weight  # `sum` would compensate for rounding, and the kernel does not
+    if op == "mean" and abs(exponent := math.frexp(divisor)[1] - 1) > _MAX_EXPONENT:
+        weights = [math.ldexp(weight, -exponent) for weight in weights]
+        divisor = math.ldexp(divisor, -exponent)
+    result, sparse = whole.plan.result, set(whole.plan.sparse)
+    counted = {each.layout for each, weight in zip(whole.inputs, weights, strict=True) if weight}
+    trees: list[Any] = whole.inputs[first : first + count]
+    for at, (leaves, weight) in enumerate(zip(trees, weights[first:], strict=False)):
+        if leaves.layout is result and not sparse:
+            continue
+        values, present = leaves.arrays(), [layout.forms() for layout in counted]
+        for leaf, form in enumerate(result.forms()):
+            if form and leaf in sparse:
+                values[leaf] = placeholder(*form[:2])
+            elif form and weight and values[leaf] is not None:
+                values[leaf] = values[leaf].astype(form.dtype, copy=False)
+            elif form:
+                is_negative = any(forms[leaf] for forms in present) or (
+                    op == "mean" and divisor < 0
+                )
+                values[leaf] = _zeros(*form[:2], is_negative != (weight < 0))
+        trees[at] = result.structure.rebuild(values)
+    return trees, whole.weights and weights[first : first + count], divisor if op == "mean" else 0
+
+
+def for_packer(inputs: list[Leaves], order: list[int]) -> list[list[Any]]:
+    """Each tower's dense values, in the order in which they travel."""
+    grouped = [leaves.arrays() for leaves in inputs]
+    return [[own[i] if isinstance(own[i], np.ndarray) else None for i in order] for own in grouped]
+
+
+def from_packer(unpacked: Any, order: list[int]) -> list[Any]:
+    """The inverse of `for_packer`, for one tower."""
+    values = list(unpacked[0])
+    if len(values) != len(order):
+        raise InvalidArgumentError(
+            f"the packer's result: expected {len(order)} leaves, got {len(values)}"
+        )
+    return [value for _, value in sorted(zip(order, values, strict=True), key=lambda pair: pair[0])]
+
+
+def without_sparse(layout: Layout) -> Layout:
+    """That of the reduction of no trees, in which a sparse leaf is None."""
+    forms = [None if form and form.is_sparse else form for form in layout.forms()]
+    return layout_of(layout.structure, forms)

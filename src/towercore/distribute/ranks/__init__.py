@@ -1,1 +1,0 @@
-"""Agreement and schedules between processes, over any transport."""

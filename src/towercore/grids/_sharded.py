@@ -1,0 +1,384 @@
+"""An array whose blocks are held by the towers."""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from towercore._kernels.arrays.constants import Constant
+from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays.dtypes import native
+from towercore._kernels.arrays.meaning import Meaning, compare, unit_in
+from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays.units import Unit, attached
+from towercore._kernels.arrays.widening import widened, widest
+from towercore._kernels.exchange.core import exchange_halo, read_request
+from towercore._kernels.exchange.halo_rules import check_room, lack_of_room
+from towercore._kernels.exchange.mismatch import ValuesMismatch
+from towercore._kernels.ops.grids import (
+    block_slices,
+    parse_axes,
+    parse_boundaries,
+    parse_splits,
+    parse_widths,
+)
+from towercore.distribute._context import refuse_in_tower
+from towercore.distribute._group import OUTSIDE
+from towercore.distribute._origins import UNKNOWN, Origin
+from towercore.distribute._values import PerDevice, unwrap
+from towercore.errors import ContextError, InvalidArgumentError
+from towercore.grids._geometry import (
+    Geometry,
+    Region,
+    cells,
+    intersection,
+    least_surface,
+    region_of,
+    shape_of,
+)
+from towercore.grids._steps import Strategy, common_chunks, compare_ranks, listed
+from towercore.grids._storage import Relation, Storage, check_fits_in_memory, pieces
+
+_Route = tuple[NDArray[Any] | None, NDArray[Any] | None, int]
+
+
+class ShardedArray(PerDevice[NDArray[Any]]):
+    """A `PerDevice` of blocks that knows the whole array. `strategy.shard` makes one.
+
+    Each value is a tower's block with its halos. Under MPI, all ranks call its methods together.
+
+    Examples
+    --------
+    >>> with tc.MirroredStrategy(2) as strategy:
+    ...     u = strategy.shard(np.arange(5), halo=1, boundary="wrap")
+    ...     squares = u.with_values(strategy.for_each_tower(np.square, u))
+    >>> u.values
+    (array([4, 0, 1, 2, 3]), array([2, 3, 4, 0]))
+    >>> squares.gather()
+    array([ 0,  1,  4,  9, 16])
+    """
+
+    __slots__ = ("_blocks", "_dtype", "_geometry", "_interiors", "_strategy", "_unit")
+
+    _blocks: tuple[NDArray[Any], ...]  # the values without their unit
+    _unit: Unit | None
+    _dtype: np.dtype[Any]
+    _geometry: Geometry
+    _interiors: list[Region]  # of all towers
+    _strategy: Strategy
+
+    def __init__(self) -> None:
+        raise ContextError("a ShardedArray is made by a strategy, with strategy.shard(x)")
+
+    def __getstate__(self) -> Any:
+        in_dict, in_slots = super().__getstate__()
+        return in_dict, {k: v for k, v in in_slots.items() if k not in ("_blocks", "_unit")}
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        self._hold([as_array(value, "a block") for value in self._values], unit_in(self._values[0]))
+
+    def _hold(self, blocks: list[NDArray[Any]], unit: Unit | None) -> None:
+        self._blocks, self._unit = tuple(blocks), unit
+        self._values = tuple([attached(block, unit) for block in blocks])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the whole array."""
+        return self._geometry.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of the whole array."""
+        return self._dtype
+
+    @property
+    def axis(self) -> tuple[int, ...]:
+        """The axes of the grid, counted from the front."""
+        return self._geometry.axes
+
+    @property
+    def num_splits(self) -> tuple[int, ...]:
+        """The number of blocks along each axis of the grid."""
+        return self._geometry.num_splits
+
+    @property
+    def halo(self) -> tuple[int, ...]:
+        """The width of the halos along each axis of the grid."""
+        return self._geometry.halo
+
+    @property
+    def slices(self) -> tuple[tuple[slice, ...], ...]:
+        """Each value's place in the whole, without its halos, as a slice for every dimension."""
+        return tuple(self._interiors[tower] for tower in self._tower_ids)
+
+    def gather(self, out: Any = None) -> Any:
+        """The whole array, without halos, on every rank.
+
+        Parameters
+        ----------
+        out : array, optional
+            Receives it, and is returned. An HDF5 or Zarr array is written piece by piece.
+        """
+        refuse_in_tower("gather")
+        group, call = self._strategy._group, f"ShardedArray.gather(...){OUTSIDE}"
+        with group.guard(call):
+            whole = empty(self.shape, self._dtype) if out is None else out
+            storage = self._checked_out(whole)
+            self._compare()
+            chunks = common_chunks(group, storage.chunks)
+            for piece in pieces(region_of(self.shape), self._dtype, chunks):
+                target = storage.room_for(piece)
+                group.move(self._routes_to_all(piece, target), True)
+                storage.write(piece, target)
+        return attached(whole, self._unit) if out is None else out
+
+    def reshard(
+        self, axis: Any, *, num_splits: Any = None, halo: Any = 0, boundary: Any = None
+    ) -> ShardedArray:
+        """A copy in another grid, as `strategy.shard` of the whole would give.
+
+        Each cell goes straight from its old block to its new one.
+
+        Examples
+        --------
+        >>> with tc.MirroredStrategy(2) as strategy:
+        ...     strategy.shard(np.arange(4).reshape(2, 2), axis=0).reshard(1).values[0].tolist()
+        [[0], [2]]
+        """
+        refuse_in_tower("reshard")
+        group, call = self._strategy._group, f"reshard(...){OUTSIDE}"
+        with group.guard(call):
+            new, boundaries = _allocate(
+                self._strategy,
+                self.shape,
+                self._dtype,
+                self._unit,
+                axis,
+                num_splits,
+                halo,
+                boundary,
+            )
+            targets = dict(zip(group.tower_ids, new._interior_views(), strict=True))
+            self._compare(f", to {new._geometry}, {listed(boundaries)}")
+            group.move(self._routes_to(new._interiors, targets))
+            if any(new.halo):
+                new._fill_halos(boundaries)
+        return new
+
+    def with_values(self, result: Any) -> ShardedArray:
+        """The towers' results as an array in the same grid. They are not copied.
+
+        Parameters
+        ----------
+        result : PerDevice of arrays
+            Each has the shape of its tower's block, halos included. They may have another dtype.
+        """
+        refuse_in_tower("with_values")
+        group, call = self._strategy._group, f"with_values(...){OUTSIDE}"
+        with group.guard(call):
+            self._compare()
+            if not isinstance(result, PerDevice):
+                kind = type(result).__name__
+                raise InvalidArgumentError(f"with_values expects a PerDevice, got a {kind}")
+            values = dict(zip(self._tower_ids, unwrap(result, len(self._values)), strict=True))
+            blocks = [as_array(value, f"tower {tower}") for tower, value in values.items()]
+            self._check_shapes(blocks)
+            pairs = zip(blocks, map(unit_in, values.values()), strict=True)
+            forms = [(block.size == 0, block.dtype, unit) for block, unit in pairs]
+            dtype, unit = _common_form(group.all_values(forms))
+            blocks = [_in_dtype(block, dtype) for block in blocks]
+        return _sharded(self._strategy, self._geometry, self._interiors, dtype, blocks, unit)
+
+    def _whole_for_checkpoint(self, writer: Strategy, name: str) -> Any:
+        """None on the ranks that will not write. Outside the array's strategy, any of them may."""
+        group, call = self._strategy._group, f"the saving of {name}"
+        if group.link is not writer._group.link:
+            return as_array(self.gather(), name)
+        with group.guard(call):
+            targets = {0: empty(self.shape, self._dtype)} if group.first == 0 else {}
+            self._compare()
+            group.move(self._routes_to([region_of(self.shape)], targets))
+        return targets.get(0)
+
+    def _check_shapes(self, blocks: Any) -> None:
+        for tower, block in zip(self._tower_ids, blocks, strict=True):
+            expected = shape_of(self._geometry.with_halo(self._interiors[tower]))
+            if block.shape != expected:
+                halos = f", with halos of {self.halo} on the axes {self.axis}" * any(self.halo)
+                raise InvalidArgumentError(
+                    f"tower {tower}: expected a block of shape {expected}{halos}, got {block.shape}"
+                )
+
+    def _checked_out(self, out: Any) -> Storage:
+        storage = Storage.for_out(out, self.shape)
+        storage.check_unit(self._unit, "a ShardedArray")
+        if native(storage.dtype) != native(self._dtype):
+            raise InvalidArgumentError(f"out: expected dtype {self._dtype}, got {storage.dtype}")
+        for tower, block in zip(self._tower_ids, self._blocks, strict=True):
+            if storage.relation_to(Storage(block, "a block")) in (Relation.SAME, Relation.CROSSED):
+                raise InvalidArgumentError(f"out overlaps the block of tower {tower}")
+        return storage
+
+    def _compare(self, further: str = "") -> None:
+        """Check that the blocks are as they were made, and that the ranks have one array."""
+        group = self._strategy._group
+        if (self._tower_ids, len(self._interiors)) != (group.tower_ids, group.size):
+            raise ContextError(
+                f"this ShardedArray has only the blocks of the towers {self._tower_ids} of "
+                f"{len(self._interiors)}, since it was pickled by a rank of another job; "
+                "gather it there"
+            )
+        self._check_shapes(self._values)
+        if any(native(block.dtype) != native(self._dtype) for block in self._values):
+            raise InvalidArgumentError(f"a block no longer has the dtype {self._dtype}")
+        unit = "" if self._unit is None else f", unit={self._unit.text}"
+        compare_ranks(group, f"{self._geometry}, dtype={native(self._dtype)}{unit}{further}")
+
+    def _view(self, tower: int, region: Region) -> NDArray[Any] | None:
+        """Of some cells of one tower's block, or None if that is in another process."""
+        local = tower - self._tower_ids[0]
+        if not 0 <= local < len(self._values):
+            return None
+        return cells(self._blocks[local], self._geometry.with_halo(self._interiors[tower]), region)
+
+    def _interior_views(self) -> list[Any]:
+        return [self._view(tower, self._interiors[tower]) for tower in self._tower_ids]
+
+    def _routes_to(
+        self, regions: list[Region], targets: dict[int, NDArray[Any]]
+    ) -> Iterator[_Route]:
+        """Tower i gets `regions[i]`. `targets` has the arrays for those of this process."""
+        here = set(self._tower_ids)
+        for sender, interior in enumerate(self._interiors):
+            for to in range(len(regions)) if sender in here else targets:
+                if common := intersection(interior, regions[to]):
+                    target = cells(targets[to], regions[to], common) if to in targets else None
+                    yield target, self._view(sender, common), to if target is None else sender
+
+    def _routes_to_all(self, region: Region, target: NDArray[Any]) -> Iterator[_Route]:
+        for sender, interior in enumerate(self._interiors):
+            if common := intersection(interior, region):
+                source = self._view(sender, common)
+                yield cells(target, region, common), source, sender
+                if source is not None and self._strategy._group.spans_processes:
+                    yield None, source, sender
+
+    def _fill_halos(self, boundaries: tuple[Any, ...]) -> None:
+        filled = [Constant.zero(self._dtype) if each is None else each for each in boundaries]
+        group, options = self._strategy._group, (self.halo, self.axis, self.num_splits, filled)
+        requests = [read_request(group, i, block, *options) for i, block in enumerate(self._blocks)]
+        exchange_halo(group, requests, True)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise TypeError("its blocks are held by the towers; use .gather() for the whole array")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedArray:
+        """The copy is on the same strategy."""
+        blocks = copy.deepcopy(list(self._blocks), memo)
+        return _sharded(
+            self._strategy, self._geometry, self._interiors, self._dtype, blocks, self._unit
+        )
+
+    def __repr__(self) -> str:
+        devices = dict(zip(self._tower_ids, (each.name for each in self._devices), strict=True))
+        return f"ShardedArray({self._geometry}, dtype={self._dtype}, devices={devices})"
+
+
+def shard(
+    strategy: Strategy, x: Any, axis: Any, num_splits: Any, halo: Any, boundary: Any
+) -> ShardedArray:
+    group, call = strategy._group, f"shard(...){OUTSIDE}"
+    with group.guard(call):
+        source = Storage(x, "x")
+        new, boundaries = _allocate(
+            strategy, source.shape, source.dtype, source.unit, axis, num_splits, halo, boundary
+        )
+        new._compare(f", {listed(boundaries)}")
+        for view, region in zip(new._interior_views(), new.slices, strict=True):
+            source.read_into(view, region)
+        new._fill_halos(boundaries)  # whose agreement also reports a read that has failed
+    return new
+
+
+def _sharded(
+    strategy: Strategy,
+    geometry: Geometry,
+    interiors: list[Region],
+    dtype: np.dtype[Any],
+    blocks: list[NDArray[Any]],
+    unit: Unit | None,
+) -> ShardedArray:
+    group = strategy._group
+    sizes = tuple(math.prod(shape_of(interiors[tower])) for tower in group.tower_ids)
+    origin = (UNKNOWN if group.spans_processes else Origin())._replace(lengths=frozenset([sizes]))
+    self = ShardedArray._of(blocks, group.devices, group.tower_ids, origin)
+    self._strategy, self._geometry, self._interiors = strategy, geometry, interiors
+    self._dtype = dtype
+    self._hold(blocks, unit)
+    return self
+
+
+def _allocate(
+    strategy: Strategy,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    unit: Unit | None,
+    axis: Any,
+    num_splits: Any,
+    halo: Any,
+    boundary: Any,
+) -> tuple[ShardedArray, tuple[Any, ...]]:
+    """Check a user's grid, and return its uninitialised blocks and each axis's boundary."""
+    group, axes = strategy._group, parse_axes(axis, len(shape), "x")
+    widths, boundaries = parse_widths(halo, axes, "halo"), parse_boundaries(boundary, axes, dtype)
+
+    def lengths(k: int, count: int) -> list[int]:
+        return [shape_of(part)[0] for part in block_slices((shape[axes[k]],), (0,), (count,))]
+
+    def is_cramped(k: int, count: int) -> bool:
+        return lack_of_room(lengths(k, count), widths[k], boundaries[k]) is not None
+
+    if num_splits is None and len(axes) > 1:
+        num_splits = least_surface(shape, axes, group.size, is_cramped)
+    geometry = Geometry(shape, axes, parse_splits(num_splits, axes, group.size), widths)
+    for k, count in enumerate(geometry.num_splits):
+        if widths[k]:
+            check_room(lengths(k, count), widths[k], boundaries[k], axes[k], "halo")
+    interiors = geometry.interiors()
+    shapes = [shape_of(geometry.with_halo(interiors[tower])) for tower in group.tower_ids]
+    check_fits_in_memory(sum(map(math.prod, shapes)) * dtype.itemsize, "this process's blocks")
+    if max(map(max, shapes)) > sys.maxsize // 2:
+        raise InvalidArgumentError(f"halo={widths} is too large")
+    blocks = list(map(empty, shapes, [dtype] * len(shapes), group.placements))
+    return _sharded(strategy, geometry, interiors, dtype, blocks, unit), boundaries
+
+
+def _common_form(
+    blocks: list[tuple[bool, np.dtype[Any], Unit | None]],
+) -> tuple[np.dtype[Any], Unit | None]:
+    """Each tower tells its block's dtype and unit, and whether it is empty, and so may have any."""
+    filled = [tower for tower, (is_empty, *_) in enumerate(blocks) if not is_empty] or [0]
+    common = blocks[filled[0]][1]
+    for tower in filled:
+        dtype = blocks[tower][1]
+        if native(dtype) != native(common):
+            if (wider := widest([native(common), native(dtype)])) is None:
+                raise ValuesMismatch(
+                    f"tower {tower}: expected dtype {common}, like tower {filled[0]}'s, got {dtype}"
+                )
+            common = wider
+    units: list[Meaning | None] = [Meaning(unit=blocks[tower][2]) for tower in filled]
+    return common, compare(units, lambda number: f"tower {filled[number]}")
+
+
+def _in_dtype(block: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if not block.size:
+        return empty(block.shape, dtype)
+    return block if native(block.dtype) == native(dtype) else widened(block, dtype, "a block")

@@ -1,0 +1,37 @@
+"""What an operation on a grid does to keep its ranks in step."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from towercore._kernels.arrays.layout import digest_of
+from towercore._kernels.exchange.mismatch import ValuesMismatch
+from towercore.distribute._group import Group
+
+
+class Strategy(Protocol):
+    """What a grid needs of the strategy that it is on."""
+
+    _group: Group
+
+    def for_each_tower(self, fn: Callable[[], Any], /) -> Any: ...
+
+
+def compare_ranks(group: Group, arguments: str) -> None:
+    """Raise on all ranks unless they describe their arguments in the same words."""
+    if group.link is None or group.agree(digest_of(arguments)):
+        return
+    texts = group.all_values([arguments])
+    odd = next(rank for rank, text in enumerate(texts) if text != texts[0])
+    raise ValuesMismatch(
+        f"the ranks gave {group.link.call.partition('(')[0]} different arguments:\n"
+        f"  rank 0: {texts[0]}\n  rank {odd}: {texts[odd]}"
+    )
+
+
+def common_chunks(group: Group, own: tuple[int, ...] | None) -> tuple[int, ...] | None:
+    """Those of the first rank that has any, since all must move the same pieces."""
+    return next(filter(None, group.all_values([own])), None)
+
+
+def listed(boundaries: tuple[object, ...]) -> str:
+    return f"boundary=({', '.join(map(str, boundaries))})"

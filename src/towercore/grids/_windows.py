@@ -1,0 +1,87 @@
+"""Reads a tile of an array with the cells around it, for `map_overlap`."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from towercore._kernels.arrays.constants import Constant
+from towercore._kernels.arrays.memory import empty
+from towercore.grids._geometry import Geometry, Region, shape_of
+from towercore.grids._storage import Storage, check_fits_in_memory
+
+Pieces = list[tuple[NDArray[Any], Region]]
+"""Views of a block, each with the region of the whole that it holds."""
+
+
+class _Run(NamedTuple):
+    """Cells along one dimension, with their places in the block and in the whole."""
+
+    target: slice
+    source: slice
+
+
+class Windows:
+    """The geometry's halo is the depth, and `boundaries` has an item for each of its axes."""
+
+    def __init__(self, source: Storage, geometry: Geometry, boundaries: tuple[Any, ...]) -> None:
+        self._source, self._geometry = source, geometry
+        given = dict(zip(geometry.axes, boundaries, strict=True))
+        self._boundaries = [given.get(d) for d in range(len(geometry.shape))]
+
+    def around(self, tile: Region) -> Region:
+        """It stops at the array's edges where there is no boundary."""
+        spans = zip(
+            self._geometry.with_halo(tile), self._source.shape, self._boundaries, strict=True
+        )
+        return tuple(_clipped(s, n) if boundary is None else s for s, n, boundary in spans)
+
+    def check_fits(self, tile: Region) -> None:
+        """Refuse a tile whose window would be larger than memory."""
+        nbytes = math.prod(shape_of(self.around(tile))) * self._source.dtype.itemsize
+        check_fits_in_memory(nbytes, f"a block with depth={self._geometry.halo}")
+
+    def read(self, window: Region, mend: Callable[[Pieces], object] | None = None) -> NDArray[Any]:
+        """A new array. `mend` may change the pieces that have been read, before they are padded."""
+        runs = list(map(_runs, window, self._source.shape, self._boundaries))
+        block = empty([each[-1].target.stop for each in runs], self._source.dtype)
+        pieces = []
+        for piece in itertools.product(*runs):
+            target, source = zip(*piece, strict=True)
+            self._source.read_into(block[target], source)
+            pieces.append((block[target], source))
+        if mend is not None:
+            mend(pieces)
+        for d, (length, boundary) in enumerate(
+            zip(shape_of(window), self._boundaries, strict=True)
+        ):
+            if block.shape[d] < length:
+                before = 0 if boundary == "wrap" else max(0, -window[d].start)
+                block = _padded(block, d, before, length - block.shape[d] - before, boundary)
+        return block
+
+
+def _clipped(span: slice, length: int) -> slice:
+    return slice(max(span.start, 0), min(span.stop, length))
+
+
+def _runs(span: slice, length: int, boundary: object) -> list[_Run]:
+    """What has to be read, each cell once. Padding those cells gives the rest of the span."""
+    if boundary != "wrap" or not length:
+        inside = _clipped(span, length)
+        return [_Run(slice(0, inside.stop - inside.start), inside)]
+    start, count = span.start % length, min(span.stop - span.start, length)
+    first = min(count, length - start)
+    runs = [_Run(slice(0, first), slice(start, start + first))]
+    return runs + [_Run(slice(first, count), slice(0, count - first))] * (first < count)
+
+
+def _padded(block: NDArray[Any], axis: int, before: int, after: int, boundary: Any) -> NDArray[Any]:
+    widths = [(before, after) if d == axis else (0, 0) for d in range(block.ndim)]
+    if isinstance(boundary, Constant):
+        return np.pad(block, widths, constant_values=boundary.item)
+    padded: NDArray[Any] = np.pad(block, widths, boundary)
+    return padded

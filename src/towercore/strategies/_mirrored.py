@@ -1,0 +1,203 @@
+"""Towers on pinned threads."""
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from towercore import _checks
+from towercore._kernels.exchange.core import Run, Tower
+from towercore._kernels.exchange.failures import RETURNED
+from towercore._kernels.runtime.guard import ensure
+from towercore._kernels.runtime.sync import Event
+from towercore._kernels.runtime.threads import unscoped_threads
+from towercore.devices import _libraries
+from towercore.devices._device import Device
+from towercore.devices._layout import tower_devices, usable_cores
+from towercore.devices._started_threads import Census
+from towercore.devices._worker import SPIN_SECONDS, Worker
+from towercore.distribute._context import enter_tower, refuse_in_tower
+from towercore.distribute._group import Group, check_packer
+from towercore.distribute._origins import Origin
+from towercore.distribute._turns import Turns
+from towercore.errors import ContextError
+from towercore.packing import Packer
+from towercore.strategies import _torch_modes, _torch_random
+from towercore.strategies._strategy import DistributionStrategy
+
+
+class _Crew:
+    """A strategy's threads. It must not refer to the strategy, whose collection closes it."""
+
+    def __init__(self, group: Group) -> None:
+        self.workers: list[Worker | None] = [None] * len(group.devices)
+        self.cores = usable_cores()
+        self.spin_seconds = SPIN_SECONDS if len(group.devices) <= self.cores else 0.0
+        self.closed = False
+        self._devices, self._tower_ids = group.devices, group.tower_ids
+        self.forget_threads()
+        _crews.add(self)
+
+    def forget_threads(self) -> None:
+        self.workers = [None] * len(self.workers)
+        self.lock, self.event = threading.RLock(), Event()
+        self.busy = False
+        self.census = Census()
+
+    def staffed(self) -> list[Worker]:
+        """A worker for each tower, started if need be."""
+        for local, device in enumerate(self._devices if None in self.workers else ()):
+            if self.workers[local] is None:
+                share = 0 if device.cpus else max(1, unscoped_threads() // len(self._devices))
+                name = f"towercore-tower-{self._tower_ids[local]}"
+                keep = functools.partial(self.workers.__setitem__, local)
+                Worker(device, name, share, self.spin_seconds).start(keep)
+        return self.workers  # type: ignore[return-value]
+
+    def unpin_started(self) -> None:
+        """Free the threads that the towers' code has started since the census was taken."""
+        if new_threads := self.census.new_threads():
+            for worker in filter(None, self.workers):
+                worker.unpin_started(new_threads)
+
+    def dismiss(self, local_ids: Sequence[int]) -> list[Worker]:
+        dismissed = [worker for local in local_ids if (worker := self.workers[local])]
+        for worker in dismissed:
+            worker.close()
+        for local in local_ids:
+            self.workers[local] = None
+        return dismissed
+
+    def close(self) -> list[Worker]:
+        self.closed = True
+        return self.dismiss(range(len(self.workers)))
+
+
+_crews: weakref.WeakSet[_Crew] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for crew in _crews:
+        crew.forget_threads()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _enter(tower: Tower, run: Run) -> None:
+    _libraries.prepare_thread()
+    enter_tower(tower, run)
+
+
+class ThreadedStrategy(DistributionStrategy):
+    """Runs each of this process's towers on a thread, which starts with the first call."""
+
+    def _set_up_threads(
+        self, group: Group, seed: int | None, timeout: float | None, sequential: bool
+    ) -> None:
+        self._set_up(group, seed)
+        self._timeout, self._sequential, group.timeout = timeout, sequential, timeout
+        self._crew = _Crew(group)
+        if len(group.devices) > 1:
+            _torch_random.watch()
+        weakref.finalize(self, self._crew.close)
+
+    def _run_towers(
+        self, fn: Any, columns: list[list[Any]], named: dict[str, list[Any]], origin: Origin
+    ) -> Run:
+        crew, group, fn = self._crew, self._group, _torch_modes.inheriting(fn)
+        with crew.lock:
+            if crew.busy or crew.closed:
+                state = "closed" if crew.closed else "running, so a merge function cannot start it"
+                raise ContextError(f"for_each_tower: the strategy is {state}")
+            workers = crew.staffed()
+            crew.census.new_threads()
+            turns = Turns(group) if self._sequential else None
+            options = crew.event, crew.spin_seconds, crew.cores, turns, self._begin_run()
+            run = Run(self, group, origin.lengths, *options)
+
+            def serve() -> None:
+                _libraries.limit_blas(run)
+                crew.busy = True
+                with run:
+                    run.execute(fn, columns, named, _enter, workers, self._timeout)
+                    if group.spans_processes:
+                        group.name_call(RETURNED)
+                        run.differs = group.compare(run.results[0])
+
+            def clean_up() -> None:
+                crew.busy = False
+                _libraries.release_blas(run)
+                crew.unpin_started()
+                if stuck := run.abandon():  # in user code, so the next call needs other threads
+                    self._progress.streams.detach()
+                    crew.dismiss(stuck)
+
+            ensure(serve, clean_up)
+        return run
+
+    def _begin_run(self) -> Any:
+        """Returns the run's courier, if there are other ranks."""
+        return None
+
+    def close(self) -> None:
+        """End the towers' threads, once any call in progress has finished."""
+        refuse_in_tower("close")
+        with self._crew.lock:
+            if self._crew.busy:
+                raise ContextError("close: the strategy is running this merge function")
+            for worker in self._crew.close():
+                worker.thread.join()
+
+    def _configuration(self) -> dict[str, Any]:
+        return {
+            "devices": list(self.devices),
+            "packer": self._group.packer,
+            "seed": self.seed,
+            "timeout": self._timeout,
+            "sequential": self._sequential,
+        }
+
+
+class MirroredStrategy(ThreadedStrategy):
+    """Runs a tower on each of several devices of this machine, at the same time.
+
+    As a context manager, it enters its `scope` and closes on exit.
+
+    Parameters
+    ----------
+    devices : None, int, "numa" or list of str or Device
+        A tower for each usable core; that many towers, which share out the cores; a tower for
+        each NUMA node; or a tower for each device listed.
+    packer : Packer, optional
+        Packs the values of each reduction.
+    seed : int, optional
+        Of parameters and random streams. The default is 0, so that runs repeat.
+    timeout : float, optional
+        The seconds that each tower may take to get through its next collective, or to return.
+    sequential : bool
+        Run one tower at a time, in order, for a debugger.
+
+    Examples
+    --------
+    >>> with tc.MirroredStrategy(2) as strategy:
+    ...     shards = strategy.distribute(np.arange(5), axis=0)
+    ...     int(strategy.reduce(strategy.for_each_tower(np.sum, shards)))
+    10
+    """
+
+    def __init__(
+        self,
+        devices: int | str | Sequence[str | Device] | None = None,
+        *,
+        packer: Packer | None = None,
+        seed: int | None = None,
+        timeout: float | None = None,
+        sequential: bool = False,
+    ) -> None:
+        check_packer(packer)
+        timeout = _checks.timeout(timeout)
+        sequential = _checks.flag(sequential, "sequential")
+        self._set_up_threads(Group(tower_devices(devices), packer), seed, timeout, sequential)

@@ -1,0 +1,436 @@
+"""What all strategies offer, and the default one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+
+from towercore import _checks, _migration, tracing
+from towercore._kernels.exchange.core import AllGather, Broadcast, Run, collective_of
+from towercore._kernels.ops.reduce_plan import OPS
+from towercore._kernels.runtime.guard import Changes, ensure, insistent
+from towercore._kernels.runtime.sync import Event, set_attributes
+from towercore.devices import _libraries, simulated_devices
+from towercore.devices._device import Device
+from towercore.distribute import _context, _shards
+from towercore.distribute._context import CrossTowerContext, refuse_in_tower
+from towercore.distribute._fetch import fetch
+from towercore.distribute._group import LONE_GROUP, OUTSIDE, Group
+from towercore.distribute._origins import Origin, lengths_in
+from towercore.distribute._random import Progress, Streams
+from towercore.distribute._values import Mirrored, PerDevice, unwrap
+from towercore.distribute._variable import Variable
+from towercore.errors import InvalidArgumentError
+
+if TYPE_CHECKING:  # Grids are imported on first use, to keep `import towercore` quick.
+    from towercore.grids._sharded import ShardedArray
+
+_T = TypeVar("_T")
+_NO_ORIGIN = Origin()
+
+
+class DistributionStrategy:
+    """The base of all strategies. By itself, it runs one tower on the calling thread.
+
+    A pickled or copied strategy goes on from its step and its random streams.
+
+    Parameters
+    ----------
+    seed : int, optional
+        Of parameters and random streams. The default is 0, so that runs repeat.
+    """
+
+    def __init__(self, *, seed: int | None = None) -> None:
+        self._set_up(Group(tuple(simulated_devices(1)), None), seed)
+
+    def _set_up(self, group: Group, seed: int | None) -> None:
+        self._group = group
+        streams = Streams(0 if seed is None else _checks.seed(seed, "seed"), 0)
+        self._progress = Progress(os.urandom(16), 0, streams.state(), self)
+        self._entered: dict[int, list[Any]] = {}  # the scopes of open `with` blocks, by thread
+
+    @property
+    def num_towers(self) -> int:
+        """The number of towers, in all processes."""
+        return self._group.size
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """The devices of this process's towers."""
+        return self._group.devices
+
+    @property
+    def seed(self) -> int:
+        """The seed of parameters and random streams."""
+        return self._progress.streams.seed
+
+    @property
+    def step(self) -> int:
+        """The number of updates so far. Assigning to it restarts that step's random streams."""
+        return self._progress.streams.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        _context.refuse_in_one_tower_of_several("assigning to step")
+        streams = Streams(self.seed, _checks.at_least(step, 0, "step"))
+        _context.unless_left_behind(setattr, self._progress, "streams", streams)
+
+    def scope(self) -> contextlib.AbstractContextManager[Self]:
+        """Make this the current strategy, and hold BLAS to one thread."""
+        return Changes(self._begin_scope)
+
+    def _begin_scope(self, changes: Changes) -> Self:
+        refuse_in_tower("scope")
+        changes.defer(functools.partial(_libraries.release_blas, changes))
+        _libraries.limit_blas(changes)
+        CrossTowerContext(self)._begin_scope(changes)
+        return self
+
+    def close(self) -> None:
+        """End the strategy's threads, if it has any."""
+
+    def __enter__(self) -> Self:
+        scope = Changes(self._begin_scope)
+        try:
+            self._entered.setdefault(threading.get_ident(), []).append(scope)
+            scope.__enter__()
+            return self
+        except BaseException:
+            self._leave(scope)
+            raise
+
+    @insistent
+    def __exit__(self, *exc_info: object) -> Callable[[], object]:
+        leave = functools.partial(self._leave, self._entered[threading.get_ident()][-1])
+        return functools.partial(ensure, leave, self._close_if_unused)
+
+    @insistent
+    def _leave(self, scope: Changes) -> None:
+        scope.__exit__()
+        scopes = self._entered.get(threading.get_ident(), [])
+        if scope in scopes:
+            scopes.remove(scope)
+        if not scopes:
+            self._entered.pop(threading.get_ident(), None)
+
+    def _close_if_unused(self) -> None:
+        if not self._entered:
+            self.close()
+
+    def for_each_tower(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> PerDevice[_T]:
+        """Run `fn` on all towers at the same time, and return what each returned.
+
+        Each tower gets its own value of any `PerDevice` in the arguments, and shares the rest. If
+        a tower raises, the others are released from their collectives and the error is raised here.
+        """
+        refuse_in_tower("for_each_tower")
+        group = self._group
+        count = len(group.devices)
+        origins: list[Origin] = []
+        with group.guard("for_each_tower"):
+            _checks.function(fn, "fn")
+            columns = [unwrap(arg, count, origins) for arg in args]
+            named = {key: unwrap(value, count, origins) for key, value in kwargs.items()}
+            origin = Origin(self._note_origins(origins)) if origins else _NO_ORIGIN
+            run = self._run_towers(_traced(fn) if tracing._active else fn, columns, named, origin)
+        if run.differs:
+            origin = origin._replace(differs=run.differs)
+        return PerDevice._of(run.results, group.devices, group.tower_ids, origin)
+
+    def _run_towers(
+        self, fn: Any, columns: list[list[Any]], named: dict[str, list[Any]], origin: Origin
+    ) -> Run:
+        with Run(self, self._group, origin.lengths, Event(), 0, 1, None, None) as run:
+            run.execute(fn, columns, named, _context.enter_tower, None, None)
+        return run
+
+    def _note_origins(self, origins: list[Origin]) -> frozenset[tuple[int, ...]]:
+        """Have the call compare any global batches among these, and return the shards' lengths."""
+        outlines = {each.outline.digest: each.outline for each in origins if each.outline}
+        self._group.compare_batches(list(outlines.values()))
+        return lengths_in(origins)
+
+    def _origin_of(self, batch: _shards.Batch, lengths: tuple[int, ...], per_rank: bool) -> Origin:
+        return Origin(frozenset([lengths] if lengths else []), True)
+
+    def _own_values(self, value: Any, name: str) -> list[Any]:
+        origins: list[Origin] = []
+        values = unwrap(value, len(self._group.devices), origins)
+        if values[0] is value and self.num_towers > 1:
+            raise InvalidArgumentError(f"{name} expects a PerDevice, got a {type(value).__name__}")
+        if any(origin.outline for origin in origins):
+            self._note_origins(origins)
+        return values
+
+    def distribute(
+        self, tree: Any, axis: Any, *, per_rank: bool = False, copy: bool = True
+    ) -> PerDevice[Any]:
+        """Cut a batch into balanced shards, each in its tower's memory.
+
+        Parameters
+        ----------
+        tree : tree
+            Its leaves must have one length along their axes. A SciPy sparse matrix gives sparse
+            shards, and a quantity gives quantities. A list of numbers, strings, bytes, paths or
+            dates gives lists.
+        axis : int, None or tree of them
+            An entry may stand for a whole subtree. With None every tower gets all of it.
+        per_rank : bool
+            Whether each process brings its own batch, and not the one that all have.
+        copy : bool
+            If false, the shards of arrays are views, so a memmap stays on disk.
+
+        Examples
+        --------
+        >>> batch = {"x": np.ones((5, 3)), "names": ["a", "b", "c"], "scale": 0.5}
+        >>> with tc.MirroredStrategy(2) as strategy:
+        ...     shard = strategy.distribute(batch, {"x": 1, "names": 0, "scale": None}).values[0]
+        >>> shard["x"].shape, shard["names"], shard["scale"]
+        ((5, 2), ['a', 'b'], 0.5)
+        """
+        refuse_in_tower("distribute")
+        copy = _checks.flag(copy, "copy")
+        group, batch = self._group, _shards.Batch(tree, axis)
+        count, first = (len(group.devices), 0) if per_rank else (group.size, group.tower_ids[0])
+        origin = self._origin_of(batch, batch.lengths(count, first, len(group.devices)), per_rank)
+        shards = batch.shards(count, first, group.placements, copy)
+        return PerDevice._of(shards, group.devices, group.tower_ids, origin)
+
+    def distribute_batches(
+        self, iterable: Iterable[Any], axis: Any, *, per_rank: bool = False, copy: bool = True
+    ) -> Iterator[PerDevice[Any]]:
+        """`distribute` each batch as it is needed, the last short one included."""
+        refuse_in_tower("distribute_batches")
+        try:
+            batches = iter(iterable)
+        except TypeError:
+            raise InvalidArgumentError(
+                f"expected an iterable of batches, got a {type(iterable).__name__}"
+            ) from None
+        copy = _checks.flag(copy, "copy")
+        return (self.distribute(batch, axis, per_rank=per_rank, copy=copy) for batch in batches)
+
+    def shard(
+        self,
+        x: Any,
+        axis: Any = 0,
+        *,
+        num_splits: Any = None,
+        halo: Any = 0,
+        boundary: Any = None,
+    ) -> ShardedArray:
+        """Cut an array into a grid with a balanced block for each tower, in that tower's memory.
+
+        Parameters
+        ----------
+        x : array
+            Or anything with a shape, a dtype and slicing, such as an HDF5 or Zarr array. Each
+            process reads only its own blocks.
+        axis, num_splits : int, or tuples of one length
+            The towers form this row-major grid. The default is the one with the least surface.
+        halo : int or tuple of int
+            The cells that a block also holds on both sides of each axis.
+        boundary : None, number, "wrap", "edge", "reflect" or "symmetric", or a tuple of those
+            What the halos hold past the array's edge, as in `numpy.pad`. None gives zeros.
+
+        Examples
+        --------
+        >>> with tc.MirroredStrategy(4) as strategy:
+        ...     u = strategy.shard(np.ones((10, 7)), axis=(0, 1), halo=1)
+        >>> u.num_splits, u.slices[3], u.values[3].shape
+        ((2, 2), (slice(5, 10, None), slice(4, 7, None)), (7, 5))
+        """
+        from towercore.grids import _sharded
+
+        refuse_in_tower("shard")
+        return _sharded.shard(self, x, axis, num_splits, halo, boundary)
+
+    def map_overlap(
+        self,
+        fn: Callable[[Any], Any],
+        x: Any,
+        depth: Any,
+        axis: Any = 0,
+        *,
+        num_splits: Any = None,
+        boundary: Any = None,
+        out: Any = None,
+    ) -> Any:
+        """Run `fn` on overlapping blocks of an array, on all towers, and join their interiors.
+
+        Parameters
+        ----------
+        fn : function
+            From a block, which is its own to change, to an array of that shape, in any dtype.
+        x : array
+            Or anything with a shape, a dtype and slicing, such as an HDF5 or Zarr array.
+        depth : int or tuple of int
+            How far a block reaches into the others, on both sides of each axis.
+        axis, num_splits : int, or tuples of one length
+            A grid with a block for each tower. By default there may be more, smaller blocks.
+        boundary : None, number, "wrap", "edge", "reflect" or "symmetric", or a tuple of those
+            What lies past the array's edge, as in `numpy.pad`. With None blocks stop there.
+        out : array, optional
+            Receives the result, and is returned. It may be on disk, and may be `x` itself,
+            however it was opened. It must not share cells with `x` at other indices.
+
+        Examples
+        --------
+        >>> def sum_of_three(block):
+        ...     return np.convolve(block, [1, 1, 1], "same")
+        >>> with tc.MirroredStrategy(2) as strategy:
+        ...     strategy.map_overlap(sum_of_three, np.arange(6), depth=1)
+        array([ 1,  3,  6,  9, 12,  9])
+        """
+        from towercore.grids import _overlap
+
+        refuse_in_tower("map_overlap")
+        return _overlap.map_overlap(self, fn, x, depth, axis, num_splits, boundary, out)
+
+    def gather(self, value: Any, axis: Any = ...) -> Any:
+        """Join the towers' trees along `axis`: the inverse of `distribute`.
+
+        A `ShardedArray` needs no axis, and loses its halos.
+        """
+        refuse_in_tower("gather")
+        if type(value) is not PerDevice:
+            from towercore.grids import _gathering
+
+            if _gathering.holds_sharded_array(value):
+                return _gathering.gather_each(self._group, value, axis, self._gather_trees)
+        return self._gather_trees(value, axis)
+
+    def _gather_trees(self, value: Any, axis: Any) -> Any:
+        group = self._group
+        with group.guard(f"gather(...){OUTSIDE}"):
+            if axis is ...:
+                raise TypeError("gather needs an axis for any value that is not a ShardedArray")
+            gathering = collective_of(AllGather, OUTSIDE, (axis,))
+            group.name_call(gathering.name.removeprefix("all_"))
+            return group.run(
+                gathering, self._own_values(value, "gather"), None, None, [None], True
+            )[0]
+
+    def reduce(self, value: Any, op: str = "sum", *, weights: Any = None) -> Any:
+        """Reduce the towers' trees to one, as `tc.reduce` does.
+
+        `weights` is a `PerDevice`, or has a number for each tower of this process.
+        """
+        refuse_in_tower("reduce")
+        weights = weights.values if isinstance(weights, PerDevice) else weights
+        with self._group.guard("reduce"):
+            trees, op = self._own_values(value, "reduce"), _checks.one_of(op, OPS, "op")
+            self._group.name_call(
+                f"reduce({op!r}{', weights=...' * (weights is not None)}){OUTSIDE}"
+            )
+            return self._group.reduce(trees, op, weights, last=True)
+
+    def broadcast(self, tree: Any) -> Mirrored[Any]:
+        """Give each tower a copy of the tree, which under MPI is the first process's."""
+        refuse_in_tower("broadcast")
+        group = self._group
+        with group.guard(f"broadcast(...){OUTSIDE}"):
+            broadcast = collective_of(Broadcast, OUTSIDE, (0, group.size))
+            copies = group.run(broadcast, [tree] * len(group.devices), last=True)
+        return Mirrored._of(copies, group.devices, group.tower_ids)
+
+    def fetch(self, value: Any) -> Any:
+        """One copy of each variable, and of each value that is the same on all towers.
+
+        Under MPI it sends nothing, since the ranks compare their results as `for_each_tower` ends.
+        """
+        refuse_in_tower("fetch")
+        return fetch(value, self._group.spans_processes)
+
+    def update(self, variable: Variable, fn: Callable[..., Any], /, *args: Any) -> None:
+        """Change a variable on all towers, by calling ``fn(variable, *args)`` once.
+
+        `fn` assigns to the variable, or returns its new value. The arguments are fetched first.
+        """
+        refuse_in_tower("update")
+        if not isinstance(variable, Variable):
+            raise InvalidArgumentError(f"expected a Variable, got a {type(variable).__name__}")
+        _checks.function(fn, "fn")
+        version = variable.version
+        result = fn(variable, *map(self.fetch, args))
+        if result is not None and variable.version == version:
+            variable.assign(result)
+
+    def _generator(self, stream: str) -> np.random.Generator:
+        context = _context.current_tower_context()
+        tower = self._group.tower_ids[0] if context is None else context.tower_id
+        return _context.unless_left_behind(self._progress.streams.fresh, tower, stream)
+
+    def _random_state(self) -> dict[str, Any]:
+        """That of all towers. It is a step of a guarded call."""
+        own = self._progress.streams.state()
+        for key in ("counts", "generators") if self._group.spans_processes else ():
+            rows = [row for tower in self._group.tower_ids for row in own[key] if row[0] == tower]
+            own[key] = self._group.all_values(rows)
+        return own
+
+    def _restore(self, step: int, random_state: Any) -> list[tuple[object, str, object]]:
+        streams = Streams.restored(_checks.at_least(step, 0, "step"), random_state)
+        return [(self._progress, "streams", streams)]
+
+    def _configuration(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {"seed": self.seed}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        streams = self._progress.streams
+        progress = streams.step, streams.state()
+        return _unpickle, (type(self), self._configuration(), self._progress.identity, progress)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, DistributionStrategy):
+            return False
+        return self._progress.identity == other._progress.identity
+
+    def __hash__(self) -> int:
+        return hash(self._progress.identity)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(devices={[device.name for device in self.devices]})"
+
+
+def _unpickle(
+    kind: type[DistributionStrategy],
+    configuration: dict[str, Any],
+    identity: bytes,
+    progress: tuple[int, Any] | None = None,
+) -> DistributionStrategy:
+    strategy = kind(**configuration)
+    strategy._progress.identity = identity
+    set_attributes(strategy._restore(*_migration.strategy_progress(strategy.seed, progress)))
+    return strategy
+
+
+def _traced(fn: Callable[..., _T]) -> Callable[..., _T]:
+    name = getattr(fn, "__name__", type(fn).__name__)
+
+    def traced(*args: Any, **kwargs: Any) -> _T:
+        start, tower = perf_counter(), getattr(_context.current_context(), "tower_id", None)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            tracing._record("tower", name, start, perf_counter(), 0.0, tower)
+
+    return traced
+
+
+_DEFAULT = DistributionStrategy()
+_DEFAULT._group = LONE_GROUP
+
+
+def current_strategy() -> DistributionStrategy:
+    """The strategy in whose scope this runs. Outside any, it is a default one with one tower."""
+    context = _context.current_context()
+    return _DEFAULT if context is None else context.strategy
