@@ -3,6 +3,7 @@
 import ctypes
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,10 @@ FROM_C = "all_reduce from C"
 IN_PLACE = {"all_reduce", "broadcast", "all_reduce in a group", FROM_C}
 
 
-def arrays(name: str, nbytes: int, index: int) -> tuple[np.ndarray, np.ndarray]:
-    """A tower's input, and where its result will be."""
+def arrays(name: str, nbytes: int, index: int, count: int = COUNT) -> tuple[np.ndarray, np.ndarray]:
+    """The input of one of `count` towers, and where its result will be."""
     x = workloads.array((nbytes // 4,), seed=index)
-    length = {"all_gather": x.size * COUNT, "reduce_scatter": x.size // COUNT}.get(name, x.size)
+    length = {"all_gather": x.size * count, "reduce_scatter": x.size // count}.get(name, x.size)
     return x, x if name in IN_PLACE else np.ones(length, x.dtype)
 
 
@@ -58,7 +59,7 @@ def repeated(call: Callable[[], object], times: int) -> Callable[[], object]:
 
 
 def on_mpi4py(name: str, nbytes: int, times: int, comm: Any) -> Contestant:
-    x, out = arrays(name, nbytes, comm.rank)
+    x, out = arrays(name, nbytes, comm.rank, comm.size)
     call = mpi_call(name, comm, x, out)
     return Contestant("", repeated(call, times), lambda: outcome(name, call(), out))
 
@@ -86,7 +87,8 @@ def compiled_loop() -> Callable[[int, int, int], int]:
 
 
 def on_towers(name: str, nbytes: int, strategy: tc.DistributionStrategy) -> Contestant:
-    pairs = [arrays(name, nbytes, tower) for tower in range(strategy.num_towers)]
+    ids = strategy.for_each_tower(lambda: tc.current_tower_context().tower_id).values
+    pairs = {tower: arrays(name, nbytes, tower, strategy.num_towers) for tower in ids}
     loop = compiled_loop() if name == FROM_C else None
 
     def tower(calls: int) -> tuple[float, object]:
@@ -102,8 +104,13 @@ def on_towers(name: str, nbytes: int, strategy: tc.DistributionStrategy) -> Cont
                 returned = call()
         return time.perf_counter() - start, outcome(name, returned, out)
 
+    return timed_on("towercore", strategy, tower)
+
+
+def timed_on(name: str, strategy: Any, tower: Callable[[int], tuple[float, object]]) -> Contestant:
+    """``tower(calls)`` returns its seconds and its result."""
     return Contestant(
-        "towercore",
+        name,
         result=lambda: strategy.for_each_tower(tower, 1).values[0][1],
         clock=lambda calls: max(each[0] for each in strategy.for_each_tower(tower, calls).values),
     )
@@ -137,3 +144,67 @@ def between_threads(name: str, nbytes: int) -> Contest:
         [RANKS.contestant("mpi4py", on_mpi4py, name, nbytes, 1)],
         close=lambda: (strategy.close(), RANKS.forget()),
     )
+
+
+def in_group_against_context() -> Contest:
+    group, whole = (
+        RANKS.contestant(name, on_strategy, name, 8) for name in ("all_reduce in a group", "all_reduce")
+    )
+    return Contest(group, [replace(whole, name="the same on ctx")], close=RANKS.forget)
+
+
+def in_towers(name: str, strategy: Any, prepare: Callable[..., Callable[[], object]]) -> Contestant:
+    """Times the call that ``prepare(ctx)`` returns on each tower."""
+
+    def tower(calls: int) -> tuple[float, object]:
+        ctx = tc.current_tower_context()
+        call = prepare(ctx)
+        ctx.barrier()
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = call()
+        return time.perf_counter() - start, result
+
+    return timed_on(name, strategy, tower)
+
+
+def towers_of(comm: Any, packer: tc.Packer | None = None) -> tc.DistributionStrategy:
+    """Two towers: one in each rank, or without `comm` two threads."""
+    if comm is None:
+        return tc.MirroredStrategy(COUNT, packer=packer)
+    return tc.mpi.MPIStrategy(comm, devices=1, packer=packer)
+
+
+def with_packer(has_packer: bool, comm: Any) -> Contestant:
+    def prepare(ctx: Any) -> Callable[[], object]:
+        tree = workloads.arrays([(256,)] * 200 + [(256, 320)] * 10, seed=ctx.tower_id)  # 3.5 MB
+        return partial(ctx.all_reduce, tree, out=tree)
+
+    return in_towers("", towers_of(comm, tc.AggregateSmallTensorsPacker() if has_packer else None), prepare)
+
+
+def with_list(has_list: bool, comm: Any) -> Contestant:
+    def prepare(ctx: Any) -> Callable[[], object]:
+        ids = [ctx.tower_id, 7, 8, 9]
+        tree = {"x": np.ones((4, 8), np.float32), "ids": ids if has_list else np.array(ids)}
+        return partial(ctx.all_gather, tree, 0)
+
+    contestant = in_towers("", towers_of(comm), prepare)
+    result = contestant.result
+    return replace(contestant, result=lambda: [np.asarray(leaf) for leaf in result().values()])
+
+
+def against_itself(build: Callable[..., Contestant], peer: str, on_ranks: bool) -> Contest:
+    """``build(True, comm)`` beside ``build(False, comm)``."""
+    ours, theirs = (
+        RANKS.contestant(name, build, flag) if on_ranks else replace(build(flag, None), name=name)
+        for name, flag in [("towercore", True), (peer, False)]
+    )
+    return Contest(ours, [theirs], close=RANKS.forget)
+
+
+def gather_by_strategy(by_strategy: bool, comm: Any) -> Contestant:
+    x, strategy = workloads.array((16,), seed=comm.rank), towers_of(comm)
+    if by_strategy:
+        return Contestant("", partial(strategy.gather, tc.PerDevice([x]), 0))
+    return Contestant("", lambda: tc.mpi.all_gather(x, 0, comm=comm))

@@ -1,4 +1,4 @@
-"""Contestants that live in MPI ranks on this host, driven over a private Unix socket.
+"""Contestants that live in MPI ranks on this machine, driven over a private Unix socket.
 
 Between turns the ranks block on that socket, so they take no time from other contestants.
 """
@@ -11,22 +11,29 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from bench.contest import Contestant, settle
 
 COUNT = 2
 PATIENCE_SECONDS = 60
+HOSTS = Path(__file__).parents[1] / ".ci" / "hosts"
 LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "HYDRA_IFACE", "FI_TCP_IFACE"], "lo")
 
 
 class Ranks:
-    """The job, started on first use and again after a failure."""
+    """The job, started on first use and again after a failure.
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    With `num_hosts`, its ranks are spread over simulated hosts, whose links may have a `rate`.
+    """
+
+    def __init__(self, count: int, num_hosts: int = 0, rate: str | None = None) -> None:
+        self.count, self.num_hosts, self.rate = count, num_hosts, rate
         self.process = None
         self.connections = []
         atexit.register(self.close)
@@ -36,6 +43,10 @@ class Ranks:
         launcher = shutil.which("mpiexec", path=search)
         if launcher is None:
             raise RuntimeError("mpiexec was not found: pip install mpich")
+        command = [launcher, "-n", str(self.count)]
+        if self.num_hosts:
+            places = ",".join([str(self.count // self.num_hosts)] * self.num_hosts)
+            command = [sys.executable, HOSTS, *["--rate", self.rate] * bool(self.rate), places]
         # Under `-m mpi4py`, an exception in one rank ends the job.
         program = [sys.executable, "-m", "mpi4py", "-m", "bench.ranks"]
         self.folder = tempfile.mkdtemp()
@@ -44,9 +55,9 @@ class Ranks:
             server.listen()
             server.settimeout(PATIENCE_SECONDS)
             self.process = subprocess.Popen(
-                [launcher, "-n", str(self.count), *program, self.folder],
+                [*command, *program, self.folder, *["hosts"] * bool(self.num_hosts)],
                 cwd=Path(__file__).parents[1],
-                env={**os.environ, **LOOPBACK, "OMP_NUM_THREADS": "1"},
+                env={**os.environ, **LOOPBACK, "OMP_NUM_THREADS": "1", "PATH": search},
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,
             )
@@ -95,16 +106,20 @@ class Ranks:
 RANKS, CROWD = Ranks(COUNT), Ranks(2 * COUNT)
 
 
-def serve(folder):
+@contextmanager
+def pinned_with_gloo(folder: str, comm: Any) -> Iterator[None]:
     import torch.distributed
-    from mpi4py import MPI
 
-    comm = MPI.COMM_WORLD
     cpus = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cpus[comm.rank % min(COUNT, len(cpus))]})
     torch.distributed.init_process_group(
         "gloo", init_method=f"file://{folder}/store", rank=comm.rank, world_size=comm.size
     )
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def serve(folder: str, comm: Any) -> None:
     client = socket.socket(socket.AF_UNIX)
     client.connect(f"{folder}/control")
     connection, contestants = Connection(client.detach()), {}
@@ -127,8 +142,10 @@ def serve(folder):
             contestants.clear()
         connection.send(answer)
     contestants.clear()
-    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    from mpi4py.MPI import COMM_WORLD
+
+    with nullcontext() if "hosts" in sys.argv else pinned_with_gloo(sys.argv[1], COMM_WORLD):
+        serve(sys.argv[1], COMM_WORLD)

@@ -8,6 +8,7 @@ from bench import (
     collectives,
     grid_memory,
     grids,
+    hosts,
     importing,
     kernels,
     meetings,
@@ -26,6 +27,7 @@ from bench.workloads import LAYOUTS, SHAPES
 from towercore._kernels.runtime.threads import active_isa
 
 TINY, RESNET = SHAPES["Tiny"], SHAPES["ResNet"]
+MPI_HAS = ["all_reduce", "all_gather", "all_to_all", "reduce_scatter", "broadcast", "shift", "scan"]
 OUT = {True: ", out=", False: ""}
 TRANSPOSED = [
     ("uint8", (6000, 7000)),
@@ -105,20 +107,27 @@ def function_row(nbytes: int, target: float = 1.0) -> Row:
     return Row(name, partial(meetings.function, nbytes), target)
 
 
-def meeting_rows(name: str, nbytes: int, target: float | None) -> Iterator[Row]:
-    for where, setup in [("threads", meetings.between_threads), ("ranks", meetings.between_ranks)]:
-        yield Row(
-            f"{name} {size_label(nbytes)}, towers on 2 {where}",
-            partial(setup, name, nbytes),
-            target,
-        )
+def meeting_rows(name: str, nbytes: int, targets: tuple[float | None, ...]) -> Iterator[Row]:
+    ways = {"threads": meetings.between_threads, "ranks": meetings.between_ranks}
+    for (where, setup), target in zip(ways.items(), targets, strict=True):
+        label = f"{name} {size_label(nbytes)}, towers on 2 {where}"
+        yield Row(label, partial(setup, name, nbytes), target)
 
 
 def small_collectives() -> Iterator[Row]:
-    for power, target in {3: 1, 12: 1.5, 16: 2.5, 20: 2, 24: 1.8}.items():
+    for power, target in {3: 1.2, 12: 1.5, 16: 2.5, 20: 2, 24: 1.8}.items():
         yield function_row(1 << power, target)
-    yield from meeting_rows("all_reduce", 8, 0.5)
-    yield from meeting_rows(meetings.FROM_C, 8, 2)
+    for name, nbytes in product(MPI_HAS, (8, 4 << 10)):
+        yield from meeting_rows(name, nbytes, (0.5, 0.7) if name == "broadcast" else (0.8, 1.2))
+    yield from meeting_rows(meetings.FROM_C, 8, (2, 2))
+    yield Row("all_reduce 8 B in a group, 2 ranks", meetings.in_group_against_context, 0.7)
+    for where, on_ranks in [("threads", False), ("ranks", True)]:
+        setup = partial(meetings.against_itself, meetings.with_packer, "no packer", on_ranks)
+        yield Row(f"all_reduce 3.5 MB with the packer, 2 {where}", setup, 0.9)
+        setup = partial(meetings.against_itself, meetings.with_list, "an array", on_ranks)
+        yield Row(f"all_gather of a tree with a list, 2 {where}", setup, 0.33)
+    setup = partial(meetings.against_itself, meetings.gather_by_strategy, "tc.mpi.all_gather", True)
+    yield Row("strategy.gather 64 B, 2 ranks", setup, 0.6)
     for nbytes, times in [(8, 100), (1 << 20, 10)]:
         name = f"{times} of tc.mpi.all_reduce {size_label(nbytes)}"
         setup = partial(meetings.function, nbytes, times)
@@ -130,8 +139,25 @@ def every_collective() -> Iterator[Row]:
     for power in range(3, 27):
         yield function_row(1 << power)
     for name in meetings.OURS:
-        for nbytes in (4 << 10, 16 << 20):
-            yield from meeting_rows(name, nbytes, None)
+        for nbytes in (16 << 20,) if name in MPI_HAS else (4 << 10, 16 << 20):
+            yield from meeting_rows(name, nbytes, (None, None))
+
+
+def between_hosts() -> Iterator[Row]:
+    """A size is that of the largest array that a rank gives or gets."""
+    for count in (2, 8, 16):
+        for name, (nbytes, setup, target) in product(
+            MPI_HAS, [(256, hosts.against_one_number, 0.4), (64 << 10, hosts.collective, 0.5)]
+        ):
+            own = nbytes // count if name == "all_gather" else nbytes
+            label = f"hosts: {name} {size_label(nbytes)}, {count} hosts"
+            yield Row(label, partial(setup, name, own, count), target)
+    yield Row("hosts: packets of an all_reduce 8 B, 16 hosts", partial(hosts.packets, 16), 5 / 8)
+    setup = partial(hosts.collective, "broadcast", 16 << 20, 8, 1, "1gbit")
+    yield Row("hosts: broadcast 16 MiB, 8 hosts at 1 Gbit/s", setup, 0.9)
+    for name, own in {"all_reduce": 16, "broadcast": 16, "all_gather": 2}.items():
+        setup = partial(hosts.collective, name, own << 20, 2, 4)
+        yield Row(f"hosts: {name} 16 MiB, 2 hosts of 4 ranks", setup, 0.9)
 
 
 def grid_rows() -> Iterator[Row]:
@@ -212,7 +238,9 @@ def main():
     for kind in (dict, list):
         yield Row(f"share a {kind.__name__} of 100,000", partial(trees.shared_container, kind))
 
-    yield Row("empty for_each_tower, 2 towers", partial(towers.empty_call, 2), 1.5)
+    setup = partial(towers.empty_call, 2)
+    yield Row("empty for_each_tower, 2 towers", setup, 3)
+    yield Row("empty for_each_tower, 2 towers, after 2 ms idle", partial(setup, 2e-3), 1.5)
     for name, ratio in [("Tiny", 10), ("ResNet", 2.5)]:
         setup = partial(collectives.between_towers, name)
         yield Row(f"ctx.all_reduce {name}, 2 towers", setup, ratio, name == "ResNet")
@@ -350,4 +378,5 @@ SWEEPS = {
     "modules": modules,
     "serving": served,
     "collectives": every_collective,
+    "hosts": between_hosts,
 }

@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -39,18 +40,24 @@ def scope_cost():
     )
 
 
-def empty_call(towers):
+def empty_call(towers: int, idle_seconds: float = 0.0) -> Contest:
     strategy, pool = tc.MirroredStrategy(towers), ThreadPoolExecutor(towers)
 
-    def nothing(_=None):
+    def nothing(_: object = None) -> int:
         return 0
 
+    def after_idling(contestant: Contestant) -> Contestant:
+        def clock(calls: int) -> float:
+            return sum(contestant.single_calls(min(calls, 10), idle_seconds)) * max(calls / 10, 1)
+
+        return replace(contestant, clock=clock) if idle_seconds else contestant
+
+    ours = Contestant(
+        "towercore", lambda: strategy.for_each_tower(nothing).values, scope=strategy.scope
+    )
+    peer = Contestant("ThreadPoolExecutor.map", lambda: list(pool.map(nothing, range(towers))))
     return Contest(
-        Contestant(
-            "towercore", lambda: strategy.for_each_tower(nothing).values, scope=strategy.scope
-        ),
-        [Contestant("ThreadPoolExecutor.map", lambda: list(pool.map(nothing, range(towers))))],
-        close=lambda: (strategy.close(), pool.shutdown()),
+        after_idling(ours), [after_idling(peer)], close=lambda: (strategy.close(), pool.shutdown())
     )
 
 

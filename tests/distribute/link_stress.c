@@ -14,7 +14,8 @@ enum { MAX_RANKS = 5, CALLS = 400, MAX_LENGTH = 1 << 17 };
 
 static int size;
 static const int ranks[MAX_RANKS] = {0, 1, 2, 3, 4};
-static tc_area *areas[MAX_RANKS];
+static const int hosts[MAX_RANKS] = {0};
+static char *areas[MAX_RANKS];
 
 static bool keep_waiting(void *owner, double waited_seconds) {
     (void)owner;
@@ -40,12 +41,12 @@ static void call_once(const tc_roster *roster, unsigned *seed, int64_t *values, 
 
 static void *run_rank(void *argument) {
     const int rank = *(const int *)argument;
-    const tc_carrier carrier = {NULL, NULL, keep_waiting};
+    const tc_carrier carrier = {.idle = keep_waiting};
     tc_link link = {.rank = rank, .size = size, .carrier = &carrier};
     const tc_roster roster = {size, rank, 1, 1, ranks, &link};
     int64_t *values = malloc(2 * MAX_LENGTH * sizeof *values);
     unsigned shared_seed = (unsigned)size, own_seed = (unsigned)rank;
-    CHECK(values && tc_link_attach(&link, areas, size));
+    CHECK(values && tc_link_attach(&link, hosts, areas, TC_BUFFER_BYTES, NULL));
     for (int call = 0; call < CALLS; call++) {
         if (rand_r(&own_seed) % 8 == 0)
             usleep((unsigned)rand_r(&own_seed) % 1000);
@@ -58,11 +59,11 @@ static void *run_rank(void *argument) {
 
 int main(void) {
     for (int rank = 0; rank < MAX_RANKS; rank++)
-        CHECK(!posix_memalign((void **)&areas[rank], (size_t)getpagesize(), sizeof(tc_area)));
+        CHECK(!posix_memalign((void **)&areas[rank], (size_t)getpagesize(), tc_area_bytes(TC_BUFFER_BYTES)));
     for (size = 2; size <= MAX_RANKS; size++) {
         pthread_t threads[MAX_RANKS];
         for (int rank = 0; rank < size; rank++)
-            CHECK(tc_clear_area(areas[rank]));
+            CHECK(tc_clear_area(areas[rank], TC_BUFFER_BYTES));
         for (int rank = 0; rank < size; rank++)
             pthread_create(&threads[rank], NULL, run_rank, (void *)&ranks[rank]);
         for (int rank = 0; rank < size; rank++)

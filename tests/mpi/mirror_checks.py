@@ -382,7 +382,7 @@ def keys_that_print_alike_are_told_apart():
     assert tc.mpi.all_reduce(counts) == {a: SIZE, b: 100 * SIZE}
     assert tc.mpi.all_reduce(counts, out=counts) is counts
     assert counts == {a: SIZE, b: 100 * SIZE}
-    with mismatch("print alike"):
+    with mismatch("expected the key Sensor"):
         tc.mpi.all_reduce({b if RANK else a: np.ones(1)})
 
 

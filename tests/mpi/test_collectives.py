@@ -97,7 +97,7 @@ def test_a_rank_holds_little_more_than_its_blocks(route, side, run):
     run(route, 2, "run_grid_memory.py", str(side))
 
 
-def test_many_groups_may_send_before_the_one_that_a_rank_waits_for(monkeypatch):
+def test_many_groups_may_send_before_the_one_that_a_rank_waits_for():
     program = """
 import time
 import towercore as tc
@@ -117,7 +117,6 @@ def meet(is_second_rank):
 with tc.mpi.MPIStrategy(devices=80) as strategy:
     assert strategy.for_each_tower(meet, strategy.rank).values == (2,) * 80
 """
-    monkeypatch.delenv("FI_TCP_MAX_SAVED", raising=False)
     status, output = launch(2, "-c", program, seconds=40)
     assert status == 0, output
 

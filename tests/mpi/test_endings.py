@@ -53,7 +53,7 @@ except tc.InvalidArgumentError as error:
 """,
         r"nothing was written: out at \[1\]",
     ),
-    "the trees differ": ("tc.mpi.all_reduce({'w': np.ones(rank + 1)})", r"\['w'\] on rank 1"),
+    "the trees differ": ("tc.mpi.all_reduce({'w': np.ones(rank + 1)})", r"rank 1 at \['w'\]"),
     "a tower is stuck": (
         """
 strategy = tc.mpi.MPIStrategy(devices=1, timeout=1)

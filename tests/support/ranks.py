@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 TIME_LIMIT_SECONDS = 100
+HOSTS = Path(__file__).parents[2] / ".ci" / "hosts"
 
 
 def _launcher():
@@ -21,12 +22,20 @@ def _launcher():
     return [shutil.which("mpiexec", path=search) or pytest.fail("no mpiexec: pip install mpich")]
 
 
-def launch(num_ranks, *arguments, cwd=None, seconds=TIME_LIMIT_SECONDS):
-    """The job's status, and its output with its errors."""
+def launch(ranks, *arguments, cwd=None, seconds=TIME_LIMIT_SECONDS):
+    """The job's status, and its output with its errors.
+
+    `ranks` is their number, or a list with the number on each of some simulated hosts.
+    """
     path = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(path), "OPENBLAS_NUM_THREADS": "1"}
     env["HYDRA_IFACE"] = "lo"
-    command = [*_launcher(), "-n", str(num_ranks), sys.executable, "-W", "error", *arguments]
+    if isinstance(ranks, list):
+        env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", "")])
+        launcher = [sys.executable, HOSTS, ",".join(map(str, ranks))]
+    else:
+        launcher = [*_launcher(), "-n", str(ranks)]
+    command = [*launcher, sys.executable, "-W", "error", *arguments]
     with tempfile.TemporaryFile("w+") as log:
         job = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, cwd=cwd

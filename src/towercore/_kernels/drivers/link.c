@@ -46,6 +46,7 @@ static void post(tc_link *link, int kind) {
 
 void tc_link_post(tc_link *link, const tc_record *record) {
     *record_of(link, link->rank, TC_OUT) = *record;
+    link->num_agreements++;
     post(link, RECORDS);
 }
 

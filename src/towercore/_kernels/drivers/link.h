@@ -78,7 +78,7 @@ typedef struct tc_link {
     size_t buffer_bytes, box_bytes, message_bytes, note_bytes, board_bytes;
     bool is_crowded; /* with more ranks than cores, a wait never keeps its core */
     atomic_bool is_stopped;
-    uint64_t round;
+    uint64_t round, num_agreements; /* Only the second is the same on all hosts. */
     unsigned num_relays;
     int kind, stage, num_seen; /* of the round that is under way */
     double waited_seconds;     /* in agreements, which is where a rank waits for a late one */

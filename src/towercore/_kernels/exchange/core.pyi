@@ -28,7 +28,7 @@ class Link:
     lock: AbstractContextManager[object]
     attendant: Any
     num_hosts: int
-    num_rounds: int
+    num_agreements: int
     max_threads: int
     owner: int
     delegate: int

@@ -41,7 +41,7 @@ cdef extern from "drivers/link.h" nogil:
         int *members
         size_t note_bytes
         bint is_crowded, is_stopped
-        uint64_t round
+        uint64_t round, num_agreements
         double waited_seconds
         tc_record *records
         const tc_carrier *carrier

@@ -148,8 +148,8 @@ cdef class Link:
         return self.c.num_hosts
 
     @property
-    def num_rounds(self):
-        return self.c.round
+    def num_agreements(self):
+        return self.c.num_agreements
 
     @property
     def call(self):

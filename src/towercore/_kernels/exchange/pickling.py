@@ -53,7 +53,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _KeyPickler(_Pickler):
-    """For keys that are only compared. One that would not arrive as an equal key goes as its text."""
+    """For keys that are only compared. One that would not arrive equal goes as its text."""
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)

@@ -90,8 +90,8 @@ cdef ReducePlan new_plan(int op, list layouts, tuple counted, name, mismatch):
             has_dense |= own.kind_at(leaf) == DENSE
             has_sparse |= own.kind_at(leaf) == SPARSE
             if own.kind_at(leaf) == ABSENT and op > TC_MEAN:
-                raise InvalidArgumentError(f"{name(i, leaf)}: None counts as zeros only in a sum "
-                                           f"or a mean, not in {OPS[op]!r}")
+                raise mismatch(f"{name(i, leaf)}: None counts as zeros only in a sum or a mean, "
+                               f"not in {OPS[op]!r}")
             if own is not model and own.kind_at(leaf) != ABSENT:
                 problem = misfit(own, model, leaf, counted is None or counted[i])
                 if problem is not None:

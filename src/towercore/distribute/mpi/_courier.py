@@ -69,7 +69,7 @@ class Courier:
     """It is made just after an agreement, whose number tells this run's letters from others'."""
 
     def __init__(self, channel: Channel) -> None:
-        self._channel, self._serial = channel, channel.link.num_rounds
+        self._channel, self._serial = channel, channel.link.num_agreements
         self._links: list[Link] = []
         if channel.link.attendant is None:  # No outer run is waiting for a merge function.
             channel.begin_run(self._serial)
