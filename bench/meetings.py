@@ -148,7 +148,8 @@ def between_threads(name: str, nbytes: int) -> Contest:
 
 def in_group_against_context() -> Contest:
     group, whole = (
-        RANKS.contestant(name, on_strategy, name, 8) for name in ("all_reduce in a group", "all_reduce")
+        RANKS.contestant(name, on_strategy, name, 8)
+        for name in ("all_reduce in a group", "all_reduce")
     )
     return Contest(group, [replace(whole, name="the same on ctx")], close=RANKS.forget)
 
@@ -180,7 +181,9 @@ def with_packer(has_packer: bool, comm: Any) -> Contestant:
         tree = workloads.arrays([(256,)] * 200 + [(256, 320)] * 10, seed=ctx.tower_id)  # 3.5 MB
         return partial(ctx.all_reduce, tree, out=tree)
 
-    return in_towers("", towers_of(comm, tc.AggregateSmallTensorsPacker() if has_packer else None), prepare)
+    return in_towers(
+        "", towers_of(comm, tc.AggregateSmallTensorsPacker() if has_packer else None), prepare
+    )
 
 
 def with_list(has_list: bool, comm: Any) -> Contestant:

@@ -1,7 +1,6 @@
 """The pinned thread that runs a tower, or a stage of a pipeline."""
 
 import _thread
-import collections
 import contextlib
 import contextvars
 import functools
@@ -13,7 +12,7 @@ from typing import Any
 
 from towercore._kernels.runtime import threads
 from towercore._kernels.runtime.guard import ensure
-from towercore._kernels.runtime.sync import Event
+from towercore._kernels.runtime.sync import Event, Jobs
 from towercore.devices import _libraries, _scope, _started_threads
 from towercore.devices._device import Device
 
@@ -30,8 +29,8 @@ class Worker:
     """A daemon thread, bound to a device once, that runs jobs in order. Jobs must not raise.
 
     `num_threads`, unless 0, sizes its kernels' team and other libraries'. `retire` is asked after
-    each idle second whether the thread should end. Jobs follow their submitter's floating-point
-    mode. If the thread cannot bind itself, `start` raises what it did.
+    each idle second whether the thread should end. If the thread cannot bind itself, `start`
+    raises what it did.
     """
 
     def __init__(
@@ -42,9 +41,8 @@ class Worker:
         spin_seconds: float = SPIN_SECONDS,
         retire: "Callable[[Worker], bool] | None" = None,
     ) -> None:
-        self._jobs: collections.deque[Callable[[], object] | None] = collections.deque()
-        self._event = Event()
-        self._float_mode = threads.float_mode()  # which a new thread inherits
+        self.jobs = Jobs()
+        self.submit = self.jobs.submit
         self._has_started = False
         self._cpus = () if device is None else device.cpus
         own = 0 if device is None else device._threads or len(device.cpus)
@@ -78,13 +76,6 @@ class Worker:
             self.thread.start()
         except BaseException as error:
             self._started.put(error)
-
-    def submit(self, job: Callable[[], object] | None) -> None:
-        if self._float_mode != threads.float_mode():
-            self._jobs.append(threads.FloatEnvironment().adopt)
-            self._float_mode = threads.float_mode()
-        self._jobs.append(job)
-        self._event.post()
 
     def unpin_started(self, new_threads: Iterable[int]) -> None:
         """Give all CPUs to those of these threads that its jobs have started.
@@ -123,17 +114,8 @@ class Worker:
             _started_threads.unpin(_started_threads.pinned_to(self._cpus, self._followers.copy()))
 
     def _serve(self, spin_seconds: float, retire: "Callable[[Worker], bool] | None") -> None:
-        jobs, event = self._jobs, self._event
-        timeout = -1 if retire is None else _IDLE_SECONDS
-        while True:
-            seen = event.count
-            if jobs:
-                job = jobs.popleft()
-                if job is None:
-                    return
-                job()
-                del job  # or it would keep its strategy alive
-            elif not event.wait(seen, spin_seconds, timeout) and retire and retire(self):
+        while not self.jobs.serve(spin_seconds, -1 if retire is None else _IDLE_SECONDS):
+            if retire and retire(self):
                 return
 
 

@@ -6,7 +6,17 @@ from typing import Any, NoReturn
 
 from towercore import _checks
 from towercore._kernels.exchange import core
-from towercore._kernels.exchange.core import Seat
+from towercore._kernels.exchange.core import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Broadcast,
+    ReduceScatter,
+    Scan,
+    Seat,
+    Shift,
+    bring,
+)
 from towercore.distribute._splits import split
 from towercore.errors import ContextError
 
@@ -31,20 +41,17 @@ class Collectives:
         out : tree, optional
             Receives the result; `out=tree` is in place. All towers give one, or none does.
         """
-        seat, options = self._seat_for("all_reduce"), (op, weight is not None, out is not None)
-        return seat.bring(core.AllReduce, self._where, options, tree, weight, out)
+        return bring(self, AllReduce, (op, weight is not None, out is not None), tree, weight, out)
 
     def reduce_scatter(
         self, tree: Any, axis: Any, op: str = "sum", *, weight: Any = None, out: Any = None
     ) -> Any:
         """Reduce over all towers, and return this tower's balanced shard along `axis`."""
-        seat, options = self._seat_for("reduce_scatter"), (op, axis, weight is not None)
-        return seat.bring(core.ReduceScatter, self._where, options, tree, weight, out)
+        return bring(self, ReduceScatter, (op, axis, weight is not None), tree, weight, out)
 
     def all_gather(self, tree: Any, axis: Any, *, out: Any = None) -> Any:
         """Join all towers' trees along `axis`, an integer or a tree of them."""
-        seat = self._seat_for("all_gather")
-        return seat.bring(core.AllGather, self._where, (axis,), tree, None, out)
+        return bring(self, AllGather, (axis,), tree, None, out)
 
     def all_gather_object(self, value: Any) -> list[Any]:
         """A list of every tower's Python value. Only those from other processes are copies."""
@@ -66,21 +73,18 @@ class Collectives:
         ...     strategy.for_each_tower(transpose, rows).values
         ([[0], [2], [4]], [[1], [3], [5]])
         """
-        seat = self._seat_for("all_to_all")
-        return seat.bring(core.AllToAll, self._where, (split_axis, concat_axis), tree, None, out)
+        return bring(self, AllToAll, (split_axis, concat_axis), tree, None, out)
 
     def broadcast(self, tree: Any, root: int = 0, *, out: Any = None) -> Any:
         """A copy of tower `root`'s tree. The other towers' trees are not read."""
-        seat = self._seat_for("broadcast")
-        return seat.bring(core.Broadcast, self._where, (root, seat.size), tree, None, out)
+        return bring(self, Broadcast, (root,), tree, None, out)
 
     def shift(self, tree: Any, offset: int = 1, *, wrap: bool = True, out: Any = None) -> Any:
         """A copy of the tree of the tower that is `offset` places before this one.
 
         Without `wrap`, a tower that has no such sender gets None, and its `out` is untouched.
         """
-        seat = self._seat_for("shift")
-        return seat.bring(core.Shift, self._where, (offset, wrap, seat.size), tree, None, out)
+        return bring(self, Shift, (offset, wrap), tree, None, out)
 
     def scan(self, tree: Any, op: str = "sum", *, inclusive: bool = True, out: Any = None) -> Any:
         """The `tc.reduce` of the trees of the towers up to this one.
@@ -96,8 +100,7 @@ class Collectives:
         ...     strategy.for_each_tower(first_row, strategy.distribute(np.ones(8), axis=0)).values
         (0, 3, 6)
         """
-        seat = self._seat_for("scan")
-        return seat.bring(core.Scan, self._where, (op, inclusive), tree, None, out)
+        return bring(self, Scan, (op, inclusive), tree, None, out)
 
     def exchange_halo(
         self,

@@ -12,7 +12,8 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.exchange.core import Run, Seat, Status, Tower
+from towercore._kernels.exchange import core
+from towercore._kernels.exchange.core import Run, Seat, Status
 from towercore._kernels.runtime.guard import Changes
 from towercore.devices._device import Device
 from towercore.devices._layout import cores_of
@@ -22,8 +23,8 @@ from towercore.distribute._origins import Origin
 from towercore.distribute._values import PerDevice, unwrap
 from towercore.errors import ContextError, InvalidArgumentError
 
-_current: ContextVar[DistributionContext | None] = ContextVar("context", default=None)
-_running: ContextVar[tuple[InTowerContext, Run] | None] = ContextVar("run", default=None)
+_current: ContextVar[DistributionContext | None] = core.current
+_running: ContextVar[tuple[InTowerContext, Run] | None] = core.running
 merging: ContextVar[bool] = ContextVar("merging", default=False)
 """Whether this runs in the function of a `merge_call`."""
 
@@ -236,20 +237,6 @@ class InTowerContext(DistributionContext, Collectives):
             **{key: wrap(key, kwargs) for key in kwargs[0]},
         )
         return unwrap(result, len(payloads))
-
-
-def enter_tower(tower: Tower, run: Run) -> None:
-    """Make the tower's context the current one, in its copy of the caller's Python context.
-
-    It is made afresh, since a strategy that kept it would be in a cycle, and its threads would
-    outlive it until a collection. The constructor's checks would be a tenth of an empty call.
-    """
-    context, tower_id = object.__new__(InTowerContext), run.group.first + tower.local
-    vars(context).update(
-        strategy=run.strategy, tower_id=tower_id, _status=run.status, _seat=tower.seat
-    )
-    _current.set(context)
-    _running.set((context, run))
 
 
 def _code_of(fn: Any) -> tuple[str, object]:

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from towercore import _checks
-from towercore._kernels.exchange.core import Run, Tower
+from towercore._kernels.exchange.core import Run
 from towercore._kernels.exchange.failures import RETURNED
 from towercore._kernels.runtime.guard import ensure
-from towercore._kernels.runtime.sync import Event
+from towercore._kernels.runtime.sync import Event, Jobs
 from towercore._kernels.runtime.threads import unscoped_threads
 from towercore.devices import _libraries
 from towercore.devices._device import Device
 from towercore.devices._layout import tower_devices, usable_cores
 from towercore.devices._started_threads import Census
 from towercore.devices._worker import SPIN_SECONDS, Worker
-from towercore.distribute._context import enter_tower, refuse_in_tower
+from towercore.distribute._context import InTowerContext, refuse_in_tower
 from towercore.distribute._group import Group, check_packer
 from towercore.distribute._origins import Origin
 from towercore.distribute._turns import Turns
@@ -43,18 +43,20 @@ class _Crew:
     def forget_threads(self) -> None:
         self.workers = [None] * len(self.workers)
         self.lock, self.event = threading.RLock(), Event()
+        self.jobs: tuple[Jobs, ...] = ()  # of all workers, or of none while some are missing
         self.busy = False
         self.census = Census()
 
-    def staffed(self) -> list[Worker]:
-        """A worker for each tower, started if need be."""
-        for local, device in enumerate(self._devices if None in self.workers else ()):
+    def staffed(self) -> tuple[Jobs, ...]:
+        """Start a worker for each tower that has none."""
+        for local, device in enumerate(self._devices):
             if self.workers[local] is None:
                 share = 0 if device.cpus else max(1, unscoped_threads() // len(self._devices))
                 name = f"towercore-tower-{self._tower_ids[local]}"
                 keep = functools.partial(self.workers.__setitem__, local)
                 Worker(device, name, share, self.spin_seconds).start(keep)
-        return self.workers  # type: ignore[return-value]
+        self.jobs = tuple(worker.jobs for worker in self.workers if worker)
+        return self.jobs
 
     def unpin_started(self) -> None:
         """Free the threads that the towers' code has started since the census was taken."""
@@ -63,6 +65,7 @@ class _Crew:
                 worker.unpin_started(new_threads)
 
     def dismiss(self, local_ids: Sequence[int]) -> list[Worker]:
+        self.jobs = ()
         dismissed = [worker for local in local_ids if (worker := self.workers[local])]
         for worker in dismissed:
             worker.close()
@@ -86,11 +89,6 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def _enter(tower: Tower, run: Run) -> None:
-    _libraries.prepare_thread()
-    enter_tower(tower, run)
-
-
 class ThreadedStrategy(DistributionStrategy):
     """Runs each of this process's towers on a thread, which starts with the first call."""
 
@@ -112,7 +110,9 @@ class ThreadedStrategy(DistributionStrategy):
             if crew.busy or crew.closed:
                 state = "closed" if crew.closed else "running, so a merge function cannot start it"
                 raise ContextError(f"for_each_tower: the strategy is {state}")
-            workers = crew.staffed()
+            jobs = crew.jobs or crew.staffed()
+            for each in jobs if crew.spin_seconds else ():
+                each.wake()
             crew.census.new_threads()
             turns = Turns(group) if self._sequential else None
             options = crew.event, crew.spin_seconds, crew.cores, turns, self._begin_run()
@@ -122,7 +122,15 @@ class ThreadedStrategy(DistributionStrategy):
                 _libraries.limit_blas(run)
                 crew.busy = True
                 with run:
-                    run.execute(fn, columns, named, _enter, workers, self._timeout)
+                    run.execute(
+                        fn,
+                        columns,
+                        named,
+                        InTowerContext,
+                        _libraries.prepare_thread,
+                        jobs,
+                        self._timeout,
+                    )
                     if group.spans_processes:
                         group.name_call(RETURNED)
                         run.differs = group.compare(run.results[0])

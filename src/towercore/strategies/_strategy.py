@@ -20,7 +20,7 @@ from towercore._kernels.runtime.sync import Event, set_attributes
 from towercore.devices import _libraries, simulated_devices
 from towercore.devices._device import Device
 from towercore.distribute import _context, _shards
-from towercore.distribute._context import CrossTowerContext, refuse_in_tower
+from towercore.distribute._context import CrossTowerContext, InTowerContext, refuse_in_tower
 from towercore.distribute._fetch import fetch
 from towercore.distribute._group import LONE_GROUP, OUTSIDE, Group
 from towercore.distribute._origins import Origin, lengths_in
@@ -148,7 +148,7 @@ class DistributionStrategy:
         self, fn: Any, columns: list[list[Any]], named: dict[str, list[Any]], origin: Origin
     ) -> Run:
         with Run(self, self._group, origin.lengths, Event(), 0, 1, None, None) as run:
-            run.execute(fn, columns, named, _context.enter_tower, None, None)
+            run.execute(fn, columns, named, InTowerContext, None, None, None)
         return run
 
     def _note_origins(self, origins: list[Origin]) -> frozenset[tuple[int, ...]]:

@@ -38,6 +38,7 @@ cdef class Leaves:
     cdef int place_strided(self, Py_ssize_t leaf, char *data, int ndim, const cnp.npy_intp *strides,
                            Py_ssize_t itemsize, int swap_bytes) except -1
     cdef int read_other(self, Py_ssize_t leaf, Draft draft) except -1
+    cdef const unsigned char[::1] flat(self, Py_ssize_t leaf, Py_ssize_t *origin)
     cpdef cnp.ndarray array(self, Py_ssize_t leaf)
     cpdef str name(self, label, Py_ssize_t number, Py_ssize_t leaf)
     cdef str misfit(self, Py_ssize_t leaf, Layout expected, Py_ssize_t its_leaf, bint any_dtype=*)

@@ -1,13 +1,15 @@
 """Reads a tree once: the one way by which arrays reach the kernels for trees.
 
 NumPy's arrays are read through its C API, and tensors through DLPack's. A memoryview of each would
-cost several times as much as moving a small leaf, and cannot show every dtype.
+cost several times as much as moving a small leaf, and cannot show every dtype. The few flat
+buffers that hold many values or parts cross into C as memoryviews of their bytes.
 
 A label is what messages call a tree's leaves. It is a function of the leaf's position, or a format
 with the fields `{0}` for that position, `{n}` for the tree's number and `{at}` for the leaf's path.
 """
 
 cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.list cimport PyList_GET_ITEM
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
@@ -19,7 +21,9 @@ from towercore._kernels.arrays.dlpack cimport Tensor, describe_tensor
 from towercore._kernels.arrays.dtypes cimport same_values
 from towercore._kernels.arrays.layout cimport ABSENT, DENSE, SPARSE, new_draft
 from towercore._kernels.arrays.trees cimport leaf_structure, list_structure, mix, walk_tree
-from towercore._kernels.library cimport tc_array_at, tc_may_overlap_itself, tc_steps
+from towercore._kernels.library cimport (
+    tc_array_at, tc_layout, tc_may_overlap_itself, tc_span, tc_span_of, tc_start_of, tc_steps
+)
 
 from towercore._kernels.arrays.foreign import check_is_view, raise_versions
 from towercore._kernels.arrays.meaning import Meaning, meaning_of, unit_in
@@ -126,6 +130,20 @@ cdef int note_flags(Leaves leaves, Py_ssize_t leaf, cnp.ndarray array, int flags
 @cython.final
 @cython.freelist(8)
 @cython.no_gc
+cdef class Extent:
+    """Exports a leaf's memory as bytes. NumPy's own export refuses dtypes such as bfloat16."""
+
+    cdef Leaves owner
+    cdef tc_span span
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, <void *>self.span.low, self.span.high - self.span.low, True,
+                          flags)
+
+
+@cython.final
+@cython.freelist(8)
+@cython.no_gc
 cdef class Leaves:
     """A layout, and where each leaf is.
 
@@ -213,6 +231,20 @@ cdef class Leaves:
         self.doubts[leaf] |= MAY_BE_A_COPY
         self.all_doubts |= MAY_BE_A_COPY
         return 0
+
+    cdef const unsigned char[::1] flat(self, Py_ssize_t leaf, Py_ssize_t *origin):
+        """The bytes that a dense leaf of any strides spans, with no copy, and where among them its
+        first value is. A leaf with no values still has the byte at its address."""
+        cdef ptrdiff_t strides[TC_MAX_DIMS]
+        cdef const tc_layout *tables = &self.layout.tables
+        cdef tc_array view = tc_array_at(tables, leaf, self.sites[leaf], strides)
+        cdef Extent extent = Extent.__new__(Extent)
+        extent.owner, extent.span.low = self, <size_t>view.data
+        extent.span.high = extent.span.low + 1
+        if <size_t>tables.ends[leaf] > tc_start_of(tables, leaf):
+            tc_span_of(&view, &extent.span)
+        origin[0] = <size_t>view.data - extent.span.low
+        return extent
 
     cpdef cnp.ndarray array(self, Py_ssize_t leaf):
         """One dense leaf as a NumPy array."""

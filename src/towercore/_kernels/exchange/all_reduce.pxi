@@ -16,9 +16,8 @@ cdef double amount_of(Roster group, Reduction local) noexcept:
 
 cdef bint is_plain(Reduction local, bint must_be_alike) except -1:
     """Whether the layout that these inputs have in common says all that there is to them."""
-    cdef Leaves leaves
-    for leaves in local.inputs if must_be_alike else ():
-        if leaves.layout is not (<Leaves>local.inputs[0]).layout:
+    for i in range(1, local.num_inputs if must_be_alike else 0):
+        if (<Leaves>local.inputs[i]).layout is not (<Leaves>local.inputs[0]).layout:
             return False
     return (not local.plan.sparse and local.given is None and local.plan.common.structure.is_literal
             and not (local.has_converted(None) and local.meanings(None)))
@@ -133,7 +132,9 @@ cdef class Reducing(Collective):
             extras = extras_of(local, self.op)
             exchange.extras = None if extras is None else [extras] * len(exchange.outs)
             return True
-        exchange.amount, exchange.digest = amount_of(group, local), local.plan.common.digest | 1
+        cdef Layout common = local.plan.common
+        exchange.amount = amount_of(group, local)
+        exchange.digest = (common.known_digest or <int64_t>common.digest) | 1
         # A tower of weight 0 might be the only one that has some leaf.
         return not isnan(exchange.amount) and is_plain(local, local.counted is not None)
 

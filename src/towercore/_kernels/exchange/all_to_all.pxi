@@ -2,6 +2,8 @@
 
 @cython.final
 cdef class AllToAll(Joining):
+    title = "all_to_all"
+
     def __init__(self, str where, split_axis, concat_axis):
         self.split_axis, split_text = headers.checked_axis(split_axis, "split_axis")
         self.axis, concat_text = headers.checked_axis(concat_axis, "concat_axis")

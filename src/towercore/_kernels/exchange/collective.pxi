@@ -1,6 +1,9 @@
 # The route that every collective of trees takes.
 
-cdef dict known_collectives = {}
+cdef enum:
+    NUM_KNOWN = 256
+
+cdef list known_collectives = [None] * NUM_KNOWN
 
 
 cdef class Collective:
@@ -13,24 +16,41 @@ cdef class Collective:
     """
 
     cdef readonly str name
+    cdef str where
+    cdef tuple options
     cdef bint needs_keys  # whether a result may have the containers of another rank's tree
+
+    @cython.final
+    cdef bint is_made_of(self, kind, str where, tuple options) noexcept:
+        if type(self) is not kind or self.where is not where or len(self.options) != len(options):
+            return False
+        for i in range(len(options)):
+            if self.options[i] is not options[i]:
+                return False
+        return True
 
     cdef Leaves encode(self, tree, str label, Py_ssize_t position):
         return read(tree, label, position)
 
-    cdef tuple read_early(self, tree, out, str label, Py_ssize_t position):
+    cdef int read_early(self, Exchange exchange, Py_ssize_t index, tree, weight, out) except -1:
         """A tower reads its own trees before it meets the others, since its core has those objects.
 
         What cannot be read is brought as it is. The tower that leads reads it again, and so all
         towers get the error.
         """
         try:
-            tree = self.encode(tree, label, position)
+            tree = self.encode(tree, exchange.group.label, exchange.group.c.first + index)
             if out is not None:
                 out = tree if out is tree_of(tree) else read(out, "out{at}")
         except Exception:
             pass
-        return tree, out
+        exchange.sources[index], exchange.outs[index] = tree, out
+        if weight is not None:
+            with cython.critical_section(exchange):
+                if exchange.weights is None:
+                    exchange.weights = [None] * len(exchange.sources)
+            exchange.weights[index] = weight
+        return 0
 
     cdef list notes(self, Exchange exchange):
         """What each header here has besides its layout, or None."""
@@ -51,10 +71,10 @@ cdef class Collective:
         cdef Link link = exchange.link
         cdef uint64_t round = 0 if link is None else link.c.round
         cdef Py_ssize_t i, first = exchange.group.c.first
-        exchange.sources = [
-            tree if type(tree) is Leaves else self.encode(tree, exchange.group.label, first + i)
-            for i, tree in enumerate(exchange.sources)]
-        cdef list sources = list(exchange.sources)
+        cdef list sources = exchange.sources
+        for i in range(len(sources)):
+            if type(sources[i]) is not Leaves:
+                sources[i] = self.encode(sources[i], exchange.group.label, first + i)
         try:
             if self.guess(exchange) and self.attempt(exchange):
                 return exchange.decode()
@@ -72,16 +92,22 @@ cdef class Collective:
 
 
 cpdef Collective collective_of(kind, str where, tuple options):
-    """``kind(where, *options)``, which is kept if those cannot change."""
-    key = (kind, where, options, *[type(option) for option in options])
-    for option in options:
-        if type(option) is not int and type(option) is not str and type(option) is not bool:
-            return kind(where, *options)
-    collective = known_collectives.get(key)
-    if collective is None:
-        if len(known_collectives) >= MAX_DIGESTS:
-            known_collectives.clear()
-        collective = known_collectives[key] = kind(where, *options)
+    """``kind(where, *options)``. A loop passes the very same objects each time, so the result is
+    kept by their addresses, if they cannot change."""
+    cdef uint64_t code = mix(<uintptr_t><void *>kind, <uintptr_t><void *>where)
+    cdef Py_ssize_t i, count = len(options)
+    for i in range(count):
+        code = mix(code, <uintptr_t>PyTuple_GET_ITEM(options, i))
+    cdef Collective collective
+    for way in range(2):
+        collective = <Collective>known_collectives[code % NUM_KNOWN ^ way]
+        if collective is not None and collective.is_made_of(kind, where, options):
+            return collective
+    collective = kind(where, *options)
+    if all([type(option) in (int, str, bool) for option in options]):
+        collective.where, collective.options = where, options
+        known_collectives[code % NUM_KNOWN ^ 1] = known_collectives[code % NUM_KNOWN]
+        known_collectives[code % NUM_KNOWN] = collective
     return collective
 
 
@@ -112,7 +138,7 @@ cdef class Joining(Collective):
     cdef Leaves encode(self, tree, str label, Py_ssize_t position):
         cdef list values = []
         cdef Structure structure = walk_tree(tree, values, False, is_shard_leaf)
-        cdef dict kept = {}
+        cdef dict kept = None
         axes = axes_in(structure, self.axis)
         for leaf, value in enumerate(values):
             is_joined = type(axes) is int or axes[leaf] is not None
@@ -121,9 +147,10 @@ cdef class Joining(Collective):
             placeholder = (objects.COLUMN if is_joined and is_column(value) else
                            objects.placeholder_of(value, is_joined, structure, leaf))
             if placeholder is not None:
+                kept = kept or {}
                 values[leaf], kept[leaf] = placeholder, value
         cdef Leaves leaves = read_values(values, structure, label, position, None)
-        for leaf, value in kept.items():
+        for leaf, value in kept.items() if kept else ():
             values[leaf] = value
         leaves.tree = tree
         return leaves

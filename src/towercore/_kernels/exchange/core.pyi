@@ -1,6 +1,6 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from contextvars import Context
+from contextvars import Context, ContextVar
 from typing import Any, Self, TypeVar, final
 
 from towercore._kernels.exchange.failures import Record
@@ -8,6 +8,8 @@ from towercore._kernels.runtime.sync import Event
 from towercore._kernels.runtime.threads import Placement
 
 BUFFER_BYTES: int
+current: ContextVar[Any]
+running: ContextVar[tuple[Any, Run] | None]
 _T = TypeVar("_T")
 _Assignments = list[tuple[object, str, object]]
 _Work = Callable[[Any, list[Any], Any], list[Any]]
@@ -56,6 +58,7 @@ class Scan(Collective): ...
 class Shift(Collective): ...
 
 def collective_of(kind: type[Collective], where: str, options: tuple[Any, ...]) -> Collective: ...
+def bring(towers: object, kind: type[Collective], options: tuple[Any, ...], *trees: Any) -> Any: ...
 def all_objects(group: Roster, values: list[Any], option: None) -> list[Any]: ...
 def barrier(group: Roster, payloads: list[Any], option: None) -> list[Any]: ...
 def read_request(group: Roster, index: int, block: object, *options: object) -> object: ...
@@ -113,11 +116,7 @@ class Seat:
     tower: Tower
     meeting: Meeting
     index: int
-    size: int
     def is_mine(self) -> bool: ...
-    def bring(
-        self, kind: type[Collective], where: str, options: tuple[Any, ...], *payload: Any
-    ) -> Any: ...
     def meet(
         self,
         name: str,

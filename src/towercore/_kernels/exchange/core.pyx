@@ -1,3 +1,4 @@
+# cython: infer_types=True
 """The one exchange. Every collective encodes its trees, agrees, runs in C, and decodes.
 
 This module is built from the files that it includes at its end. Each uses only those before it,
@@ -7,11 +8,13 @@ unless its first lines say otherwise.
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBUF_WRITE
+from cpython.contextvars cimport PyContextVar_Set
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc, PyMem_Realloc
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.math cimport NAN, floor, isnan
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.stdlib cimport free
@@ -53,11 +56,11 @@ from towercore._kernels.ops.copy cimport put_leaf, transfer
 from towercore._kernels.ops.grids cimport parse_axes, parse_boundaries, parse_splits, parse_widths
 from towercore._kernels.ops.pack_plan cimport PackInformation, packer_plan
 from towercore._kernels.ops.reduce cimport Reduction, compare_meanings, reduce_leaves
-from towercore._kernels.runtime.sync cimport Event
+from towercore._kernels.runtime.sync cimport Event, Jobs
 
 import pickle
 import threading
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import partial
 from time import perf_counter
 

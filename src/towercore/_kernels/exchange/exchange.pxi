@@ -45,10 +45,15 @@ cdef Description described(Roster group, bytes data):
 cdef Exchange new_exchange(Roster group, list trees, weights, list outs, list placements):
     cdef Exchange exchange = Exchange.__new__(Exchange)
     exchange.group, exchange.link, exchange.packer = group, group.link, group.packer
-    exchange.sources, exchange.weights, exchange.kept = trees, weights, []
+    exchange.sources, exchange.weights = trees, weights
     exchange.placements = group.placements if placements is None else placements
     exchange.outs = [None] * len(exchange.placements) if outs is None else outs
     return exchange
+
+
+cdef Exchange empty_exchange(Roster group):
+    """To which each tower here will bring its trees."""
+    return new_exchange(group, [None] * group.c.count, None, None, None)
 
 
 cdef tree_of(brought):
@@ -84,20 +89,25 @@ cdef class Exchange:
         """What this rank can see of a call. When it last saw that, the others' layouts were the
         ones that it guesses now."""
         out = self.outs[0]
-        return (call, (<Leaves>out).layout if type(out) is Leaves else None,
-                *[(<Leaves>source).layout for source in self.sources])
+        situation = call, (<Leaves>out).layout if type(out) is Leaves else None
+        for source in self.sources:
+            situation += ((<Leaves>source).layout,)
+        return situation
 
     cdef bint guess_layouts(self, str call, bint may_be_alike) except -1:
         """False if this rank has unusual leaves, or has nothing to go by."""
         cdef Leaves source
         cdef Layout own = (<Leaves>self.sources[0]).layout
-        for source in self.sources:
+        for i in range(len(self.sources)):
+            source = <Leaves>self.sources[i]
             if (source.converted is not None and source.meanings()
                     or not source.layout.structure.is_literal):
                 return False
             may_be_alike &= source.layout is own
         if self.link is None:
-            self.layouts = [source.layout for source in self.sources]
+            self.layouts = [own] * len(self.sources)
+            for i in range(1, len(self.sources)):
+                self.layouts[i] = (<Leaves>self.sources[i]).layout
             return True
         guess = self.group.guesses.get(self.situation(call)) if self.group.guesses else None
         if guess is not None:
@@ -184,14 +194,15 @@ cdef class Exchange:
         """Check each `out`, or allocate in its place. A result whose layout is None gets nothing.
         If the results `are_equal`, towers may give the same `out`.
 
-        Sources that overlap an `out` are replaced by copies.
+        The caller gives up `layouts`. Sources that overlap an `out` are replaced by copies.
         """
         cdef Py_ssize_t i, first = self.group.c.first
         cdef Leaves target, source
         cdef Layout layout, model = None
         cdef size_t nbytes = 0
-        label, self.targets = self.group.out_label, []
-        for i, layout in enumerate(layouts):
+        label, self.targets = self.group.out_label, layouts
+        for i in range(len(layouts)):
+            layout = <Layout>layouts[i]
             if layout is None or self.outs[i] is None:
                 target = None if layout is None else allocate(layout, self.placements[i], models)
             else:
@@ -201,7 +212,7 @@ cdef class Exchange:
                 if extras is not None or target.converted is not None:
                     layout = headers.check_out(target, layout, extras, label, first + i)
                 target.check_fit(layout, label, first + i)
-            self.targets.append(target)
+            self.targets[i] = target
         if model is None:
             return 0
         key = "equal outs" if are_equal else "outs"
@@ -216,7 +227,9 @@ cdef class Exchange:
             nbytes += source.layout.nbytes
         if search.finds_overlap(nbytes >= GIL_BYTES):
             self.search_of_outs(plan, are_equal).run()
-            self.sources[:] = [copy_of(source) for source in self.sources]
+            self.sources = [copy_of(source) for source in self.sources]
+            if self.local is not None:
+                self.local.inputs = self.sources
         return 0
 
     cdef OverlapSearch search_of_outs(self, Plan plan, bint are_equal):
@@ -225,6 +238,14 @@ cdef class Exchange:
             if self.targets[i] is not None and self.outs[i] is not None:
                 search.add(self.targets[i], True, self.group.out_label, self.group.c.first + i)
         return search
+
+    cdef inline int keep(self, Leaves leaves) except -1:
+        """Places within other leaves, and scratch, may have no other owner."""
+        if leaves is not None and leaves.values is None:
+            if self.kept is None:
+                self.kept = []
+            self.kept.append(leaves)
+        return 0
 
     cdef int add(self, Layout layout, Leaves target, Leaves source, Py_ssize_t sender,
                  Py_ssize_t receiver) except -1:
@@ -240,7 +261,8 @@ cdef class Exchange:
             if routes == NULL:
                 raise MemoryError()
             self.routes, self.room = <tc_route *>routes, 2 * self.room + 8
-        self.kept.append((layout, target, source))
+        self.keep(target)
+        self.keep(source)
         cdef tc_route *route = self.routes + self.num_routes
         route.layout = &layout.tables
         route.peer = self.group.c.ranks[receiver if target is None else sender]
@@ -272,12 +294,14 @@ cdef class Exchange:
         cdef Leaves target, source
         cdef list listed = []
         cdef dict sources = {}
+        views = []
+        self.kept = [listed]
         for target_view, source_view, position in routes:
             target = None if target_view is None else read_array(target_view, "the target")
             source = sources.get(id(source_view))
             if source is None and source_view is not None:
                 source = sources[id(source_view)] = read_array(source_view, "the source")
-                self.kept.append(source_view)  # whose id must not come again
+                views.append(source_view)  # whose id must not come again
             if target is not None:
                 target.check_writable("the target")
                 target.check_fit((target if source is None else source).layout, "the target")
@@ -293,19 +317,26 @@ cdef class Exchange:
                      copies.get(source, source), position, position)
         return 0
 
+    cdef int put_objects(self, Py_ssize_t result, values) except -1:
+        cdef Leaves target = self.targets[result]
+        for leaf, value in values.items():
+            if self.outs[result] is None and target.layout.kind_at(leaf) == SPARSE:
+                target.values[leaf] = (list(value) if is_column(value) else
+                                       objects.copy_object(value, self.placements[result]))
+            else:
+                put_leaf(target, leaf, value, self.placements[result])
+        return 0
+
     cdef list decode(self):
         cdef Leaves target
-        cdef list results = []
-        for i, target in enumerate(self.targets):
+        cdef list results = self.targets
+        for i in range(len(results)):
+            target = <Leaves>results[i]
             extras, out = None if self.extras is None else self.extras[i], self.outs[i]
-            for leaf, value in () if extras is None else extras.objects.items():
-                if out is None and target.layout.kind_at(leaf) == SPARSE:
-                    target.values[leaf] = (list(value) if is_column(value) else
-                                           objects.copy_object(value, self.placements[i]))
-                else:
-                    put_leaf(target, leaf, value, self.placements[i])
-            results.append(None if target is None else tree_of(out) if out is not None else
-                           target.result(None if extras is None else extras.units))
+            if extras is not None:
+                self.put_objects(i, extras.objects)
+            results[i] = (None if target is None else tree_of(out) if out is not None else
+                          target.result(None if extras is None else extras.units))
         return results
 
 

@@ -108,7 +108,8 @@ cdef class Link:
     cdef readonly object broken  # why the ranks are out of step for good, or None
     cdef object ending  # an exception that the rest of the run raises, with nothing sent, or None
     cdef readonly object lock
-    cdef str name  # of the current call
+    cdef str name, digested_name  # of the current call, and of the last that had an agreement
+    cdef int64_t name_digest
     cdef int stage
     cdef bint is_from_c, is_leaving
     cdef readonly bint has_ended  # whether some rank has left, and so there are no more rounds
@@ -217,8 +218,9 @@ cdef class Link:
     cdef tc_record begin(self, int64_t digest, double amount) except *:
         """The record for an agreement, which also compares global batches: those among the
         call's arguments, or else those that were cut since the last agreement."""
-        cdef tc_record record = tc_record(TC_READY, 0, digest_of_call(self.name), digest, amount,
-                                          0, 0)
+        if self.name is not self.digested_name:
+            self.name_digest, self.digested_name = digest_of_call(self.name), self.name
+        cdef tc_record record = tc_record(TC_READY, 0, self.name_digest, digest, amount, 0, 0)
         if self.c.is_stopped:
             self.check_in_step()
         self.is_from_c, self.stage = False, AWAITED

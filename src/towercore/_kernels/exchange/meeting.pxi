@@ -24,7 +24,6 @@ cdef enum:
     WORDS_APART = 8  # Each tower counts its arrivals in a cache line of its own.
 
 
-
 class Released(BaseException):
     """Unwinds a tower whose run has failed. `except Exception` does not stop it."""
 
@@ -37,6 +36,7 @@ cdef class Meeting:
     cdef tc_call *calls  # of the C API
     cdef Py_ssize_t *arrivals
     cdef list names, identities, payloads, results
+    cdef Exchange exchange  # to which the towers bring their trees
     cdef readonly Roster group
     cdef Py_ssize_t num_held
     cdef int count, max_threads
@@ -49,6 +49,7 @@ cdef class Meeting:
         self.spin_seconds, self.max_threads = spin_seconds, max_threads
         self.names, self.identities = [None] * self.count, [None] * self.count
         self.payloads, self.results = [None] * self.count, [None] * self.count
+        self.exchange = empty_exchange(group)
         self.barrier = tc_meeting_new(self.count, spin_seconds)
         self.calls = tc_new_calls(self.count, self.count * WORDS_APART * sizeof(Py_ssize_t))
         if self.barrier == NULL or self.calls == NULL:
@@ -96,11 +97,15 @@ cdef class Meeting:
             return tc_current_team()
         return tc_team(min(self.count, self.max_threads), 0, NULL, tc_meeting_run, self.barrier)
 
-    cdef list do(self, work, list payloads, option):
+    cdef list do(self, work, option):
+        """It takes what the towers have brought, so that the meeting keeps none of that alive."""
         if not isinstance(work, Collective):
+            payloads, self.payloads = self.payloads, [None] * self.count
             return work(self.group, payloads, option)
-        trees, weights, outs = [[(<tuple>each)[i] for each in payloads] for i in range(3)]
-        return self.group.run(work, trees, None if weights[0] is None else weights, outs, None, True)
+        exchange, self.exchange = self.exchange, empty_exchange(self.group)
+        results = (<Collective>work).perform(exchange)
+        self.group.finish(True)
+        return results
 
     cpdef int perform(self, work, str name, option) except -1:
         cdef Guard guard = new_guard(self.group.link, name, None)
@@ -108,7 +113,6 @@ cdef class Meeting:
         cdef tc_team before = tc_current_team()
         cdef unsigned long thread = PyThread_get_thread_ident()
         cdef bint is_delegate = link is not None and link.owner != thread
-        payloads, self.payloads = self.payloads, [None] * self.count
         if is_delegate:
             publish(&link.delegate, thread)
         tc_set_current_team(self.team())
@@ -118,7 +122,7 @@ cdef class Meeting:
                 raise Released
             guard.begin()
             try:
-                self.results, self.has_failed = self.do(work, payloads, option), False
+                self.results, self.has_failed = self.do(work, option), False
             except BaseException as error:
                 # Anything but an `Exception` fails the whole run, which then reports it.
                 if link is not None and not isinstance(error, Exception):
@@ -127,6 +131,7 @@ cdef class Meeting:
                 raise
             guard.end(None, True)
         except Exception as error:  # every tower raises it, and so may catch it
+            self.exchange = empty_exchange(self.group)
             self.results, self.has_failed = [error] * self.count, True
         finally:
             tc_meeting_end_work(self.barrier)
@@ -163,10 +168,6 @@ cdef class Seat:
     cdef readonly Meeting meeting
     cdef readonly int index
 
-    @property
-    def size(self):
-        return self.meeting.group.c.size
-
     cpdef bint is_mine(self) noexcept:
         """Whether the calling thread is the tower, and is not in a collective already."""
         return (self.tower.run is not None and not self.tower.is_waiting
@@ -181,13 +182,6 @@ cdef class Seat:
     cdef void release(self) noexcept nogil:
         self.meeting.num_held += 1
         tc_meeting_release(self.meeting.barrier)
-
-    def bring(self, kind, str where not None, tuple options not None, tree, weight, out):
-        """`meet` for a collective of trees."""
-        cdef Collective collective = collective_of(kind, where, options)
-        cdef Roster group = self.meeting.group
-        brought = collective.read_early(tree, out, group.label, group.c.first + self.index)
-        return self.meet(collective.name, collective, None, (brought[0], weight, brought[1]))
 
     cpdef meet(self, str name, work, option, payload, identity=None, bint on_caller=False):
         """Wait for all towers, and return this one's part of ``work(group, payloads, option)``,
@@ -309,3 +303,15 @@ cdef class Seat:
         except BaseException as error:
             self.tower.run.fail(error, self.tower.local)
         return False
+
+
+def bring(towers, kind, tuple options not None, tree, weight, out):
+    """A tower's call of a collective of trees, on its context or on a group."""
+    cdef Seat seat = towers._seat
+    if seat is None or not seat.is_mine():
+        seat = towers._seat_for(kind.title)
+    if kind is Broadcast or kind is Shift:  # whose options are positions
+        options += (seat.meeting.group.size,)
+    cdef Collective collective = collective_of(kind, towers._where, options)
+    collective.read_early(seat.meeting.exchange, seat.index, tree, weight, out)
+    return seat.meet(collective.name, collective, None, None)

@@ -5,6 +5,7 @@
 @cython.final
 cdef class ReduceScatter(Reducing):
     cdef object axis
+    title = "reduce_scatter"
 
     def __init__(self, str where, op, axis, bint has_weight):
         self.op = _checks.one_of(op, OPS, "op")

@@ -12,6 +12,7 @@ cdef class Roster:
     cdef readonly Link link  # None in one process
     cdef readonly list placements
     cdef readonly object packer
+    cdef readonly object size  # the number of all towers
     cdef readonly str noun
     cdef str label, out_label, block_label
     cdef public object timeout
@@ -33,12 +34,9 @@ cdef class Roster:
         self.rank_table = np.arange(len(counts), dtype=np.intc).repeat(counts)
         self.c = tc_roster(sum(counts), sum(counts[:rank]), counts[rank], max(counts),
                            &self.rank_table[0], NULL)
+        self.size = self.c.size
         if link is not None:
             self.c.link = &link.c
-
-    @property
-    def size(self):
-        return self.c.size
 
     @property
     def first(self):
@@ -118,7 +116,7 @@ cdef class Roster:
                    list placements=None, bint last=False):
         """A collective of the trees of the towers here. It gives a result for each of them, or
         else for each of `placements`."""
-        results = collective.perform(new_exchange(self, trees, weights, outs, placements))
+        results = collective.perform(new_exchange(self, list(trees), weights, outs, placements))
         self.finish(last)
         return results
 
@@ -141,20 +139,21 @@ cdef class Roster:
         """A whole guarded call of a collective, by a rank that is one tower."""
         cdef Collective collective = None
         cdef double start = perf_counter() if self.traces else 0, before = self.link.c.waited_seconds
-        cdef Guard guard = self.guard(kind.title, timeout)
+        cdef Guard guard = new_guard(self.link, None, self.timeout)
         cdef Exchange exchange
         failure = None
         try:
+            guard.timeout = self.timeout if timeout is None else _checks.timeout(timeout)
             collective = collective_of(kind, " outside towers", options)
             guard.name = collective.name
         except BaseException as error:
-            failure = error
+            guard.name, failure = kind.title, error
         guard.begin()
         try:
             if failure is not None:
                 raise failure
-            tree, out = collective.read_early(tree, out, self.label, self.c.first)
-            exchange = new_exchange(self, [tree], None if weight is None else [weight], [out], None)
+            exchange = empty_exchange(self)
+            collective.read_early(exchange, 0, tree, weight, out)
             exchange.packer = packer
             result = collective.perform(exchange)[0]
             self.finish(True)

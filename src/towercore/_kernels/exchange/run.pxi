@@ -6,6 +6,10 @@ GRACE_AFTER_FAILURE_SECONDS = 5.0
 GRACE_AFTER_INTERRUPT_SECONDS = 0.3
 cdef double POLL_SECONDS = 0.05  # Python runs signal handlers only between native waits.
 
+current = ContextVar("context", default=None)  # the current DistributionContext
+running = ContextVar("run", default=None)  # the running tower's context, and its run
+cdef object new_object = object.__new__
+
 
 @cython.final
 cdef class Status:
@@ -69,8 +73,16 @@ cdef class Tower:
             run.end(self)
 
     def live(self, Run run):
+        """In the tower's own copy of the caller's Python context."""
         place_new_arrays()
-        run.enter(self, run)
+        if run.prepare is not None:
+            run.prepare()
+        # A strategy that kept its contexts would be in a cycle, and its threads would outlive it.
+        context = new_object(run.context_type)
+        context.__dict__.update({"strategy": run.strategy, "_status": run.status, "_seat": self.seat,
+                                 "tower_id": run.group.c.first + self.local})
+        PyContextVar_Set(current, context)
+        PyContextVar_Set(running, (context, run))
         return run.function(*self.args) if self.kwargs is None else run.function(
             *self.args, **self.kwargs)
 
@@ -88,6 +100,8 @@ cdef class Tower:
             for seat in self.seats.values():
                 seat.meeting.payloads[seat.index] = seat.meeting.identities[seat.index] = None
                 seat.meeting.results[seat.index] = None
+                exchange = seat.meeting.exchange
+                exchange.sources[seat.index] = exchange.outs[seat.index] = None
             self.last, self.seats, self.seat, self.args, self.kwargs = NULL, {}, None, None, None
         return 0
 
@@ -116,9 +130,8 @@ cdef class Tower:
 cdef class Run:
     """Inside its `with` block, the caller attends to the towers whenever it waits.
 
-    ``enter(tower, run)`` readies each tower's thread and Python context. `turns`, unless None, runs
-    the towers one at a time. A `courier` sees to what passes between ranks besides the group's own
-    collectives, and `splits` has the groups that towers have made.
+    `turns`, unless None, runs the towers one at a time. A `courier` sees to what passes between
+    ranks besides the group's own collectives, and `splits` has the groups that towers have made.
     """
 
     cdef readonly Roster group
@@ -129,7 +142,8 @@ cdef class Run:
     cdef readonly object lengths  # of the shards of each batch among the arguments
     cdef public object differs  # whether the ranks differ in each part of their results
     cdef public object splits
-    cdef object function, enter, turns, request, outer_attendant
+    cdef object function, context_type, prepare, turns, request, outer_attendant
+    cdef tuple to_wake  # the `Jobs` that have been given towers
     cdef Event event
     cdef double spin_seconds
     cdef int max_threads
@@ -182,16 +196,18 @@ cdef class Run:
             tc_meeting_abort(meeting.barrier)
         return meeting
 
-    def execute(self, function, list columns not None, dict named not None, enter, list workers,
-                timeout):
+    def execute(self, function, list columns not None, dict named not None, context_type, prepare,
+                tuple workers, timeout):
         """Call `function` on every tower, with its own item of each column, and raise any failure.
 
-        Without `workers`, the one tower runs on this thread.
+        `workers` has the `Jobs` of each tower's thread, which first calls `prepare`. Without them,
+        the one tower runs on this thread.
         """
         cdef Tower tower
-        self.function, self.enter, self.outer = function, enter, copy_context()
+        self.function, self.context_type, self.prepare = function, context_type, prepare
+        self.outer, self.to_wake = copy_context(), workers or ()
         for tower in self.towers:
-            tower.args = tuple([column[tower.local] for column in columns])
+            tower.args = tuple([column[tower.local] for column in columns]) if columns else ()
             if named:
                 tower.kwargs = {key: column[tower.local] for key, column in named.items()}
         for tower in self.towers:
@@ -199,7 +215,7 @@ cdef class Run:
         self.num_running = len(self.towers)
         try:
             for tower in self.towers:
-                tower() if workers is None else workers[tower.local].submit(tower)
+                tower() if workers is None else (<Jobs?>workers[tower.local]).put(tower)
             self.wait(-1 if timeout is None else timeout)
         except BaseException as error:
             self.call_off(error)
@@ -291,7 +307,8 @@ cdef class Run:
     cdef int pause(self, unsigned seen, double spin_seconds) except -1:
         cdef double pause = self.attend()
         cdef bint is_brief = pause < self.spin_seconds / 2
-        self.event.wait(seen, pause if is_brief else min(pause, spin_seconds), pause)
+        to_wake, self.to_wake = self.to_wake, ()
+        self.event.wait(seen, pause if is_brief else min(pause, spin_seconds), pause, to_wake)
         return PyErr_CheckSignals()
 
     cdef int wait(self, double timeout) except -1:

@@ -38,6 +38,7 @@ cdef list add_slices(Exchange exchange, Cut cut, list own, Py_ssize_t begin, Py_
 @cython.final
 cdef class Scan(Reducing):
     cdef Py_ssize_t skipped  # 1 if a tower's own tree is left out
+    title = "scan"
 
     def __init__(self, str where, op, inclusive):
         self.op, inclusive = _checks.one_of(op, OPS, "op"), _checks.flag(inclusive, "inclusive")

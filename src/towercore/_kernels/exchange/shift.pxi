@@ -4,6 +4,7 @@
 cdef class Shift(Copying):
     cdef int64_t offset
     cdef bint wrap
+    title = "shift"
 
     def __init__(self, str where, offset, wrap, int size):
         offset, self.wrap = _checks.integer(offset, "offset"), _checks.flag(wrap, "wrap")
@@ -16,16 +17,15 @@ cdef class Shift(Copying):
     cdef bint attempt(self, Exchange exchange) except -1:
         cdef Roster group = exchange.group
         cdef int sender, to, first = group.c.first, size = group.c.size
-        cdef list pairs = [], layouts = [None] * group.c.count
+        cdef list layouts = [None] * group.c.count
         cdef bint has_objects = False
         for to in range(size):
             sender = self.sender_to(to, size)
             has_objects |= (<Layout>exchange.layouts[to]).has_sparse
-            if sender >= 0 and (group.is_here(to) or group.is_here(sender)):
-                pairs.append((sender, to))
             if sender >= 0 and group.is_here(to):
                 layouts[to - first] = exchange.layouts[sender]
         if has_objects:
+            pairs = [(self.sender_to(to, size), to) for to in range(size)]
             received = exchange.swap_objects({
                 pair: exchange.own_objects(pair[0]) for pair in pairs if group.is_here(pair[0])})
             if received is None:
@@ -33,9 +33,11 @@ cdef class Shift(Copying):
             for (sender, to), values in received.items():
                 exchange.give_objects(to - first, dict(zip(exchange.objects_of(sender), values)))
         exchange.make_targets(layouts)
-        for sender, to in pairs:
-            exchange.add(exchange.layouts[sender],
-                         exchange.targets[to - first] if group.is_here(to) else None,
-                         exchange.sources[sender - first] if group.is_here(sender) else None,
-                         sender, to)
+        for to in range(size):
+            sender = self.sender_to(to, size)
+            if sender >= 0 and (group.is_here(to) or group.is_here(sender)):
+                exchange.add(exchange.layouts[sender],
+                             exchange.targets[to - first] if group.is_here(to) else None,
+                             exchange.sources[sender - first] if group.is_here(sender) else None,
+                             sender, to)
         return exchange.run()

@@ -7,7 +7,7 @@ from cpython.pyport cimport PY_SSIZE_T_MAX
 from towercore._kernels.arrays.layout cimport DENSE, Draft, new_draft
 from towercore._kernels.arrays.leaves cimport places_in, read
 from towercore._kernels.arrays.trees cimport Structure, list_structure
-from towercore._kernels.library cimport tc_find_slots, tc_start_of
+from towercore._kernels.library cimport tc_find_slots, tc_site, tc_start_of
 
 import zlib
 
@@ -108,8 +108,16 @@ cdef class PackInformation(Plan):
     cdef Leaves slots_in(self, Leaves packed):
         """Each value's place among buffers that fit the plan."""
         cdef Leaves slots = places_in(packed, self.layout)
+        cdef tc_site *buffers = <tc_site *>slots.take_words(2 * self.packed.count + 1)
+        cdef const unsigned char[::1] flat
+        cdef Py_ssize_t i, origin
+        for i in range(self.packed.count):
+            buffers[i] = packed.sites[i]
+            if i < self.num_buffers:
+                flat = packed.flat(i, &origin)
+                buffers[i].data = <char *>&flat[origin]
         if self.layout.count:
-            tc_find_slots(&self.layout.tables, &self.buffer_of[0], &self.offsets[0], packed.sites,
+            tc_find_slots(&self.layout.tables, &self.buffer_of[0], &self.offsets[0], buffers,
                           slots.sites)
         return slots
 

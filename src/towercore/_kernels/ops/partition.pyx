@@ -45,8 +45,11 @@ cdef enum:
 cdef int run(Grid grid, Leaves whole, Leaves parts, bint splitting) except -1:
     cdef tc_team team = tc_current_team()
     cdef tc_status status
+    cdef Py_ssize_t origin
+    cdef const unsigned char[::1] flat = whole.flat(0, &origin)
+    cdef tc_site site = tc_site(<char *>&flat[origin], whole.sites[0].steps)
     cdef tc_grid job = tc_grid(<int>grid.axes.shape[0], NULL, NULL, &grid.whole.tables,
-                               &grid.parts.tables, whole.sites, parts.sites, splitting)
+                               &grid.parts.tables, &site, parts.sites, splitting)
     if job.num_axes:
         job.axes, job.num_splits = &grid.axes[0], &grid.num_splits[0]
     if grid.parts.nbytes < GIL_BYTES:

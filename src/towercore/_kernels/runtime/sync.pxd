@@ -12,4 +12,15 @@ cdef class Event:
 
     cdef unsigned read(self) noexcept
     cpdef void post(self) noexcept
-    cpdef bint wait(self, unsigned seen, double spin_seconds, double timeout=*) noexcept
+    cpdef bint wait(self, unsigned seen, double spin_seconds, double timeout=*,
+                    tuple to_wake=*) noexcept
+
+
+@cython.final
+cdef class Jobs:
+    cdef tc_event bell, given  # on which the thread waits; and a count of the jobs
+    cdef object queue
+    cdef unsigned long float_mode
+
+    cdef int put(self, job) except -1
+    cpdef void wake(self) noexcept

@@ -1,11 +1,19 @@
-"""What threads synchronise with: events, and atomic sets of attributes."""
+"""What threads synchronise with: events, queues of jobs, and atomic sets of attributes."""
 
 cimport cython
-from cpython.object cimport PyObject_GenericGetAttr, PyObject_GenericSetAttr
+from cpython.object cimport PyObject, PyObject_GenericGetAttr, PyObject_GenericSetAttr
+
+from collections import deque
+
+from towercore._kernels.runtime.threads import FloatEnvironment
 
 
 cdef extern from *:
     const bint HAS_GIL "(!CYTHON_COMPILING_IN_CPYTHON_FREETHREADING)"
+    void *item_of "PyTuple_GET_ITEM"(PyObject *, Py_ssize_t) nogil
+
+cdef extern from "drivers/denormals.h":
+    unsigned long tc_float_mode()
 
 cdef extern from "system/event.h" nogil:
     unsigned tc_event_count(tc_event *event)
@@ -30,15 +38,67 @@ cdef class Event:
     cpdef void post(self) noexcept:
         tc_event_post(&self.event)
 
-    cpdef bint wait(self, unsigned seen, double spin_seconds, double timeout=-1) noexcept:
-        """False if the count is still `seen` after `timeout` seconds."""
+    cpdef bint wait(self, unsigned seen, double spin_seconds, double timeout=-1,
+                    tuple to_wake=()) noexcept:
+        """False if the count is still `seen` after `timeout` seconds.
+
+        It first wakes the threads of some `Jobs`, which then find the GIL free.
+        """
         cdef bint changed = True
-        if tc_event_count(&self.event) == seen:
+        cdef Py_ssize_t i, count = len(to_wake)
+        if count or tc_event_count(&self.event) == seen:
             with nogil:
                 tc_leave_queue()
+                for i in range(count):
+                    tc_event_post(&(<Jobs>item_of(<PyObject *>to_wake, i)).bell)
                 changed = tc_event_wait(&self.event, seen, spin_seconds, timeout)
                 tc_join_queue(spin_seconds if HAS_GIL else 0)
         return changed
+
+
+@cython.final
+cdef class Jobs:
+    """For one thread to run in order. Each follows its submitter's floating-point mode."""
+
+    def __cinit__(self):
+        self.queue, self.float_mode = deque(), tc_float_mode()  # which a new thread inherits
+
+    cdef int put(self, job) except -1:
+        if self.float_mode != tc_float_mode():
+            self.queue.append(FloatEnvironment().adopt)
+            self.float_mode = tc_float_mode()
+        self.queue.append(job)
+        tc_event_post(&self.given)
+        return 0
+
+    cpdef void wake(self) noexcept:
+        """Waking takes a while, so it is worth doing shortly before there is a job."""
+        tc_event_post(&self.bell)
+
+    def submit(self, job):
+        """None ends the thread."""
+        self.put(job)
+        self.wake()
+
+    def serve(self, double spin_seconds, double timeout):
+        """Run jobs. Returns true at a None, and false after `timeout` idle seconds."""
+        cdef unsigned seen, given
+        cdef bint is_woken = True
+        while is_woken:
+            seen, given = tc_event_count(&self.bell), tc_event_count(&self.given)
+            while self.queue:
+                job = self.queue.popleft()
+                if job is None:
+                    return True
+                job()
+                job = None  # or it would keep its strategy alive
+            with nogil:
+                tc_leave_queue()
+                while is_woken and tc_event_count(&self.given) == given:
+                    is_woken = tc_event_wait(&self.bell, seen, spin_seconds, timeout)
+                    seen = tc_event_count(&self.bell)
+                tc_join_queue(spin_seconds if HAS_GIL else 0)
+        return False
 
 
 def yield_core():

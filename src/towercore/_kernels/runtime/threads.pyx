@@ -43,9 +43,6 @@ cdef extern from "drivers/team.h" nogil:
 cdef extern from "system/region.h" nogil:
     int tc_openmp_version()
 
-cdef extern from "drivers/denormals.h" nogil:
-    unsigned long tc_float_mode()
-
 cdef extern from "<fenv.h>" nogil:
     ctypedef struct fenv_t:
         pass
@@ -226,14 +223,9 @@ def is_visiting():
     return visits > 0
 
 
-def float_mode():
-    """A number that changes with this thread's rounding, and its flushing of subnormal numbers."""
-    return tc_float_mode()
-
-
 @cython.final
 cdef class FloatEnvironment:
-    """Those settings as they are now, for another thread to `adopt`."""
+    """This thread's rounding and its flushing of subnormal numbers, for another to `adopt`."""
 
     cdef fenv_t environment
 

@@ -11,6 +11,8 @@
 #define MAX_CAUTION_SECONDS 0.25
 /* Without yields, a spin may be keeping the awaited thread off the core, so it is short. */
 #define CAUTIOUS_SPIN_SECONDS 30e-6
+/* A tower with a core of its own keeps that while another has a small step's turn. */
+#define KEEP_SECONDS 10e-6
 #define MIN_QUEUE_SECONDS 4e-6
 #define MAX_QUEUE_SECONDS 40e-6
 /* Taking the GIL lasts longer than this only if the thread has had to sleep for it. */
@@ -137,16 +139,29 @@ bool tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double t
 static _Thread_local char self;
 static char *_Atomic head;
 
-bool tc_join_queue(double spin_seconds) {
-    for (const double end = tc_now() + fmin(spin_seconds, MAX_QUEUE_SECONDS); tc_now() < end;) {
-        char *nobody = NULL;
-        if (atomic_compare_exchange_strong(&head, &nobody, &self))
-            return true;
-        if (!tc_yield())
-            relax();
+static bool take_turn(void) {
+    char *nobody = NULL;
+    return !atomic_load(&head) && atomic_compare_exchange_strong(&head, &nobody, &self);
+}
+
+/* It keeps its core for the first `keep_seconds`, and then yields between looks. */
+static bool queue_for(double seconds, double keep_seconds) {
+    if (seconds > 0) {
+        for (double start = 0, waited = 0; waited < seconds; waited = tc_now() - start) {
+            for (int turn = 0; turn < (waited < keep_seconds ? 8 : 1); turn++, relax())
+                if (take_turn())
+                    return true;
+            start = start ? start : tc_now();
+            if (waited >= keep_seconds)
+                tc_yield();
+        }
     }
     atomic_store(&head, &self);
     return false;
+}
+
+bool tc_join_queue(double spin_seconds) {
+    return queue_for(fmin(spin_seconds, MAX_QUEUE_SECONDS), 0);
 }
 
 static _Thread_local struct {
@@ -158,7 +173,7 @@ void tc_join_queue_in_loop(double spin_seconds) {
     const bool is_trial = patience.num_long_waits == WAITS_PER_TRIAL;
     patience.tried_seconds = fmax(patience.seconds / (is_trial ? 4 : 1), MIN_QUEUE_SECONDS);
     const double start = tc_now();
-    const bool has_turn = tc_join_queue(fmin(spin_seconds, patience.tried_seconds));
+    const bool has_turn = queue_for(fmin(spin_seconds, patience.tried_seconds), KEEP_SECONDS);
     const double end = tc_now();
     patience.gave_up_at = has_turn || spin_seconds <= 0 ? 0 : end;
     const bool is_long = !is_trial && end - start > 2 * MIN_QUEUE_SECONDS;

@@ -5,7 +5,7 @@
 #include "event.h"
 
 /* A member with a core of its own keeps it this long, since a yield outlasts a small collective. */
-#define KEEP_SECONDS 3e-6
+#define KEEP_SECONDS 10e-6
 
 struct tc_meeting {
     int size, leader;
