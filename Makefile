@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 SOURCES := pyproject.toml meson.build meson.options \
 	$(shell find src -type f -not -path '*/__pycache__/*')
 C_FILES := $(shell find src tests bench examples -name '*.[ch]')
-CYTHON_FILES := $(shell find src examples -name '*.pyx' -o -name '*.pxd')
+CYTHON_FILES := $(shell find src examples -name '*.pyx' -o -name '*.px[di]')
 
 .PHONY: demo test test-slow test-peers bench lint format dist check-all clean
 .PRECIOUS: $(VENV)/.with-%

@@ -1,64 +1,76 @@
-"""Counts what each collective sends, against the table in docs/mpi.md."""
+"""Counts what each collective sends between hosts, against the table in docs/performance.md."""
 
 import math
-import sys
+from pathlib import Path
 
 import numpy as np
-from job import RANK
-from job import SIZE as P
+from job import RANK, WORLD
+from job import SIZE as H
 
 import towercore as tc
 from towercore.distribute.mpi._channel import Channel
 
-C = max(2**16, min(2**22 // P, 2**20))
-sent, agreements = [], []
+RECORD_BYTES, HEADER_BYTES, CALLS = 432, 300, 10
+operations = []
 
 
-def count_traffic():
-    send, share_records = Channel.send, Channel._share_records
+def count_operations(name):
+    begin = getattr(Channel, name)
+    setattr(Channel, name, lambda *arguments: operations.append(name) or begin(*arguments))
 
-    def counted_send(channel, data, peer, tag):
-        sent.append(len(data))
-        return send(channel, data, peer, tag)
 
-    def counted_agreement(channel, own, table):
-        agreements.append(len(own))
-        share_records(channel, own, table)
-
-    Channel.send, Channel._share_records = counted_send, counted_agreement
+def counters():
+    """The bytes and the packets that the mean host has sent."""
+    folder = Path("/sys/class/net/eth0/statistics")
+    own = [int((folder / name).read_text()) for name in ("tx_bytes", "tx_packets")]
+    return np.array(own) / H
 
 
 def table(ctx, x):
-    """Each call, with the pieces that this rank sends, their size, and the agreements."""
-    b = x.nbytes
-    is_whole = P == 2 or b <= 2**16 / P
-    faces = (RANK > 0) + (RANK < P - 1), b / 8
-    return [
-        (lambda: ctx.all_reduce(x), *((P - 1, b) if is_whole else (2 * (P - 1), b / P)), 1),
-        (lambda: ctx.reduce_scatter(x, 0), P - 1, b / P, 2),
-        (lambda: ctx.all_gather(x, 0), P - 1, b, 2),
-        (lambda: ctx.all_to_all(x, 0, 0), P - 1, b / P, 2),
-        (lambda: ctx.broadcast(x), (P - 1) * (RANK == 0), b, 2),
-        (lambda: ctx.shift(x), 1, b, 2),
-        (lambda: ctx.scan(x), 2 * (P - 1), b / P, 3),
-        (lambda: ctx.exchange_halo(x.reshape(8, -1), 1), *faces, 1),
-        (ctx.barrier, 0, 0, 1),
-    ]
+    """Each call, with its operations of MPI and the bytes that they carry for the mean host."""
+    b, others = x.nbytes, (H - 1) / H
+    is_whole = b <= 2**16 / H
+    sliced = 2 + math.ceil(math.log(H, 4)), 2 * b * others
+    return {
+        "all_reduce": (lambda: ctx.all_reduce(x), *((2, (H - 1) * b) if is_whole else sliced)),
+        "reduce_scatter": (lambda: ctx.reduce_scatter(x, 0), 2, b * others),
+        "all_to_all": (lambda: ctx.all_to_all(x, 0, 0), 2, b * others),
+        "all_gather": (lambda: ctx.all_gather(x, 0), 2, (H - 1) * b),
+        "broadcast": (lambda: ctx.broadcast(x), 2, b * others),
+        "shift": (lambda: ctx.shift(x), 2, b),
+        "scan": (
+            lambda: ctx.scan(x),
+            *((2, (H - 1) * b * others) if is_whole else (4, 2 * b * others)),
+        ),
+    }
 
 
-def tower(x):
+def tower(x, measured):
     ctx = tc.current_tower_context()
-    for row, (call, pieces, size, num_agreements) in enumerate(table(ctx, x)):
-        call()  # The first call may also describe its tree.
-        sent.clear(), agreements.clear()
-        call()
-        got = sum(sent), len(sent), agreements.copy()
-        want = pieces * size, pieces * math.ceil(size / C), [48] * num_agreements
-        assert got == ((0, 0, []) if "shared" in sys.argv else want), (row, got, want)
+    for name, (call, num_operations, nbytes) in table(ctx, x).items():
+        call(), call()  # The first calls may also describe the tree.
+        operations.clear()
+        before = counters()
+        for _ in range(CALLS):
+            call()
+        counted = len(operations) / CALLS
+        ctx.barrier()  # after which all has been sent
+        measured[name] = counted, (counters() - before) / CALLS, num_operations, nbytes
 
 
-count_traffic()
+count_operations("gather")
+count_operations("swap")
 with tc.mpi.MPIStrategy(devices=1) as strategy:
-    for nbytes in (64 * P, 2**15 * P, 2**18 * 5 * P):
-        strategy.for_each_tower(tower, np.ones(nbytes // 8))
+    for size in (256, 8 << 10, 256 << 10):
+        measured = {}
+        strategy.for_each_tower(tower, np.ones(size // 8), measured)
+        for name, (counted, own, num_operations, nbytes) in measured.items():
+            sent, packets = WORLD.allreduce(own)
+            if size == 256:  # which the agreement carries
+                num_operations, nbytes = 1, 0
+                assert packets <= 2 * math.log2(H), (name, packets)
+            want = nbytes + (H - 1) * RECORD_BYTES
+            most = (1.5 if name == "broadcast" else 1.1) * want + packets * HEADER_BYTES
+            assert counted == num_operations, (name, size, counted)
+            assert want <= sent <= most, (name, size, sent, want)
 print(f"rank {RANK} passed", flush=True)

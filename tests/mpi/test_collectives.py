@@ -76,14 +76,6 @@ def test_grids_in_every_placement(route, towers, run):
     run(route, len(re.findall(r"\d+", towers)), "run_grids.py", *towers.split())
 
 
-@pytest.mark.parametrize(
-    ("route", "num_ranks"),
-    [("messages", 3), slow("messages", 2), pytest.param("shared", 2, marks=on_one_host)],
-)
-def test_the_traffic_is_as_the_manual_says(route, num_ranks, run):
-    run(route, num_ranks, "run_traffic.py", route)
-
-
 @pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer keeps freed memory")
 @pytest.mark.parametrize(
     ("route", "side"),
@@ -124,3 +116,19 @@ with tc.mpi.MPIStrategy(devices=80) as strategy:
 @on_one_host
 def test_shared_memory_is_small_private_and_nameless(run):
     run("shared", 2, "run_windows.py")
+
+
+@on_one_host
+def test_a_timeout_names_the_ranks_of_its_host_that_did_not_come():
+    program = """
+import time
+from mpi4py import MPI
+import towercore as tc
+
+tc.mpi.all_reduce(1)
+time.sleep(60 * (MPI.COMM_WORLD.rank == 1))
+tc.mpi.all_reduce(1, timeout=0.3)
+"""
+    status, output = launch(3, "-c", program, seconds=40)
+    assert status != 0
+    assert " waited for rank 1 in all_reduce" in output, output

@@ -14,7 +14,7 @@
  * delay of a late rank, and through a whole round of data, for which all ranks are known to be
  * here.
  */
-#define YIELD_FOR_RECORDS_SECONDS 2e-3
+#define YIELD_FOR_RECORDS_SECONDS 10e-3
 #define YIELD_FOR_DATA_SECONDS 0.1
 
 /* What the leaders exchange in a round. With one host, every round is of the first kind. */
@@ -92,7 +92,7 @@ static void pause_for(tc_link *link, double waited) {
     if (link->stage == AWAITS_CARRIER) {
         const double patience =
             link->kind == RECORDS ? YIELD_FOR_RECORDS_SECONDS : YIELD_FOR_DATA_SECONDS;
-        if ((link->is_crowded || waited > KEEP_SECONDS) && (waited > patience || !tc_yield()))
+        if (waited > patience || !tc_yield())
             tc_event_sleep(&(tc_event){0}, 0, sleep);
         return;
     }

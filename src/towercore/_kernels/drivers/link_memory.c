@@ -16,7 +16,7 @@
 /* Every agreement between hosts carries all notes, so together they stay within a few packets. */
 #define ALL_NOTES_BYTES ((size_t)8 << 10)
 #define MIN_NOTE_BYTES 16
-#define MAX_NOTE_BYTES 512
+#define MAX_NOTE_BYTES 384
 
 typedef struct census {
     int num_hosts, max_members;
