@@ -17,7 +17,7 @@ from towercore._kernels.arrays.layout import digest_of
 from towercore._kernels.arrays.meaning import Meaning, meaning_of
 from towercore._kernels.arrays.records import field_names, new_record, stand_in, stand_in_tuple
 from towercore._kernels.arrays.sparse import IndexedSlices
-from towercore._kernels.arrays.trees import flatten, is_record
+from towercore._kernels.arrays.trees import container_kind, flatten
 from towercore._kernels.exchange.mismatch import ValuesMismatch
 from towercore._quoting import quoted, shortened
 from towercore.distribute import _digests
@@ -76,7 +76,8 @@ class _Encoder:
             return {"kind": "enum", "type": origin, "items": [self.encode(node.value, label)]}
         if isinstance(node, _Plain) and not isinstance(node, np.generic):
             return _encode_plain(node)
-        if isinstance(node, Mapping):
+        kind = container_kind(node)
+        if kind == "mapping":
             items = [
                 [self._key(key, label), self.encode(value, f"{label}[{key!r}]")]
                 for key, value in node.items()
@@ -86,13 +87,13 @@ class _Encoder:
             _refuse_meaning(node, label)
             parts = [node.indices, node.values, node.dense_shape]
             return {**self.encode(parts, label), "kind": "sparse"}
-        if isinstance(node, list | tuple):
+        if kind in ("list", "tuple", "named"):
             items = [self.encode(value, f"{label}[{i}]") for i, value in enumerate(node)]
-            if isinstance(node, tuple) and hasattr(node, "_fields"):
+            if kind == "named":
                 origin = [_public(type(node).__module__), type(node).__name__, node._fields]
                 return {"kind": "named", "type": origin, "items": items}
-            return {"kind": "list" if isinstance(node, list) else "tuple", "items": items}
-        if is_record(node):
+            return {"kind": kind, "items": items}
+        if kind == "record":
             fields = field_names(node)
             items = [self.encode(getattr(node, name), f"{label}.{name}") for name in fields]
             origin = [type(node).__module__, type(node).__qualname__, fields]
@@ -116,7 +117,7 @@ class _Encoder:
 
 def _comes_back(key: Any) -> bool:
     """Whether a key would be loaded as one that equals it, and of its own class."""
-    if type(key) is tuple or (isinstance(key, tuple) and hasattr(key, "_fields")):
+    if type(key) is tuple or container_kind(key) == "named":
         return all(map(_comes_back, key))
     is_enum = isinstance(key, enum.Enum) and isinstance(key, _Plain)
     return is_enum or isinstance(key, np.generic) or type(key) in (bool, *get_args(_Plain))

@@ -20,6 +20,7 @@ from towercore.devices._layout import cores_of
 from towercore.distribute._collectives import Collectives
 from towercore.distribute._group import LONE_GROUP, Group
 from towercore.distribute._origins import Origin
+from towercore.distribute._random import Streams
 from towercore.distribute._values import PerDevice, unwrap
 from towercore.errors import ContextError, InvalidArgumentError
 
@@ -164,11 +165,14 @@ class InTowerContext(DistributionContext, Collectives):
         return cores_of(self._group.devices[self.local_id])
 
     @property
+    def _streams(self) -> Streams:
+        streams: Streams = self.strategy._progress.streams
+        return streams
+
+    @property
     def rng(self) -> np.random.Generator:
         """A generator that derives from the strategy's seed and step, and from `tower_id`."""
-        return self._status.unless_abandoned(
-            self.strategy._progress.streams.of_tower, self.tower_id
-        )
+        return self._status.unless_abandoned(self._streams.of_tower, self.tower_id)
 
     @property
     def cancelled(self) -> bool:
@@ -181,7 +185,7 @@ class InTowerContext(DistributionContext, Collectives):
         So a task draws the same numbers on whichever tower it runs, however many there are.
         """
         index = _checks.seed(index, "index")
-        return self._status.unless_abandoned(self.strategy._progress.streams.of_task, index)
+        return self._status.unless_abandoned(self._streams.of_task, index)
 
     def _enter(self, name: str) -> tuple[Run, Seat]:
         """For a context that may be only equal to the running tower's own."""

@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import functools
 import zlib
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from numbers import Number
 from typing import Any
 
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from towercore._kernels.arrays.bare import LAZY_FAMILIES, family_of
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.meaning import meaning_of
-from towercore._kernels.arrays.trees import Structure, flatten
+from towercore._kernels.arrays.trees import Structure, container_kind, flatten
 from towercore.errors import InvalidArgumentError
 
 Path = tuple[Any, ...]
@@ -107,11 +107,12 @@ def _of_foreign(value: Any, depth: int) -> int:
 def _of_object(value: Any, depth: int) -> int:
     if hasattr(value, "shape") and not isinstance(value, type):
         return _of_foreign(value, depth)
-    if isinstance(value, list | tuple):
+    container = container_kind(value)
+    if container in ("list", "tuple", "named"):
         return _of_items(value, depth)
     if isinstance(value, Set):
         return hash(sum([digest(item, depth + 1) for item in value]))
-    if isinstance(value, Mapping):
+    if container == "mapping":
         return _of_items(flatten(value, False, lambda node: node is not value)[0], depth)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.compare]

@@ -1,12 +1,12 @@
 """Values that differ from tower to tower."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Generic, NoReturn, Self, TypeVar, cast
 
 from towercore import _migration
-from towercore._kernels.arrays.records import field_names, new_record
-from towercore._kernels.arrays.trees import is_record
+from towercore._kernels.arrays.containers import children_of, with_children
+from towercore._kernels.arrays.trees import container_kind
 from towercore._kernels.runtime.search import Search
 from towercore._quoting import quoted
 from towercore.devices._device import Device
@@ -101,23 +101,23 @@ class PerDevice(Generic[_T]):
 
     def unzip(self) -> Any:
         """Turn per-tower tuples, lists, dicts or dataclasses into one container of `PerDevice`s."""
-        first: Any = self._values[0]
+        rows: list[dict[Any, Any]] = []
         for tower, value in zip(self._tower_ids, self._values, strict=True):
-            if not (isinstance(value, tuple | list | Mapping) or is_record(value)):
+            if not container_kind(value):
                 raise InvalidArgumentError(
                     f"tower {tower}: expected a tuple, list, dict or dataclass to unzip, "
                     f"got a {type(value).__name__}"
                 )
-            if _keys(value) != _keys(first):
+            rows.append(children_of(value))
+            if rows[-1].keys() != rows[0].keys():
                 raise InvalidArgumentError(
-                    f"tower {tower}: expected the items {quoted(list(_keys(first)))}, "
-                    f"got {quoted(list(_keys(value)))}"
+                    f"tower {tower}: expected the items {quoted(list(rows[0]))}, "
+                    f"got {quoted(list(rows[-1]))}"
                 )
-        return _like(first, list(map(self._column, _keys(first))))
+        columns = [self._column(key, [row[key] for row in rows]) for key in rows[0]]
+        return with_children(self._values[0], columns)
 
-    def _column(self, key: Any) -> Self:
-        items: tuple[Any, ...] = self._values
-        values = [getattr(item, key) if is_record(item) else item[key] for item in items]
+    def _column(self, key: Any, values: list[Any]) -> Self:
         origin = self._origin
         if origin is not None and origin.differs:
             origin = origin._replace(path=(*origin.path, key))
@@ -144,22 +144,6 @@ def _as_device(name: str | Device) -> Device:
     if device is None:
         raise InvalidArgumentError("devices: expected a device, got ''")
     return device
-
-
-def _keys(node: Any) -> Any:
-    if is_record(node):
-        return field_names(node)
-    return node.keys() if isinstance(node, Mapping) else range(len(node))
-
-
-def _like(node: Any, children: list[Any]) -> Any:
-    if isinstance(node, Mapping):
-        return dict(zip(node, children, strict=True))
-    if isinstance(node, list):
-        return children
-    if is_record(node):
-        return new_record(type(node), children)
-    return node._make(children) if hasattr(node, "_make") else tuple(children)
 
 
 _search = Search(PerDevice)

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from towercore import _checks, _migration
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays.trees import container_kind
 from towercore._kernels.nn.matmul import Panels, matmul, outer_sums
 from towercore._kernels.nn.stamp import Stamp
 from towercore._kernels.nn.training import add_rows
@@ -28,7 +29,7 @@ _REALS = (np.dtype(np.float32), np.dtype(np.float64))
 def _read(layer: Layer, value: Any, label: str) -> NDArray[Any]:
     if type(value) is np.ndarray:
         return value
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
+    if container_kind(value) == "named":
         raise layer._error(
             f"{label}: expected an array, got {type(value).__name__}; "
             "a Sequential passes on an RNN's output without its state"

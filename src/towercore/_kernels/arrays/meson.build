@@ -20,6 +20,7 @@ py.install_sources(
   'aliasing.py',
   'bare.py',
   'constants.py',
+  'containers.py',
   'equality.py',
   'foreign.py',
   'meaning.py',

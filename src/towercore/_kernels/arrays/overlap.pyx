@@ -57,7 +57,7 @@ cdef class OverlapSearch:
         return 0
 
     cdef bint finds_overlap(self, bint is_exact) except -1:
-        """Unless it `is_exact`, leaves whose ranges of addresses meet are taken to share a value."""
+        """Unless it `is_exact`, leaves whose ranges of addresses meet count as overlapping."""
         return self.search(is_exact) is not None
 
     cdef list search(self, bint is_exact):

@@ -14,7 +14,7 @@ def field_names(record: Any) -> tuple[str, ...]:
 
 def new_record(kind: type, values: Sequence[Any]) -> Any:
     """An instance with these fields. Its constructor is not run, as when a tree is rebuilt."""
-    record: Any = object.__new__(kind)
+    record: Any = (BaseException if issubclass(kind, BaseException) else object).__new__(kind)
     for name, value in zip(field_names(kind), values, strict=True):
         object.__setattr__(record, name, value)
     return record

@@ -30,6 +30,8 @@ cdef extern from *:
 cdef enum:
     LEAF, LIST, TUPLE, NAMED, MAPPING, SPARSE, RECORD
 
+cdef tuple KIND_NAMES = (None, "list", "tuple", "named", "mapping", None, "record")
+
 cdef enum:
     MAX_DEPTH = 100
     MAX_NODES = 1 << 22
@@ -54,7 +56,7 @@ class _Mismatch(Exception):
         return kind(f"{where}: expected {self.expected}, got {self.got}")
 
 
-# Whether each class is a mapping or a dataclass, which is slow to find out.
+# The kind of each class, which is slow to find out.
 cdef dict known_kinds = {}
 
 
@@ -62,22 +64,24 @@ cdef dict as_dict(mapping):
     return mapping if type(mapping) is dict else dict(mapping.items())
 
 
-def is_record_class(kind):
-    """Whether it is a dataclass that does not make its instances arrays."""
-    return hasattr(kind, "__dataclass_fields__") and not any(
-        [hasattr(kind, name) for name in ARRAY_PROTOCOLS])
+cdef int kind_of_class(kind) except -1:
+    """The one definition of a container. A dataclass whose instances are arrays is a leaf."""
+    if issubclass(kind, list):
+        return LIST
+    if issubclass(kind, tuple):
+        return NAMED if hasattr(kind, "_fields") else TUPLE
+    # An abstract class hashes those that it is asked about, which a metaclass may forbid.
+    if issubclass(kind, dict) or type(kind).__hash__ is not None and issubclass(kind, Mapping):
+        return MAPPING
+    is_array = any([hasattr(kind, name) for name in ARRAY_PROTOCOLS])
+    return RECORD if hasattr(kind, "__dataclass_fields__") and not is_array else LEAF
 
 
-cdef int kind_of_class(node) except -1:
-    cdef int kind = LEAF
-    if isinstance(node, Mapping):
-        kind = MAPPING
-    elif is_record_class(type(node)):
-        kind = RECORD
+cdef int remember_kind(kind) except -1:
     if len(known_kinds) >= MAX_REMEMBERED:
         known_kinds.clear()
-    known_kinds[type(node)] = kind
-    return kind
+    known = known_kinds[kind] = kind_of_class(kind)
+    return known
 
 
 cdef bint is_array_like(node) except -1:
@@ -87,20 +91,20 @@ cdef bint is_array_like(node) except -1:
 cdef inline int kind_of(node) except -1:
     if cnp.PyArray_CheckExact(node) or node is None or isinstance(node, (int, float)):
         return LEAF
-    if isinstance(node, list):
-        return LIST
-    if isinstance(node, tuple):
-        return NAMED if type(node) is not tuple and hasattr(node, "_fields") else TUPLE
-    if isinstance(node, dict):
-        return MAPPING
+    if type(node) is list or type(node) is tuple or type(node) is dict:
+        return LIST if type(node) is list else TUPLE if type(node) is tuple else MAPPING
     known = known_kinds.get(type(node))
-    cdef int kind = kind_of_class(node) if known is None else known
+    cdef int kind = remember_kind(type(node)) if known is None else known
     return LEAF if kind == RECORD and is_array_like(node) else kind
 
 
-def is_record(node):
-    """Whether `node` is a dataclass that counts as a tree."""
-    return kind_of(node) == RECORD
+def container_kind(node):
+    """One of "list", "tuple", "named", "mapping" or "record", or None for a leaf."""
+    return KIND_NAMES[kind_of(node)]
+
+
+def container_kind_of_class(kind):
+    return KIND_NAMES[kind_of_class(kind)]
 
 
 cdef tuple fields_of(node, int kind):

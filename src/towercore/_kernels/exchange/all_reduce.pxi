@@ -29,7 +29,8 @@ cdef extras_of(Reduction reduction, op):
         return None
     meanings = reduction.meanings(None)
     units = compare_meanings(op, meanings)
-    totals = {leaf: reduction.reduce_sparse(leaf, units.get(leaf)) for leaf in reduction.plan.sparse}
+    totals = {leaf: reduction.reduce_sparse(leaf, units.get(leaf))
+              for leaf in reduction.plan.sparse}
     if not totals and not meanings:
         return None
     return headers.Extras(totals, units, stand_ins.first_labels(meanings, op))

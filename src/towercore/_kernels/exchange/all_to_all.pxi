@@ -31,7 +31,9 @@ cdef class AllToAll(Joining):
         cdef Leaves source, target
         split_axes, axes = axes_in(structure, self.split_axis), axes_in(structure, self.axis)
         cdef Cut cut = joined(exchange.layouts, first, axes)
-        if cut is None or cut.whole.has_sparse and not self.send_objects(exchange, split_axes, axes):
+        if cut is None:
+            return False
+        if cut.whole.has_sparse and not self.send_objects(exchange, split_axes, axes):
             return False
         cdef list cuts = [balanced(layout, split_axes, size) for layout in exchange.layouts]
         cdef list joins = [joined([cut.blocks[to] for cut in cuts], to, axes)

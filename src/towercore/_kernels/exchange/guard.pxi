@@ -49,7 +49,7 @@ cdef class Guard:
         return 0
 
     cdef int open(self) except -1:
-        """The ranks make MPI's blocking calls together, so one that fails cannot tell the others."""
+        """The ranks make MPI's blocking calls together, so one that fails cannot tell others."""
         self.link.name, self.link.max_threads = "the first call", 1
         try:
             self.link.transport.open()

@@ -16,7 +16,7 @@ from towercore._kernels.arrays.trees import Structure, flatten
 from towercore._kernels.arrays.widening import widened, widest
 from towercore._kernels.exchange import objects
 from towercore._kernels.exchange.mismatch import ValuesMismatch
-from towercore._kernels.exchange.sparse_shards import to_dense
+from towercore._kernels.exchange.sparse_shards import is_sparse, to_dense
 
 
 class Note(NamedTuple):
@@ -136,7 +136,7 @@ def check_out(out: Leaves, layout: Layout, extras: Extras | None, label: str, to
     forms = layout.forms()
     for leaf, value in values.items():
         name = layout.structure.name("the result", leaf)
-        (forms[leaf],) = read_list([value], lambda _, name=name: name).layout.forms()
+        (forms[leaf],) = read_list([value], [name].__getitem__).layout.forms()
     return layout_of(layout.structure, forms)
 
 
@@ -215,7 +215,5 @@ def _converted(source: Leaves, leaf: int, form: Any, name: str) -> Any:
     if form.is_sparse or not math.prod(form.shape):
         return [] if form.is_sparse else np.empty(form.shape, form.dtype)
     value = source.values[leaf]
-    is_sparse = objects.sparse.is_sparse(value)
-    return widened(
-        np.asarray(to_dense(value)) if is_sparse else source.array(leaf), form.dtype, name
-    )
+    array = np.asarray(to_dense(value)) if is_sparse(value) else source.array(leaf)
+    return widened(array, form.dtype, name)

@@ -4,13 +4,12 @@ import collections
 import io
 import pickle
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 from towercore._kernels.arrays.bare import family_of
 from towercore._kernels.arrays.layout import Form, Layout, layout_of
 from towercore._kernels.arrays.records import field_names, stand_in, stand_in_tuple
-from towercore._kernels.arrays.trees import flatten, is_record
+from towercore._kernels.arrays.trees import container_kind, flatten
 from towercore.errors import InvalidArgumentError
 
 
@@ -30,23 +29,23 @@ class _Pickler(pickle.Pickler):
     """Also takes the parts of a tree that pickle refuses."""
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
+        kind, container = type(value), container_kind(value)
         if family_of(value) == "scipy sparse":  # of which DOK is a dict
             return NotImplemented
-        if is_record(value):
+        if container == "record":
             if not _can_pickle(kind):
                 fields = field_names(value)
                 return stand_in, (kind.__name__, fields, [getattr(value, name) for name in fields])
-        elif isinstance(value, tuple) and hasattr(kind, "_fields"):
+        elif container == "named":
             if getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is not kind:
                 return _named_tuple, (kind.__name__, kind._fields, tuple(value))
         elif isinstance(value, collections.defaultdict):
             factory = value.default_factory if _can_pickle(value.default_factory) else None
             return collections.defaultdict, (factory, dict(value))
-        elif isinstance(value, Mapping) and kind is not dict:  # as trees rebuild them
+        elif container == "mapping" and kind is not dict:  # as trees rebuild them
             ordered = isinstance(value, collections.OrderedDict)
             return collections.OrderedDict if ordered else dict, (list(value.items()),)
-        elif isinstance(value, list | tuple) and kind not in (list, tuple):
+        elif container in ("list", "tuple") and kind not in (list, tuple):
             base = list if isinstance(value, list) else tuple
             return base, (base(value),)
         return NotImplemented
@@ -63,7 +62,7 @@ class _KeyPickler(_Pickler):
 
 
 def _arrives_equal(value: Any) -> bool:
-    is_container = is_record(value) or isinstance(value, tuple | list | Mapping)
+    is_container = container_kind(value) is not None
     return is_container or (_can_pickle(value) and pickle.loads(pickle.dumps(value)) == value)
 
 

@@ -138,7 +138,8 @@ cdef class Roster:
     def call(self, kind, tuple options not None, tree, weight, out, packer, timeout):
         """A whole guarded call of a collective, by a rank that is one tower."""
         cdef Collective collective = None
-        cdef double start = perf_counter() if self.traces else 0, before = self.link.c.waited_seconds
+        cdef double start = perf_counter() if self.traces else 0
+        cdef double before = self.link.c.waited_seconds
         cdef Guard guard = new_guard(self.link, None, self.timeout)
         cdef Exchange exchange
         failure = None

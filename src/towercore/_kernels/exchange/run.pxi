@@ -79,8 +79,9 @@ cdef class Tower:
             run.prepare()
         # A strategy that kept its contexts would be in a cycle, and its threads would outlive it.
         context = new_object(run.context_type)
-        context.__dict__.update({"strategy": run.strategy, "_status": run.status, "_seat": self.seat,
-                                 "tower_id": run.group.c.first + self.local})
+        tower_id = run.group.c.first + self.local
+        context.__dict__.update({"strategy": run.strategy, "tower_id": tower_id,
+                                 "_status": run.status, "_seat": self.seat})
         PyContextVar_Set(current, context)
         PyContextVar_Set(running, (context, run))
         return run.function(*self.args) if self.kwargs is None else run.function(
@@ -377,7 +378,8 @@ cdef class Run:
                     break
                 self.pause(seen, self.spin_seconds)
             for local in self.busy_towers():
-                add_note(self.error, f"Left behind, still running: {failures.name_of(self, local)}.")
+                name = failures.name_of(self, local)
+                add_note(self.error, f"Left behind, still running: {name}.")
         finally:
             if link is not None:
                 link.stage = AWAITED  # even if the error is one that a collective raised on all

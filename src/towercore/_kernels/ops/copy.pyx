@@ -37,7 +37,7 @@ cpdef int put_leaf(Leaves target, Py_ssize_t leaf, source, placement) except -1:
     return 0
 
 
-cpdef int copy_leaves(Leaves target, Leaves source, placement=None) except -1:
+cdef int copy_leaves(Leaves target, Leaves source, placement) except -1:
     """Copy all leaves to others that have been checked."""
     cdef Py_ssize_t leaf
     transfer(source.layout, target, source)

@@ -12,10 +12,9 @@ import copyreg
 import sys
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Mapping
 from types import SimpleNamespace
 
-from towercore._kernels.arrays.trees import is_record_class
+from towercore._kernels.arrays.trees import container_kind_of_class
 
 cdef extern from "Python.h":
     PyObject *type_at "(PyObject *)Py_TYPE"(PyObject *)
@@ -256,16 +255,17 @@ cdef class Search:
     cdef int role_of_class(self, kind) except -1:
         if any([base is each for base in kind.__mro__ for each in self.wanted]):
             return WANTED
-        if issubclass(kind, (list, tuple)):
+        container = container_kind_of_class(kind)
+        if container in ("list", "tuple", "named"):
             return STORED
-        if type(kind).__hash__ is not None and issubclass(kind, Mapping):
+        if container == "mapping":
             for module, name in UNREAD_MAPPINGS:
                 if issubclass(kind, getattr(sys.modules.get(module), name, ())):
                     return SKIPPED
             if issubclass(kind, dict) and kind.items in STORED_ITEMS:
                 return STORED
             return COMPUTED
-        if is_record_class(kind) or self.only_lists and issubclass(kind, SimpleNamespace):
+        if container == "record" or self.only_lists and issubclass(kind, SimpleNamespace):
             return RECORD
         if self.only_lists and issubclass(kind, (deque, set, frozenset)):
             return COLLECTION

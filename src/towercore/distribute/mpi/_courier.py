@@ -95,7 +95,7 @@ class Courier:
 
     def offer(self) -> int | None:
         window = self._channel.window
-        return window and window.take_area()
+        return window.take_area() if window else None
 
     def take_back(self, area: int | None) -> None:
         if area is not None and self._channel.window:
@@ -105,7 +105,7 @@ class Courier:
         """The link of a new group. `areas` has what each of its ranks has offered."""
         channel, window = self._channel, self._channel.window
         link = Branch(channel, (self._serial, members), list(areas)).link
-        addresses = [window and window.group_area(*offer) for offer in areas.items()]
+        addresses = [window.group_area(*offer) if window else 0 for offer in areas.items()]
         if all(addresses) and len(areas) <= MAX_GROUP_RANKS:
             link.attach([0] * len(areas), addresses, GROUP_BUFFER_BYTES, 0)
         self._links.append(link)

@@ -132,7 +132,7 @@ def share_memory(transport: Transport, comm: Any) -> tuple[Window | None, Any]:
     if window is not None and all(outcomes[member] for member in members):
         _windows.append(window)  # Otherwise some rank may lack it, and then it cannot be freed.
     if all(outcomes):
-        areas = window and [address + _OWN_AREA for address in window.addresses.values()]
+        areas = [start + _OWN_AREA for start in window.addresses.values()] if window else None
         board = window.addresses[leader] + _BOARD if window else 0
         transport.link.attach(hosts, areas, BUFFER_BYTES, board)
     if 1 < transport.link.num_hosts < transport.size:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.arrays.records import field_names, new_record
-from towercore._kernels.arrays.trees import flatten, is_record
+from towercore._kernels.arrays.containers import children_of, with_children
+from towercore._kernels.arrays.trees import container_kind, flatten
 from towercore.errors import InvalidArgumentError
 from towercore.nn._gradients import add_gradients
 from towercore.nn._tuples import LSTMState
@@ -36,18 +36,13 @@ def as_shape(shape: object, name: str) -> Shape:
 def _outline(shapes: Any, name: str, is_memory: bool = False) -> Any:
     if shapes is None:
         return None
-    if isinstance(shapes, Mapping):
-        return {key: _outline(value, name, is_memory) for key, value in shapes.items()}
     if isinstance(shapes, LSTMState):
         return LSTMState(_outline(shapes.h, name, is_memory), _outline(shapes.c, name, True))
-    if is_record(shapes):
-        parts = [_outline(getattr(shapes, field), name, is_memory) for field in field_names(shapes)]
-        return new_record(type(shapes), parts)
-    if hasattr(shapes, "_fields"):
-        return type(shapes)(*[_outline(part, name, is_memory) for part in shapes])
-    if isinstance(shapes, (tuple, list)) and not all(hasattr(n, "__index__") for n in shapes):
-        return type(shapes)([_outline(part, name, is_memory) for part in shapes])
-    return _Leaf(as_shape(shapes, name), is_memory)
+    kind = container_kind(shapes)
+    if not kind or (kind in ("tuple", "list") and all(hasattr(n, "__index__") for n in shapes)):
+        return _Leaf(as_shape(shapes, name), is_memory)
+    parts = [_outline(part, name, is_memory) for part in children_of(shapes).values()]
+    return with_children(shapes, parts)
 
 
 def zeros_of(state_shape: Any, batch: int, dtype: np.dtype[Any], label: str) -> Any:

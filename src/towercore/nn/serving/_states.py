@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.records import field_names, new_record
-from towercore._kernels.arrays.trees import flatten, is_record
+from towercore._kernels.arrays.containers import children_of, with_children
+from towercore._kernels.arrays.trees import container_kind, flatten
 from towercore.errors import InvalidArgumentError
 from towercore.nn._foreign_states import state_advice
 from towercore.nn.cells import _inputs
@@ -95,13 +95,7 @@ def with_zeros(state: Any, zero: Any) -> Any:
     """`state`, with the same part of `zero` wherever it has None, as `initial_state` may."""
     if state is None:
         return zero
-    if type(state) is dict and isinstance(zero, dict):
-        return {key: with_zeros(part, zero.get(key)) for key, part in state.items()}
-    if is_record(state):
-        pairs = ((getattr(state, name), getattr(zero, name, None)) for name in field_names(state))
-        return new_record(type(state), [with_zeros(*pair) for pair in pairs])
-    sequences = isinstance(state, tuple | list) and isinstance(zero, tuple | list)
-    if not sequences or len(state) != len(zero):
+    if not (container_kind(state) and container_kind(zero)):
         return state
-    parts = map(with_zeros, state, zero)
-    return state._make(parts) if hasattr(state, "_make") else type(state)(parts)
+    zeros, parts = children_of(zero), children_of(state)
+    return with_children(state, [with_zeros(part, zeros.get(key)) for key, part in parts.items()])
