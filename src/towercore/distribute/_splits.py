@@ -42,8 +42,8 @@ class Splits:
             )
         areas = {color: parent.link and self._courier.offer() for color in dict.fromkeys(colors)}
         own = [(c, self._serials[local], areas[c]) for local, c in zip(here, colors, strict=True)]
-        offers = parent.all_values(own, last=True)
-        with parent.unbroken():  # All ranks make the group, or none goes on.
+        with parent.unbroken(after_last=True):  # All ranks make the group, or none goes on.
+            offers = parent.all_values(own, last=True)
             serial, seats = 1 + max(offer[1] for offer in offers), []
             meetings = {color: self._meeting_of(parent, offers, color) for color in areas}
             for local, color in zip(here, colors, strict=True):

@@ -67,11 +67,13 @@ cdef class Collective:
     cdef int reconcile(self, Exchange exchange) except -1:
         raise NotImplementedError
 
-    cdef list perform(self, Exchange exchange):
+    cdef list perform(self, Exchange exchange, bint last):
+        """With `last`, no agreement follows in this call, so none could report a failed decode."""
         cdef Link link = exchange.link
         cdef uint64_t round = 0 if link is None else link.c.round
         cdef Py_ssize_t i, first = exchange.group.c.first
         cdef list sources = exchange.sources
+        exchange.is_last = last
         for i in range(len(sources)):
             if type(sources[i]) is not Leaves:
                 sources[i] = self.encode(sources[i], exchange.group.label, first + i)

@@ -76,6 +76,7 @@ cdef class Exchange:
     cdef int64_t digest  # of all that the ranks must know alike
     cdef Reduction local, whole  # of the towers here, and of all or else of a guess at them
     cdef double amount, divisor
+    cdef bint is_last  # of the steps of its call
     cdef list prefixes  # of a scan
     cdef list kept  # what the routes point to
     cdef tc_route *routes
@@ -330,6 +331,7 @@ cdef class Exchange:
     cdef list decode(self):
         cdef Leaves target
         cdef list results = self.targets
+        self.group.finish(self.is_last)
         for i in range(len(results)):
             target = <Leaves>results[i]
             extras, out = None if self.extras is None else self.extras[i], self.outs[i]

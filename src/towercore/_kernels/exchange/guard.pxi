@@ -91,13 +91,16 @@ cdef class Unbroken:
     """Encloses a change that all ranks must make whole. A rank that stops midway stops for good."""
 
     cdef Link link
+    cdef bint after_last  # whether the change begins only after a last step that it encloses
 
-    def __cinit__(self, Link link):
-        self.link = link
+    def __cinit__(self, Link link, bint after_last=False):
+        self.link, self.after_last = link, after_last
 
     def __enter__(self):
         pass
 
     def __exit__(self, kind, error, trace):
-        if error is not None and self.link is not None:
+        if error is None or self.link is None:
+            return
+        if self.link.stage == DONE or not self.after_last:
             self.link.stop(error)

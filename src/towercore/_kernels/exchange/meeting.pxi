@@ -103,9 +103,7 @@ cdef class Meeting:
             payloads, self.payloads = self.payloads, [None] * self.count
             return work(self.group, payloads, option)
         exchange, self.exchange = self.exchange, empty_exchange(self.group)
-        results = (<Collective>work).perform(exchange)
-        self.group.finish(True)
-        return results
+        return (<Collective>work).perform(exchange, True)
 
     cpdef int perform(self, work, str name, option) except -1:
         cdef Guard guard = new_guard(self.group.link, name, None)

@@ -86,7 +86,7 @@ cdef Parcel parcel_of(value, bint is_tree):
     return parcel
 
 
-cdef dict open_parcels(Link link, dict sent, dict received, bint to_all):
+cdef dict open_parcels(Link link, dict sent, dict received, bint to_all, bint last):
     """Move the bodies of parcels whose headers have arrived. Returns their values by sender."""
     cdef Parcel parcel
     for parcel in received.values():
@@ -95,11 +95,13 @@ cdef dict open_parcels(Link link, dict sent, dict received, bint to_all):
     receives = [(peer, body) for peer, parcel in received.items() for body in parcel.bodies]
     if sends or receives or not to_all:
         move_bytes(link, sends, receives, to_all)
+    if last:  # so a value that cannot be unpickled is this rank's own failure
+        link.stage = DONE
     return {peer: pickle.loads(parcel.header, buffers=parcel.bodies or None)
             for peer, parcel in received.items()}
 
 
-cdef list gather_values(Link link, value, bint is_tree, int64_t digest):
+cdef list gather_values(Link link, value, bint is_tree, int64_t digest, bint last=False):
     """Every rank's value, of which this one's is the same object; or None if the digests differ.
 
     A short header is the note of the agreement, and then that is the only round.
@@ -124,7 +126,7 @@ cdef list gather_values(Link link, value, bint is_tree, int64_t digest):
             received[rank] = parcel_with(receives[len(receives) - 1][1])
     if sends or receives:
         move_bytes(link, sends, receives, True)
-    received = open_parcels(link, {link.c.rank: own}, received, True)
+    received = open_parcels(link, {link.c.rank: own}, received, True, last)
     return [received.get(rank, value) for rank in range(link.c.size)]
 
 
@@ -140,4 +142,4 @@ cdef dict swap_values(Link link, dict values, int64_t digest):
                           for peer, theirs in enumerate(sizes) if link.c.rank in theirs}
     move_bytes(link, [(peer, parcel.header) for peer, parcel in sent.items()],
                [(peer, parcel.header) for peer, parcel in received.items()], False)
-    return open_parcels(link, sent, received, False)
+    return open_parcels(link, sent, received, False, False)

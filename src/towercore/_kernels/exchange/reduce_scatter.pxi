@@ -67,6 +67,7 @@ cdef class ReduceScatter(Reducing):
         cdef double divisor = exchange.divisor or tc_sum_of_amounts(group.c.link)
         if local.op == TC_MEAN and divisor == 0:
             return False
+        group.finish(exchange.is_last)
         for i in range(count):
             for rank in range(group.link.c.size):
                 if group.link.c.records[rank].amount == 0:

@@ -78,8 +78,8 @@ cdef class Roster:
                 raise
         return guard
 
-    def unbroken(self):
-        return Unbroken(self.link)
+    def unbroken(self, *, bint after_last=False):
+        return Unbroken(self.link, after_last)
 
     def name_call(self, str call not None):
         """Give the guarded call a fuller name, which all ranks must then give it."""
@@ -107,18 +107,15 @@ cdef class Roster:
 
     cpdef list all_values(self, list values, bint last=False, bint is_tree=False):
         """The lists of all ranks, end to end. Only the values of other ranks are copies."""
-        if self.link is not None:
-            values = [each for own in gather_values(self.link, values, is_tree, 0) for each in own]
-        self.finish(last)
-        return values
+        if self.link is None:
+            return values
+        return [each for own in gather_values(self.link, values, is_tree, 0, last) for each in own]
 
     cpdef list run(self, Collective collective, list trees, weights=None, list outs=None,
                    list placements=None, bint last=False):
         """A collective of the trees of the towers here. It gives a result for each of them, or
         else for each of `placements`."""
-        results = collective.perform(new_exchange(self, list(trees), weights, outs, placements))
-        self.finish(last)
-        return results
+        return collective.perform(new_exchange(self, list(trees), weights, outs, placements), last)
 
     def move(self, routes, bint to_all=False, uint64_t balance=0, *, bint may_overlap=False,
              bint last=False):
@@ -156,8 +153,7 @@ cdef class Roster:
             exchange = empty_exchange(self)
             collective.read_early(exchange, 0, tree, weight, out)
             exchange.packer = packer
-            result = collective.perform(exchange)[0]
-            self.finish(True)
+            result = collective.perform(exchange, True)[0]
         except BaseException as error:
             failure = None
             guard.end(error, False)

@@ -90,6 +90,7 @@ cdef class Scan(Reducing):
                 exchange.add(target.layout, None, source, position, position)
         if not exchange.run(True):
             return False
+        group.finish(exchange.is_last)
         for i in range(group.c.count):
             prefix = whole if exchange.prefixes is None else exchange.prefixes[i]
             if first + i >= self.skipped:
