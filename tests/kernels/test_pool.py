@@ -89,9 +89,9 @@ def test_the_pools_thread_has_all_cpus_and_ends_when_the_pool_is_empty():
         before, allowed = set(os.listdir("/proc/self/task")), os.sched_getaffinity(0)
         with tc.device("/cpu:0"):
             fill_pool(1, 32)
-        wait_for(lambda: len(set(os.listdir("/proc/self/task")) - before) == 1)
-        (sweeper,) = set(os.listdir("/proc/self/task")) - before
-        wait_for(lambda: os.sched_getaffinity(int(sweeper)) == allowed)
+            wait_for(lambda: len(set(os.listdir("/proc/self/task")) - before) == 1)
+            (sweeper,) = set(os.listdir("/proc/self/task")) - before
+            wait_for(lambda: os.sched_getaffinity(int(sweeper)) == allowed)
         tc.release_memory()
         wait_for(lambda: sweeper not in os.listdir("/proc/self/task"))
     """)

@@ -199,7 +199,7 @@ cdef class Draft:
         """Dtypes are numbered in the order in which they first appear."""
         cdef Py_ssize_t number = 0
         cdef bint is_number = cnp.PyDataType_ISNUMBER(dtype)
-        if not is_number:
+        if not is_number and (dtype.type_num != cnp.NPY_VOID or cnp.PyDataType_HASFIELDS(dtype)):
             check_fixed_size(dtype)
         if self.first_dtype is None:
             self.first_dtype = dtype
@@ -218,11 +218,13 @@ cdef class Draft:
         cdef cnp.npy_intp dims[TC_MAX_DIMS]
         cdef tuple lengths = tuple(shape)
         cdef Py_ssize_t d
-        if len(lengths) > TC_MAX_DIMS or min(lengths, default=0) < 0 or dtype.shape:
+        cdef bint is_refused = len(lengths) > TC_MAX_DIMS or cnp.PyDataType_HASSUBARRAY(dtype)
+        for d in range(0 if is_refused else len(lengths)):
+            dims[d] = lengths[d]
+            is_refused |= dims[d] < 0
+        if is_refused:
             raise InvalidArgumentError(
                 f"no array can have the shape {quoted(lengths)} and dtype {dtype}")
-        for d in range(len(lengths)):
-            dims[d] = lengths[d]
         return self.add(kind, <void *>dtype, <int>len(lengths), dims)
 
     cdef bint is_draft_of(self, Layout layout) except -1:

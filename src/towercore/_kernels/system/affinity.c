@@ -47,11 +47,14 @@ int tc_set_affinity(const tc_cpu_mask *mask) {
     return CALL(sched_setaffinity, 0L, sizeof *mask, mask);
 }
 
-void tc_unpin(void) {
-    tc_cpu_mask mask = {0};
-    if (CALL(sched_getaffinity, (long)getpid(), sizeof mask, &mask) == 0)
-        tc_set_affinity(&mask);
+static tc_cpu_mask first_mask;
+
+/* Later, the main thread may itself be inside a device's scope. */
+__attribute__((constructor)) static void note_first_mask(void) {
+    (void)CALL(sched_getaffinity, (long)getpid(), sizeof first_mask, &first_mask);
 }
+
+void tc_unpin(void) { tc_set_affinity(&first_mask); }
 
 int tc_count_cpus(const tc_cpu_mask *mask) {
     long count = 0;

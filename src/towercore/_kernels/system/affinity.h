@@ -28,7 +28,7 @@ static inline void tc_drop_cpu(tc_cpu_mask *mask, int cpu) {
 void tc_mask_of(tc_cpu_mask *mask, const int *cpus, int num_cpus);
 int tc_get_affinity(tc_cpu_mask *mask);
 int tc_set_affinity(const tc_cpu_mask *mask);
-/* Gives the calling thread the mask of the process's main thread. */
+/* Gives the calling thread the mask that the main thread had when this library was loaded. */
 void tc_unpin(void);
 /* The number of CPUs in `mask`, or of the machine's if it is empty because reading it failed. */
 int tc_count_cpus(const tc_cpu_mask *mask);
