@@ -384,8 +384,10 @@ def different_trees_name_the_leaf_and_the_ranks():
             tc.mpi.all_reduce(odd if RANK == LAST else {"a": x, "b": x}, "max")
     with pytest.raises(tc.TowerMismatchError, match="rank 1: expected a tuple of 1, got a list"):
         tc.mpi.all_reduce([x] if RANK else (x,))
+    packer = tc.AggregateSmallTensorsPacker(max_groups=RANK + 1)
     with pytest.raises(tc.TowerMismatchError, match="different buckets"):
-        tc.mpi.all_reduce([x, x], packer=tc.AggregateSmallTensorsPacker(max_groups=RANK + 1))
+        tc.mpi.all_reduce([x, x.astype("f4"), x], packer=packer)
+    assert_same_bits(tc.mpi.all_reduce([x], packer=packer), [SIZE * x])
     with pytest.raises(tc.InvalidArgumentError, match="rank 1"):
         tc.mpi.all_gather(np.ones((1, RANK + 1)), 0)
 

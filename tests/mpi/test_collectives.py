@@ -134,7 +134,7 @@ tc.mpi.all_reduce(1, timeout=0.3)
     assert " waited for rank 1 in all_reduce" in output, output
 
 
-def test_a_value_that_one_rank_cannot_unpickle_does_not_leave_a_group_waiting():
+def test_a_value_that_one_rank_cannot_unpickle_fails_the_call_on_all():
     program = """
 import pytest
 import towercore as tc
@@ -146,13 +146,12 @@ class Awkward:
 def step():
     ctx = tc.current_tower_context()
     pair = ctx.split(ctx.tower_id % 2)
-    ctx.all_gather_object(Awkward() if ctx.tower_id == 0 else None)
-    pair.barrier()
+    with pytest.raises(ValueError, match="no number"):
+        ctx.all_gather_object(Awkward() if ctx.tower_id == 0 else None)
+    return pair.all_reduce(1)
 
 with tc.mpi.MPIStrategy(devices=2) as strategy:
-    with pytest.raises(ValueError, match="no number"):
-        strategy.for_each_tower(step)
-    assert strategy.for_each_tower(int).values == (0, 0)
+    assert strategy.for_each_tower(step).values == (2, 2)
 """
     status, output = launch(2, "-c", program, seconds=40)
     assert status == 0, output

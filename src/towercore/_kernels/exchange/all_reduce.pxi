@@ -204,9 +204,9 @@ cdef class AllReduce(Reducing):
             for target in exchange.targets:
                 transfer(common, target, total)
             return True
-        if packer is not None and exchange.link is not None:
-            exchange.digest = mix(exchange.digest, hash((packer.max_bytes, packer.max_groups))) | 1
-            order = order or packed_order(common, packer)
+        if packer is not None and exchange.link is not None and order is None:
+            order = packed_order(common, packer)
+            exchange.digest ^= order.digest << 1
         if reduce_towers(exchange, order, exchange.targets):
             return True
         if exchange.headers is not None:

@@ -145,10 +145,14 @@ cdef class Order(Plan):
     """The order in which a tree's leaves travel, if it is not that in which they are listed."""
 
     cdef ptrdiff_t[::1] leaves
+    cdef int64_t digest  # which is 0 if it is that order after all
     cdef dict layouts  # in this order, by the layouts that they stand for
 
     def __cinit__(self, leaves):
         self.leaves, self.layouts = np.array(leaves, np.intp), {}
+        for i in range(self.leaves.shape[0]):
+            if self.leaves[i] != i:
+                self.digest = mix(mix(self.digest, i), self.leaves[i]) >> 2
 
     cdef Layout of_layout(self, Layout layout):
         cdef Layout ordered = self.layouts.get(layout)

@@ -207,8 +207,10 @@ cdef class Exchange:
             if layout is None or self.outs[i] is None:
                 target = None if layout is None else allocate(layout, self.placements[i], models)
             else:
-                target, model = read(self.outs[i], label, first + i, layout, None, True), layout
                 extras = None if self.extras is None else self.extras[i]
+                if extras is not None:
+                    headers.refuse_columns(extras, layout.structure)
+                target, model = read(self.outs[i], label, first + i, layout, None, True), layout
                 target.check_writable(label, first + i)
                 if extras is not None or target.converted is not None:
                     layout = headers.check_out(target, layout, extras, label, first + i)
@@ -296,7 +298,6 @@ cdef class Exchange:
         cdef list listed = []
         cdef dict sources = {}
         views = []
-        self.kept = [listed]
         for target_view, source_view, position in routes:
             target = None if target_view is None else read_array(target_view, "the target")
             source = sources.get(id(source_view))
@@ -313,6 +314,7 @@ cdef class Exchange:
         copies = {}
         if may_overlap and might_overlap(targets, list(sources.values())):
             copies = {source: copy_of(source) for source in sources.values()}
+        self.kept = [listed, copies]
         for target, source, position in listed:
             self.add((target if source is None else source).layout, target,
                      copies.get(source, source), position, position)
@@ -343,6 +345,10 @@ cdef class Exchange:
 
 
 cdef Leaves copy_of(Leaves source):
-    cdef Leaves copy = allocate_scratch(source.layout)
+    """Of the dense leaves. The others are the same objects."""
+    cdef Leaves copy = allocate(source.layout)
+    for leaf in range(source.layout.count):
+        if source.layout.kind_at(leaf) != DENSE:
+            copy.values[leaf] = source.values[leaf]
     transfer(source.layout, copy, source)
     return copy

@@ -15,6 +15,7 @@ from towercore._kernels.exchange.notes import add_note, summary_of
 from towercore.errors import TowercoreError, TowerMismatchError, TowerTimeoutError
 
 RETURNED = "returned"  # the call that a tower, or a rank, makes when its function has returned
+END = "the end of for_each_tower"  # what messages say that a rank is in then
 
 _NOT_THE_USERS = os.path.dirname(errors.__file__) + os.sep, threading.__file__
 _inspection = threading.Lock()
@@ -74,7 +75,7 @@ def report_of(link: Any, records: list[Record], error: BaseException | None) -> 
         outlines = link.compared if records[link.rank].batches else []
         return [phrase for outline in outlines for phrase in outline.describe()]
     lines = [] if link.attendant is None else describe(link.attendant)
-    is_named = any(link.call in line or " from C" in line for line in lines)
+    is_named = link.call == END or any(link.call in line or " from C" in line for line in lines)
     return lines if is_named else [*lines, f"called {link.call}"]
 
 

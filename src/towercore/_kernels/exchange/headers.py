@@ -17,6 +17,7 @@ from towercore._kernels.arrays.widening import widened, widest
 from towercore._kernels.exchange import objects
 from towercore._kernels.exchange.mismatch import ValuesMismatch
 from towercore._kernels.exchange.sparse_shards import is_sparse, to_dense
+from towercore.errors import InvalidArgumentError
 
 
 class Note(NamedTuple):
@@ -120,6 +121,15 @@ def scattered(extras: Extras, structure: Structure, axes: Any, count: int) -> li
         extras._replace(objects={i: pieces[shard] for i, pieces in cut.items()}, cut_axes=[axes])
         for shard in range(count)
     ]
+
+
+def refuse_columns(extras: Extras, structure: Structure) -> None:
+    """For a call that was given an `out`."""
+    for leaf in (leaf for leaf, value in extras.objects.items() if isinstance(value, list)):
+        raise InvalidArgumentError(
+            f"{structure.name('tree', leaf)} is a list of items, which cannot be written to an "
+            "out; make it an array, or pass no out"
+        )
 
 
 def check_out(out: Leaves, layout: Layout, extras: Extras | None, label: str, tower: int) -> Layout:

@@ -154,7 +154,9 @@ cdef class Link:
 
     @property
     def call(self):
-        return "a call of the C API" if self.is_from_c else self.name
+        if self.is_from_c:
+            return "a call of the C API"
+        return failures.END if self.name == failures.RETURNED else self.name
 
     @property
     def records(self):
@@ -305,9 +307,11 @@ cdef class Link:
             if self.note_exit() < 0:
                 self.exchange_reports(error)
         except BaseException as cause:
-            self.stop(cause)
             if not isinstance(cause, TowerTimeoutError):
+                self.stop(cause)
                 raise
+            self.broken = None  # The error is why this rank stops, and not the wait to report it.
+            self.stop(error)
         finally:
             self.timeout, self.stage = timeout, REPORTED
         return 0

@@ -95,7 +95,7 @@ cdef dict open_parcels(Link link, dict sent, dict received, bint to_all, bint la
     receives = [(peer, body) for peer, parcel in received.items() for body in parcel.bodies]
     if sends or receives or not to_all:
         move_bytes(link, sends, receives, to_all)
-    if last:  # so a value that cannot be unpickled is this rank's own failure
+    if last:  # No agreement follows, at which a failure to unpickle could be reported.
         link.stage = DONE
     return {peer: pickle.loads(parcel.header, buffers=parcel.bodies or None)
             for peer, parcel in received.items()}

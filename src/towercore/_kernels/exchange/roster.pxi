@@ -165,7 +165,8 @@ cdef class Roster:
 
 
 def all_objects(Roster group not None, list values not None, option):
-    everyones = group.all_values(values, True)
+    """Unpickling may fail on one rank, so the guard's agreement has to follow."""
+    everyones = group.all_values(values)
     return [list(everyones) for _ in values]
 
 

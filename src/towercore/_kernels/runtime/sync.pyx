@@ -21,6 +21,7 @@ cdef extern from "system/event.h" nogil:
     bint tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double timeout)
     bint tc_yield()
     bint tc_join_queue(double spin_seconds)
+    const double TC_TURN_SECONDS
     void tc_leave_queue()
 
 
@@ -97,7 +98,8 @@ cdef class Jobs:
                 while is_woken and tc_event_count(&self.given) == given:
                     is_woken = tc_event_wait(&self.bell, seen, spin_seconds, timeout)
                     seen = tc_event_count(&self.bell)
-                tc_join_queue(spin_seconds if HAS_GIL else 0)
+                # Even with more threads than cores, that is cheaper than sleeping for the GIL.
+                tc_join_queue(max(spin_seconds, TC_TURN_SECONDS) if HAS_GIL else 0)
         return False
 
 

@@ -11,8 +11,6 @@
 #define MAX_CAUTION_SECONDS 0.25
 /* Without yields, a spin may be keeping the awaited thread off the core, so it is short. */
 #define CAUTIOUS_SPIN_SECONDS 30e-6
-/* A tower with a core of its own keeps that while another has a small step's turn. */
-#define KEEP_SECONDS 10e-6
 #define MIN_QUEUE_SECONDS 4e-6
 #define MAX_QUEUE_SECONDS 40e-6
 /* Taking the GIL lasts longer than this only if the thread has had to sleep for it. */
@@ -144,24 +142,18 @@ static bool take_turn(void) {
     return !atomic_load(&head) && atomic_compare_exchange_strong(&head, &nobody, &self);
 }
 
-/* It keeps its core for the first `keep_seconds`, and then yields between looks. */
-static bool queue_for(double seconds, double keep_seconds) {
-    if (seconds > 0) {
-        for (double start = 0, waited = 0; waited < seconds; waited = tc_now() - start) {
-            for (int turn = 0; turn < (waited < keep_seconds ? 8 : 1); turn++, relax())
-                if (take_turn())
-                    return true;
-            start = start ? start : tc_now();
-            if (waited >= keep_seconds)
-                tc_yield();
-        }
+bool tc_join_queue(double spin_seconds) {
+    const double most = fmin(spin_seconds, MAX_QUEUE_SECONDS);
+    for (double start = 0, waited = 0; waited < most; waited = tc_now() - start) {
+        for (int look = 0; look < 8; look++, relax())
+            if (take_turn())
+                return true;
+        start = start ? start : tc_now();
+        if (waited >= TC_TURN_SECONDS)
+            tc_yield();
     }
     atomic_store(&head, &self);
     return false;
-}
-
-bool tc_join_queue(double spin_seconds) {
-    return queue_for(fmin(spin_seconds, MAX_QUEUE_SECONDS), 0);
 }
 
 static _Thread_local struct {
@@ -173,7 +165,7 @@ void tc_join_queue_in_loop(double spin_seconds) {
     const bool is_trial = patience.num_long_waits == WAITS_PER_TRIAL;
     patience.tried_seconds = fmax(patience.seconds / (is_trial ? 4 : 1), MIN_QUEUE_SECONDS);
     const double start = tc_now();
-    const bool has_turn = queue_for(fmin(spin_seconds, patience.tried_seconds), KEEP_SECONDS);
+    const bool has_turn = tc_join_queue(fmin(spin_seconds, patience.tried_seconds));
     const double end = tc_now();
     patience.gave_up_at = has_turn || spin_seconds <= 0 ? 0 : end;
     const bool is_long = !is_trial && end - start > 2 * MIN_QUEUE_SECONDS;

@@ -29,6 +29,10 @@ bool tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double t
  * is known to be shared with a busy thread, which would keep it for a whole time slice. */
 bool tc_yield(void);
 
+/* About the longest that a small step holds the GIL. A thread in the queue keeps its core so long.
+ */
+#define TC_TURN_SECONDS 10e-6
+
 /* Threads that wake together would all ask for the GIL, and the losers would sleep until it is
  * free, which takes longer than most of them hold it. So they first queue here, spinning for a
  * short time at most. A thread leaves the queue once it has dropped the GIL to wait again. */
