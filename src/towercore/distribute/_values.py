@@ -161,10 +161,15 @@ def _origin_by_sizes(value: PerDevice[Any]) -> Origin | None:
     return Origin(frozenset([tuple(sizes)]))
 
 
-def unwrap(node: Any, num_towers: int, origins: list[Origin] | None = None) -> list[Any]:
+def origins_of(values: list[PerDevice[Any]]) -> list[Origin]:
+    """Of those that have one."""
+    return [origin for value in values if (origin := value._origin or _origin_by_sizes(value))]
+
+
+def unwrap(node: Any, num_towers: int, met: list[PerDevice[Any]] | None = None) -> list[Any]:
     """What each tower sees of `node`. A container with no `PerDevice` in it is shared.
 
-    The origins of the values that have one are added to `origins`.
+    Each `PerDevice` is added to `met`.
     """
     if isinstance(node, PerDevice):
         if len(node._values) != num_towers:
@@ -172,11 +177,11 @@ def unwrap(node: Any, num_towers: int, origins: list[Origin] | None = None) -> l
                 f"expected a PerDevice of {num_towers} values, one for each tower, "
                 f"got {len(node._values)}"
             )
-        if origins is not None and (origin := node._origin or _origin_by_sizes(node)):
-            origins.append(origin)
-        return list(node.values)
+        if met is not None:
+            met.append(node)
+        return list(node._values)
     found = _search.run(node)
     if found is None:
         return [node] * num_towers
-    columns = [unwrap(value, num_towers, origins) for value in found.instances]
+    columns = [unwrap(value, num_towers, met) for value in found.instances]
     return found.replaced(columns, num_towers)

@@ -25,7 +25,7 @@ from towercore.distribute._fetch import fetch
 from towercore.distribute._group import LONE_GROUP, OUTSIDE, Group
 from towercore.distribute._origins import Origin, lengths_in
 from towercore.distribute._random import Progress, Streams
-from towercore.distribute._values import Mirrored, PerDevice, unwrap
+from towercore.distribute._values import Mirrored, PerDevice, origins_of, unwrap
 from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError
 
@@ -133,11 +133,14 @@ class DistributionStrategy:
         refuse_in_tower("for_each_tower")
         group = self._group
         count = len(group.devices)
-        origins: list[Origin] = []
+        met: list[PerDevice[Any]] = []
         with group.guard("for_each_tower"):
             _checks.function(fn, "fn")
-            columns = [unwrap(arg, count, origins) for arg in args]
-            named = {key: unwrap(value, count, origins) for key, value in kwargs.items()}
+            columns = [unwrap(arg, count, met) for arg in args] if args else []
+            named = (
+                {key: unwrap(value, count, met) for key, value in kwargs.items()} if kwargs else {}
+            )
+            origins = origins_of(met) if met else []
             origin = Origin(self._note_origins(origins)) if origins else _NO_ORIGIN
             run = self._run_towers(_traced(fn) if tracing._active else fn, columns, named, origin)
         if run.differs:
@@ -161,12 +164,12 @@ class DistributionStrategy:
         return Origin(frozenset([lengths] if lengths else []), True)
 
     def _own_values(self, value: Any, name: str) -> list[Any]:
-        origins: list[Origin] = []
-        values = unwrap(value, len(self._group.devices), origins)
+        met: list[PerDevice[Any]] = []
+        values = unwrap(value, len(self._group.devices), met)
         if values[0] is value and self.num_towers > 1:
             raise InvalidArgumentError(f"{name} expects a PerDevice, got a {type(value).__name__}")
-        if any(origin.outline for origin in origins):
-            self._note_origins(origins)
+        if batches := [each._origin for each in met if each._origin and each._origin.outline]:
+            self._note_origins(batches)
         return values
 
     def distribute(

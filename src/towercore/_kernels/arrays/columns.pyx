@@ -48,7 +48,7 @@ def is_ambiguous(node):
             and any([issubclass(kind, list) for kind in kinds]))
 
 
-def is_batch_leaf(container):
+cpdef bint is_batch_leaf(container) except -1:
     """Whether a container is one leaf of a batch: a list of rows, or SciPy's DOK, a dict."""
     if isinstance(container, list):
         return is_column(container) or is_ambiguous(container)

@@ -40,8 +40,8 @@ cdef class Collective:
         """
         try:
             tree = self.encode(tree, exchange.group.label, exchange.group.c.first + index)
-            if out is not None:
-                out = tree if out is tree_of(tree) else read(out, "out{at}")
+            if out is not None and out is not tree_of(tree):
+                out = read(out, "out{at}")
         except Exception:
             pass
         exchange.sources[index], exchange.outs[index] = tree, out
@@ -77,6 +77,9 @@ cdef class Collective:
         for i in range(len(sources)):
             if type(sources[i]) is not Leaves:
                 sources[i] = self.encode(sources[i], exchange.group.label, first + i)
+            out = exchange.outs[i] if i < len(exchange.outs) else None
+            if out is not None and out is tree_of(sources[i]):
+                exchange.outs[i] = sources[i]
         try:
             if self.guess(exchange) and self.attempt(exchange):
                 return exchange.decode()
@@ -173,10 +176,15 @@ cdef class Joining(Collective):
     cdef dict join_objects(self, Exchange exchange, axes, list by_sender):
         cdef Structure structure = (<Leaves>exchange.sources[0]).layout.structure
         cdef dict joins = {}
-        for leaf, parts in zip(exchange.objects_of(exchange.group.c.first), zip(*by_sender)):
+        cdef object items
+        for i, leaf in enumerate(exchange.objects_of(exchange.group.c.first)):
             axis = axes if type(axes) is int else axes[leaf]
-            if axis == 0 and all([type(part) is list for part in parts]):
-                joins[leaf] = [item for part in parts for item in part]
-            else:
-                joins[leaf] = objects.join(parts, axis, exchange.group.noun, structure, leaf)
+            parts = [theirs[i] for theirs in by_sender]
+            items = []
+            for part in parts:
+                if type(part) is not list or axis != 0:
+                    items = objects.join(parts, axis, exchange.group.noun, structure, leaf)
+                    break
+                items.extend(part)
+            joins[leaf] = items
         return joins

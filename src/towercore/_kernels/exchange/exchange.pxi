@@ -7,6 +7,8 @@ cdef enum:
     MAX_GUESSES = 256
     MAX_KNOWN_BYTES = 1 << 20
 
+cdef object NO_EXTRAS = headers.Extras()
+
 
 @cython.final
 cdef class Description(Plan):
@@ -155,8 +157,12 @@ cdef class Exchange:
         """The positions of a tower's leaves that travel as objects, in the order that they do."""
         cdef Layout layout = self.layouts[position]
         cdef Order order = None if self.orders is None else self.orders[position]
-        leaves = range(layout.count) if order is None else order.leaves
-        return [leaf for leaf in leaves if layout.kind_at(leaf) == SPARSE]
+        cdef list found = []
+        for i in range(layout.count):
+            leaf = i if order is None else order.leaves[i]
+            if layout.kind_at(leaf) == SPARSE:
+                found.append(leaf)
+        return found
 
     cdef list own_objects(self, Py_ssize_t position):
         cdef Leaves source = self.sources[position - self.group.c.first]
@@ -186,9 +192,8 @@ cdef class Exchange:
     cdef int give_objects(self, Py_ssize_t result, dict values) except -1:
         if self.extras is None:
             self.extras = [None] * len(self.outs)
-        extras = self.extras[result]
-        self.extras[result] = (
-            headers.Extras(values) if extras is None else extras._replace(objects=values))
+        rest = (self.extras[result] or NO_EXTRAS)[1:]
+        self.extras[result] = tuple.__new__(type(NO_EXTRAS), (values, *rest))
         return 0
 
     cdef int make_targets(self, list layouts, bint are_equal=False, list models=None) except -1:

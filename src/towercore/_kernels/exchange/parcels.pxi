@@ -97,7 +97,8 @@ cdef dict open_parcels(Link link, dict sent, dict received, bint to_all, bint la
         move_bytes(link, sends, receives, to_all)
     if last:  # No agreement follows, at which a failure to unpickle could be reported.
         link.stage = DONE
-    return {peer: pickle.loads(parcel.header, buffers=parcel.bodies or None)
+    return {peer: (pickle.loads(parcel.header, buffers=parcel.bodies) if parcel.bodies else
+                   pickle.loads(parcel.header))
             for peer, parcel in received.items()}
 
 
