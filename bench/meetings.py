@@ -154,7 +154,7 @@ def in_group_against_context() -> Contest:
     return Contest(group, [replace(whole, name="the same on ctx")], close=RANKS.forget)
 
 
-def in_towers(name: str, strategy: Any, prepare: Callable[..., Callable[[], object]]) -> Contestant:
+def in_towers(strategy: Any, prepare: Callable[..., Callable[[], object]]) -> Contestant:
     """Times the call that ``prepare(ctx)`` returns on each tower."""
 
     def tower(calls: int) -> tuple[float, object]:
@@ -166,7 +166,7 @@ def in_towers(name: str, strategy: Any, prepare: Callable[..., Callable[[], obje
             result = call()
         return time.perf_counter() - start, result
 
-    return timed_on(name, strategy, tower)
+    return timed_on("", strategy, tower)
 
 
 def towers_of(comm: Any, packer: tc.Packer | None = None) -> tc.DistributionStrategy:
@@ -182,7 +182,7 @@ def with_packer(has_packer: bool, comm: Any) -> Contestant:
         return partial(ctx.all_reduce, tree, out=tree)
 
     return in_towers(
-        "", towers_of(comm, tc.AggregateSmallTensorsPacker() if has_packer else None), prepare
+        towers_of(comm, tc.AggregateSmallTensorsPacker() if has_packer else None), prepare
     )
 
 
@@ -192,7 +192,7 @@ def with_list(has_list: bool, comm: Any) -> Contestant:
         tree = {"x": np.ones((4, 8), np.float32), "ids": ids if has_list else np.array(ids)}
         return partial(ctx.all_gather, tree, 0)
 
-    contestant = in_towers("", towers_of(comm), prepare)
+    contestant = in_towers(towers_of(comm), prepare)
     result = contestant.result
     return replace(contestant, result=lambda: [np.asarray(leaf) for leaf in result().values()])
 

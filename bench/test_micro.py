@@ -134,7 +134,7 @@ def test_transposing_pack(benchmark, dtype: str, library: str) -> None:
 
 
 @pytest.mark.parametrize("name", meetings.OURS)
-@pytest.mark.parametrize("nbytes", [4 << 10, 16 << 20], ids=["4 KiB", "16 MiB"])
+@pytest.mark.parametrize("nbytes", [8, 4 << 10, 16 << 20], ids=["8 B", "4 KiB", "16 MiB"])
 def test_collective(benchmark: Callable, name: str, nbytes: int) -> None:
     a, b = (meetings.arrays(name, nbytes, tower)[0] for tower in range(2))
     half = a.size // 2
@@ -235,3 +235,9 @@ def test_mean_squared_error(benchmark: Callable) -> None:
     prediction = workloads.array((100, 32, 256))
     loss = benchmark(tc.nn.mean_squared_error, prediction, np.zeros_like(prediction))[0]
     assert loss == pytest.approx(np.square(prediction, dtype=float).mean(), 1e-4)
+
+
+@pytest.mark.parametrize("count", [2, 16])
+def test_empty_call_of_towers(benchmark: Callable, count: int) -> None:
+    with tc.MirroredStrategy(count) as strategy:
+        assert benchmark(strategy.for_each_tower, int).values == (0,) * count

@@ -59,7 +59,8 @@ static void *run_rank(void *argument) {
 
 int main(void) {
     for (int rank = 0; rank < MAX_RANKS; rank++)
-        CHECK(!posix_memalign((void **)&areas[rank], (size_t)getpagesize(), tc_area_bytes(TC_BUFFER_BYTES)));
+        CHECK(!posix_memalign((void **)&areas[rank], (size_t)getpagesize(),
+                              tc_area_bytes(TC_BUFFER_BYTES)));
     for (size = 2; size <= MAX_RANKS; size++) {
         pthread_t threads[MAX_RANKS];
         for (int rank = 0; rank < size; rank++)

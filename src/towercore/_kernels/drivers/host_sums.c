@@ -90,9 +90,10 @@ static void add_members(const job *j, size_t start, size_t from, size_t to) {
             if (begin >= end)
                 continue;
             for (int rank = piece.first; rank < piece.end; rank++)
-                tc_terms(link)[rank] = rank == link->rank || link->records[rank].amount == 0
-                                           ? NULL
-                                           : tc_shared_box(link, rank, TC_COMMON_IN) + (begin - start);
+                tc_terms(link)[rank] =
+                    rank == link->rank || link->records[rank].amount == 0
+                        ? NULL
+                        : tc_shared_box(link, rank, TC_COMMON_IN) + (begin - start);
             char *flat = slot + (size_t)row * row_bytes + (begin - edge(j, row));
             tc_add_up(j->r, &(tc_sum){begin, end, piece.first, piece.end - piece.first, has_own,
                                       false, false, true, flat});
@@ -147,8 +148,8 @@ static tc_status join_bands(const job *j, int width, char *held, char *sums) {
         starts[b + 1] = starts[b] + (size_t)(after.end - after.first) * row_bytes[b];
     }
     memset(link->out.counts, 0, 4 * (size_t)link->size * sizeof(size_t));
-    for (int host = first_band * width;
-         host < TC_MIN(first_band * width + wide, link->num_hosts); host++) {
+    for (int host = first_band * width; host < TC_MIN(first_band * width + wide, link->num_hosts);
+         host++) {
         const int b = host / width - first_band, own = j->host / width - first_band;
         address(&link->out, host, rows_of(j, host, wide), before, 0, row_bytes[own]);
         address(&link->in, host, rows_of(j, host, width), after, starts[b], row_bytes[b]);
