@@ -83,6 +83,7 @@ def test_a_forked_child_starts_its_own_workers():
         child = os.fork()
         signal.alarm(60)
         assert every_kernel() == expected
+        tc.release_memory()  # or the pool's thread would stay for ten seconds
         settled_threads(4)
         if child:
             assert os.waitpid(child, 0)[1] == 0
@@ -161,6 +162,7 @@ def test_any_openmp_stack_size(size):
     code = """
         tc.set_num_threads(4)
         assert every_kernel() == expected
+        tc.release_memory()
         settled_threads(4)
     """
     with_every_kernel(code, OMP_STACKSIZE=size)
