@@ -165,6 +165,15 @@ def a_mean_of_integers_rounds_towards_zero():
 
 
 @check
+def a_mean_of_several_integer_tensors_is_over_all_of_them():
+    options = dist.AllreduceOptions()
+    options.reduceOp = ReduceOp.AVG
+    parts = [torch.tensor([4]), torch.tensor([12])]
+    dist.group.WORLD.allreduce(parts, options).wait()
+    assert [part.item() for part in parts] == [8, 8]
+
+
+@check
 def strided_and_lazy_tensors_are_reduced_where_they_are():
     for dtype, op in [(torch.int64, ReduceOp.BOR), (torch.float32, ReduceOp.SUM)]:
         matrix, want = (values(3, 2, dtype=dtype) for _ in range(2))

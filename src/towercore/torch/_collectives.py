@@ -54,7 +54,8 @@ class Collectives:
             how = _reducing(int(opts.reduceOp.op), kinds, root)
             is_shared &= how.op is not None
             if how.is_for_mean:
-                divisor, opts = self._size, _with_sum(opts)
+                num_parts = len(outputs) if name == "allreduce" else 1
+                divisor, opts = self._size * num_parts, _with_sum(opts)
         stage = Stage(data, not is_shared, divisor, is_shared and name == "allreduce_coalesced")
         if segment is None:
             work = self._by_gloo(name, stage, opts, writes)
