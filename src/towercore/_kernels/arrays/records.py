@@ -12,9 +12,15 @@ def field_names(record: Any) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(record))
 
 
+def blank_record(kind: type) -> Any:
+    """An instance with no fields yet. Its constructor is not run, since that might convert the
+    values a second time, or check their lengths."""
+    return (BaseException if issubclass(kind, BaseException) else object).__new__(kind)
+
+
 def new_record(kind: type, values: Sequence[Any]) -> Any:
-    """An instance with these fields. Its constructor is not run, as when a tree is rebuilt."""
-    record: Any = (BaseException if issubclass(kind, BaseException) else object).__new__(kind)
+    """An instance with these fields."""
+    record = blank_record(kind)
     for name, value in zip(field_names(kind), values, strict=True):
         object.__setattr__(record, name, value)
     return record

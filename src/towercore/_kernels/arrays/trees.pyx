@@ -12,13 +12,13 @@ from cpython.object cimport PyObject, PyObject_GenericSetAttr
 
 from towercore._kernels.arrays.keys cimport append_sorted, append_values, same_keys
 
-import dataclasses
 from bisect import bisect_right
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from itertools import accumulate
 
 from towercore._kernels.arrays.keys import literal_key
+from towercore._kernels.arrays.records import blank_record, field_names
 from towercore._quoting import quoted, shortened
 from towercore.errors import InvalidArgumentError
 
@@ -110,7 +110,7 @@ def container_kind_of_class(kind):
 cdef tuple fields_of(node, int kind):
     if kind == NAMED:
         return tuple(node._fields)
-    return tuple([field.name for field in dataclasses.fields(node)])
+    return field_names(node)
 
 
 cdef int append_children(node, int kind, list nodes) except -1:
@@ -272,9 +272,7 @@ cdef class Structure:
         if self.kind == SPARSE:
             return self.detail[0]._of(nodes[0], nodes[1], self.detail[1])
         if self.kind == RECORD:
-            # Its constructor might convert the values a second time, or check their lengths.
-            base = BaseException if issubclass(self.detail, BaseException) else object
-            record = base.__new__(self.detail)
+            record = blank_record(self.detail)
             for name, node in zip(fields_of(record, RECORD), nodes):
                 PyObject_GenericSetAttr(record, name, node)
             return record

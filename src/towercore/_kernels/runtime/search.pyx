@@ -14,6 +14,7 @@ import weakref
 from collections import OrderedDict, deque
 from types import SimpleNamespace
 
+from towercore._kernels.arrays.records import blank_record
 from towercore._kernels.arrays.trees import container_kind_of_class
 
 cdef extern from "Python.h":
@@ -98,11 +99,6 @@ cdef class Opened:
             items[key] = made.get(id(item), item)
         return items
 
-    cdef blank_record(self):
-        """Its constructor is not run, as when a tree is rebuilt."""
-        kind = type(self.container)
-        return (BaseException if issubclass(kind, BaseException) else object).__new__(kind)
-
 
 @cython.final
 cdef class Findings:
@@ -146,7 +142,7 @@ cdef int copy_holders(dict holders, dict made) except -1:
         if isinstance(holder.contents, tuple):
             tuples.append(address)
         elif holder.is_record:
-            made[address] = holder.blank_record()
+            made[address] = blank_record(type(holder.container))
             mutable.append(address)
         else:
             made[address] = (dict if isinstance(holder.contents, dict) else list)(holder.contents)
