@@ -165,12 +165,13 @@ def a_mean_of_integers_rounds_towards_zero():
 
 
 @check
-def a_mean_of_several_integer_tensors_is_over_all_of_them():
+def a_mean_of_several_tensors_is_over_all_of_them():
     options = dist.AllreduceOptions()
     options.reduceOp = ReduceOp.AVG
-    parts = [torch.tensor([4]), torch.tensor([12])]
-    dist.group.WORLD.allreduce(parts, options).wait()
-    assert [part.item() for part in parts] == [8, 8]
+    for dtype in torch.int64, torch.float32:
+        parts = [torch.tensor([4], dtype=dtype), torch.tensor([12], dtype=dtype)]
+        dist.group.WORLD.allreduce(parts, options).wait()
+        assert [part.item() for part in parts] == [8, 8]
 
 
 @check

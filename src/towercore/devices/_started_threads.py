@@ -7,10 +7,13 @@ tower's call would otherwise run all its later work, from any thread, on that to
 import contextlib
 import os
 from collections.abc import Iterable
+from time import perf_counter
 
 from towercore._kernels.runtime.census import sign_of_threads
 from towercore.devices import _scope
 from towercore.devices._machine import topology
+
+_START_SECONDS = 25e-6  # less than it takes to start a thread and to pin it
 
 
 def _list() -> set[int]:
@@ -24,11 +27,16 @@ class Census:
     """The threads of the process, as of the last look."""
 
     def __init__(self) -> None:
-        self._sign, self._threads = 0, set[int]()
+        self._sign, self._threads, self._looked = 0, set[int](), 0.0
+
+    def refresh(self) -> None:
+        """Look again, unless there has been no time since the last look to start a thread."""
+        if perf_counter() - self._looked > _START_SECONDS:
+            self.new_threads()
 
     def new_threads(self) -> set[int]:
         """Those that have started since the last look."""
-        sign = sign_of_threads()
+        sign, self._looked = sign_of_threads(), perf_counter()
         if sign == self._sign:
             return set()
         known, self._sign, self._threads = self._threads, sign, _list()

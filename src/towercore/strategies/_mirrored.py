@@ -113,7 +113,7 @@ class ThreadedStrategy(DistributionStrategy):
             jobs = crew.jobs or crew.staffed()
             for each in jobs if crew.spin_seconds else ():
                 each.wake()
-            crew.census.new_threads()
+            crew.census.refresh()
             turns = Turns(group) if self._sequential else None
             options = crew.event, crew.spin_seconds, crew.cores, turns, self._begin_run()
             run = Run(self, group, origin.lengths, *options)

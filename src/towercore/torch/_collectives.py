@@ -51,10 +51,10 @@ class Collectives:
         how, is_shared, divisor = opts, segment is not None, 0
         if name in _calls.REDUCTIONS:
             kinds = tuple([None if x.is_sparse else x.dtype for x in outputs])
-            how = _reducing(int(opts.reduceOp.op), kinds, root)
+            num_parts = len(outputs) if name == "allreduce" else 1
+            how = _reducing(int(opts.reduceOp.op), kinds, root, num_parts > 1)
             is_shared &= how.op is not None
             if how.is_for_mean:
-                num_parts = len(outputs) if name == "allreduce" else 1
                 divisor, opts = self._size * num_parts, _with_sum(opts)
         stage = Stage(data, not is_shared, divisor, is_shared and name == "allreduce_coalesced")
         if segment is None:
@@ -115,13 +115,19 @@ def _leave(segment: Segment | None, reason: str) -> None:
 
 
 @functools.lru_cache(256)
-def _reducing(code: int, dtypes: tuple[torch.dtype | None, ...], root: Any) -> _calls.Reducing:
-    """The operation is None for a reduction that is left to Gloo. A sparse tensor has no dtype."""
+def _reducing(
+    code: int, dtypes: tuple[torch.dtype | None, ...], root: Any, has_parts: bool
+) -> _calls.Reducing:
+    """The operation is None for a reduction that is left to Gloo. A sparse tensor has no dtype.
+
+    Gloo's mean overflows for integers, and is wrong if a rank brings several parts. Those are sums,
+    which are divided afterwards.
+    """
     op = _OPS.get(dist.ReduceOp.RedOpType(code).name)
     integers = {dtype for dtype in dtypes if dtype is not None and is_integer(dtype)}
-    if op == "mean" and integers:
+    if op == "mean" and (integers or has_parts):
         is_covered = _NUMBERS.issuperset(set(dtypes) - integers)
-        return _calls.Reducing("sum" if is_covered else None, "mean of integers", True, root)
+        return _calls.Reducing("sum" if is_covered else None, "sum for a mean", True, root)
     if not _NUMBERS.issuperset(dtypes):
         op = _LOGICAL_OPS.get(op or "") if dtypes == (torch.bool,) else None
     return _calls.Reducing(op, str(op), False, root)

@@ -21,6 +21,7 @@ from towercore.distribute.mpi._window import Window, free_windows, share_memory
 from towercore.errors import ContextError, InvalidArgumentError
 
 _FIRST_LOOK_SECONDS, _MAX_LOOK_SECONDS = 0.5, 5.0  # between looks for a rank that has exited
+_PIECE_BYTES = 512 << 10  # of a broadcast
 
 
 class _Errand:
@@ -31,6 +32,17 @@ class _Errand:
 
     def Test(self) -> bool:
         return self.is_done
+
+
+class _Broadcasts:
+    """Several at once, so that a host passes on one piece while the next is reaching it."""
+
+    def __init__(self, comm: Any, data: memoryview, root: int) -> None:
+        starts = range(0, len(data), _PIECE_BYTES)
+        self._requests = [comm.Ibcast(data[at : at + _PIECE_BYTES], root) for at in starts]
+
+    def Test(self) -> bool:
+        return bool(library().Request.Testall(self._requests))
 
 
 class Channel(Transport):
@@ -103,7 +115,7 @@ class Channel(Transport):
         if most == min(counts):
             return self.start(leaders.Iallgather, in_place, board)
         if most == len(board):
-            return self.start(leaders.Ibcast, board, counts.index(most))
+            return self.start(_Broadcasts, leaders, board, counts.index(most))
         offsets = [0, *itertools.accumulate(counts[:-1])]
         return self.start(leaders.Iallgatherv, in_place, [board, counts, offsets, self._mpi.BYTE])
 
