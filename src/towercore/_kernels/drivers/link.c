@@ -16,6 +16,8 @@
  */
 #define YIELD_FOR_RECORDS_SECONDS 10e-3
 #define YIELD_FOR_DATA_SECONDS 0.1
+/* This stands in for a yield on a busy core. Each step of a collective waits for a look. */
+#define NAP_SECONDS 10e-6
 
 /* What the leaders exchange in a round. With one host, every round is of the first kind. */
 enum { NOTHING, RECORDS, BOARD };
@@ -93,7 +95,7 @@ static void pause_for(tc_link *link, double waited) {
         const double patience =
             link->kind == RECORDS ? YIELD_FOR_RECORDS_SECONDS : YIELD_FOR_DATA_SECONDS;
         if (waited > patience || !tc_yield())
-            tc_event_sleep(&(tc_event){0}, 0, sleep);
+            tc_event_sleep(&(tc_event){0}, 0, waited > patience ? sleep : NAP_SECONDS);
         return;
     }
     const bool is_relay = link->stage == AWAITS_LEADER;
