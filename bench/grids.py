@@ -21,19 +21,16 @@ def plate(size: int) -> np.ndarray:
     return np.pad(np.random.default_rng(0).random((size, size)), 1)
 
 
-def stencil_on_towers(
-    size: int, is_compiled: bool, strategy: tc.DistributionStrategy
-) -> Contestant:
+def stencil_on_towers(size: int, way: str, strategy: tc.DistributionStrategy) -> Contestant:
     from bench import stencils
 
     start = plate(size)[1:-1]  # Only the rows have halos, since only they are cut.
     pair = [strategy.shard(start, halo=1) for _ in range(2)]
-    loop = stencils.compiled_loop(pair[0]) if is_compiled else stencils.python_loop
 
     def tower(old: np.ndarray, new: np.ndarray, steps: int) -> float:
-        tc.current_tower_context().barrier()
+        halos = tc.current_tower_context().plan_halos(old, 1)
         begin = time.perf_counter()
-        loop(old, new, steps)
+        stencils.LOOPS[way](old, new, halos, steps)
         return time.perf_counter() - begin
 
     def result() -> np.ndarray:
@@ -65,8 +62,8 @@ def stepping(name: str, loop: Callable, start: np.ndarray, join: Callable) -> Co
     return Contestant(name, result=result, clock=clock)
 
 
-def stencil_on_strategy(size: int, comm: Any) -> Contestant:
-    return stencil_on_towers(size, False, tc.mpi.MPIStrategy(comm, devices=1))
+def stencil_on_strategy(size: int, way: str, comm: Any) -> Contestant:
+    return stencil_on_towers(size, way, tc.mpi.MPIStrategy(comm, devices=1))
 
 
 def stencil_on_mpi4py(size: int, comm: Any) -> Contestant:
@@ -78,21 +75,21 @@ def stencil_on_mpi4py(size: int, comm: Any) -> Contestant:
     return stepping("", loop, start, lambda own: np.concatenate(comm.allgather(own)))
 
 
-def stencil_on_threads(size: int, is_compiled: bool) -> Contest:
+def stencil_on_threads(size: int, way: str) -> Contest:
     from bench import stencils
 
     strategy = tc.MirroredStrategy(COUNT)
     loops = {"numba prange": stencils.prange_loop, "numba, one thread": stencils.serial_loop}
     return Contest(
-        stencil_on_towers(size, is_compiled, strategy),
+        stencil_on_towers(size, way, strategy),
         [stepping(name, loop, plate(size), np.array) for name, loop in loops.items()],
         close=strategy.close,
     )
 
 
-def stencil_on_ranks(size: int) -> Contest:
+def stencil_on_ranks(size: int, way: str) -> Contest:
     return Contest(
-        RANKS.contestant("towercore", stencil_on_strategy, size),
+        RANKS.contestant("towercore", stencil_on_strategy, size, way),
         [RANKS.contestant("mpi4py Sendrecv", stencil_on_mpi4py, size)],
         close=RANKS.forget,
     )

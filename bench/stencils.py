@@ -1,14 +1,12 @@
 """Loops of one 5-point stencil in numba. Each takes two arrays with a rim, and a count of steps."""
 
-from collections.abc import Callable
-from ctypes import addressof
 from typing import Any
 
 import numba
 import numpy as np
 
 import towercore as tc
-from examples.grids.numba_halos import TC_KEEP, describe, exchange_halo, halos_of
+from towercore.numba import fill
 
 
 def _step(old: np.ndarray, new: np.ndarray) -> None:
@@ -35,7 +33,7 @@ def prange_loop(old: np.ndarray, new: np.ndarray, steps: int) -> None:
         old, new = new, old
 
 
-def python_loop(old: np.ndarray, new: np.ndarray, steps: int) -> None:
+def unplanned_loop(old: np.ndarray, new: np.ndarray, halos: tc.Exchange, steps: int) -> None:
     ctx = tc.current_tower_context()
     for _ in range(steps):
         ctx.exchange_halo(old, 1)
@@ -43,23 +41,22 @@ def python_loop(old: np.ndarray, new: np.ndarray, steps: int) -> None:
         old, new = new, old
 
 
-@numba.njit(nogil=True)
-def _exchanging(old: np.ndarray, new: np.ndarray, at: tuple, halos: int, steps: int) -> None:
-    for number in range(steps):
-        if exchange_halo(at[number % 2], 1, halos):
-            raise RuntimeError("the exchange failed")
+def python_loop(old: np.ndarray, new: np.ndarray, halos: tc.Exchange, steps: int) -> None:
+    for _ in range(steps):
+        halos.fill(old)
         step(old, new)
         old, new = new, old
 
 
-def compiled_loop(u: tc.ShardedArray) -> Callable[[np.ndarray, np.ndarray, int], None]:
-    halos = halos_of(u, TC_KEEP)
+@numba.njit(nogil=True)
+def compiled_loop(old: np.ndarray, new: np.ndarray, halos: tc.Exchange, steps: int) -> None:
+    for _ in range(steps):
+        fill(halos, old)
+        step(old, new)
+        old, new = new, old
 
-    def loop(old: np.ndarray, new: np.ndarray, steps: int) -> None:
-        first, second = describe(old), describe(new)
-        _exchanging(old, new, (addressof(first), addressof(second)), addressof(halos), steps)
 
-    return loop
+LOOPS = {"exchange_halo": unplanned_loop, "fill": python_loop, "numba": compiled_loop}
 
 
 def sendrecv_loop(comm: Any, old: np.ndarray, new: np.ndarray, steps: int) -> None:

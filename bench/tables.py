@@ -13,8 +13,10 @@ from bench import (
     kernels,
     meetings,
     memory,
+    plans,
     recurrent,
     serving,
+    simulations,
     threads,
     torch_backend,
     torch_modules,
@@ -158,15 +160,30 @@ def between_hosts() -> Iterator[Row]:
     for name, own in {"all_reduce": 16, "broadcast": 16, "all_gather": 2}.items():
         setup = partial(hosts.collective, name, own << 20, 2, 4)
         yield Row(f"hosts: {name} 16 MiB, 2 hosts of 4 ranks", setup, 0.9)
+    for name, target in {
+        "conjugate gradients": 0.8,
+        "particles": 0.6,
+        "shallow water": 0.9,
+    }.items():
+        yield Row(f"hosts: {name}, 8 hosts", partial(simulations.contest, name, "hosts"), target)
+    yield Row("hosts: filling 4 MiB at 1 Gbit/s, with half as long a body", plans.overlap, 1.35)
 
 
 def grid_rows() -> Iterator[Row]:
-    for size, is_compiled in [(1024, False), (256, True)]:
-        name = f"stencil {size}x{size}, 2 threads, halos from {'C' if is_compiled else 'Python'}"
-        yield Row(f"grid: {name}", partial(grids.stencil_on_threads, size, is_compiled), 0.9)
-    for size, target in [(1024, 1), (256, 0.8)]:
-        name = f"grid: stencil {size}x{size}, 2 ranks, halos from Python"
-        yield Row(name, partial(grids.stencil_on_ranks, size), target)
+    for size, way in [(1024, "exchange_halo"), (1024, "fill"), (256, "numba")]:
+        name = f"grid: stencil {size}x{size}, 2 threads, with {way}"
+        yield Row(name, partial(grids.stencil_on_threads, size, way), 0.9)
+    for (size, target), way in product([(1024, 1), (256, 0.8)], ["exchange_halo", "fill"]):
+        name = f"grid: stencil {size}x{size}, 2 ranks, with {way}"
+        yield Row(name, partial(grids.stencil_on_ranks, size, way), target)
+    for name, where in product(["conjugate gradients", "particles"], ["threads", "ranks"]):
+        yield Row(f"grid: {name}, 2 {where}", partial(simulations.contest, name, where))
+    for where in ("threads", "ranks"):
+        name = f"grid: fill of 3 fields of 64x64, 2 {where}"
+        yield Row(name, partial(plans.three_fields, where == "ranks"), 1 / 1.5)
+    for call in ("route", "plan_ghosts", "fill"):
+        name = f"grid: {call} with 2,000,000 rows on each of 2 ranks"
+        yield Row(name, partial(plans.ten_times_the_rows, call, 2_000_000))
     for where in ("threads", "ranks"):
         name = f"grid: reshard 2048x2048 complex128, 2 {where}"
         yield Row(name, partial(grids.reshard, 2048, where == "ranks"), 1.5)

@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pytest
 
 import towercore as tc
-from bench import grids, meetings, serving, torch_modules, workloads
+from bench import grids, meetings, plans, serving, simulations, torch_modules, workloads
 from bench import trees as tree_contests
 from bench.contest import compare
 
@@ -155,7 +156,8 @@ def test_collective(benchmark: Callable, name: str, nbytes: int) -> None:
 
 
 @pytest.mark.parametrize(
-    "name", ["shard", "reshard", "gather", "with_values", "map_overlap", "map_overlap in place"]
+    "name",
+    ["shard", "reshard", "gather", "store", "with_values", "map_overlap", "map_overlap in place"],
 )
 def test_sharded_array(benchmark: Callable, name: str) -> None:
     x = workloads.array((1024, 1024))
@@ -166,6 +168,7 @@ def test_sharded_array(benchmark: Callable, name: str) -> None:
             "shard": lambda: strategy.shard(x, halo=1),
             "reshard": lambda: u.reshard(1),
             "gather": u.gather,
+            "store": lambda: u.store(y) or y,
             "with_values": lambda: u.with_values(u),
             "map_overlap": lambda: strategy.map_overlap(np.copy, x, 1),
             "map_overlap in place": lambda: strategy.map_overlap(np.copy, y, 1, out=y),
@@ -176,9 +179,17 @@ def test_sharded_array(benchmark: Callable, name: str) -> None:
         benchmark(run)
 
 
-@pytest.mark.parametrize("is_compiled", [False, True], ids=["Python", "C"])
-def test_exchange_halo(benchmark: Callable, is_compiled: bool) -> None:
-    contest = grids.stencil_on_threads(256, is_compiled)
+@pytest.mark.parametrize("call", ["route", "plan_ghosts", "fill", "add_back"])
+def test_rows(benchmark: Callable, call: str) -> None:
+    with tc.MirroredStrategy(2) as strategy:
+        contestant = simulations.on_towers(partial(plans.with_rows, call, 10_000, 1), strategy)
+        benchmark.group = "100 calls with 10,000 rows, on 2 towers"
+        benchmark(contestant.clock, 100)
+
+
+@pytest.mark.parametrize("way", ["exchange_halo", "fill", "numba"])
+def test_halos(benchmark: Callable, way: str) -> None:
+    contest = grids.stencil_on_threads(256, way)
     compare(contest)
     benchmark.group = "100 steps of a 256x256 stencil, on 2 towers"
     benchmark(contest.ours.clock, 100)

@@ -52,7 +52,7 @@ CALLS = {
         s.gather(s.distribute(x, 0), 0) if not isinstance(x, list) else tc.reduce([x])
     ),
     "shard": lambda s, x: s.shard(x).gather(),
-    "map_overlap": lambda s, x: s.map_overlap(abs, x, 1),
+    "map_overlap": lambda s, x: np.asarray(s.map_overlap(lambda part: part, x, 1)),
     "Variable": lambda s, x: tc.Variable(x).value,
     "loss": lambda s, x: 4 * tc.nn.mean_squared_error(x, 0 * VALUES)[1],
 }

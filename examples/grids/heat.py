@@ -8,36 +8,34 @@ A run goes on from its checkpoint, with any number of towers or ranks:
 
 import argparse
 import os
-from ctypes import Array, addressof
 
 import numba
 import numpy as np
 from matplotlib.image import imsave
-from numba_halos import TC_EDGE, describe, exchange_halo, halos_of
 from tqdm import tqdm
 
 import towercore as tc
+from towercore.numba import fill
 
 SAVE_EVERY = 1000  # steps
 
 
 @numba.njit(nogil=True)
-def diffuse(old: np.ndarray, new: np.ndarray, at: tuple[int, int], halos: int, steps: int) -> None:
-    for step in range(steps):
-        if exchange_halo(at[step % 2], 2, halos):
-            raise RuntimeError("the exchange was refused or cancelled")
+def diffuse(old: np.ndarray, halos: tc.Exchange, steps: int) -> np.ndarray:
+    new = old.copy()
+    for _ in range(steps):
+        fill(halos, old)
         for i in range(1, old.shape[0] - 1):
             for j in range(1, old.shape[1] - 1):
                 around = old[i - 1, j] + old[i + 1, j] + old[i, j - 1] + old[i, j + 1]
                 new[i, j] = 0.2 * (old[i, j] + around)
         old, new = new, old
+    return old
 
 
-def advance(block: np.ndarray, halos: Array, steps: int) -> np.ndarray:
-    blocks = block, block.copy()
-    first, second = map(describe, blocks)
-    diffuse(*blocks, (addressof(first), addressof(second)), addressof(halos), steps)
-    return blocks[steps % 2]
+def plan(block: np.ndarray, grid: tuple[int, int]) -> tc.Exchange:
+    ctx = tc.current_tower_context()
+    return ctx.plan_halos(block, 1, (0, 1), num_splits=grid, boundary="edge")
 
 
 def hot_spots(size: int) -> np.ndarray:
@@ -65,11 +63,11 @@ def main() -> None:
         else:
             plate, done = hot_spots(args.size), 0
         u = strategy.shard(plate, axis=(0, 1), halo=1)
-        halos, leader = halos_of(u, TC_EDGE), 0 in u.tower_ids
+        halos, leader = strategy.for_each_tower(plan, u, u.num_splits), 0 in u.tower_ids
         with tqdm(total=args.steps, initial=done, unit="step", disable=not leader) as bar:
             while done < args.steps:
                 steps = min(SAVE_EVERY, args.steps - done)
-                u = u.with_values(strategy.for_each_tower(advance, u, halos, steps))
+                u = u.with_values(strategy.for_each_tower(diffuse, u, halos, steps))
                 done += steps
                 tc.checkpoint.save(args.checkpoint, None, extra=(u, done))
                 bar.update(steps)

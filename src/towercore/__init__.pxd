@@ -96,6 +96,9 @@ cdef extern from "towercore.h" nogil:
         const tc_team *, const tc_array *, int, const int *, const size_t *, const tc_array *
     ) noexcept nogil
 
+    ctypedef tc_status (*tc_fill_function)(void *exchange, size_t num_arrays, const tc_array *,
+                                           const tc_dtype *) noexcept nogil
+
     ctypedef struct tc_api:
         unsigned version
         const char *(*status_message)(tc_status) noexcept nogil
@@ -111,6 +114,10 @@ cdef extern from "towercore.h" nogil:
         tc_status (*all_reduce)(tc_op, tc_dtype, const tc_array *, const tc_array *) noexcept nogil
         tc_status (*shift)(const tc_array *, const tc_array *, int offset, int wrap) noexcept nogil
         tc_status (*exchange_halo)(const tc_array *, int num_axes, const tc_halo *) noexcept nogil
+        tc_fill_function fill
+        tc_fill_function add_back
+        tc_fill_function begin_fill
+        tc_fill_function end_fill
 
 
 cdef inline const tc_api *import_towercore() except NULL:

@@ -5,6 +5,7 @@ import os as _os
 import typing as _typing
 
 from towercore import _process
+from towercore._kernels.exchange.core import Exchange
 from towercore._kernels.runtime.capi import capsule as _C_API  # noqa: F401
 from towercore.devices import (
     Device,
@@ -58,6 +59,7 @@ __all__ = [
     "DeviceSpec",
     "DistributionContext",
     "DistributionStrategy",
+    "Exchange",
     "InTowerContext",
     "IndexedSlices",
     "InvalidArgumentError",
@@ -117,6 +119,7 @@ def get_include() -> str:
 
 if _typing.TYPE_CHECKING:
     from towercore import checkpoint, mpi, nn
+    from towercore import numba as numba
     from towercore import torch as torch
     from towercore.grids._sharded import ShardedArray
 else:
@@ -125,7 +128,7 @@ else:
     def __getattr__(name):
         if name == "ShardedArray":
             return _importlib.import_module("towercore.grids._sharded").ShardedArray
-        if name not in ("checkpoint", "mpi", "nn", "torch"):
+        if name not in ("checkpoint", "mpi", "nn", "numba", "torch"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name == "checkpoint":
             # Two threads that entered `nn` by different modules could deadlock on import locks.

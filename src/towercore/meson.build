@@ -9,6 +9,7 @@ py.install_sources(
   '_quoting.py',
   'errors.py',
   'mpi.py',
+  'numba.py',
   'packing.py',
   'partitioning.py',
   'py.typed',

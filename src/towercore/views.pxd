@@ -9,8 +9,8 @@ from libc.stdlib cimport free, malloc
 
 from towercore cimport (
     TC_COMPLEX64, TC_COMPLEX128, TC_FLOAT32, TC_FLOAT64, TC_INT8, TC_NO_MEMORY, TC_SHAPE_MISMATCH,
-    TC_UINT8, _pack_function, _partition_function, tc_api, tc_array, tc_dtype, tc_halo, tc_op,
-    tc_reduction, tc_status, tc_team
+    TC_UINT8, _pack_function, _partition_function, tc_api, tc_array, tc_dtype, tc_fill_function,
+    tc_halo, tc_op, tc_reduction, tc_status, tc_team
 )
 
 ctypedef fused tc_number:
@@ -180,3 +180,43 @@ cdef inline tc_status exchange_halo_3d(const tc_api *api, tc_number[:, :, :] blo
                                        const tc_halo *halos) noexcept nogil:
     cdef tc_array array = _array(block._data, block.shape, block.strides, sizeof(tc_number), 3)
     return api.exchange_halo(&array, num_axes, halos)
+
+
+cdef inline tc_status _use_plan(tc_fill_function function, void *exchange, tc_number *data,
+                                const Py_ssize_t *shape, const Py_ssize_t *strides,
+                                int ndim) noexcept nogil:
+    cdef tc_array array = _array(data, shape, strides, sizeof(tc_number), ndim)
+    cdef tc_dtype dtype = _dtype(data)
+    return function(exchange, 1, &array, &dtype)
+
+
+cdef inline tc_status fill(const tc_api *api, object exchange,
+                           tc_number[:, :] x) noexcept nogil:
+    """Fill the halos or ghosts of a matrix, by a `tc.Exchange` that was planned for one."""
+    return _use_plan(api.fill, <void *>exchange, <tc_number *>x._data, x.shape, x.strides, 2)
+
+
+cdef inline tc_status fill_1d(const tc_api *api, object exchange,
+                              tc_number[:] x) noexcept nogil:
+    return _use_plan(api.fill, <void *>exchange, <tc_number *>x._data, x.shape, x.strides, 1)
+
+
+cdef inline tc_status fill_3d(const tc_api *api, object exchange,
+                              tc_number[:, :, :] x) noexcept nogil:
+    return _use_plan(api.fill, <void *>exchange, <tc_number *>x._data, x.shape, x.strides, 3)
+
+
+cdef inline tc_status add_back(const tc_api *api, object exchange,
+                               tc_number[:, :] x) noexcept nogil:
+    """Add a matrix's ghost rows to their owners'."""
+    return _use_plan(api.add_back, <void *>exchange, <tc_number *>x._data, x.shape, x.strides, 2)
+
+
+cdef inline tc_status add_back_1d(const tc_api *api, object exchange,
+                                  tc_number[:] x) noexcept nogil:
+    return _use_plan(api.add_back, <void *>exchange, <tc_number *>x._data, x.shape, x.strides, 1)
+
+
+cdef inline tc_status add_back_3d(const tc_api *api, object exchange,
+                                  tc_number[:, :, :] x) noexcept nogil:
+    return _use_plan(api.add_back, <void *>exchange, <tc_number *>x._data, x.shape, x.strides, 3)

@@ -53,6 +53,10 @@ with tc.mpi.MPIStrategy(devices=1) as strategy:
     WORLD.Barrier()
     _, growth = with_growth(u.gather, open_memmap("x.npy", "r+"))
     assert growth < SLACK_BYTES, growth
+    _, growth = with_growth(u.store, open_memmap("x.npy", "r+"))
+    assert growth < SLACK_BYTES, growth
+    _, growth = with_growth(tc.checkpoint.save, "u.safetensors", None, extra=u)
+    assert growth < SLACK_BYTES, growth
     x, out = np.load("x.npy", "r"), open_memmap("out.npy", "r+")
     _, growth = with_growth(strategy.map_overlap, np.negative, x, 4, (0, 1), boundary=0, out=out)
     assert growth < SLACK_BYTES, growth

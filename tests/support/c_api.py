@@ -96,8 +96,15 @@ class Table3(Table2):
     _fields_ = (("exchange_halo", CFUNCTYPE(c_int, c_void_p, c_int, c_void_p)),)
 
 
+Fill = CFUNCTYPE(c_int, c_void_p, c_size_t, c_void_p, c_void_p)
+
+
+class Table4(Table3):
+    _fields_ = tuple((name, Fill) for name in ("fill", "add_back", "begin_fill", "end_fill"))
+
+
 def import_table(version):
-    kind = [Table, Table2, Table3][version - 1]
+    kind = [Table, Table2, Table3, Table4][version - 1]
     signature = ctypes.PYFUNCTYPE(POINTER(kind), ctypes.c_char_p, c_int)
     table = signature(("PyCapsule_Import", ctypes.pythonapi))(b"towercore._C_API", 0).contents
     assert table.version >= version

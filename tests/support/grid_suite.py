@@ -17,7 +17,7 @@ from support import c_api
 from support.strategy_suite import in_towers
 
 import towercore as tc
-from towercore.grids import _tiling
+from towercore.grids import _storage, _tiling
 
 CHECKS = []
 CASES = 2 * int(os.environ.get("TOWERCORE_TEST_EXAMPLES", 40))
@@ -231,7 +231,7 @@ def every_tower_gets_the_refusal_of_an_exchange(strategy):
         refused("or a number, got 'periodic'", block, 1, boundary="periodic" if is_odd else 0)
         refused("float64 cannot hold 1j", block, 1, boundary=1j)
         refused(f"the block of tower {last}: expected a writable array", frozen, 1)
-        refused("expected an array, got a list", [1, 2, 3] if is_odd else block, 1)
+        refused("at [0]: expected a writable array", [1, 2, 3] if is_odd else block, 1)
         refused("expected an array, got None", None, 1)
         refused("width=4 on axis 1 needs a block of length 8", block, 4, 1)
         wider = f"width=2 on axis 0 is wider than the interior of a neighbour: block {last} "
@@ -302,9 +302,15 @@ def results_take_the_grid_of_their_array(strategy):
     np.testing.assert_equal(both, {"halves": x / 2, "ids": np.arange(last + 1), "none": None})
     np.testing.assert_equal(strategy.gather([u, halves]), [x, x / 2])
 
-    short = in_towers(strategy, lambda ctx, block: block[ctx.tower_id == last :], u)
+    short = in_towers(strategy, lambda ctx, block: block[:, ctx.tower_id == last :], u)
     with pytest.raises(tc.InvalidArgumentError, match=rf"tower {last}: expected a block of shape"):
         u.with_values(short)
+    for change in lambda a: a.sum(0, keepdims=True), lambda a: np.stack([a, -a], -1):
+        changed = u.with_values(strategy.for_each_tower(change, u))
+        assert_same(changed.reshard(0).gather(), change(x))
+    if last:
+        with pytest.raises(tc.TowerMismatchError, match="whose other axes are like"):
+            u.with_values(in_towers(strategy, lambda ctx, a: a[ctx.tower_id == last :], u))
     mixed = in_towers(strategy, lambda ctx, block: block / 2 if ctx.tower_id else block, u)
     if last:
         with pytest.raises(tc.TowerMismatchError, match="expected dtype int64, like tower 0's"):
@@ -367,6 +373,38 @@ def map_overlap_equals_scipys_filters(strategy):
     assert strategy.map_overlap(median, image[:, :40], 2, out=out) is out
     assert_same(out, median(image[:, :40]))
     assert_same(strategy.map_overlap(np.isnan, image[:0], 2, boundary="edge"), image[:0] > 0)
+
+
+@check
+def map_overlap_takes_and_gives_trees_whose_other_axes_change(strategy):
+    from scipy.ndimage import maximum_filter
+
+    def fn(part):
+        grey = maximum_filter(part["image"].sum(2) * part["valid"], 3)
+        assert part["nothing"] is None
+        return {"grey": grey, "more": (np.stack(np.gradient(grey), -1), None)}
+
+    rng = np.random.default_rng(0)
+    for shape in (3 * strategy.num_towers, 11), (3, 3):
+        x = {"image": rng.random((*shape, 3)), "valid": rng.random(shape) > 0.2, "nothing": None}
+        want = fn(x)
+        with mock.patch.multiple(_tiling, TILE_BYTES=300, _MIN_DEPTHS=1):
+            np.testing.assert_equal(strategy.map_overlap(fn, x, 2, (0, 1)), want)
+            out = {"grey": Store(np.zeros(shape), (2, 4)), "more": (np.zeros((*shape, 2)), None)}
+            assert strategy.map_overlap(fn, x, 2, (0, 1), out=out) is out
+        np.testing.assert_equal({**out, "grey": out["grey"].array}, want)
+
+
+@check
+def the_arrays_of_x_may_receive_each_others_results(strategy):
+    def fn(pair):
+        return np.roll(pair[1], 1, 0), np.roll(pair[0], -2, 0)
+
+    x = numbered((8 * strategy.num_towers, 3)), -numbered((8 * strategy.num_towers, 3))
+    want = fn(x)
+    with mock.patch.multiple(_tiling, TILE_BYTES=100, _MIN_DEPTHS=1):
+        strategy.map_overlap(fn, x, 2, boundary="wrap", out=x)
+    np.testing.assert_equal(x, want)
 
 
 @check
@@ -436,21 +474,30 @@ def every_rank_gets_the_refusal_of_a_grid(strategy):
     refused("out: expected dtype int64, got float64", u.gather, out.view(float))
     assert not out.any()
     refused("out overlaps x", strategy.map_overlap, abs, x, 1, out=x[::-1])
-    refused("differs on axis 1", strategy.map_overlap, at_the_end(lambda a: a[:, 1:]), x, 0)
+    refused("the axes that are cut, (0,)", strategy.map_overlap, at_the_end(lambda a: a[1:]), x, 0)
     refused("fn: expected an array", strategy.map_overlap, at_the_end(lambda a: None), x, 0)
     failing = at_the_end(lambda a: 1 / 0)
     refused("division", strategy.map_overlap, failing, x, 0, kind=ZeroDivisionError)
     if count > 1:
-        refused("for another block", strategy.map_overlap, at_the_end(np.sqrt), x, 0)
+        for change in np.sqrt, lambda a: a[:, 1:]:
+            refused("for another block", strategy.map_overlap, at_the_end(change), x, 0)
+        refused("the result of fn", strategy.map_overlap, at_the_end(lambda a: (a, a)), x, 0)
+    refused("x at [1]: expected shape", strategy.map_overlap, sum, (x, x[1:]), 0)
+    refused("must have the same places", strategy.map_overlap, sum, (x, x[..., None]), 0, -1)
+    refused(
+        "out at [0] overlaps out at [1]", strategy.map_overlap, tuple, (x, x), 0, out=(out, out)
+    )
+    refused("but out has", strategy.map_overlap, lambda a: a[:, 0], x, 0, out=out)
+    refused("out: expected shape", u.store, out[1:])
     assert_same(u.gather(), x)
 
 
 class Store:
-    """The least that a source or an `out` must have. It counts what is read."""
+    """The least that a source or an `out` must have. It counts what is read and written."""
 
     def __init__(self, array, chunks=None):
         self.array, self.shape, self.dtype, self.chunks = array, array.shape, array.dtype, chunks
-        self.reads = np.zeros(array.shape, int)
+        self.reads, self.writes = np.zeros((2, *array.shape), int)
 
     def __getitem__(self, region):
         self.reads[region] += 1
@@ -458,6 +505,7 @@ class Store:
 
     def __setitem__(self, region, values):
         self.array[region] = values
+        self.writes[region] += 1
 
 
 @check
@@ -472,3 +520,21 @@ def a_process_reads_only_its_own_blocks_once(strategy):
     assert_same(out.array, x)
     assert strategy.map_overlap(np.negative, store, 3, (1, 0), boundary="wrap", out=out) is out
     assert_same(out.array, -x)
+
+
+@check
+def store_writes_each_cell_once_and_each_chunk_whole(strategy):
+    rng = random.Random(4)
+    for _ in range(CASES // 4):
+        grid = Grid(rng, strategy.num_towers)
+        x, chunks = numbered(grid.shape), tuple(rng.randint(1, 5) for _ in grid.shape)
+        u, out = strategy.shard(x, grid.axes, **grid.options()), Store(np.zeros_like(x), chunks)
+        with mock.patch.object(_storage, "PIECE_BYTES", 100):
+            u.store(out)
+        is_first = in_towers(strategy, lambda ctx: ctx.local_id == 0)
+        own = tc.PerDevice([(out.array * flag, out.writes * flag) for flag in is_first.values])
+        values, writes = strategy.reduce(own)
+        assert_same(values, x)
+        assert (writes == 1).all()
+        corners = np.ix_(*(np.arange(n) // c * c for n, c in zip(x.shape, chunks, strict=True)))
+        assert_same(out.writes, out.writes[corners])

@@ -1,12 +1,13 @@
 """The user's own tree, as JSON that refers to tensors. Reading it imports and calls nothing."""
 
+import contextlib
 import dataclasses
 import enum
 import inspect
 import math
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
 import numpy as np
@@ -20,24 +21,33 @@ from towercore._kernels.arrays.sparse import IndexedSlices
 from towercore._kernels.arrays.trees import container_kind, flatten
 from towercore._kernels.exchange.mismatch import ValuesMismatch
 from towercore._quoting import quoted, shortened
+from towercore.checkpoint._file import InPieces
 from towercore.distribute import _digests
 from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError
 from towercore.grids._sharded import ShardedArray
-from towercore.strategies import current_strategy
 
 _Plain = int | float | complex | str | bytes | None
 
 
-def encode_alike(group: Group, extra: Any, tensors: dict[str, NDArray[Any]]) -> Any:
+@contextlib.contextmanager
+def guarding(group: Group, extra: Any) -> Iterator[None]:
+    """Encloses a save. The ranks of a sharded array take part even if they are not the `group`."""
+    found: list[Any] = [leaf for leaf in flatten(extra, True)[0] if isinstance(leaf, ShardedArray)]
+    groups = {leaf._strategy._group.link: leaf._strategy._group for leaf in found}
+    with contextlib.ExitStack() as guards:
+        for other in (other for link, other in groups.items() if link is not group.link):
+            guards.enter_context(other.guard("checkpoint.save"))
+        yield
+
+
+def encode_alike(group: Group, extra: Any, tensors: dict[str, Any]) -> Any:
     """Encode `extra`, which one rank will write, and so must be the same on all."""
-    leaves, structure = flatten(extra, True)  # This refuses a tree that contains itself.
-    encoder = _Encoder()
-    # A sharded array is collected by all ranks together, so that comes before anything can fail.
+    leaves, structure = flatten(extra, True)
     for index, leaf in enumerate(leaves):
-        if isinstance(leaf, ShardedArray) and id(leaf) not in encoder.wholes:
-            name = structure.name("extra", index)
-            encoder.wholes[id(leaf)] = leaf._whole_for_checkpoint(current_strategy(), name)
+        if isinstance(leaf, ShardedArray):
+            leaf._compare(f", as {structure.name('extra', index)}")
+    encoder = _Encoder(group)
     encoded = encoder.encode(extra, "extra")
     sums = list(map(_checksum, leaves)) if group.spans_processes else []
     if group.link is not None:
@@ -66,9 +76,9 @@ def _checksum(leaf: Any) -> int:
 class _Encoder:
     """Collects the arrays of a tree, under names that are their paths."""
 
-    def __init__(self) -> None:
-        self.tensors: dict[str, NDArray[Any]] = {}
-        self.wholes: dict[int, NDArray[Any] | None] = {}  # of sharded arrays, by their ids
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self.tensors: dict[str, NDArray[Any] | InPieces] = {}
 
     def encode(self, node: Any, label: str) -> Any:
         if isinstance(node, enum.Enum) and isinstance(node, _Plain):
@@ -99,12 +109,16 @@ class _Encoder:
             origin = [type(node).__module__, type(node).__qualname__, fields]
             return {"kind": "dataclass", "type": origin, "items": items}
         _refuse_meaning(node, label)
-        array = self.wholes[id(node)] if isinstance(node, ShardedArray) else as_array(node, label)
+        array = self._in_pieces(node) if isinstance(node, ShardedArray) else as_array(node, label)
         while label in self.tensors:  # Distinct keys can print alike.
             label += f"#{len(self.tensors)}"
-        if array is not None:
-            self.tensors[label] = array
+        self.tensors[label] = array
         return {"kind": "scalar" if isinstance(node, np.generic) else "array", "tensor": label}
+
+    def _in_pieces(self, array: ShardedArray) -> InPieces:
+        """Outside the array's own strategy, any of its ranks may be one that writes."""
+        is_for_all = array._strategy._group.link is not self._group.link
+        return InPieces(array.shape, array.dtype, array._in_pieces(is_for_all))
 
     def _key(self, key: Any, label: str) -> Any:
         if not _comes_back(key):

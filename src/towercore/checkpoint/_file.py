@@ -7,10 +7,11 @@ data and every tensor contiguous, and it panics or ends the process if memory ru
 import contextlib
 import importlib.util
 import json
+import math
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,22 @@ _MAX_HEADER_BYTES = 100_000_000  # safetensors reads no more
 _PIECE_BYTES = 256 << 10  # stays in the cache from its copy to its checksum and its write
 
 
+class InPieces(NamedTuple):
+    """An array that is not in memory as a whole. Its `pieces` come in C order, and only once."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    pieces: Iterable[NDArray[Any]]
+
+
+Tensors = Mapping[str, NDArray[Any] | InPieces]
+
+
+def in_pieces(tensors: Tensors) -> dict[str, InPieces]:
+    """Those that are, in the order in which `write` takes their pieces."""
+    return {name: each for name, each in sorted(tensors.items()) if isinstance(each, InPieces)}
+
+
 def require_safetensors() -> None:
     """It is not imported here, since with little memory that fails as if it were not installed."""
     if not sys.modules.get("safetensors") and not importlib.util.find_spec("safetensors"):
@@ -36,7 +53,7 @@ def _checksum(data: Any) -> str:
     return f"{zlib.crc32(data):08x}"
 
 
-def write(path: str, tensors: Mapping[str, NDArray[Any]], contents: dict[str, Any]) -> None:
+def write(path: str, tensors: Tensors, contents: dict[str, Any]) -> None:
     """Store the tensors, and `contents` as JSON."""
     dtypes: dict[np.dtype[Any], dict[str, Any]] = {}
     entries: dict[str, dict[str, Any]] = {}
@@ -51,9 +68,12 @@ def write(path: str, tensors: Mapping[str, NDArray[Any]], contents: dict[str, An
 
     def fill(file: BinaryIO) -> None:
         file.seek(data_start)
-        for name in index:
-            checksum = 0
-            for piece in _pieces(tensors[name]):
+        for name in {**in_pieces(tensors), **index}:
+            checksum, tensor = 0, tensors[name]
+            if (start := data_start + index[name]["data_offsets"][0]) != file.tell():
+                file.seek(start)
+            arrays = tensor.pieces if isinstance(tensor, InPieces) else [tensor]
+            for piece in (piece for array in arrays for piece in _pieces(array)):
                 checksum = zlib.crc32(piece, checksum)
                 file.write(piece)
             entries[name]["crc32"] = f"{checksum:08x}"
@@ -63,18 +83,21 @@ def write(path: str, tensors: Mapping[str, NDArray[Any]], contents: dict[str, An
     replace(path, fill)
 
 
-def _index(tensors: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+def _index(tensors: Tensors) -> dict[str, Any]:
     """The list of tensors that safetensors reads. The widest come first, so all are aligned."""
     codes = {name: _dtypes.safetensors_code(array.dtype) for name, array in tensors.items()}
     index, offset = {}, 0
-    for name in sorted(tensors, key=lambda name: -tensors[name].itemsize if codes[name] else -1):
+    for name in sorted(
+        tensors, key=lambda name: -tensors[name].dtype.itemsize if codes[name] else -1
+    ):
         array = tensors[name]
+        nbytes = math.prod(array.shape) * array.dtype.itemsize
         index[name] = {
             "dtype": codes[name] or "U8",
-            "shape": array.shape if codes[name] else [array.nbytes],
-            "data_offsets": [offset, offset + array.nbytes],
+            "shape": array.shape if codes[name] else [nbytes],
+            "data_offsets": [offset, offset + nbytes],
         }
-        offset += array.nbytes
+        offset += nbytes
     return index
 
 

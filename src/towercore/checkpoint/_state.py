@@ -1,5 +1,6 @@
 """What a checkpoint holds, and how it is put back."""
 
+import collections
 import os
 import threading
 from collections.abc import Mapping
@@ -47,7 +48,8 @@ def save(
     extra : tree, optional
         Arrays, numbers and strings of your own, such as carried state, which `load` returns.
         A dataclass comes back as its own class if that class's module has been imported, and
-        a `ShardedArray` as its whole array. It must be the same on all ranks.
+        a `ShardedArray`, which is saved piece by piece, as its whole array. It must be the same on
+        all ranks.
 
     Raises
     ------
@@ -67,11 +69,16 @@ def save(
     if threading.current_thread() is not threading.main_thread():
         _refuse_in_tower("save")
     group = current_strategy()._group
-    with group.guard("checkpoint.save"):
+    with group.guard("checkpoint.save"), _extra.guarding(group, extra):
         name, _ = _checked("save", path, model, optimizer)
         tensors, contents = _snapshot.take(model, optimizer)
         contents["extra"] = _extra.encode_alike(group, extra, tensors)
-        group.once(lambda: _file.write(name, tensors, contents))
+        group.agree()
+        if group.first == 0:
+            _file.write(name, tensors, contents)
+        else:
+            for tensor in _file.in_pieces(tensors).values():
+                collections.deque(tensor.pieces, 0)  # which sends this rank's cells to the writer
 
 
 def load(

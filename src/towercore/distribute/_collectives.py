@@ -11,7 +11,9 @@ from towercore._kernels.exchange.core import (
     AllReduce,
     AllToAll,
     Broadcast,
+    Exchange,
     ReduceScatter,
+    Route,
     Scan,
     Seat,
     Shift,
@@ -102,6 +104,79 @@ class Collectives:
         """
         return bring(self, Scan, (op, inclusive), tree, None, out)
 
+    def route(self, tree: Any, to: Any) -> Any:
+        """Send row i of every leaf to tower ``to[i]``, and return the rows that have arrived.
+
+        They are in order of sender, and then of row.
+
+        Parameters
+        ----------
+        tree : tree
+            Each leaf has ``len(to)`` rows. It is an array, a list of items or a SciPy matrix.
+        to : array of int
+
+        Examples
+        --------
+        >>> def by_parity(numbers):
+        ...     return tc.current_tower_context().route(numbers, numbers % 2).tolist()
+        >>> with tc.MirroredStrategy(2) as strategy:
+        ...     strategy.for_each_tower(by_parity, strategy.distribute(np.arange(7), axis=0)).values
+        ([0, 2, 4, 6], [1, 3, 5])
+        """
+        return bring(self, Route, (), tree, to, None)
+
+    def plan_halos(
+        self,
+        blocks: Any,
+        width: Any,
+        axis: Any = 0,
+        *,
+        num_splits: Any = None,
+        boundary: Any = None,
+    ) -> Exchange:
+        """Check the arguments of `exchange_halo` once, for any number of fills. It writes nothing.
+
+        Examples
+        --------
+        >>> def two_fields():
+        ...     ctx = tc.current_tower_context()
+        ...     fields = {"h": np.full(3, ctx.tower_id), "u": np.full(3, 5 + ctx.tower_id)}
+        ...     halos = ctx.plan_halos(fields, 1, boundary={"low": 0, "high": "edge"})
+        ...     halos.fill(fields)
+        ...     return fields["u"].tolist()
+        >>> with tc.MirroredStrategy(2) as strategy:
+        ...     strategy.for_each_tower(two_fields).values
+        ([0, 5, 6], [5, 6, 6])
+        """
+        seat, name = self._seat_for("plan_halos"), "plan_halos(...)" + self._where
+        plan = core.plan_halos(seat, name, blocks, width, axis, num_splits, boundary)
+        return core.exchange_of(seat, plan, bool(self._where))
+
+    def plan_ghosts(self, x: Any, wanted: Any) -> Exchange:
+        """Plan for this tower to hold copies of rows that other towers own. It writes nothing.
+
+        Parameters
+        ----------
+        x : tree of arrays
+            Each has the tower's own rows, and then a ghost row for each item of `wanted`.
+        wanted : array of int
+            Own rows are numbered through the towers in order, from 0. This has each ghost's
+            number, in any order. It may repeat one, and may name the tower's own.
+
+        Examples
+        --------
+        >>> def with_the_ends(own):
+        ...     x = np.append(own, [0, 0])
+        ...     tc.current_tower_context().plan_ghosts(x, [3, 0]).fill(x)
+        ...     return x.tolist()
+        >>> with tc.MirroredStrategy(2) as strategy:
+        ...     rows = strategy.distribute(np.array([5, 6, 7, 8]), axis=0)
+        ...     strategy.for_each_tower(with_the_ends, rows).values
+        ([5, 6, 8, 5], [7, 8, 8, 5])
+        """
+        seat, name = self._seat_for("plan_ghosts"), "plan_ghosts(...)" + self._where
+        return core.exchange_of(seat, core.plan_ghosts(seat, name, x, wanted), bool(self._where))
+
     def exchange_halo(
         self,
         block: Any,
@@ -113,9 +188,11 @@ class Collectives:
     ) -> None:
         """Fill the outer cells of a block from its neighbours, in place, corners included.
 
+        It is `plan_halos` and one `fill`, so a loop does better to keep the plan.
+
         Parameters
         ----------
-        block : array
+        block : array, or tree of arrays
             This tower's interior, with a halo on both sides of each `axis`.
         width : int or tuple of int
             Of the halos, which must be no wider than a neighbour's interior.
@@ -123,6 +200,7 @@ class Collectives:
             The towers form this row-major grid, as in `tc.partition`. One axis takes all of them.
         boundary : None, number, "wrap", "edge", "reflect" or "symmetric", or a tuple of those
             What lies past the array's edge, as in `numpy.pad`. With None nothing is written there.
+            An axis whose ends differ takes ``{"low": ..., "high": ...}``.
 
         Examples
         --------
@@ -136,9 +214,7 @@ class Collectives:
         ([-1, 0, 0, 1], [0, 1, 1, 2], [1, 2, 2, -1])
         """
         seat, name = self._seat_for("exchange_halo"), "exchange_halo(...)" + self._where
-        group = seat.meeting.group
-        request = core.read_request(group, seat.index, block, width, axis, num_splits, boundary)
-        seat.meet(name, core.exchange_halo, True, request)
+        core.fill_once(seat, core.plan_halos(seat, name, block, width, axis, num_splits, boundary))
 
     def barrier(self) -> None:
         """Wait for all towers."""

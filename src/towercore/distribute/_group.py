@@ -1,6 +1,5 @@
 """The towers of a strategy or of a `split`, and what is done for them outside the collectives."""
 
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -41,7 +40,7 @@ class Group(Roster):
         counts: list[int] | None = None,
     ) -> None:
         placements: list[Placement | None] = [device._placement for device in devices] or [None]
-        super().__init__(link, counts or [len(placements)], placements, packer, noun)
+        super().__init__(link, counts or [len(placements)], placements, packer, noun, members)
         self.devices, self.members = devices, members or tuple(range(self.size))
         self.tower_ids = self.members[self.first : self.first + len(placements)]
         self.spans_processes = link is not None
@@ -75,12 +74,6 @@ class Group(Roster):
         by_rank = self.all_values([np.fromiter(parts.values(), np.int64).tobytes()], last=True)
         common = set.intersection(*[set(memoryview(data).cast("q")) for data in by_rank])
         return {path: digest not in common for path, digest in parts.items()}
-
-    def once(self, function: Callable[[], object]) -> None:
-        """Call `function` in one process, once all are ready."""
-        self.agree()
-        if self.first == 0:
-            function()
 
 
 LONE_GROUP = Group(tuple(simulated_devices(1)), None)

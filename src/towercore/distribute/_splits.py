@@ -1,12 +1,10 @@
 """The groups that the towers of one run have made with `split`."""
 
 import collections
-from time import monotonic
 from typing import Any
 
 from towercore._kernels.exchange.core import Meeting, Run, Seat
-from towercore.devices._worker import POLL_SECONDS
-from towercore.distribute._deadlock import Members, Position, position_of, stuck_towers
+from towercore._kernels.exchange.deadlock import Members
 from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError
 
@@ -29,9 +27,6 @@ class Splits:
         self._meetings: dict[Members, Meeting] = {self._whole.members: run.meetings[0]}
         self._serials = [0] * len(self._towers)
         self._num_groups = [0] * len(self._towers)
-        self._positions: dict[int, Position] = {}  # of the towers here, at the last look
-        self._told: dict[int, Position] = {}
-        self._next_look = 0.0
 
     def split(self, parent: Group, colors: list[int]) -> list[tuple[Seat, int]]:
         """For each color, a rank offers some shared memory in which that group could meet."""
@@ -68,20 +63,3 @@ class Splits:
             for local in here:
                 self._num_groups[local] += 1
         return self._meetings[members]
-
-    def is_deadlocked(self) -> bool:
-        """Whether a tower here waits for ever in a group. The caller asks as often as it likes."""
-        if monotonic() < self._next_look:
-            return False
-        self._next_look = monotonic() + POLL_SECONDS
-        before = self._positions
-        own = dict(enumerate(map(position_of, self._towers), self._whole.first))
-        self._positions = own
-        if self._courier is None:
-            return bool(stuck_towers(own))
-        if own != self._told and any(before.get(tower) == own[tower] for tower in own):
-            self._courier.tell(own)
-            self._told = own
-        # A rank whose towers all wait for the whole group hears of it from one whose do not.
-        stuck = stuck_towers({**self._courier.positions(), **own})
-        return any(tower in stuck and own[tower].group != self._whole.members for tower in own)

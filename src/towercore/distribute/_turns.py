@@ -33,6 +33,10 @@ class Turns:
         """The tower has led a meeting of `group`, whose members may now go on."""
         self._pass_on(local, [tower - self._first for tower in group.tower_ids], True)
 
+    def pass_on(self, local: int) -> None:
+        """The tower waits for a neighbour, and will look again once the others have had a turn."""
+        self._pass_on(local, [], True)
+
     def stop(self) -> None:
         self._has_stopped = True
         self._event.post()

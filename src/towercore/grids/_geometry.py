@@ -21,6 +21,15 @@ def shape_of(region: Region) -> tuple[int, ...]:
     return tuple(span.stop - span.start for span in region)
 
 
+def on_axes(region: Region, axes: tuple[int, ...], shape: tuple[int, ...]) -> Region:
+    """The same cells along `axes`, and all of them along the other axes of an array of `shape`."""
+    return tuple(region[d] if d in axes else slice(0, length) for d, length in enumerate(shape))
+
+
+def keeps_axes(shape: tuple[int, ...], model: tuple[int, ...], axes: tuple[int, ...]) -> bool:
+    return all(axis < len(shape) and shape[axis] == model[axis] for axis in axes)
+
+
 def intersection(first: Region, second: Region) -> Region | None:
     """None if they share no cell."""
     common = tuple(

@@ -1,14 +1,14 @@
-"""Runs a function on overlapping tiles of an array, and joins what it returns."""
+"""Runs a function on overlapping tiles of a tree of arrays."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from towercore import _checks
@@ -16,17 +16,25 @@ from towercore._kernels.arrays.bare import LAZY_FAMILIES, family_of
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.dtypes import native
 from towercore._kernels.arrays.meaning import Meaning, compare, meaning_of, unit_in
-from towercore._kernels.arrays.memory import empty
-from towercore._kernels.arrays.units import Unit, attached
-from towercore._kernels.arrays.widening import widened, widest
+from towercore._kernels.arrays.trees import Structure
+from towercore._kernels.arrays.units import attached
 from towercore._kernels.ops.grids import parse_axes, parse_boundaries, parse_splits, parse_widths
 from towercore.distribute._context import current_tower_context, is_cancelled
 from towercore.distribute._group import OUTSIDE, Group
 from towercore.errors import InvalidArgumentError
-from towercore.grids._geometry import Geometry, Region, cells, shape_of
+from towercore.grids._geometry import (
+    Geometry,
+    Region,
+    cells,
+    keeps_axes,
+    on_axes,
+    region_of,
+    shape_of,
+)
+from towercore.grids._results import Form, Results
 from towercore.grids._rims import Rims
 from towercore.grids._steps import Strategy, common_chunks, compare_ranks, listed
-from towercore.grids._storage import Relation, Storage
+from towercore.grids._storage import Relation, Storage, flatten_arrays
 from towercore.grids._tiling import tiles_of
 from towercore.grids._windows import Windows
 
@@ -39,16 +47,45 @@ def map_overlap(strategy: Strategy, fn: Any, x: Any, depth: Any, axis: Any, *opt
         compare_ranks(group, job.arguments)
         job.cut()
     strategy.for_each_tower(job.map_overlap)
-    return attached(job.result, job.unit)
+    return job.results.whole()
+
+
+class _Input:
+    """One array of `x`."""
+
+    def __init__(self, source: Storage, geometry: Geometry, boundary: Any) -> None:
+        self.source, self.geometry = source, geometry
+        self.boundaries = parse_boundaries(boundary, geometry.axes, source.dtype)
+        self.windows = Windows(source, geometry, self.boundaries)
+        self.may_be_written = False
+        self.rims: Rims | None = None
+
+    def own(self, tile: Region) -> Region:
+        return on_axes(tile, self.geometry.axes, self.source.shape)
+
+    def read(self, number: int, tile: Region) -> Any:
+        window, rims = self.windows.around(self.own(tile)), self.rims
+        block = self.windows.read(window, rims and functools.partial(rims.restore, number))
+        if rims is not None:
+            rims.keep(number, functools.partial(cells, block, window))
+        return attached(block, self.source.unit)
+
+
+class _Computed(NamedTuple):
+    """What `fn` has returned for a tile, without the overlap. A leaf that is None has None."""
+
+    structure: Structure
+    forms: list[Form | None]
+    values: list[NDArray[Any] | None]
 
 
 class _Job:
-    """One call. Tower i starts with tile i."""
+    """One call. Tower i starts with tile i, and tiles are regions of the largest input."""
 
     def __init__(
         self,
         group: Group,
-        fn: Callable[[NDArray[Any]], Any],
+        fn: Callable[[Any], Any],
         x: Any,
         depth: Any,
         axis: Any,
@@ -56,50 +93,68 @@ class _Job:
         boundary: Any,
         out: Any,
     ) -> None:
-        source = Storage(x, "x")
-        shape, axes = source.shape, parse_axes(axis, len(source.shape), "x")
+        self._group, self._fn, self._claims = group, fn, itertools.count(group.size)
+        self._leaves, self._structure = flatten_arrays(x)
+        lock, name_of = threading.Lock(), functools.partial(self._structure.name, "x")
+        given = {name_of(i): leaf for i, leaf in enumerate(self._leaves) if leaf is not None}
+        sources = [Storage(leaf, name, lock) for name, leaf in (given or {"x": x}).items()]
+        largest = max(sources, key=lambda source: math.prod(source.shape))
+        self._axes = axes = _common_axes(axis, sources, largest)
         depths = parse_widths(depth, axes, "depth")
-        boundaries = parse_boundaries(boundary, axes, source.dtype)
         self._counts = None if num_splits is None else parse_splits(num_splits, axes, group.size)
-        self.arguments = (
-            f"shape={shape}, dtype={native(source.dtype)}, depth={depths}, axis={axes}, "
-            f"num_splits={self._counts}, {listed(boundaries)}"
-        )
-        if 0 in shape:  # `fn` still sees it, as it is, to give the dtype
+        self.arguments = f"depth={depths}, axis={axes}, num_splits={self._counts}"
+        if 0 in largest.shape:  # `fn` still sees it, as it is, to give the dtype
             self._counts, depths = (1,) * len(axes), (0,) * len(axes)
-        self._geometry = Geometry(shape, axes, self._counts or (), depths)
-        self._source, self._windows = source, Windows(source, self._geometry, boundaries)
-        self._output = None if out is None else Storage.for_out(out, shape, source.lock)
-        self._relation = (
-            Relation.APART if self._output is None else self._output.relation_to(source)
-        )
-        if self._relation is Relation.CROSSED:
-            raise InvalidArgumentError(
-                "out overlaps x at other indices, whose cells other blocks still need; "
-                "give x itself, or an array that is apart from it"
+        self._inputs = [
+            _Input(source, Geometry(source.shape, axes, self._counts or (), depths), boundary)
+            for source in sources
+        ]
+        for each in self._inputs:
+            source, sides = each.source, listed(each.boundaries)
+            self.arguments += (
+                f", {source.name} of shape={source.shape}, dtype={native(source.dtype)}, {sides}"
             )
-        compare([_comparable(x), _comparable(out)], ["x", "out"].__getitem__)
-        self._wraps = [isinstance(each, str) and each == "wrap" for each in boundaries]
-        self._rims: Rims | None = None
-        self.unit: Unit | None = None  # of fn's results, unless they go to an `out`
-        self._group, self._fn, self._shape, self._has_out = group, fn, shape, out is not None
-        self._claims, self._lock = itertools.count(group.size), threading.Lock()
-        self.result = out
+        self._model = self._inputs[sources.index(largest)]
+        self.results = Results(out, largest.shape, axes, lock)
+        self.results.unit_of_x = largest.unit if len(sources) == 1 else None
+        self._check_outs()
+        _compare_labels(
+            [*given.values(), *self.results.given], [*sources, *self.results.outs], axes
+        )
+
+    def _check_outs(self) -> None:
+        for each, out in itertools.product(self._inputs, self.results.outs):
+            relation = out.relation_to(each.source)
+            if relation is Relation.CROSSED:
+                raise InvalidArgumentError(
+                    f"{out.name} overlaps {each.source.name} at other indices, whose cells other "
+                    "blocks still need; give x itself, or an array that is apart from it"
+                )
+            each.may_be_written |= relation is not Relation.APART
 
     def cut(self) -> None:
         """A store reads and writes whole chunks, so tiles follow those of `out`, or else of `x`."""
-        of_out = None if self._output is None else self._output.chunks
-        chunks = common_chunks(self._group, of_out)
-        chunks = chunks or common_chunks(self._group, self._source.chunks)
+        group, geometry = self._group, self._model.geometry
+        sources = [each.source for each in self._inputs]
+        chunks = common_chunks(group, self._chunks_in(self.results.outs))
+        chunks = chunks or common_chunks(group, self._chunks_in(sources))
         if self._counts is None:
-            self._tiles = tiles_of(self._geometry, self._source.dtype, chunks, self._group.size)
+            nbytes = sum(math.prod(each.shape) * each.dtype.itemsize for each in sources)
+            self._tiles = tiles_of(geometry, nbytes, chunks, group.size)
         else:
-            self._tiles = self._geometry.interiors()
-        self._windows.check_fits(self._tiles[0])
-        if self._relation is not Relation.APART:
-            group, numbers = self._group, range(len(self._tiles))
-            readers = (number for number in numbers if number % group.size in group.tower_ids)
-            self._rims = Rims(self._geometry, self._tiles, self._wraps, readers)
+            self._tiles = geometry.interiors()
+        for each in self._inputs:
+            each.windows.check_fits(each.own(self._tiles[0]))
+            if each.may_be_written:
+                readers = (n for n in range(len(self._tiles)) if n % group.size in group.tower_ids)
+                wraps = [low == "wrap" for low, _ in each.boundaries]
+                each.rims = Rims(each.geometry, list(map(each.own, self._tiles)), wraps, readers)
+
+    def _chunks_in(self, storages: list[Storage]) -> tuple[int, ...] | None:
+        """The first one's that has any, for the axes of a tile."""
+        chunks = next(filter(None, (each.chunks for each in storages)), None)
+        ndim = len(self._model.source.shape)
+        return chunks and tuple(chunks[d] if d in self._axes else 1 for d in range(ndim))
 
     def map_overlap(self) -> None:
         """What each tower runs. Within a process, one that is ahead takes more tiles."""
@@ -108,105 +163,104 @@ class _Job:
         seat = context._seat_for("map_overlap")
         if self._group.spans_processes:
             for first in range(0, len(self._tiles), self._group.size):
-                values = self._compute(first + context.tower_id)
-                seat.meet("map_overlap(...)", self._share, first, values)
+                computed = self._compute(first + context.tower_id)
+                seat.meet("map_overlap(...)", self._share, first, computed)
             return
         for number in itertools.chain([context.tower_id], self._claims):
-            values = self._compute(number)
+            computed = self._compute(number)
             if number >= len(self._tiles) or is_cancelled():
                 return
-            if values is not None:
-                self._write(self._tiles[number], *values)
+            if computed is not None:
+                self._write(self._tiles[number], *computed)
             seat.tower.note_progress()
 
-    def _compute(self, number: int) -> tuple[NDArray[Any], Unit | None] | None:
-        """One tile's values and their unit, or None if there is no such tile or it is empty."""
+    def _compute(self, number: int) -> _Computed | None:
+        """None if there is no such tile, or it is empty."""
         if number >= len(self._tiles) or (number and 0 in shape_of(self._tiles[number])):
             return None
-        tile, rims = self._tiles[number], self._rims
-        window = self._windows.around(tile)
-        mend = None if rims is None else functools.partial(rims.restore, number)
-        block = self._windows.read(window, mend)
-        if rims is not None:
-            rims.keep(number, functools.partial(cells, block, window))
-        returned = self._fn(attached(block, self._source.unit))
-        result = as_array(returned, "the result of fn")
-        if result.shape != shape_of(window):
-            raise InvalidArgumentError(_reshaping(shape_of(window), result.shape))
-        return cells(result, window, tile), unit_in(returned)
+        tile = self._tiles[number]
+        blocks = (each.read(number, tile) for each in self._inputs)
+        tree = self._structure.rebuild([None if x is None else next(blocks) for x in self._leaves])
+        leaves, structure = flatten_arrays(self._fn(tree))
+        window = self._model.windows.around(tile)
+        computed = _Computed(structure, [None] * len(leaves), [None] * len(leaves))
+        for index, leaf in enumerate(leaves):
+            if leaf is None and structure.path(index):
+                continue
+            result = as_array(leaf, name := structure.name("the result of fn", index))
+            if not keeps_axes(result.shape, shape_of(window), self._axes):
+                raise InvalidArgumentError(
+                    f"{name} has shape {result.shape}, for a block of shape {shape_of(window)}; fn "
+                    f"must keep the places and the lengths of the axes that are cut, {self._axes}"
+                )
+            whole = region_of(self._model.source.shape)
+            shape = shape_of(on_axes(whole, self._axes, result.shape))
+            held, wanted = (on_axes(each, self._axes, shape) for each in (window, tile))
+            computed.forms[index] = Form(shape, result.dtype, unit_in(leaf))
+            computed.values[index] = cells(result, held, wanted)
+        return computed
 
-    def _write(self, tile: Region, values: NDArray[Any], unit: Unit | None) -> None:
-        with self._lock:
-            output = self._output_for(values.dtype, unit)
-            if native(values.dtype) != native(output.dtype):
-                values = widened(values, output.dtype, "the result of fn")
-            if values.dtype.kind in "SUmMV":  # A later block may widen the result, which moves it.
-                return output.write(tile, values)
-        return output.write(tile, values)
-
-    def _output_for(self, dtype: np.dtype[Any], unit: Unit | None) -> Storage:
-        if self._output is None:
-            # Memory that has not been written might hold a time that cannot be widened.
-            self.result = (np.zeros if dtype.kind in "mMV" else empty)(self._shape, dtype)
-            self._output, self.unit = Storage(self.result, "the result"), unit
-        output, other = self._output, "out" if self._has_out else "another block's"
-        if not self._has_out:
-            compare(
-                [Meaning(unit=self.unit), Meaning(unit=unit)], [other, "fn's result"].__getitem__
-            )
-        elif unit is not None or output.unit is not None:
-            # A function that strips the unit is taken to keep it.
-            output.check_unit(unit or self._source.unit, "x, after fn,")
-        common = widest([native(output.dtype), native(dtype)])
-        if common is None or (self._has_out and common != native(output.dtype)):
-            other = "out has" if self._has_out else "for another block it returned"
-            raise InvalidArgumentError(f"fn returned dtype {dtype}, but {other} {output.dtype}")
-        if common != native(output.dtype):
-            self.result = widened(self.result, common, "the result of fn")
-            self._output = Storage(self.result, "the result")
-        return self._output
+    def _write(self, tile: Region, structure: Structure, forms: Any, values: Any) -> None:
+        pairs = [form and (form, own) for form, own in zip(forms, values, strict=True)]
+        for index, pair in enumerate(self.results.in_order(structure, pairs)):
+            if pair is not None:
+                self.results.write(index, tile, *pair)
 
     def _share(self, group: Group, own: list[Any], first: int) -> list[None]:
         """Give every rank one round of tiles. All ranks write each tile in the same step, so they
         may share a store."""
-        for number in range(first, min(first + group.size, len(self._tiles))):
-            if self._rims is not None and number - first not in group.tower_ids:
-                self._rims.keep(number, self._source.read)
+        numbers = range(first, min(first + group.size, len(self._tiles)))
+        for each, number in itertools.product(self._inputs, numbers):
+            if each.rims is not None and number - first not in group.tower_ids:
+                each.rims.keep(number, each.source.read)
+        for computed in filter(None, own):  # so that the result has this rank's own classes
+            self.results.in_order(computed.structure, computed.forms)
         # No rank gets past this until all have read what this round's tiles will replace.
-        forms = group.all_values([v and (v[0].dtype, v[1]) for v in own])
-        for tower, form in enumerate(forms):
-            if form is not None:
-                values = own[tower - group.first][0] if tower in group.tower_ids else None
-                self._broadcast(self._tiles[first + tower], values, tower, *form)
+        everyones = group.all_values([each and each[:2] for each in own], is_tree=True)
+        for tower, described in enumerate(everyones):
+            if described is not None:
+                values = own[tower - group.first].values if tower in group.tower_ids else None
+                self._broadcast(self._tiles[first + tower], tower, *described, values)
         return [None] * len(own)
 
     def _broadcast(
-        self,
-        tile: Region,
-        values: Any,
-        tower: int,
-        dtype: np.dtype[Any],
-        unit: Unit | None,
+        self, tile: Region, tower: int, structure: Structure, forms: Any, values: Any
     ) -> None:
-        output = self._output_for(dtype, unit)
-        target = None
-        if values is None:
-            fits = native(dtype) == native(output.dtype)
-            target = output.room_for(tile) if fits else empty(shape_of(tile), dtype)
-        self._group.move([(target, values, tower)], True)
-        self._write(tile, values if target is None else target, unit)
+        routes = []
+        pairs = [form and (form, i) for i, form in enumerate(forms)]
+        leaves = [
+            (i, *pair) for i, pair in enumerate(self.results.in_order(structure, pairs)) if pair
+        ]
+        for index, form, place in leaves:
+            room = self.results.room_for(index, tile, form) if values is None else None
+            routes.append((room, None if values is None else values[place], tower))
+        self._group.move(routes, True)
+        for (index, form, _), (room, source, _) in zip(leaves, routes, strict=True):
+            self.results.write(index, tile, form, source if room is None else room)
 
 
-def _comparable(value: Any) -> Meaning | None:
-    """`fn` may change the unit, and a store's attribute says nothing of what it returns."""
-    meaning = None if family_of(value) == "dask" else meaning_of(value)
-    is_store = family_of(value) in LAZY_FAMILIES
-    return meaning and Meaning(meaning.axes, None, None if is_store else meaning.stated_unit)
+def _common_axes(axis: Any, sources: list[Storage], model: Storage) -> tuple[int, ...]:
+    axes = parse_axes(axis, len(model.shape), model.name)
+    for source in sources:
+        if (own := parse_axes(axis, len(source.shape), source.name)) != axes:
+            raise InvalidArgumentError(
+                f"the axes that are cut must have the same places in all arrays, but are {axes} of "
+                f"{model.name} and {own} of {source.name}"
+            )
+        source.check_cut_axes(model.shape, axes, model.name)
+    return axes
 
 
-def _reshaping(given: tuple[int, ...], returned: tuple[int, ...]) -> str:
-    text = f"fn must keep a block's shape, but returned {returned} for {given}"
-    if len(given) != len(returned):
-        return text
-    axis = next(d for d, length in enumerate(given) if length != returned[d])
-    return f"{text}, which differs on axis {axis}"
+def _compare_labels(values: list[Any], storages: list[Storage], axes: tuple[int, ...]) -> None:
+    """Arrays of different shapes are compared only on the axes that are cut."""
+    are_alike = len({each.shape for each in storages}) == 1
+    is_in_place = are_alike and [each.name for each in storages] == ["x", "out"]
+    meanings: list[Meaning | None] = []
+    for value in values:
+        meaning = (None if family_of(value) == "dask" else meaning_of(value)) or Meaning()
+        labels = meaning.axes if are_alike else tuple(meaning.axes[d] for d in axes if meaning.axes)
+        # `fn` may change the unit, and a store's attribute says nothing of what it returns.
+        has_unit = is_in_place and family_of(value) not in LAZY_FAMILIES
+        stated = meaning.stated_unit if has_unit else None
+        meanings.append(Meaning(labels, None, stated) if labels or stated else None)
+    compare(meanings, lambda number: storages[number].name)

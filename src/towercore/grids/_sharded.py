@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,7 +19,7 @@ from towercore._kernels.arrays.meaning import Meaning, compare, unit_in
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.arrays.units import Unit, attached
 from towercore._kernels.arrays.widening import widened, widest
-from towercore._kernels.exchange.core import exchange_halo, read_request
+from towercore._kernels.exchange.core import fill_outside_towers
 from towercore._kernels.exchange.halo_rules import check_room, lack_of_room
 from towercore._kernels.exchange.mismatch import ValuesMismatch
 from towercore._kernels.ops.grids import (
@@ -38,12 +39,15 @@ from towercore.grids._geometry import (
     Region,
     cells,
     intersection,
+    keeps_axes,
     least_surface,
+    on_axes,
     region_of,
     shape_of,
 )
 from towercore.grids._steps import Strategy, common_chunks, compare_ranks, listed
 from towercore.grids._storage import Relation, Storage, check_fits_in_memory, pieces
+from towercore.grids._storing import shared_place, shares_of
 
 _Route = tuple[NDArray[Any] | None, NDArray[Any] | None, int]
 
@@ -139,6 +143,41 @@ class ShardedArray(PerDevice[NDArray[Any]]):
                 storage.write(piece, target)
         return attached(whole, self._unit) if out is None else out
 
+    def store(self, out: Any) -> None:
+        """Write the whole array, without halos, to a file that all ranks share.
+
+        Each cell is written once, and each chunk by one rank, so no rank holds the whole. All of it
+        has been written when this returns on any rank.
+
+        Parameters
+        ----------
+        out : array
+            A memmap or a Zarr array of this shape and dtype. In one process, any array will do.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> with tc.MirroredStrategy(2) as strategy, tempfile.TemporaryFile() as file:
+        ...     strategy.shard(np.arange(5), halo=1).store(np.memmap(file, int, "w+", shape=5))
+        ...     np.memmap(file, int, "r").tolist()
+        [0, 1, 2, 3, 4]
+        """
+        refuse_in_tower("store")
+        group = self._strategy._group
+        with group.guard(f"ShardedArray.store(...){OUTSIDE}"):
+            storage = self._checked_out(out)
+            self._compare(f", out={shared_place(storage, group)}")
+            nothing = region_of((0,) * len(self.shape))
+            shares = shares_of(storage, self._interiors, group)
+            for regions in itertools.zip_longest(*shares, fillvalue=nothing):
+                own = [tower for tower in self._tower_ids if tower < len(regions)]
+                targets = {tower: storage.room_for(regions[tower]) for tower in own}
+                group.move(self._routes_to(regions, targets))
+                for tower in own:
+                    storage.write(regions[tower], targets.pop(tower))
+            if isinstance(out, np.memmap) and group.link and group.link.num_hosts > 1:
+                out.flush()
+
     def reshard(
         self, axis: Any, *, num_splits: Any = None, halo: Any = 0, boundary: Any = None
     ) -> ShardedArray:
@@ -178,7 +217,8 @@ class ShardedArray(PerDevice[NDArray[Any]]):
         Parameters
         ----------
         result : PerDevice of arrays
-            Each has the shape of its tower's block, halos included. They may have another dtype.
+            Each has its tower's lengths on the axes of the grid, halos included, in the same
+            places. Their dtype and their other axes may differ from the blocks'.
         """
         refuse_in_tower("with_values")
         group, call = self._strategy._group, f"with_values(...){OUTSIDE}"
@@ -189,26 +229,53 @@ class ShardedArray(PerDevice[NDArray[Any]]):
                 raise InvalidArgumentError(f"with_values expects a PerDevice, got a {kind}")
             values = dict(zip(self._tower_ids, unwrap(result, len(self._values)), strict=True))
             blocks = [as_array(value, f"tower {tower}") for tower, value in values.items()]
-            self._check_shapes(blocks)
             pairs = zip(blocks, map(unit_in, values.values()), strict=True)
-            forms = [(block.size == 0, block.dtype, unit) for block, unit in pairs]
-            dtype, unit = _common_form(group.all_values(forms))
-            blocks = [_in_dtype(block, dtype) for block in blocks]
-        return _sharded(self._strategy, self._geometry, self._interiors, dtype, blocks, unit)
+            forms = group.all_values([(block.shape, block.dtype, unit) for block, unit in pairs])
+            geometry = self._geometry._replace(shape=self._shape_with([form[0] for form in forms]))
+            dtype, unit = _common_form(forms)
+            interiors = geometry.interiors()
+            shapes = [shape_of(geometry.with_halo(interiors[tower])) for tower in self._tower_ids]
+            blocks = list(map(_in_form, blocks, shapes, itertools.repeat(dtype)))
+        return _sharded(self._strategy, geometry, interiors, dtype, blocks, unit)
 
-    def _whole_for_checkpoint(self, writer: Strategy, name: str) -> Any:
-        """None on the ranks that will not write. Outside the array's strategy, any of them may."""
-        group, call = self._strategy._group, f"the saving of {name}"
-        if group.link is not writer._group.link:
-            return as_array(self.gather(), name)
-        with group.guard(call):
-            targets = {0: empty(self.shape, self._dtype)} if group.first == 0 else {}
-            self._compare()
-            group.move(self._routes_to([region_of(self.shape)], targets))
-        return targets.get(0)
+    def _shape_with(self, results: list[tuple[int, ...]]) -> tuple[int, ...]:
+        """That of the whole, if all towers' blocks have these shapes."""
+        regions = list(map(self._geometry.with_halo, self._interiors))
+        first = next((tower for tower, shape in enumerate(results) if 0 not in shape), 0)
+        for tower, (shape, region) in enumerate(zip(results, regions, strict=True)):
+            if 0 in shape and 0 in shape_of(region) and tower != first:
+                continue
+            halos = f" with halos of {self.halo}" * any(self.halo)
+            if not keeps_axes(shape, shape_of(region), self.axis):
+                raise InvalidArgumentError(
+                    f"tower {tower}: expected a block of shape {shape_of(region)}{halos}, or one "
+                    f"that differs only on other axes than {self.axis}; got {shape}"
+                )
+            if keeps_axes(results[first], shape_of(regions[first]), self.axis) and shape != (
+                expected := shape_of(on_axes(region, self.axis, results[first]))
+            ):
+                raise ValuesMismatch(
+                    f"tower {tower}: expected a block of shape {expected}, whose other axes are "
+                    f"like those of tower {first}'s; got {shape}"
+                )
+        return shape_of(on_axes(region_of(self.shape), self.axis, results[first]))
 
-    def _check_shapes(self, blocks: Any) -> None:
-        for tower, block in zip(self._tower_ids, blocks, strict=True):
+    def _in_pieces(self, is_for_all: bool) -> Iterator[NDArray[Any]]:
+        """The whole in C order, as steps of a guarded call. Unless it `is_for_all` ranks, only the
+        first gets any."""
+        group = self._strategy._group
+        for piece in pieces(region_of(self.shape), self._dtype, (1,) * len(self.shape)):
+            targets = (
+                {0: empty(shape_of(piece), self._dtype)} if is_for_all or not group.first else {}
+            )
+            if is_for_all:
+                group.move(self._routes_to_all(piece, targets[0]), True)
+            else:
+                group.move(self._routes_to([piece], targets))
+            yield from targets.values()
+
+    def _check_shapes(self) -> None:
+        for tower, block in zip(self._tower_ids, self._values, strict=True):
             expected = shape_of(self._geometry.with_halo(self._interiors[tower]))
             if block.shape != expected:
                 halos = f", with halos of {self.halo} on the axes {self.axis}" * any(self.halo)
@@ -217,7 +284,9 @@ class ShardedArray(PerDevice[NDArray[Any]]):
                 )
 
     def _checked_out(self, out: Any) -> Storage:
-        storage = Storage.for_out(out, self.shape)
+        storage = Storage.for_out(out, "out")
+        if storage.shape != self.shape:
+            raise InvalidArgumentError(f"out: expected shape {self.shape}, got {storage.shape}")
         storage.check_unit(self._unit, "a ShardedArray")
         if native(storage.dtype) != native(self._dtype):
             raise InvalidArgumentError(f"out: expected dtype {self._dtype}, got {storage.dtype}")
@@ -235,7 +304,7 @@ class ShardedArray(PerDevice[NDArray[Any]]):
                 f"{len(self._interiors)}, since it was pickled by a rank of another job; "
                 "gather it there"
             )
-        self._check_shapes(self._values)
+        self._check_shapes()
         if any(native(block.dtype) != native(self._dtype) for block in self._values):
             raise InvalidArgumentError(f"a block no longer has the dtype {self._dtype}")
         unit = "" if self._unit is None else f", unit={self._unit.text}"
@@ -252,7 +321,7 @@ class ShardedArray(PerDevice[NDArray[Any]]):
         return [self._view(tower, self._interiors[tower]) for tower in self._tower_ids]
 
     def _routes_to(
-        self, regions: list[Region], targets: dict[int, NDArray[Any]]
+        self, regions: Sequence[Region], targets: dict[int, NDArray[Any]]
     ) -> Iterator[_Route]:
         """Tower i gets `regions[i]`. `targets` has the arrays for those of this process."""
         here = set(self._tower_ids)
@@ -271,10 +340,10 @@ class ShardedArray(PerDevice[NDArray[Any]]):
                     yield None, source, sender
 
     def _fill_halos(self, boundaries: tuple[Any, ...]) -> None:
-        filled = [Constant.zero(self._dtype) if each is None else each for each in boundaries]
-        group, options = self._strategy._group, (self.halo, self.axis, self.num_splits, filled)
-        requests = [read_request(group, i, block, *options) for i, block in enumerate(self._blocks)]
-        exchange_halo(group, requests, True)
+        zero = Constant.zero(self._dtype)
+        filled = [{"low": low or zero, "high": high or zero} for low, high in boundaries]
+        options = self.halo, self.axis, self.num_splits, filled
+        fill_outside_towers(self._strategy._group, self._blocks, *options)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TypeError("its blocks are held by the towers; use .gather() for the whole array")
@@ -361,10 +430,10 @@ def _allocate(
 
 
 def _common_form(
-    blocks: list[tuple[bool, np.dtype[Any], Unit | None]],
+    blocks: list[tuple[tuple[int, ...], np.dtype[Any], Unit | None]],
 ) -> tuple[np.dtype[Any], Unit | None]:
-    """Each tower tells its block's dtype and unit, and whether it is empty, and so may have any."""
-    filled = [tower for tower, (is_empty, *_) in enumerate(blocks) if not is_empty] or [0]
+    """Each tower tells its block's shape, dtype and unit. An empty one may have any."""
+    filled = [tower for tower, (shape, *_) in enumerate(blocks) if 0 not in shape] or [0]
     common = blocks[filled[0]][1]
     for tower in filled:
         dtype = blocks[tower][1]
@@ -378,7 +447,7 @@ def _common_form(
     return common, compare(units, lambda number: f"tower {filled[number]}")
 
 
-def _in_dtype(block: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _in_form(block: NDArray[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     if not block.size:
-        return empty(block.shape, dtype)
+        return empty(shape, dtype)
     return block if native(block.dtype) == native(dtype) else widened(block, dtype, "a block")

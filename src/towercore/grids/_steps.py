@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from towercore._kernels.arrays.layout import digest_of
+from towercore._kernels.exchange.halo_rules import Sides, as_given
 from towercore._kernels.exchange.mismatch import ValuesMismatch
+from towercore._kernels.ops.grids import sides_text
 from towercore.distribute._group import Group
 
 
@@ -33,5 +35,5 @@ def common_chunks(group: Group, own: tuple[int, ...] | None) -> tuple[int, ...] 
     return next(filter(None, group.all_values([own])), None)
 
 
-def listed(boundaries: tuple[object, ...]) -> str:
-    return f"boundary=({', '.join(map(str, boundaries))})"
+def listed(boundaries: tuple[Sides, ...]) -> str:
+    return f"boundary={as_given(list(map(sides_text, boundaries)))}"

@@ -14,18 +14,20 @@ from numpy.typing import NDArray
 from towercore import _checks
 from towercore._kernels.arrays.aliasing import Use, find_conflict
 from towercore._kernels.arrays.bare import LAZY_FAMILIES, family_of
+from towercore._kernels.arrays.columns import is_batch_leaf
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.dtypes import native
 from towercore._kernels.arrays.leaves import read_list
 from towercore._kernels.arrays.meaning import Meaning, compare, meaning_of, unit_in
 from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays.trees import Structure, flatten
 from towercore._kernels.arrays.units import Unit
 from towercore._kernels.ops.copy import copy_into
 from towercore._quoting import quoted
 from towercore.devices._mappings import mapped_file
 from towercore.devices._topology import memory_bytes
 from towercore.errors import InvalidArgumentError
-from towercore.grids._geometry import Region, cells, shape_of
+from towercore.grids._geometry import Region, cells, keeps_axes, shape_of
 
 PIECE_BYTES = 4 << 20  # of one read from a store, which makes a copy of its own
 _STORES = (None, "xarray", *LAZY_FAMILIES)
@@ -69,23 +71,30 @@ class Storage:
             self.dtype = example.dtype if example.dtype.kind == "f" else dtype
 
     @classmethod
-    def for_out(
-        cls, out: Any, shape: tuple[int, ...], lock: "threading.Lock | None" = None
-    ) -> Self:
+    def for_out(cls, out: Any, name: str, lock: "threading.Lock | None" = None) -> Self:
         given = out
         if _dtype_of_store(out) is None or family_of(out) == "xarray":
-            leaves = read_list([out], "out")
-            leaves.check_writable("out")
+            leaves = read_list([out], [name].__getitem__)
+            leaves.check_writable([name].__getitem__)
             out = leaves.array(0)
         elif not hasattr(out, "__setitem__"):
-            raise InvalidArgumentError(f"out: a {type(out).__name__} cannot be assigned to")
-        self = cls(out, "out", lock)
+            raise InvalidArgumentError(f"{name}: a {type(out).__name__} cannot be assigned to")
+        self = cls(out, name, lock)
         self.unit = self.unit if out is given else unit_in(given)
         self.stated_unit = (meaning_of(given) or Meaning()).stated_unit
-        if self.shape != shape:
-            raise InvalidArgumentError(f"out: expected shape {shape}, got {self.shape}")
         self.chunks = self.chunks and (_shape_in(out, "shards") or self.chunks)
         return self
+
+    def check_cut_axes(self, model: tuple[int, ...], axes: tuple[int, ...], name: str) -> None:
+        """Refuse other lengths on these axes than the array `name` has."""
+        if not keeps_axes(self.shape, model, axes):
+            raise InvalidArgumentError(
+                f"{self.name}: expected shape {model}, like {name}, or one that differs only on "
+                f"other axes than {axes}; got {self.shape}"
+            )
+
+    def is_handle_of(self, other: "Storage") -> bool:
+        return _identity(self.value) == _identity(other.value)
 
     def read(self, region: Region) -> NDArray[Any]:
         """It may be a view."""
@@ -132,10 +141,11 @@ class Storage:
             return _relation(self.array, source.array)
         # A store may only wrap an array, as an xarray does. Its corners are then views of that, and
         # the first, with the far end of each axis, fixes where all cells are.
-        for far in range(-1, len(self.shape)):
-            ends = [(n - 1) * (axis == far) for axis, n in enumerate(self.shape)]
+        for far in range(-1, len(source.shape)):
+            ends = [(n - 1) * (axis == far) for axis, n in enumerate(source.shape)]
             cell = source.read(region := tuple(slice(end, end + 1) for end in ends))
-            is_own = _relation(self.array[region], cell) is Relation.SAME
+            is_alike = self.shape == source.shape
+            is_own = is_alike and _relation(self.array[region], cell) is Relation.SAME
             if not is_own and _relation(self.array, cell) is not Relation.APART:
                 return Relation.CROSSED
         return Relation.UNKNOWN
@@ -149,6 +159,11 @@ class Storage:
                 f"{self.name} has the attribute units={quoted(self.stated_unit)}, but {name} has "
                 f"the unit {quoted(unit.text)}; convert it first, as with .to()"
             )
+
+
+def flatten_arrays(tree: Any) -> tuple[list[Any], Structure]:
+    """Like `flatten`, but a list or a tuple that holds only numbers, at any depth, is one array."""
+    return flatten(tree, False, lambda node: type(node) in (list, tuple) and is_batch_leaf([*node]))
 
 
 def pieces(

@@ -1,9 +1,6 @@
 """Cuts an array into tiles for `map_overlap`."""
 
 import math
-from typing import Any
-
-import numpy as np
 
 from towercore._kernels.ops.grids import block_slices
 from towercore.grids._geometry import Geometry, Region, least_surface
@@ -14,11 +11,12 @@ _MAX_TILES = 1 << 16
 
 
 def tiles_of(
-    geometry: Geometry, dtype: np.dtype[Any], chunks: tuple[int, ...] | None, num_towers: int
+    geometry: Geometry, nbytes: int, chunks: tuple[int, ...] | None, num_towers: int
 ) -> list[Region]:
     """Halve the towers' blocks along their longest sides, until they are small enough.
 
-    Tiles are made of whole chunks, unless that would leave some tower without any.
+    All of them together have `nbytes`. They are made of whole chunks, unless that would leave some
+    tower without any.
     """
     shape, axes, _, depths = geometry
     units = chunks or (1,) * len(shape)
@@ -26,7 +24,6 @@ def tiles_of(
     counts = list(least_surface(shape, axes, num_towers, lambda k, n: n > grid[axes[k]]))
     if any(count > grid[axis] for axis, count in zip(axes, counts, strict=True)):
         return block_slices(shape, axes, least_surface(shape, axes, num_towers))
-    nbytes = math.prod(shape) * dtype.itemsize
     while nbytes > TILE_BYTES * math.prod(counts) and 2 * math.prod(counts) <= _MAX_TILES:
         sides = [shape[axis] // count for axis, count in zip(axes, counts, strict=True)]
         long = [

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from towercore._kernels.arrays.constants import Constant
 from towercore._kernels.arrays.memory import empty
+from towercore._kernels.exchange.halo_rules import Sides
 from towercore.grids._geometry import Geometry, Region, shape_of
 from towercore.grids._storage import Storage, check_fits_in_memory
 
@@ -30,14 +31,17 @@ class Windows:
     def __init__(self, source: Storage, geometry: Geometry, boundaries: tuple[Any, ...]) -> None:
         self._source, self._geometry = source, geometry
         given = dict(zip(geometry.axes, boundaries, strict=True))
-        self._boundaries = [given.get(d) for d in range(len(geometry.shape))]
+        self._boundaries = [given.get(d, (None, None)) for d in range(len(geometry.shape))]
 
     def around(self, tile: Region) -> Region:
         """It stops at the array's edges where there is no boundary."""
         spans = zip(
             self._geometry.with_halo(tile), self._source.shape, self._boundaries, strict=True
         )
-        return tuple(_clipped(s, n) if boundary is None else s for s, n, boundary in spans)
+        return tuple(
+            slice(s.start if low else max(s.start, 0), s.stop if high else min(s.stop, n))
+            for s, n, (low, high) in spans
+        )
 
     def check_fits(self, tile: Region) -> None:
         """Refuse a tile whose window would be larger than memory."""
@@ -55,12 +59,10 @@ class Windows:
             pieces.append((block[target], source))
         if mend is not None:
             mend(pieces)
-        for d, (length, boundary) in enumerate(
-            zip(shape_of(window), self._boundaries, strict=True)
-        ):
+        for d, (length, sides) in enumerate(zip(shape_of(window), self._boundaries, strict=True)):
             if block.shape[d] < length:
-                before = 0 if boundary == "wrap" else max(0, -window[d].start)
-                block = _padded(block, d, before, length - block.shape[d] - before, boundary)
+                before = 0 if sides[0] == "wrap" else max(0, -window[d].start)
+                block = _padded(block, d, before, length - block.shape[d] - before, sides)
         return block
 
 
@@ -68,9 +70,9 @@ def _clipped(span: slice, length: int) -> slice:
     return slice(max(span.start, 0), min(span.stop, length))
 
 
-def _runs(span: slice, length: int, boundary: object) -> list[_Run]:
+def _runs(span: slice, length: int, sides: Sides) -> list[_Run]:
     """What has to be read, each cell once. Padding those cells gives the rest of the span."""
-    if boundary != "wrap" or not length:
+    if sides[0] != "wrap" or not length:
         inside = _clipped(span, length)
         return [_Run(slice(0, inside.stop - inside.start), inside)]
     start, count = span.start % length, min(span.stop - span.start, length)
@@ -79,9 +81,16 @@ def _runs(span: slice, length: int, boundary: object) -> list[_Run]:
     return runs + [_Run(slice(first, count), slice(0, count - first))] * (first < count)
 
 
-def _padded(block: NDArray[Any], axis: int, before: int, after: int, boundary: Any) -> NDArray[Any]:
-    widths = [(before, after) if d == axis else (0, 0) for d in range(block.ndim)]
-    if isinstance(boundary, Constant):
-        return np.pad(block, widths, constant_values=boundary.item)
-    padded: NDArray[Any] = np.pad(block, widths, boundary)
-    return padded
+def _padded(block: NDArray[Any], axis: int, before: int, after: int, sides: Sides) -> NDArray[Any]:
+    def pad(boundary: Any, widths: tuple[int, int]) -> NDArray[Any]:
+        every = [widths if d == axis else (0, 0) for d in range(block.ndim)]
+        if isinstance(boundary, Constant):
+            return np.pad(block, every, constant_values=boundary.item)
+        padded: NDArray[Any] = np.pad(block, every, boundary)
+        return padded
+
+    low, high = sides
+    if low is high or not (before and after):
+        return pad(low if before else high, (before, after))
+    end = np.split(pad(high, (0, after)), [block.shape[axis]], axis)[1]
+    return np.concatenate([pad(low, (before, 0)), end], axis, dtype=block.dtype)

@@ -139,13 +139,16 @@ tc_status tc_reduce(const tc_team *team, const tc_reduction *reduction);
  *     const tc_api *api = PyCapsule_Import(TC_CAPSULE_NAME, 0);
  *
  * Later versions only append, so any `version >= TC_API_VERSION` serves. */
-#define TC_API_VERSION 3
+#define TC_API_VERSION 4
 #define TC_CAPSULE_NAME "towercore._C_API"
 
 typedef tc_status (*tc_pack_function)(const tc_team *, size_t, const tc_array *, const size_t *,
                                       size_t, const tc_array *);
 typedef tc_status (*tc_partition_function)(const tc_team *, const tc_array *, int, const int *,
                                            const size_t *, const tc_array *);
+
+typedef tc_status (*tc_fill_function)(void *exchange, size_t num_arrays, const tc_array *arrays,
+                                      const tc_dtype *dtypes);
 
 typedef struct tc_api {
     unsigned version;
@@ -178,6 +181,17 @@ typedef struct tc_api {
      * `value`. Blocks that touch differ only in their length along the axis on which they do, and
      * no two share memory. TC_SHAPE_MISMATCH also stands for an interior that is too short. */
     tc_status (*exchange_halo)(const tc_array *block, int num_axes, const tc_halo *halos);
+
+    /* Version 4: the methods of a tc.Exchange, which wait only for the towers that it exchanges
+     * with. `exchange` is that Python object, which the caller keeps alive. `arrays` has one for
+     * each of the planned tree's, with a mapping's in the order of its sorted keys. Unless `dtypes`
+     * is NULL, it has their types, which must be the planned ones.
+     *
+     * A refusal is this tower's alone, and nothing has been sent or written. It is TC_NOT_IN_TOWER
+     * if the plan is not the calling tower's, and TC_INVALID_ARGUMENT if it is already filling. */
+    tc_fill_function fill, add_back;
+    /* The two ends of `filling`. The first reads the arrays, and the second writes them. */
+    tc_fill_function begin_fill, end_fill;
 } tc_api;
 
 #ifdef __cplusplus

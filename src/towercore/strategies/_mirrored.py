@@ -158,6 +158,7 @@ class ThreadedStrategy(DistributionStrategy):
                 raise ContextError("close: the strategy is running this merge function")
             for worker in self._crew.close():
                 worker.thread.join()
+            self._group.wiring = None
 
     def _configuration(self) -> dict[str, Any]:
         return {

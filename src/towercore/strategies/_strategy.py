@@ -266,21 +266,23 @@ class DistributionStrategy:
         boundary: Any = None,
         out: Any = None,
     ) -> Any:
-        """Run `fn` on overlapping blocks of an array, on all towers, and join their interiors.
+        """Run `fn` on overlapping blocks of arrays, on all towers, and join their interiors.
 
         Parameters
         ----------
         fn : function
-            From a block, which is its own to change, to an array of that shape, in any dtype.
-        x : array
-            Or anything with a shape, a dtype and slicing, such as an HDF5 or Zarr array.
+            From blocks like `x`, which are its own to change, to an array or a tree of them. They
+            keep the places and the lengths of the axes that are cut, counted from the front, and
+            may have any other axes and any dtypes.
+        x : array, or tree of arrays that agree on the axes that are cut
+            An array is anything with a shape, a dtype and slicing, such as an HDF5 or Zarr array.
         depth : int or tuple of int
             How far a block reaches into the others, on both sides of each axis.
         axis, num_splits : int, or tuples of one length
             A grid with a block for each tower. By default there may be more, smaller blocks.
         boundary : None, number, "wrap", "edge", "reflect" or "symmetric", or a tuple of those
             What lies past the array's edge, as in `numpy.pad`. With None blocks stop there.
-        out : array, optional
+        out : array or tree, optional
             Receives the result, and is returned. It may be on disk, and may be `x` itself,
             however it was opened. It must not share cells with `x` at other indices.
 

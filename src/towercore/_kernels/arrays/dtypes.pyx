@@ -40,7 +40,7 @@ cdef int swap_bytes(cnp.dtype dtype) noexcept:
     return 4 if dtype.kind == b"U" else <int>dtype.itemsize
 
 
-cdef int code_of(cnp.dtype dtype) except -2:
+cpdef int code_of(cnp.dtype dtype) except -2:
     """Its `tc_dtype`, or -1 if it has no arithmetic."""
     cdef Py_ssize_t size = dtype.itemsize
     if cnp.PyDataType_ISFLOAT(dtype):

@@ -36,7 +36,7 @@ cdef class Layout:
     cdef Py_ssize_t cached_bytes
     cdef long long known_digest  # or 0
 
-    cdef inline int kind_at(self, Py_ssize_t leaf) noexcept:
+    cdef inline int kind_at(self, Py_ssize_t leaf) noexcept nogil:
         return self.tables.shapes[self.tables.shape_at[leaf] - 1] >> KIND_SHIFT & 3
 
     cdef inline Py_ssize_t dtype_number(self, Py_ssize_t leaf) noexcept:

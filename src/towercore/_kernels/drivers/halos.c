@@ -1,38 +1,15 @@
-/* Faces move along one axis after another. Each takes along the halos that have already arrived,
- * so corners need no route of their own. What lies past the array's edges is filled last, from
- * each block's own cells. */
+/* Faces, edges and corners all go straight to their towers, so a fill is one round. Then a block
+ * that is its own neighbour wraps, and last what lies past the array's edges is filled from the
+ * block's own cells. */
 #include "halos.h"
 
 #include <stdlib.h>
 
-#include "routes.h"
-#include "transfer.h"
+#include "strided.h"
 
-enum { TARGETS, SOURCES, NUM_COLUMNS };
-enum { BEFORE, AFTER, NUM_SIDES };
+enum { LOW, HIGH, NUM_SIDES };
 
-/* A face on its way to or from another rank, which is a tree of one leaf. */
-typedef struct crossing {
-    tc_layout layout;
-    ptrdiff_t bytes;
-} crossing;
-
-/* In the masks, bit k stands for halos[k]. */
-typedef struct job {
-    const tc_team *team;
-    const tc_roster *roster;
-    const tc_call *calls;
-    const tc_halo *halos; /* the first tower's, which are everyone's but for their values */
-    int num_axes;
-    int steps[TC_MAX_DIMS]; /* from a position to the next one along each axis */
-    uint64_t joined;        /* slabs include the halos that come from neighbours on these axes */
-    uint64_t whole;         /* and all the halos on these */
-    tc_listing listing;     /* the slabs that move next */
-    ptrdiff_t shape[TC_MAX_DIMS]; /* of the slab that is being listed */
-    tc_route *routes;
-    crossing *crossings;
-    ptrdiff_t *strides; /* for each of the listing's sites */
-} job;
+static bool has_bit(uint64_t mask, int k) { return mask >> k & 1; }
 
 static uint64_t mix(uint64_t hash, uint64_t word) {
     hash = (hash + word + 1) * 0x9E3779B97F4A7C15u;
@@ -40,255 +17,279 @@ static uint64_t mix(uint64_t hash, uint64_t word) {
     return hash ^ hash >> 29;
 }
 
-static bool is_here(const tc_roster *r, int position) {
-    return position >= r->first && position < r->first + r->count;
+/* Some cells of a block. */
+typedef struct box {
+    char *data;
+    ptrdiff_t shape[TC_MAX_DIMS], strides[TC_MAX_DIMS];
+} box;
+
+static void take_whole(box *b, const tc_array *block) {
+    b->data = block->data;
+    tc_fill_strides(b->strides, block->strides, block->ndim, block->shape,
+                    (ptrdiff_t)block->itemsize);
+    for (int d = 0; d < block->ndim; d++)
+        b->shape[d] = block->shape[d];
 }
 
-/* The position on one side along halos[k], or -1 at the array's edge. */
-static int neighbour(const job *j, int position, int k, int side) {
-    const int count = j->halos[k].num_splits, at = position / j->steps[k] % count;
-    const int to = tc_sender_to(at, side == AFTER ? -1 : 1, j->halos[k].boundary == TC_WRAP, count);
-    return to < 0 ? -1 : position + (to - at) * j->steps[k];
+/* Keeps `length` layers along an axis, from number `first` on, and `step` layers apart. */
+static void narrow(box *b, int axis, ptrdiff_t first, ptrdiff_t length, int step) {
+    b->data = b->data ? b->data + first * b->strides[axis] : NULL;
+    b->shape[axis] = length, b->strides[axis] *= step;
 }
 
-/* Checks what one tower has brought, and gives a digest of all that must be the same on others. */
-static tc_status check_arguments(const tc_call *call, int num_towers, uint64_t *digest) {
-    const tc_array *block = call->output;
+/* The cells that go in a direction, or else the halo that is filled from there. */
+static void take_piece(box *b, const tc_halo_plan *plan, size_t leaf, const tc_array *block,
+                       const tc_direction *way, bool is_halo) {
+    take_whole(b, block);
+    for (int k = 0; k < plan->num_axes; k++) {
+        const tc_halo_axis *h = plan->axes + leaf * (size_t)plan->num_axes + k;
+        const ptrdiff_t width = h->width, interior = block->shape[h->axis] - 2 * width;
+        if (has_bit(way->sides[LOW], k))
+            narrow(b, h->axis, is_halo ? 0 : width, width, 1);
+        else if (has_bit(way->sides[HIGH], k))
+            narrow(b, h->axis, interior + (is_halo ? width : 0), width, 1);
+        else
+            narrow(b, h->axis, width, interior, 1);
+    }
+}
+
+static size_t bytes_in(const box *b, const tc_array *block) {
+    size_t bytes = block->itemsize;
+    for (int d = 0; d < block->ndim; d++)
+        bytes *= (size_t)b->shape[d];
+    return bytes;
+}
+
+/* Between a box and other memory, whose NULL `strides` are those of C order. Returns the bytes. */
+static size_t copy_box(const box *b, const tc_array *block, char *other, const ptrdiff_t *strides,
+                       int swap_bytes, bool reading) {
+    tc_strided copy;
+    tc_begin_strided(&copy, reading ? other : b->data, reading ? b->data : other, block->itemsize,
+                     swap_bytes, false);
+    ptrdiff_t bytes = (ptrdiff_t)block->itemsize;
+    for (int d = (copy.ndim = block->ndim) - 1; d >= 0; bytes *= b->shape[d--]) {
+        const ptrdiff_t own = b->strides[d], its = strides ? strides[d] : bytes;
+        copy.axes[d] = (tc_axis){b->shape[d], reading ? its : own, reading ? own : its};
+    }
+    if (bytes)
+        tc_copy_strided(&copy, 0, 1, 1);
+    return (size_t)bytes;
+}
+
+/* A partner finds this tower in the opposite directions, and so lists them in reverse. */
+static void copy_pieces(const tc_halo_plan *plan, const tc_array *blocks, char *const *messages,
+                        bool reading) {
+    const tc_direction *ways = plan->directions;
+    box b;
+    for (int p = 0; p < plan->base.num_partners; ways += plan->base.partners[p++].num_sent) {
+        char *flat = messages[p];
+        const size_t count = plan->base.partners[p].num_sent;
+        for (size_t leaf = 0; leaf < plan->num_leaves; leaf++) {
+            for (size_t i = 0; i < count; i++) {
+                take_piece(&b, plan, leaf, blocks + leaf, ways + (reading ? i : count - 1 - i),
+                           !reading);
+                flat += copy_box(&b, blocks + leaf, flat, NULL, blocks[leaf].swap_bytes, reading);
+            }
+        }
+    }
+}
+
+/* Layers across axis number k, counted inwards from one side. They take in the halos that are
+ * `filled` on the other axes. */
+static void take_layers(box *b, const tc_array *block, const tc_halo_axis *axes, int num_axes,
+                        const uint64_t *filled, int k, int side, ptrdiff_t depth, ptrdiff_t length,
+                        int step) {
+    take_whole(b, block);
+    for (int m = 0; m < num_axes; m++) {
+        const int axis = axes[m].axis;
+        const ptrdiff_t low = has_bit(filled[LOW], m) ? 0 : axes[m].width;
+        const ptrdiff_t high = has_bit(filled[HIGH], m) ? 0 : axes[m].width;
+        if (m != k)
+            narrow(b, axis, low, block->shape[axis] - low - high, 1);
+        else if (side == LOW)
+            narrow(b, axis, depth, length, step);
+        else
+            narrow(b, axis, block->shape[axis] - 1 - depth, length, -step);
+    }
+}
+
+/* Fills one halo from the block's own cells. An image that is wider than the array is made by
+ * mirroring again and again. */
+static void fill_side(const tc_array *block, const tc_halo_axis *axes, int num_axes,
+                      const uint64_t *filled, int k, int side) {
+    static const ptrdiff_t still[TC_MAX_DIMS];
+    const tc_halo_axis *h = axes + k;
+    const tc_boundary boundary = h->boundaries[side];
+    const ptrdiff_t interior = block->shape[h->axis] - 2 * h->width;
+    box halo, source;
+    for (ptrdiff_t left = h->width, length; left && boundary != TC_KEEP; left -= length) {
+        length = boundary == TC_SYMMETRIC ? TC_MIN(left, interior) : left;
+        take_layers(&halo, block, axes, num_axes, filled, k, side, left - 1, length, -1);
+        if (boundary == TC_CONSTANT) {
+            copy_box(&halo, block, (char *)h->values[side], still,
+                     h->values[side] ? block->swap_bytes : 0, false);
+            continue;
+        }
+        take_layers(&source, block, axes, num_axes, filled, k, boundary == TC_WRAP ? !side : side,
+                    left + (boundary == TC_REFLECT), length, boundary != TC_EDGE);
+        copy_box(&halo, block, source.data, source.strides, 0, false);
+    }
+}
+
+/* As in np.pad, the axes that have edges fill in ascending order. */
+static void fill_edges(const tc_halo_plan *plan, const tc_array *block, const tc_halo_axis *axes) {
+    uint64_t filled[] = {plan->joined[LOW], plan->joined[HIGH]};
+    for (int turn = -1; turn < block->ndim; turn++) {
+        for (int k = 0; k < plan->num_axes; k++) {
+            if (turn != (axes[k].boundaries[LOW] == TC_WRAP ? -1 : axes[k].axis))
+                continue;
+            for (int side = LOW; side < NUM_SIDES; side++) {
+                if (!has_bit(filled[side], k))
+                    fill_side(block, axes, plan->num_axes, filled, k, side);
+                filled[side] |= (uint64_t)1 << k;
+            }
+        }
+    }
+}
+
+static void pack(const tc_plan *plan, const tc_array *blocks, char *const *messages) {
+    copy_pieces((const tc_halo_plan *)plan, blocks, messages, true);
+}
+
+static void unpack(const tc_plan *base, const tc_array *blocks, char *const *messages) {
+    const tc_halo_plan *plan = (const tc_halo_plan *)base;
+    copy_pieces(plan, blocks, messages, false);
+    for (size_t leaf = 0; leaf < plan->num_leaves; leaf++)
+        fill_edges(plan, blocks + leaf, plan->axes + leaf * (size_t)plan->num_axes);
+}
+
+/* Checks one leaf's arguments, and adds all that must be the same on other towers to a digest. */
+static tc_status check_arguments(const tc_array *block, int num_axes, const tc_halo_axis *axes,
+                                 int num_towers, uint64_t *digest) {
     size_t count;
-    const tc_status status = block ? tc_count(block, &count) : TC_INVALID_ARGUMENT;
-    if (status || call->num_axes < 0 || (call->num_axes && !call->halos))
-        return status ? status : TC_INVALID_ARGUMENT;
-    *digest = mix(mix(call->digest, block->itemsize), (uint64_t)block->ndim);
-    uint64_t axes = 0;
-    for (int k = 0; k < call->num_axes; k++) {
-        const tc_halo *h = call->halos + k;
-        if (h->axis < 0 || h->axis >= block->ndim || axes >> h->axis & 1 || h->width < 0 ||
-            (unsigned)h->boundary > TC_CONSTANT || h->num_splits < 1 || num_towers % h->num_splits)
+    const tc_status status = tc_count(block, &count);
+    if (status)
+        return status;
+    *digest = mix(mix(*digest, block->itemsize), (uint64_t)block->ndim);
+    uint64_t seen = 0;
+    for (const tc_halo_axis *h = axes; h < axes + num_axes; h++) {
+        if (h->axis < 0 || h->axis >= block->ndim || has_bit(seen, h->axis) || h->width < 0 ||
+            (unsigned)h->boundaries[LOW] > TC_CONSTANT || h->num_splits < 1 ||
+            num_towers % h->num_splits)
             return TC_INVALID_ARGUMENT;
-        axes |= (uint64_t)1 << h->axis;
+        seen |= (uint64_t)1 << h->axis;
         num_towers /= h->num_splits;
-        *digest = mix(*digest, ((uint64_t)h->num_splits * TC_MAX_DIMS + (uint64_t)h->axis) * 8 +
-                                   h->boundary);
+        *digest = mix(mix(*digest, (uint64_t)h->num_splits * TC_MAX_DIMS + (uint64_t)h->axis),
+                      (uint64_t)h->boundaries[LOW] * 8 + h->boundaries[HIGH]);
         *digest = mix(*digest, (uint64_t)h->width);
     }
     return num_towers == 1 ? TC_OK : TC_INVALID_ARGUMENT;
 }
 
-/* Whether a block's interior has all the cells that its neighbours and its boundary take. */
-static bool has_room(const job *j, int position, int k, ptrdiff_t length) {
-    const tc_halo *h = j->halos + k;
+/* Whether the interior of block number `at` has all that its neighbours and its boundaries take. */
+static bool has_room(const tc_halo_axis *h, int at, ptrdiff_t length) {
     if (h->width > length / 2)
         return false;
-    ptrdiff_t least = h->num_splits > 1 || h->boundary == TC_WRAP ? h->width : 0;
-    if (h->width && (h->boundary == TC_EDGE || h->boundary == TC_SYMMETRIC))
-        least = TC_MAX(least, 1);
-    if (h->width && h->boundary == TC_REFLECT &&
-        (neighbour(j, position, k, BEFORE) < 0 || neighbour(j, position, k, AFTER) < 0))
-        least = h->width + 1;
+    ptrdiff_t least = h->num_splits > 1 || h->boundaries[LOW] == TC_WRAP ? h->width : 0;
+    for (int side = LOW; h->width && side < NUM_SIDES; side++) {
+        if (h->boundaries[side] == TC_EDGE || h->boundaries[side] == TC_SYMMETRIC)
+            least = TC_MAX(least, 1);
+        if (h->boundaries[side] == TC_REFLECT && at == (side == LOW ? 0 : h->num_splits - 1))
+            least = h->width + 1;
+    }
     return length - 2 * h->width >= least;
 }
 
-/* Of two blocks that touch along halos[k], the first adds a hash of the face between them, and the
+/* Of two blocks that touch, the first adds a hash of the face between them to the balance, and the
  * second takes it away. So the sum over all towers is 0 only if all faces fit. */
-static uint64_t balance_of(const job *j, int position, int k, const tc_array *block) {
-    const int count = j->halos[k].num_splits, at = position / j->steps[k] % count;
-    uint64_t face = mix(0, (uint64_t)k);
-    for (int d = 0; d < block->ndim; d++)
-        face = mix(face, d == j->halos[k].axis ? 0 : (uint64_t)block->shape[d]);
-    return (at + 1 < count ? mix(face, (uint64_t)position) : 0) -
-           (at > 0 ? mix(face, (uint64_t)(position - j->steps[k])) : 0);
+static void check_faces(const tc_array *block, size_t leaf, int num_axes, const tc_halo_axis *axes,
+                        int position, tc_verdict *verdict) {
+    for (int k = num_axes - 1, step = 1; k >= 0; step *= axes[k--].num_splits) {
+        const int count = axes[k].num_splits, at = position / step % count;
+        uint64_t face = mix(leaf, (uint64_t)k);
+        for (int d = 0; d < block->ndim; d++)
+            face = mix(face, d == axes[k].axis ? 0 : (uint64_t)block->shape[d]);
+        verdict->balance += (at + 1 < count ? mix(face, (uint64_t)position) : 0) -
+                            (at > 0 ? mix(face, (uint64_t)(position - step)) : 0);
+        if (!has_room(axes + k, at, block->shape[axes[k].axis]))
+            verdict->status = TC_SHAPE_MISMATCH;
+    }
 }
 
-/* Checks this process's towers, and writes in `record` what other ranks need to check the rest. */
-static tc_status check(job *j, tc_record *record) {
-    const tc_roster *r = j->roster;
-    uint64_t first = 0, digest = 0;
-    for (int i = 0; i < r->count; i++) {
-        const tc_status status = check_arguments(j->calls + i, r->size, i ? &digest : &first);
-        if (status || (i && digest != first))
-            return status ? status : TC_TOWER_MISMATCH;
+/* Lists the directions that go on from `way` along the axes from number k on, in an order that
+ * turning them all round would reverse. `step` is the number of towers in a layer across the axis
+ * before. Returns how many there are then, and only counts them if the plan has no room yet. */
+static size_t list_directions(tc_halo_plan *plan, int k, int step, tc_direction way, size_t count) {
+    if (k == plan->num_axes) {
+        if ((way.sides[LOW] | way.sides[HIGH]) && plan->directions)
+            plan->directions[count] = way;
+        return count + ((way.sides[LOW] | way.sides[HIGH]) != 0);
     }
-    record->digest = (int64_t)(first | 1);
-    j->halos = j->calls->halos, j->num_axes = j->calls->num_axes;
-    for (int k = j->num_axes - 1, step = 1; k >= 0; step *= j->halos[k--].num_splits)
-        j->steps[k] = step;
-    for (int i = 0; i < r->count; i++) {
-        const tc_array *block = j->calls[i].output;
-        for (int k = 0; k < j->num_axes; k++) {
-            if (!has_room(j, r->first + i, k, block->shape[j->halos[k].axis]))
-                return TC_SHAPE_MISMATCH;
-            record->balance += balance_of(j, r->first + i, k, block);
-        }
+    const tc_halo_axis *h = plan->axes + k;
+    step /= h->num_splits;
+    const int at = way.tower / step % h->num_splits;
+    for (int move = -1; move <= 1; move++) {
+        const int to = tc_sender_to(at, -move, h->boundaries[LOW] == TC_WRAP, h->num_splits);
+        if (move && (to < 0 || to == at || !h->width))
+            continue;
+        tc_direction next = way;
+        next.tower += (to - at) * step;
+        next.sides[move > 0] |= (uint64_t)(move != 0) << k;
+        plan->joined[move > 0] |= (uint64_t)(move != 0) << k;
+        count = list_directions(plan, k + 1, step, next, count);
     }
-    return !r->link && record->balance ? TC_SHAPE_MISMATCH : TC_OK;
+    return count;
 }
 
-/* Along one axis, a tower sends and receives at most one face on each side. */
-static tc_status allocate(job *j) {
-    const size_t capacity = 2 * NUM_SIDES * (size_t)j->roster->count;
-    const size_t num_dims = capacity * (size_t)j->calls->output->ndim;
-    j->routes = malloc((capacity + 1) * (sizeof(tc_route) + sizeof(crossing)) +
-                       NUM_COLUMNS * num_dims * sizeof(ptrdiff_t));
-    if (!j->routes)
+static tc_status list_partners(tc_halo_plan *plan, int position, int size, const int *towers,
+                               const tc_array *blocks) {
+    const tc_direction start = {.tower = position};
+    const size_t count = plan->num_leaves ? list_directions(plan, 0, size, start, 0) : 0;
+    if (!count)
+        return TC_OK;
+    tc_direction *ways = plan->directions = malloc(count * (sizeof *ways + sizeof(tc_partner)));
+    if (!ways)
         return TC_NO_MEMORY;
-    j->crossings = (crossing *)(j->routes + capacity + 1);
-    j->strides = (ptrdiff_t *)(j->crossings + capacity + 1);
-    return tc_open_listing(&j->listing, capacity, num_dims, NUM_COLUMNS);
-}
-
-/* A site for the next leaf: `length` layers of a block along halos[k], of which the first is
- * `depth` layers in from `side`, and each further one `step` layers further in. */
-static tc_array list_slab(job *j, int column, int position, int k, int side, ptrdiff_t depth,
-                          ptrdiff_t length, int step) {
-    const size_t leaf = j->listing.layout.count;
-    const tc_array *block = j->calls[position - j->roster->first].output;
-    const size_t site = (size_t)column * j->listing.capacity + leaf;
-    ptrdiff_t *strides = j->strides + site * (size_t)block->ndim, offset = 0;
-    tc_fill_strides(strides, block->strides, block->ndim, block->shape, (ptrdiff_t)block->itemsize);
-    for (int d = 0; d < block->ndim; d++)
-        j->shape[d] = block->shape[d];
-    for (int m = 0; m < j->num_axes; m++) {
-        const int axis = j->halos[m].axis;
-        for (int end = BEFORE; m != k && !(j->whole >> m & 1) && end < NUM_SIDES; end++) {
-            if (j->joined >> m & 1 && neighbour(j, position, m, end) >= 0)
-                continue;
-            j->shape[axis] -= j->halos[m].width;
-            offset += end == BEFORE ? j->halos[m].width * strides[axis] : 0;
+    list_directions(plan, 0, size, start, 0);
+    for (size_t i = 1, at; i < count; i++) {
+        const tc_direction way = ways[i];
+        for (at = i; at && ways[at - 1].tower > way.tower; at--)
+            ways[at] = ways[at - 1];
+        ways[at] = way;
+    }
+    tc_partner *partner = plan->base.partners = (tc_partner *)(ways + count);
+    box b;
+    for (size_t i = 0; i < count; i++) {
+        if (!i || ways[i].tower != ways[i - 1].tower) {
+            partner = plan->base.partners + plan->base.num_partners++;
+            *partner = (tc_partner){.tower = towers ? towers[ways[i].tower] : ways[i].tower};
         }
-    }
-    const int axis = j->halos[k].axis;
-    offset += (side == BEFORE ? depth : block->shape[axis] - 1 - depth) * strides[axis];
-    strides[axis] *= side == BEFORE ? step : -step;
-    j->shape[axis] = length;
-    tc_array slab = *block;
-    slab.data = block->data ? (char *)block->data + offset : NULL;
-    slab.shape = j->shape, slab.strides = strides;
-    tc_list_site(&j->listing, (size_t)column, leaf, &slab);
-    return slab;
-}
-
-/* Lists the face that `from` gives the halo on one side of `to`, with whichever sites are here.
- * Both run in the order of the axis. */
-static void list_face(job *j, int to, int from, int k, int side) {
-    const ptrdiff_t width = j->halos[k].width;
-    tc_array slab;
-    if (is_here(j->roster, from))
-        slab = side == BEFORE ? list_slab(j, SOURCES, from, k, AFTER, 2 * width - 1, width, -1)
-                              : list_slab(j, SOURCES, from, k, BEFORE, width, width, 1);
-    if (is_here(j->roster, to))
-        slab = side == BEFORE ? list_slab(j, TARGETS, to, k, BEFORE, 0, width, 1)
-                              : list_slab(j, TARGETS, to, k, AFTER, width - 1, width, -1);
-    tc_list_leaf(&j->listing, &slab);
-}
-
-/* The route of the face that was listed last. */
-static tc_route cross(job *j, int to, int from) {
-    const tc_layout *all = &j->listing.layout;
-    const size_t leaf = all->count - 1;
-    const bool receives = is_here(j->roster, to);
-    crossing *c = j->crossings + leaf;
-    c->bytes = all->ends[leaf] - (ptrdiff_t)tc_start_of(all, leaf);
-    c->layout = (tc_layout){
-        1, &c->bytes, all->itemsizes + leaf, all->ndims + leaf, all->shape_at + leaf, all->shapes};
-    return (tc_route){&c->layout, receives ? tc_column(&j->listing, TARGETS) + leaf : NULL,
-                      receives ? NULL : tc_column(&j->listing, SOURCES) + leaf,
-                      j->roster->ranks[receives ? from : to], NULL};
-}
-
-/* The faces within this process are one route, so that the whole team shares them out. */
-static tc_status move_faces(job *j, int k, tc_link *link, tc_record record) {
-    const tc_roster *r = j->roster;
-    tc_clear_listing(&j->listing);
-    for (int to = r->first; to < r->first + r->count; to++)
-        for (int side = BEFORE, from; side < NUM_SIDES; side++)
-            if (is_here(r, from = neighbour(j, to, k, side)))
-                list_face(j, to, from, k, side);
-    const tc_layout local = j->listing.layout;
-    tc_route *route = j->routes;
-    if (local.count)
-        *route++ = (tc_route){&local, tc_column(&j->listing, TARGETS),
-                              tc_column(&j->listing, SOURCES), 0, NULL};
-    for (int to = 0; link && to < r->size; to++) {
-        for (int side = BEFORE; side < NUM_SIDES; side++) {
-            const int from = neighbour(j, to, k, side);
-            if (from >= 0 && is_here(r, from) != is_here(r, to)) {
-                list_face(j, to, from, k, side);
-                *route++ = cross(j, to, from);
-            }
+        for (size_t leaf = 0; leaf < plan->num_leaves; leaf++) {
+            take_piece(&b, plan, leaf, blocks + leaf, ways + i, false);
+            partner->sent_bytes += bytes_in(&b, blocks + leaf);
         }
+        partner->num_received = ++partner->num_sent, partner->received_bytes = partner->sent_bytes;
     }
-    j->joined |= (uint64_t)1 << k;
-    return tc_run_routes(j->team, link, record, false, j->routes, (size_t)(route - j->routes));
+    return TC_OK;
 }
 
-/* Lists `length` layers past one edge, which go on outwards from the `filled` that are there. */
-static void list_edge(job *j, int position, int k, int side, ptrdiff_t filled, ptrdiff_t length) {
-    static const ptrdiff_t still[TC_MAX_DIMS];
-    const tc_halo *h = j->calls[position - j->roster->first].halos + k;
-    const ptrdiff_t edge = h->width - filled;
-    tc_array slab = list_slab(j, TARGETS, position, k, side, edge - 1, length, -1);
-    if (h->boundary == TC_CONSTANT) {
-        slab.data = (void *)h->value, slab.strides = still, slab.swap_bytes = 0;
-        tc_list_site(&j->listing, SOURCES, j->listing.layout.count, &slab);
-    } else {
-        list_slab(j, SOURCES, position, k, side, edge + (h->boundary == TC_REFLECT), length,
-                  h->boundary != TC_EDGE);
+tc_verdict tc_plan_halos(tc_halo_plan *plan, int position, int size, const int *towers,
+                         size_t num_leaves, const tc_array *blocks, int num_axes,
+                         const tc_halo_axis *axes) {
+    *plan = (tc_halo_plan){{0, NULL, pack, unpack}, num_leaves, num_axes, axes, {0}, NULL};
+    tc_verdict verdict = {blocks && num_axes >= 0 && (axes || !num_axes) ? TC_OK
+                                                                         : TC_INVALID_ARGUMENT, 0, 0};
+    for (size_t leaf = 0; !verdict.status && leaf < num_leaves; leaf++) {
+        const tc_halo_axis *own = axes + leaf * (size_t)num_axes;
+        if (!(verdict.status = check_arguments(blocks + leaf, num_axes, own, size, &verdict.digest)))
+            check_faces(blocks + leaf, leaf, num_axes, own, position, &verdict);
     }
-    tc_list_leaf(&j->listing, &slab);
+    if (!verdict.status)
+        verdict.status = list_partners(plan, position, size, towers, blocks);
+    return verdict;
 }
 
-/* A mirror image that is wider than the array is made by mirroring again and again. */
-static void fill_edges(job *j, int k) {
-    const tc_roster *r = j->roster;
-    const tc_halo *h = j->halos + k;
-    const ptrdiff_t interior = j->calls->output->shape[h->axis] - 2 * h->width;
-    for (ptrdiff_t filled = 0, length; filled < h->width; filled += length) {
-        length = h->width - filled;
-        length = h->boundary == TC_SYMMETRIC ? TC_MIN(length, interior + filled) : length;
-        tc_clear_listing(&j->listing);
-        for (int position = r->first; position < r->first + r->count; position++)
-            for (int side = BEFORE; side < NUM_SIDES; side++)
-                if (neighbour(j, position, k, side) < 0)
-                    list_edge(j, position, k, side, filled, length);
-        tc_transfer(j->team, &j->listing.layout, tc_column(&j->listing, TARGETS),
-                    tc_column(&j->listing, SOURCES));
-    }
-}
-
-/* The axes that join different towers go first, since the first round between ranks is also their
- * agreement. */
-static tc_status run(job *j, tc_record record) {
-    tc_link *link = j->roster->link;
-    tc_status status = TC_OK;
-    for (int k = 0; !status && k < j->num_axes; k++)
-        if (j->halos[k].width && j->halos[k].num_splits > 1)
-            status = move_faces(j, k, link, record);
-    if (link && !j->joined)
-        status = tc_link_agree(link, &record);
-    for (int k = 0; !status && k < j->num_axes; k++)
-        if (j->halos[k].width && j->halos[k].num_splits == 1 && j->halos[k].boundary == TC_WRAP)
-            status = move_faces(j, k, NULL, record);
-    for (int axis = 0; !status && axis < j->calls->output->ndim; axis++) {
-        for (int k = 0; k < j->num_axes; k++) {
-            if (j->halos[k].axis != axis)
-                continue;
-            if (j->halos[k].boundary != TC_KEEP && j->halos[k].boundary != TC_WRAP)
-                fill_edges(j, k);
-            j->whole |= (uint64_t)1 << k;
-        }
-    }
-    return status;
-}
-
-tc_status tc_exchange_halos(const tc_team *team, const tc_roster *roster, tc_record record,
-                            const tc_call *calls) {
-    job j; /* An initializer would clear its tables, which takes as long as moving a small face. */
-    j.team = team, j.roster = roster, j.calls = calls;
-    j.joined = j.whole = 0, j.routes = NULL, j.listing.numbers = NULL;
-    tc_status status = check(&j, &record);
-    status = status ? status : allocate(&j);
-    status = status ? tc_refuse(roster, record, status) : run(&j, record);
-    free(j.routes);
-    free(j.listing.numbers);
-    return status;
+void tc_close_halo_plan(tc_halo_plan *plan) {
+    free(plan->directions);
+    plan->directions = NULL;
 }

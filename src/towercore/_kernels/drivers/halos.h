@@ -1,12 +1,38 @@
-/* The exchange of halos between the blocks of a grid, for calls from C and from Python. */
+/* The plan that fills the halos of one tower's blocks, in a grid of towers. */
 #ifndef TC_HALOS_H
 #define TC_HALOS_H
 
-#include "roster.h"
+#include "plans.h"
 
-/* `calls` has one for each tower of this process, with the block as its `output`. Nothing is
- * written unless the arguments of all towers are right, and fit each other. */
-tc_status tc_exchange_halos(const tc_team *team, const tc_roster *roster, tc_record record,
-                            const tc_call *calls);
+/* A tc_halo, with a boundary for each end of the axis. Either both wrap or neither does. */
+typedef struct tc_halo_axis {
+    int axis, num_splits;
+    ptrdiff_t width;
+    tc_boundary boundaries[2];
+    const void *values[2];
+} tc_halo_axis;
+
+/* The way to a neighbour. Bit k of a mask says that it lies on that side along axis number k. */
+typedef struct tc_direction {
+    uint64_t sides[2];
+    int tower;
+} tc_direction;
+
+typedef struct tc_halo_plan {
+    tc_plan base;
+    size_t num_leaves;
+    int num_axes;
+    const tc_halo_axis *axes; /* [leaf][k], which differ only in `axis` and `values` */
+    uint64_t joined[2];       /* the axes on which another tower lies on each side */
+    tc_direction *directions; /* those of each partner in turn */
+} tc_halo_plan;
+
+/* Plans for the tower at `position` among `size`, whose ids are `towers`, or else their positions.
+ * `axes` must outlive the plan. The blocks give only their shapes. Whatever the verdict, the plan
+ * must be closed. */
+tc_verdict tc_plan_halos(tc_halo_plan *plan, int position, int size, const int *towers,
+                         size_t num_leaves, const tc_array *blocks, int num_axes,
+                         const tc_halo_axis *axes);
+void tc_close_halo_plan(tc_halo_plan *plan);
 
 #endif

@@ -15,11 +15,15 @@ array_drivers = files(
 
 collective_drivers = files(
   'all_reduce.c',
+  'ghosts.c',
   'halos.c',
   'host_sums.c',
   'link.c',
   'link_memory.c',
+  'pipes.c',
+  'plans.c',
   'routes.c',
+  'rows.c',
   'span.c',
   'sums.c',
   'tower_calls.c',

@@ -26,6 +26,13 @@ typedef enum tc_call_kind {
     TC_EXCHANGE_HALO
 } tc_call_kind;
 
+/* A tower's check of its own plan. The towers' digests must be equal, and their balances must sum
+ * to 0. */
+typedef struct tc_verdict {
+    tc_status status;
+    uint64_t digest, balance;
+} tc_verdict;
+
 /* What one tower brings. */
 typedef struct tc_call {
     alignas(TC_LINE_BYTES) tc_call_kind kind;
@@ -33,9 +40,7 @@ typedef struct tc_call {
     bool wrap;
     tc_dtype dtype;
     const tc_array *input, *output;
-    const tc_halo *halos;
-    int num_axes;
-    uint64_t digest; /* of anything more that the towers of a halo exchange must have in common */
+    tc_verdict verdict;
 } tc_call;
 
 /* Ranks compare before they write, so one that refuses its arguments still has to tell them. */

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "all_reduce.h"
-#include "halos.h"
+#include "plans.h"
 #include "reduce_rules.h"
 #include "routes.h"
 #include "transfer.h"
@@ -121,7 +121,7 @@ tc_status tc_perform_calls(const tc_team *team, const tc_roster *roster, const t
     if (calls->kind == TC_BARRIER)
         return roster->link ? tc_link_agree(roster->link, &j.record) : TC_OK;
     if (calls->kind == TC_EXCHANGE_HALO)
-        return tc_exchange_halos(team, roster, j.record, calls);
+        return tc_agree_on_plans(roster, j.record, calls);
     tc_status status = list_arrays(&j);
     if (status)
         status = tc_refuse(roster, j.record, status);

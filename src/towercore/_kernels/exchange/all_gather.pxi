@@ -8,28 +8,28 @@ cdef class AllGather(Joining):
         self.axis, text = headers.checked_axis(axis, "axis")
         self.name, self.split_axis = f"all_gather(axis={text}){where}", self.axis
 
-    cdef bint attempt(self, Exchange exchange) except -1:
-        cdef Roster group = exchange.group
+    cdef bint attempt(self, Delivery delivery) except -1:
+        cdef Roster group = delivery.group
         cdef Py_ssize_t sender, first = group.c.first
         cdef Leaves source
-        axes = axes_in((<Leaves>exchange.sources[0]).layout.structure, self.axis)
-        cdef Cut cut = joined(exchange.layouts, first, axes)
+        axes = axes_in((<Leaves>delivery.sources[0]).layout.structure, self.axis)
+        cdef Cut cut = joined(delivery.layouts, first, axes)
         if cut is None:
             return False
         if cut.whole.has_sparse:
-            everyones = exchange.gather_objects()
+            everyones = delivery.gather_objects()
             if everyones is None:
                 return False
-            joins = self.join_objects(exchange, axes, everyones)
-            for i in range(len(exchange.outs)):
-                exchange.give_objects(i, joins)
-        exchange.make_targets([cut.whole] * len(exchange.outs), True)
-        cdef Leaves whole = exchange.targets[0]
+            joins = self.join_objects(delivery, axes, everyones)
+            for i in range(len(delivery.outs)):
+                delivery.give_objects(i, joins)
+        delivery.make_targets([cut.whole] * len(delivery.outs), True)
+        cdef Leaves whole = delivery.targets[0]
         for sender, layout in enumerate(cut.blocks):
-            source = exchange.sources[sender - first] if group.is_here(sender) else None
-            exchange.add(layout, cut.block(whole, sender), source, sender, sender)
+            source = delivery.sources[sender - first] if group.is_here(sender) else None
+            delivery.add(layout, cut.block(whole, sender), source, sender, sender)
             if source is not None and group.link is not None:
-                exchange.add(layout, None, source, sender, sender)
-        for target in exchange.targets[1:]:
-            exchange.add(cut.whole, target, whole, first, first)
-        return exchange.run(True)
+                delivery.add(layout, None, source, sender, sender)
+        for target in delivery.targets[1:]:
+            delivery.add(cut.whole, target, whole, first, first)
+        return delivery.run(True)

@@ -36,15 +36,15 @@ cdef extras_of(Reduction reduction, op):
     return headers.Extras(totals, units, stand_ins.first_labels(meanings, op))
 
 
-cdef Leaves stage_for(Exchange exchange):
+cdef Leaves stage_for(Delivery delivery):
     """Room for the sum of this rank's towers, or None if its lone tree is sent as it is."""
-    cdef Reduction local = exchange.local
+    cdef Reduction local = delivery.local
     cdef bint has_weights = local.weights is not None
-    if exchange.link is None:
+    if delivery.link is None:
         return None
     cdef bint is_widened = local.plan.result is not local.plan.common or (
         local.plan.first_stage is not local.plan.common
-        and tc_sends_sums(&exchange.group.c, has_weights))
+        and tc_sends_sums(&delivery.group.c, has_weights))
     if is_widened or has_weights or local.num_inputs > 1:
         return allocate_scratch(local.plan.first_stage)
     return None
@@ -54,11 +54,11 @@ cdef const double *weights_of(Reduction reduction) noexcept:
     return NULL if reduction.weights is None else &reduction.factors[0]
 
 
-cdef bint reduce_towers(Exchange exchange, Order order, list outputs) except -1:
+cdef bint reduce_towers(Delivery delivery, Order order, list outputs) except -1:
     """False, with nothing written, if the digests differ, or the amounts give a mean no divisor."""
-    cdef Reduction local = exchange.local
-    cdef Link link = exchange.link
-    cdef Leaves leaves, stage = stage_for(exchange)
+    cdef Reduction local = delivery.local
+    cdef Link link = delivery.link
+    cdef Leaves leaves, stage = stage_for(delivery)
     cdef Layout common = local.plan.common, result = local.plan.result
     cdef list trees = local.inputs + outputs
     if order is not None:
@@ -68,13 +68,13 @@ cdef bint reduce_towers(Exchange exchange, Order order, list outputs) except -1:
         stage = None if stage is None else order.of_leaves(stage, order.of_layout(stage.layout))
     cdef tc_team team = tc_current_team()
     cdef tc_tree_reduction r = tc_tree_reduction(
-        local.op, weights_of(local), exchange.divisor, &common.tables, common.codes, result.codes,
+        local.op, weights_of(local), delivery.divisor, &common.tables, common.codes, result.codes,
         local.num_inputs, len(outputs), NULL)
     cdef tc_stage room = tc_stage(NULL, NULL, NULL)
     if stage is not None:
         room = tc_stage(&stage.layout.tables, stage.layout.codes, stage.sites)
     cdef tc_record record = (
-        NO_RECORD if link is None else link.begin(exchange.digest, exchange.amount))
+        NO_RECORD if link is None else link.begin(delivery.digest, delivery.amount))
     cdef tc_status status
     cdef const tc_site **sites = <const tc_site **>PyMem_Malloc(len(trees) * sizeof(void *))
     if sites == NULL:
@@ -85,7 +85,7 @@ cdef bint reduce_towers(Exchange exchange, Order order, list outputs) except -1:
         status = tc_reduce_towers(&team, NULL, record, r, sites, NULL)
     else:
         with nogil:
-            status = tc_reduce_towers(&team, exchange.group.c.link, record, r, sites,
+            status = tc_reduce_towers(&team, delivery.group.c.link, record, r, sites,
                                       &room if room.layout != NULL else NULL)
     PyMem_Free(sites)
     if status == TC_TOWER_MISMATCH or status == TC_CANCELLED:
@@ -111,72 +111,72 @@ cdef class Reducing(Collective):
 
     cdef str op
 
-    cdef list notes(self, Exchange exchange):
-        cdef Roster group = exchange.group
-        weights = group.reduction(self.op, exchange.weights, group.c.first, group.c.count,
+    cdef list notes(self, Delivery delivery):
+        cdef Roster group = delivery.group
+        weights = group.reduction(self.op, delivery.weights, group.c.first, group.c.count,
                                   True).weights
-        cdef Layout first = (<Leaves>exchange.sources[0]).layout
-        exchange.sources = [read(source, group.label, position, first, ValuesMismatch)
-                            for position, source in enumerate(exchange.sources, group.c.first)]
-        return list(map(stand_ins.note_of, exchange.sources, weights or [None] * group.c.count))
+        cdef Layout first = (<Leaves>delivery.sources[0]).layout
+        delivery.sources = [read(source, group.label, position, first, ValuesMismatch)
+                            for position, source in enumerate(delivery.sources, group.c.first)]
+        return list(map(stand_ins.note_of, delivery.sources, weights or [None] * group.c.count))
 
-    cdef bint guess(self, Exchange exchange) except -1:
+    cdef bint guess(self, Delivery delivery) except -1:
         """It is that the other ranks' trees are like this one's."""
-        cdef Roster group = exchange.group
-        cdef Reduction local = group.reduction(self.op, exchange.weights, group.c.first,
+        cdef Roster group = delivery.group
+        cdef Reduction local = group.reduction(self.op, delivery.weights, group.c.first,
                                                group.c.count, group.link is not None)
-        local.read_inputs(exchange.sources)
-        exchange.local, exchange.whole, exchange.sources = local, local, local.inputs
-        if exchange.packer is not None and not exchange.packer._packs_in_transit:
+        local.read_inputs(delivery.sources)
+        delivery.local, delivery.whole, delivery.sources = local, local, local.inputs
+        if delivery.packer is not None and not delivery.packer._packs_in_transit:
             return False
         if group.link is None:
             extras = extras_of(local, self.op)
-            exchange.extras = None if extras is None else [extras] * len(exchange.outs)
+            delivery.extras = None if extras is None else [extras] * len(delivery.outs)
             return True
         cdef Layout common = local.plan.common
-        exchange.amount = amount_of(group, local)
-        exchange.digest = (common.known_digest or <int64_t>common.digest) | 1
+        delivery.amount = amount_of(group, local)
+        delivery.digest = (common.known_digest or <int64_t>common.digest) | 1
         # A tower of weight 0 might be the only one that has some leaf.
-        return not isnan(exchange.amount) and is_plain(local, local.counted is not None)
+        return not isnan(delivery.amount) and is_plain(local, local.counted is not None)
 
-    cdef list read_everyones(self, Exchange exchange, bint are_filled):
+    cdef list read_everyones(self, Delivery delivery, bint are_filled):
         """Make `exchange.whole` the reduction of all towers. Returns their trees."""
-        cdef Roster group = exchange.group
-        trees, weights, order = stand_ins.everyones(group, exchange.headers, exchange.sources,
+        cdef Roster group = delivery.group
+        trees, weights, order = stand_ins.everyones(group, delivery.headers, delivery.sources,
                                                     are_filled)
-        exchange.orders = None if order is None else [Order(order)] * group.c.size
-        exchange.whole = group.reduction(self.op, weights, 0, group.c.size, False)
-        exchange.whole.read_inputs(trees)
+        delivery.orders = None if order is None else [Order(order)] * group.c.size
+        delivery.whole = group.reduction(self.op, weights, 0, group.c.size, False)
+        delivery.whole.read_inputs(trees)
         return trees
 
-    cdef int reconcile(self, Exchange exchange) except -1:
-        cdef Roster group = exchange.group
-        self.read_everyones(exchange, False)
-        exchange.extras = [extras_of(exchange.whole, self.op)] * len(exchange.outs)
-        trees, weights, exchange.divisor = stand_ins.dense_trees(
-            exchange.whole, self.op, group.c.first, group.c.count)
-        exchange.amount = weights is None or any(weights)
-        exchange.local = group.reduction(self.op, weights, group.c.first, group.c.count, True)
-        exchange.local.read_inputs(trees)
-        exchange.sources = exchange.local.inputs
+    cdef int reconcile(self, Delivery delivery) except -1:
+        cdef Roster group = delivery.group
+        self.read_everyones(delivery, False)
+        delivery.extras = [extras_of(delivery.whole, self.op)] * len(delivery.outs)
+        trees, weights, delivery.divisor = stand_ins.dense_trees(
+            delivery.whole, self.op, group.c.first, group.c.count)
+        delivery.amount = weights is None or any(weights)
+        delivery.local = group.reduction(self.op, weights, group.c.first, group.c.count, True)
+        delivery.local.read_inputs(trees)
+        delivery.sources = delivery.local.inputs
         return 0
 
-    cdef Leaves total_by_packer(self, Exchange exchange):
+    cdef Leaves total_by_packer(self, Delivery delivery):
         """The dense leaves' total, through a packer of the user's."""
-        cdef Roster group = exchange.group
-        cdef Layout layout = exchange.local.plan.result
-        cdef Order order = None if exchange.orders is None else exchange.orders[0]
+        cdef Roster group = delivery.group
+        cdef Layout layout = delivery.local.plan.result
+        cdef Order order = None if delivery.orders is None else delivery.orders[0]
         cdef list leaves = list(range(layout.count) if order is None else order.leaves)
-        packed, info = exchange.packer.pack(stand_ins.for_packer(exchange.local.inputs, leaves))
-        cdef Reduction local = group.reduction(self.op, exchange.local.weights, group.c.first,
+        packed, info = delivery.packer.pack(stand_ins.for_packer(delivery.local.inputs, leaves))
+        cdef Reduction local = group.reduction(self.op, delivery.local.weights, group.c.first,
                                                group.c.count, True)
         local.label = "the packer's bucket{at}"
         local.read_inputs([list(buckets) for buckets in packed])
         cdef Leaves total = allocate(local.plan.result)
-        exchange.local, exchange.digest = local, local.plan.common.digest
-        if not reduce_towers(exchange, None, [total]):
+        delivery.local, delivery.digest = local, local.plan.common.digest
+        if not reduce_towers(delivery, None, [total]):
             raise ValuesMismatch("the ranks' packers made different buckets")
-        values = stand_ins.from_packer(exchange.packer.unpack([list(total.values)], info), leaves)
+        values = stand_ins.from_packer(delivery.packer.unpack([list(total.values)], info), leaves)
         total = read_values(values, layout.structure, "the packer's result{at}", 0, None)
         total.check_fit(layout, "the packer's result{at}", 0, True)
         if group.link is not None:  # No rank writes until all have unpacked.
@@ -193,22 +193,22 @@ cdef class AllReduce(Reducing):
         given = ", weight=..." * has_weight + ", out=..." * has_out
         self.name = f"all_reduce({self.op!r}{given}){where}"
 
-    cdef bint attempt(self, Exchange exchange) except -1:
-        cdef Layout common = exchange.local.plan.common
-        cdef Order order = None if exchange.orders is None else exchange.orders[0]
-        packer = exchange.packer
-        exchange.make_targets([exchange.whole.plan.result] * len(exchange.outs), True,
-                              exchange.sources if exchange.link is None else None)
+    cdef bint attempt(self, Delivery delivery) except -1:
+        cdef Layout common = delivery.local.plan.common
+        cdef Order order = None if delivery.orders is None else delivery.orders[0]
+        packer = delivery.packer
+        delivery.make_targets([delivery.whole.plan.result] * len(delivery.outs), True,
+                              delivery.sources if delivery.link is None else None)
         if packer is not None and not packer._packs_in_transit:
-            total = self.total_by_packer(exchange)
-            for target in exchange.targets:
+            total = self.total_by_packer(delivery)
+            for target in delivery.targets:
                 transfer(common, target, total)
             return True
-        if packer is not None and exchange.link is not None and order is None:
+        if packer is not None and delivery.link is not None and order is None:
             order = packed_order(common, packer)
-            exchange.digest ^= order.digest << 1
-        if reduce_towers(exchange, order, exchange.targets):
+            delivery.digest ^= order.digest << 1
+        if reduce_towers(delivery, order, delivery.targets):
             return True
-        if exchange.headers is not None:
+        if delivery.headers is not None:
             raise ValuesMismatch("the ranks' packers made different buckets")
         return False

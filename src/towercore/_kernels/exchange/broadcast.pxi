@@ -15,29 +15,29 @@ cdef class Broadcast(Copying):
     cdef Leaves encode(self, tree, str label, Py_ssize_t position):
         return read(tree if position == self.root else None, "tree{at}")
 
-    cdef bint guess(self, Exchange exchange) except -1:
-        return exchange.guess_layouts(self.name, False)
+    cdef bint guess(self, Delivery delivery) except -1:
+        return delivery.guess_layouts(self.name, False)
 
-    cdef bint attempt(self, Exchange exchange) except -1:
-        cdef Roster group = exchange.group
-        cdef Layout layout = exchange.layouts[self.root]
+    cdef bint attempt(self, Delivery delivery) except -1:
+        cdef Roster group = delivery.group
+        cdef Layout layout = delivery.layouts[self.root]
         cdef Leaves source, target
         if layout.has_sparse:
-            everyones = exchange.gather_objects()
+            everyones = delivery.gather_objects()
             if everyones is None:
                 return False
             for i in range(group.c.count):
-                exchange.give_objects(
-                    i, dict(zip(exchange.objects_of(self.root), everyones[self.root])))
-        exchange.make_targets([layout] * group.c.count, True)
+                delivery.give_objects(
+                    i, dict(zip(delivery.objects_of(self.root), everyones[self.root])))
+        delivery.make_targets([layout] * group.c.count, True)
         if not group.is_here(self.root):
-            source = exchange.targets[0]
-            exchange.add(layout, source, None, self.root, self.root)
+            source = delivery.targets[0]
+            delivery.add(layout, source, None, self.root, self.root)
         else:
-            source = exchange.sources[self.root - group.c.first]
+            source = delivery.sources[self.root - group.c.first]
             if group.link is not None:
-                exchange.add(layout, None, source, self.root, self.root)
-        for target in exchange.targets:
+                delivery.add(layout, None, source, self.root, self.root)
+        for target in delivery.targets:
             if target is not source:
-                exchange.add(layout, target, source, self.root, self.root)
-        return exchange.run(True)
+                delivery.add(layout, target, source, self.root, self.root)
+        return delivery.run(True)

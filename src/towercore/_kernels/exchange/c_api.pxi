@@ -1,7 +1,7 @@
 # The collectives of the C API, which find the calling thread's tower.
 
-cdef inline bint is_in_tower() noexcept nogil:
-    return own_seat != NULL and not (<Seat>own_seat).tower.is_waiting
+cdef tc_verdict NO_VERDICT = tc_verdict(TC_OK, 0, 0)
+cdef PyTypeObject *EXCHANGE_TYPE = <PyTypeObject *>Exchange
 
 
 cdef int tower_id() noexcept nogil:
@@ -26,30 +26,153 @@ cdef tc_status call_from_c(const tc_call *call) noexcept nogil:
 
 
 cdef tc_status barrier_from_c() noexcept nogil:
-    cdef tc_call call = tc_call(TC_BARRIER, 0, False, TC_BOOL, NULL, NULL, NULL, 0, 0)
+    cdef tc_call call = tc_call(TC_BARRIER, 0, False, TC_BOOL, NULL, NULL, NO_VERDICT)
     return call_from_c(&call)
 
 
 cdef tc_status all_reduce_from_c(tc_op op, tc_dtype dtype, const tc_array *input,
                                  const tc_array *output) noexcept nogil:
-    cdef tc_call call = tc_call(TC_ALL_REDUCE, op, False, dtype, input, output, NULL, 0, 0)
+    cdef tc_call call = tc_call(TC_ALL_REDUCE, op, False, dtype, input, output, NO_VERDICT)
     return call_from_c(&call)
 
 
 cdef tc_status shift_from_c(const tc_array *input, const tc_array *output, int offset,
                             int wrap) noexcept nogil:
-    cdef tc_call call = tc_call(TC_SHIFT, offset, wrap != 0, TC_BOOL, input, output, NULL, 0, 0)
+    cdef tc_call call = tc_call(TC_SHIFT, offset, wrap != 0, TC_BOOL, input, output, NO_VERDICT)
     return call_from_c(&call)
+
+
+def connect_for_c(Roster group not None, list pairs not None, Run run not None):
+    run.wiring.connect(run, group, [pair for own in pairs for pair in own])
+    return pairs
+
+
+cdef tc_status connect_from_c(const tc_plan *plan) noexcept with gil:
+    cdef Seat seat = <Seat>own_seat
+    try:
+        seat.meet("exchange_halo(...) from C", connect_for_c, seat.tower.run,
+                  pairs_in(plan, seat.tower.port.tower))
+    except BaseException as error:
+        seat.tower.run.fail(error, seat.tower.local)
+        return TC_CANCELLED
+    return TC_OK
+
+
+cdef tc_status fill_for_c(const tc_plan *plan, const tc_array *arrays, uint64_t digest,
+                          int steps) noexcept nogil:
+    cdef void *state = drop_gil() if thread_state() == (<Seat>own_seat).tower.thread_state else NULL
+    tc_leave_queue()
+    cdef tc_status status = take_steps((<Seat>own_seat).tower, plan, arrays, digest, steps)
+    if state != NULL:
+        take_gil(state)
+    return conclude_for_c((<Seat>own_seat).tower, status)
 
 
 cdef tc_status exchange_halo_from_c(const tc_array *block, int num_axes,
                                     const tc_halo *halos) noexcept nogil:
-    cdef tc_call call = tc_call(TC_EXCHANGE_HALO, 0, False, TC_BOOL, NULL, block, halos, num_axes,
-                                0)
-    return call_from_c(&call)
+    cdef tc_call call = tc_call(TC_EXCHANGE_HALO, 0, False, TC_BOOL, NULL, NULL, NO_VERDICT)
+    cdef tc_halo_axis axes[TC_MAX_DIMS]
+    cdef tc_halo_plan plan
+    cdef int k
+    if not is_in_tower():
+        return TC_NOT_IN_TOWER
+    if num_axes > TC_MAX_DIMS or num_axes and halos == NULL:
+        num_axes = -1
+    for k in range(num_axes):
+        axes[k].axis, axes[k].num_splits = halos[k].axis, halos[k].num_splits
+        axes[k].width = halos[k].width
+        axes[k].boundaries[0] = axes[k].boundaries[1] = halos[k].boundary
+        axes[k].values[0] = axes[k].values[1] = halos[k].value
+    call.verdict = tc_plan_halos(&plan, tower_id(), num_towers(), NULL, 1, block, num_axes, axes)
+    if not call.verdict.status:
+        call.verdict.status = tc_prepare_fill(&(<Seat>own_seat).tower.port, &plan.base)
+    cdef tc_status status = call_from_c(&call)
+    if status == TC_UNCONNECTED:
+        status = connect_from_c(&plan.base)
+    if status == TC_OK:
+        status = fill_for_c(&plan.base, block, call.verdict.digest, BEGIN | END)
+    tc_drop_fill(&(<Seat>own_seat).tower.port, &plan.base)
+    tc_close_halo_plan(&plan)
+    return status
+
+
+cdef tc_status check_arrays(Layout layout, size_t count, const tc_array *arrays,
+                            const tc_dtype *dtypes, bint must_add) noexcept nogil:
+    cdef const tc_layout *planned = &layout.tables
+    cdef const tc_array *a = arrays
+    cdef size_t leaf, size, number = 0
+    cdef int d
+    for leaf in range(planned.count):
+        if layout.kind_at(leaf) != DENSE:
+            continue
+        if number == count or a == NULL or tc_count(a, &size):
+            return TC_INVALID_ARGUMENT
+        if (a.ndim != planned.ndims[leaf] or <ptrdiff_t>a.itemsize != planned.itemsizes[leaf]
+                or dtypes != NULL and <ptrdiff_t>dtypes[number] != layout.codes[leaf]):
+            return TC_SHAPE_MISMATCH
+        for d in range(a.ndim):
+            if a.shape[d] != planned.shapes[planned.shape_at[leaf] + d]:
+                return TC_SHAPE_MISMATCH
+        if must_add and layout.codes[leaf] < 0:
+            return TC_UNSUPPORTED
+        a, number = a + 1, number + 1
+    return TC_OK if number == count else TC_INVALID_ARGUMENT
+
+
+cdef tc_status use_plan(void *exchange, size_t count, const tc_array *arrays,
+                        const tc_dtype *dtypes, bint adds, int steps) noexcept nogil:
+    if exchange == NULL or (<PyObject *>exchange).ob_type != EXCHANGE_TYPE:
+        return TC_INVALID_ARGUMENT
+    if not (<Exchange>exchange).is_mine():
+        return TC_NOT_IN_TOWER
+    cdef const tc_swap *swap = tc_swap_for(&(<Seat>own_seat).tower.port,
+                                           (<Exchange>exchange).plan.copying)
+    cdef uint64_t digest = (<Exchange>exchange).digest + adds
+    if swap != NULL if steps & BEGIN else swap == NULL or swap.digest != digest:
+        return TC_INVALID_ARGUMENT
+    cdef const tc_plan *plan = ((<Exchange>exchange).plan.adding if adds else
+                                (<Exchange>exchange).plan.copying)
+    cdef tc_status status = TC_UNSUPPORTED if plan == NULL else check_arrays(
+        (<Exchange>exchange).layout, count, arrays, dtypes, adds)
+    if status:
+        return status
+    if not (<Seat>own_seat).tower.is_watched:
+        return fill_for_c(plan, arrays, digest, steps)
+    with gil:
+        tower = (<Seat>own_seat).tower
+        try:
+            start = tower.begin_trace()
+            status = fill_for_c(plan, arrays, digest, steps)
+            tower.end_trace("add_back" if adds else "fill", start)
+        except BaseException as error:
+            tower.run.fail(error, tower.local)
+            status = TC_CANCELLED
+    return status
+
+
+cdef tc_status fill_from_c(void *exchange, size_t count, const tc_array *arrays,
+                           const tc_dtype *dtypes) noexcept nogil:
+    return use_plan(exchange, count, arrays, dtypes, False, BEGIN | END)
+
+
+cdef tc_status add_back_from_c(void *exchange, size_t count, const tc_array *arrays,
+                               const tc_dtype *dtypes) noexcept nogil:
+    return use_plan(exchange, count, arrays, dtypes, True, BEGIN | END)
+
+
+cdef tc_status begin_fill_from_c(void *exchange, size_t count, const tc_array *arrays,
+                                 const tc_dtype *dtypes) noexcept nogil:
+    return use_plan(exchange, count, arrays, dtypes, False, BEGIN)
+
+
+cdef tc_status end_fill_from_c(void *exchange, size_t count, const tc_array *arrays,
+                               const tc_dtype *dtypes) noexcept nogil:
+    return use_plan(exchange, count, arrays, dtypes, False, END)
 
 
 cdef void fill_in_tower_functions(tc_api *api) noexcept:
     api.tower_id, api.num_towers = tower_id, num_towers
     api.barrier, api.all_reduce, api.shift = barrier_from_c, all_reduce_from_c, shift_from_c
     api.exchange_halo = exchange_halo_from_c
+    api.fill, api.add_back = fill_from_c, add_back_from_c
+    api.begin_fill, api.end_fill = begin_fill_from_c, end_fill_from_c

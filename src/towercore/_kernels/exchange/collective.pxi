@@ -32,68 +32,68 @@ cdef class Collective:
     cdef Leaves encode(self, tree, str label, Py_ssize_t position):
         return read(tree, label, position)
 
-    cdef int read_early(self, Exchange exchange, Py_ssize_t index, tree, weight, out) except -1:
+    cdef int read_early(self, Delivery delivery, Py_ssize_t index, tree, weight, out) except -1:
         """A tower reads its own trees before it meets the others, since its core has those objects.
 
         What cannot be read is brought as it is. The tower that leads reads it again, and so all
         towers get the error.
         """
         try:
-            tree = self.encode(tree, exchange.group.label, exchange.group.c.first + index)
+            tree = self.encode(tree, delivery.group.label, delivery.group.c.first + index)
             if out is not None and out is not tree_of(tree):
                 out = read(out, "out{at}")
         except Exception:
             pass
-        exchange.sources[index], exchange.outs[index] = tree, out
+        delivery.sources[index], delivery.outs[index] = tree, out
         if weight is not None:
-            with cython.critical_section(exchange):
-                if exchange.weights is None:
-                    exchange.weights = [None] * len(exchange.sources)
-            exchange.weights[index] = weight
+            with cython.critical_section(delivery):
+                if delivery.weights is None:
+                    delivery.weights = [None] * len(delivery.sources)
+            delivery.weights[index] = weight
         return 0
 
-    cdef list notes(self, Exchange exchange):
+    cdef list notes(self, Delivery delivery):
         """What each header here has besides its layout, or None."""
-        found = [(<Leaves>source).meanings() for source in exchange.sources]
+        found = [(<Leaves>source).meanings() for source in delivery.sources]
         return [headers.Note(meanings) if meanings else None for meanings in found]
 
-    cdef bint guess(self, Exchange exchange) except -1:
-        return exchange.guess_layouts(self.name, True)
+    cdef bint guess(self, Delivery delivery) except -1:
+        return delivery.guess_layouts(self.name, True)
 
-    cdef bint attempt(self, Exchange exchange) except -1:
+    cdef bint attempt(self, Delivery delivery) except -1:
         """Plan and run. False if the layouts do not fit as they are, or the guesses differ."""
         raise NotImplementedError
 
-    cdef int reconcile(self, Exchange exchange) except -1:
+    cdef int reconcile(self, Delivery delivery) except -1:
         raise NotImplementedError
 
-    cdef list perform(self, Exchange exchange, bint last):
+    cdef list perform(self, Delivery delivery, bint last):
         """With `last`, no agreement follows in this call, so none could report a failed decode."""
-        cdef Link link = exchange.link
+        cdef Link link = delivery.link
         cdef uint64_t round = 0 if link is None else link.c.round
-        cdef Py_ssize_t i, first = exchange.group.c.first
-        cdef list sources = exchange.sources
-        exchange.is_last = last
+        cdef Py_ssize_t i, first = delivery.group.c.first
+        cdef list sources = delivery.sources
+        delivery.is_last = last
         for i in range(len(sources)):
             if type(sources[i]) is not Leaves:
-                sources[i] = self.encode(sources[i], exchange.group.label, first + i)
-            out = exchange.outs[i] if i < len(exchange.outs) else None
+                sources[i] = self.encode(sources[i], delivery.group.label, first + i)
+            out = delivery.outs[i] if i < len(delivery.outs) else None
             if out is not None and out is tree_of(sources[i]):
-                exchange.outs[i] = sources[i]
+                delivery.outs[i] = sources[i]
         try:
-            if self.guess(exchange) and self.attempt(exchange):
-                return exchange.decode()
+            if self.guess(delivery) and self.attempt(delivery):
+                return delivery.decode()
         except Exception:
             # Until the ranks have agreed, the cause may be a wrong guess.
             if link is None or link.c.round != round or link.c.is_stopped:
                 raise
-        exchange.sources = sources
-        if not (exchange.swap_headers(self.name, self.notes(exchange), self.needs_keys)
-                and self.attempt(exchange)):
-            self.reconcile(exchange)
-            if not self.attempt(exchange):
+        delivery.sources = sources
+        if not (delivery.swap_headers(self.name, self.notes(delivery), self.needs_keys)
+                and self.attempt(delivery)):
+            self.reconcile(delivery)
+            if not self.attempt(delivery):
                 raise AssertionError("the headers have been reconciled")
-        return exchange.decode()
+        return delivery.decode()
 
 
 cpdef Collective collective_of(kind, str where, tuple options):
@@ -122,14 +122,14 @@ cdef class Copying(Collective):
     cdef int sender_to(self, int position, int size) noexcept:
         return -1
 
-    cdef int reconcile(self, Exchange exchange) except -1:
-        cdef Roster group = exchange.group
+    cdef int reconcile(self, Delivery delivery) except -1:
+        cdef Roster group = delivery.group
         cdef list numbers = [None if group.is_here(position) else header[1]
-                             for position, header in enumerate(exchange.headers)]
+                             for position, header in enumerate(delivery.headers)]
         senders = [self.sender_to(group.c.first + i, group.c.size) for i in range(group.c.count)]
-        exchange.orders = [Order(np.argsort(each)) if each else None for each in numbers]
-        exchange.extras = [
-            None if sender < 0 else headers.extras_of(exchange.headers[sender][2], numbers[sender])
+        delivery.orders = [Order(np.argsort(each)) if each else None for each in numbers]
+        delivery.extras = [
+            None if sender < 0 else headers.extras_of(delivery.headers[sender][2], numbers[sender])
             for sender in senders]
         return 0
 
@@ -160,31 +160,49 @@ cdef class Joining(Collective):
         leaves.tree = tree
         return leaves
 
-    cdef int reconcile(self, Exchange exchange) except -1:
-        cdef Roster group = exchange.group
+    cdef int reconcile(self, Delivery delivery) except -1:
+        cdef Roster group = delivery.group
         layouts, trees, order, extras = headers.fit_joins(
-            exchange.headers, exchange.sources, group.c.first, group.noun, self.axis,
+            delivery.headers, delivery.sources, group.c.first, group.noun, self.axis,
             self.split_axis)
-        exchange.sources = [self.encode(tree, group.label, group.c.first + i)
+        delivery.sources = [self.encode(tree, group.label, group.c.first + i)
                             for i, tree in enumerate(trees)]
         layouts[group.c.first:group.c.first + group.c.count] = [
-            (<Leaves>source).layout for source in exchange.sources]
-        exchange.layouts, exchange.extras = layouts, [extras] * len(exchange.outs)
-        exchange.orders = None if order is None else [Order(order)] * group.c.size
+            (<Leaves>source).layout for source in delivery.sources]
+        delivery.layouts, delivery.extras = layouts, [extras] * len(delivery.outs)
+        delivery.orders = None if order is None else [Order(order)] * group.c.size
         return 0
 
-    cdef dict join_objects(self, Exchange exchange, axes, list by_sender):
-        cdef Structure structure = (<Leaves>exchange.sources[0]).layout.structure
+    cdef dict join_objects(self, Delivery delivery, axes, list by_sender):
+        cdef Structure structure = (<Leaves>delivery.sources[0]).layout.structure
         cdef dict joins = {}
         cdef object items
-        for i, leaf in enumerate(exchange.objects_of(exchange.group.c.first)):
+        for i, leaf in enumerate(delivery.objects_of(delivery.group.c.first)):
             axis = axes if type(axes) is int else axes[leaf]
             parts = [theirs[i] for theirs in by_sender]
             items = []
             for part in parts:
                 if type(part) is not list or axis != 0:
-                    items = objects.join(parts, axis, exchange.group.noun, structure, leaf)
+                    items = objects.join(parts, axis, delivery.group.noun, structure, leaf)
                     break
                 items.extend(part)
             joins[leaf] = items
         return joins
+
+    cdef list cut_object(self, Delivery delivery, Py_ssize_t index, Py_ssize_t leaf):
+        """A piece for each tower, of one leaf of the local tower `index`."""
+        raise NotImplementedError
+
+    cdef bint send_objects(self, Delivery delivery, axes) except -1:
+        """Give each tower here the join of its pieces. False if the ranks' guesses differ."""
+        cdef Roster group = delivery.group
+        cdef dict sent = {}
+        for i in range(group.c.count):
+            sender = group.c.first + i
+            pieces = [self.cut_object(delivery, i, leaf) for leaf in delivery.objects_of(sender)]
+            sent.update({(sender, to): own for to, own in enumerate(zip(*pieces))})
+        received = delivery.swap_objects(sent)
+        for i in range(0 if received is None else group.c.count):
+            by_sender = [received[sender, group.c.first + i] for sender in range(group.c.size)]
+            delivery.give_objects(i, self.join_objects(delivery, axes, by_sender))
+        return received is not None

@@ -1,8 +1,8 @@
 # The C under the collectives. Its headers document each name.
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from towercore cimport tc_array, tc_dtype, tc_halo, tc_status, tc_task, tc_team
+from towercore cimport tc_array, tc_boundary, tc_dtype, tc_status, tc_task, tc_team
 from towercore._kernels.library cimport tc_layout, tc_site, tc_tree_reduction
 
 
@@ -79,6 +79,10 @@ cdef extern from "drivers/tower_calls.h" nogil:
     ctypedef enum tc_call_kind:
         TC_NO_CALL, TC_BARRIER, TC_ALL_REDUCE, TC_SHIFT, TC_EXCHANGE_HALO
 
+    ctypedef struct tc_verdict:
+        tc_status status
+        uint64_t digest, balance
+
     ctypedef struct tc_call:
         tc_call_kind kind
         int option
@@ -86,17 +90,121 @@ cdef extern from "drivers/tower_calls.h" nogil:
         tc_dtype dtype
         const tc_array *input
         const tc_array *output
-        const tc_halo *halos
-        int num_axes
-        uint64_t digest
+        tc_verdict verdict
 
     tc_call *tc_new_calls(int count, size_t extra_bytes)
     int tc_sender_to(int position, int64_t offset, bint wrap, int size)
     int64_t tc_name_of(const tc_call *)
     tc_status tc_perform_calls(const tc_team *, const tc_roster *, const tc_call *)
 
+cdef extern from "drivers/pipes.h" nogil:
+    ctypedef struct tc_ring:
+        pass
+
+    ctypedef struct tc_bell:
+        pass
+
+    ctypedef struct tc_pipe:
+        tc_ring *out
+        int tower
+        uint32_t num_received
+
+    ctypedef struct tc_station:
+        tc_bell *bell
+        tc_pipe **pipes
+
+    ctypedef struct tc_partner:
+        int tower
+        size_t num_sent, num_received, sent_bytes, received_bytes
+
+    ctypedef struct tc_boxes:
+        tc_pipe *pipe
+        char *outbox
+        char *inbox
+        size_t out_bytes, in_bytes, sent, received
+        uint32_t number
+
+    ctypedef struct tc_swap:
+        tc_swap *next
+        uint64_t digest
+        int count
+        tc_boxes *boxes
+
+    ctypedef struct tc_port:
+        const tc_station *station
+        int tower
+        uint32_t run
+        bint may_spin
+        const int *has_failed
+        tc_swap *swaps
+        bint is_pending
+        uint64_t awaited
+        int odd_tower
+        double waited_seconds
+        int (*carry)(void *) noexcept nogil
+        c_bool (*pass_turn)(void *) noexcept nogil
+        void *owner
+
+    void tc_clear_ring(tc_ring *)
+    void tc_clear_bells(tc_bell *, int)
+    bint tc_connect(tc_station *, int num_towers, int tower, tc_ring *, tc_ring *, tc_bell *)
+    void tc_close_station(tc_station *, int num_towers)
+    uint32_t tc_num_begun(const tc_port *, int tower)
+    tc_status tc_settle(tc_port *)
+    tc_swap *tc_swap_for(const tc_port *, const void *plan)
+    void tc_close_port(tc_port *)
+
+cdef extern from "drivers/plans.h" nogil:
+    const tc_status TC_UNCONNECTED
+
+    ctypedef struct tc_plan:
+        int num_partners
+        tc_partner *partners
+        void (*pack)(const tc_plan *, const tc_array *, char **) noexcept nogil
+        void (*unpack)(const tc_plan *, const tc_array *, char **) noexcept nogil
+
+    tc_status tc_prepare_fill(tc_port *, const tc_plan *)
+    tc_status tc_agree_on_plans(const tc_roster *, tc_record, const tc_call *)
+    tc_status tc_begin_fill(tc_port *, const tc_plan *, const tc_array *, uint64_t digest)
+    tc_status tc_end_fill(tc_port *, const tc_plan *, const tc_array *)
+    void tc_drop_fill(tc_port *, const tc_plan *)
+
 cdef extern from "drivers/halos.h" nogil:
-    tc_status tc_exchange_halos(const tc_team *, const tc_roster *, tc_record, const tc_call *)
+    ctypedef struct tc_halo_axis:
+        int axis, num_splits
+        ptrdiff_t width
+        tc_boundary boundaries[2]
+        const void *values[2]
+
+    ctypedef struct tc_halo_plan:
+        tc_plan base
+
+    tc_verdict tc_plan_halos(tc_halo_plan *, int position, int size, const int *towers,
+                             size_t num_leaves, const tc_array *, int num_axes,
+                             const tc_halo_axis *)
+    void tc_close_halo_plan(tc_halo_plan *)
+
+cdef extern from "drivers/ghosts.h" nogil:
+    ctypedef struct tc_ghost_plan:
+        tc_plan base
+
+    tc_ghost_plan tc_plan_ghosts(int num_partners, tc_partner *, size_t num_leaves,
+                                 const ptrdiff_t *sent, const ptrdiff_t *received,
+                                 const ptrdiff_t *dtypes)
+
+cdef extern from "drivers/rows.h" nogil:
+    ctypedef struct tc_row_read:
+        const tc_layout *layout
+        size_t leaf
+        tc_site site
+        const ptrdiff_t *rows
+        size_t count
+        char *flat
+
+    size_t tc_row_bytes(const tc_array *)
+    void tc_read_all_rows(const tc_team *, const tc_row_read *, size_t count)
+    size_t tc_sort_rows(const int64_t *keys, size_t count, size_t num_keys, ptrdiff_t *rows,
+                        ptrdiff_t *starts, ptrdiff_t *cursors)
 
 cdef extern from "drivers/all_reduce.h" nogil:
     ctypedef struct tc_stage:
@@ -110,6 +218,7 @@ cdef extern from "drivers/all_reduce.h" nogil:
                                const tc_site **, const tc_stage *)
 
 cdef extern from "drivers/arrays.h" nogil:
+    tc_status tc_count(const tc_array *, size_t *)
     void tc_fill_strides(ptrdiff_t *, const ptrdiff_t *, int, const ptrdiff_t *, ptrdiff_t)
 
 cdef extern from "drivers/team.h" nogil:

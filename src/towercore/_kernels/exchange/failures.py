@@ -144,6 +144,8 @@ def describe(run: Any) -> list[str]:
         seat = tower.position()[0] if tower.is_waiting else None
         call = None if seat is None else seat.meeting.call_of(seat.index)
         doing = "is still running" if call is None else f"called {call}"
+        if awaited := tower.awaited:
+            doing, site = "is in a fill", f"{site}, and waits for tower {awaited[0]}"
         link = seat and seat.meeting.group.link
         if link and link.delegate == tower.thread and link.absent():
             site += f", and waits for {_awaited(link)}"
@@ -153,6 +155,20 @@ def describe(run: Any) -> list[str]:
 
 def listing(run: Any, cause: str) -> str:
     return "\n  ".join([f"{cause}:", *describe(run)])
+
+
+def deadlocked(run: Any) -> TowerMismatchError:
+    is_in_fill = any(tower.awaited for tower in run.towers)
+    where = "calls" if is_in_fill else "groups"
+    return TowerMismatchError(listing(run, f"the towers wait for each other in different {where}"))
+
+
+def different_fills(run: Any, local: int, other: int) -> TowerMismatchError:
+    cause = (
+        f"towers {run.group.tower_ids[local]} and {other} made different calls to each other; they "
+        "must call the same method of the same plan, with values in the same units"
+    )
+    return TowerMismatchError(listing(run, cause))
 
 
 def different_calls(run: Any, calls: list[str]) -> TowerMismatchError:

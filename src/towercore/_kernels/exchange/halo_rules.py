@@ -10,46 +10,69 @@ from towercore._kernels.exchange.mismatch import ValuesMismatch
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
+Sides = tuple[object, object]
+"""What lies past the low end of an axis, and past the high end."""
+
 
 class Request(NamedTuple):
-    """What one tower gave `exchange_halo`. The last four have an item for each axis."""
+    """What one tower gave for one of its blocks. The last four have an item for each axis."""
 
+    path: str
     shape: tuple[int, ...]
     dtype: str
     unit: object
     axis: tuple[int, ...]
     num_splits: tuple[int, ...]
     width: tuple[int, ...]
-    boundary: tuple[str | None, ...]
+    boundary: tuple[Sides, ...]
 
 
-def lack_of_room(interiors: Sequence[int], width: int, boundary: object) -> str | None:
+def lack_of_room(interiors: Sequence[int], width: int, sides: Sides) -> str | None:
     """Why blocks of these lengths, in order along one axis, cannot have such halos; or None."""
-    shortest, at_edge = min(interiors), min(interiors[0], interiors[-1])
-    if shortest < width and (len(interiors) > 1 or boundary == "wrap"):
+    shortest = min(interiors)
+    if shortest < width and (len(interiors) > 1 or sides[0] == "wrap"):
         return (
             f"is wider than the interior of a neighbour: block {interiors.index(shortest)} of the "
             f"{len(interiors)} along that axis has length {shortest}"
         )
-    least = {"reflect": width + 1, "edge": 1, "symmetric": 1}.get(str(boundary), 0)
-    if width and at_edge < least:
-        return (
-            f"needs an interior of length {least} or more at the array's edge for "
-            f"boundary={quoted(boundary)}, got {at_edge}"
-        )
+    for boundary, at_edge in zip(sides, (interiors[0], interiors[-1]), strict=True):
+        least = {"reflect": width + 1, "edge": 1, "symmetric": 1}.get(str(boundary), 0)
+        if width and at_edge < least:
+            return (
+                f"needs an interior of length {least} or more at the array's edge for "
+                f"boundary={quoted(boundary)}, got {at_edge}"
+            )
     return None
 
 
-def check_room(
-    interiors: Sequence[int], width: int, boundary: object, axis: int, name: str
-) -> None:
+def check_room(interiors: Sequence[int], width: int, sides: Sides, axis: int, name: str) -> None:
     """`name` is what the caller calls the width."""
-    if problem := lack_of_room(interiors, width, boundary):
+    if problem := lack_of_room(interiors, width, sides):
         raise InvalidArgumentError(f"{name}={width} on axis {axis} {problem}")
 
 
-def refuse(requests: list[Request], noun: str) -> NoReturn:
-    """Raise the cause for which the requests of all towers were refused."""
+def as_given(boundaries: Sequence[Sides]) -> tuple[object, ...]:
+    """In the form in which a user writes them."""
+    return tuple(low if low == high else {"low": low, "high": high} for low, high in boundaries)
+
+
+def refuse(towers: list[list[Request]], noun: str) -> NoReturn:
+    """Raise the cause for which the towers' trees of blocks were refused."""
+    paths = [[request.path for request in own] for own in towers]
+    for tower in (tower for tower, own in enumerate(paths) if own != paths[0]):
+        raise ValuesMismatch(
+            f"{noun} {tower}: expected blocks at {quoted(paths[0])}, like {noun} 0's, got "
+            f"{quoted(paths[tower])}"
+        )
+    for path, requests in zip(paths[0], zip(*towers, strict=True), strict=True):
+        try:
+            _check(requests, noun)
+        except InvalidArgumentError as error:
+            raise type(error)(f"the blocks at {path}: " * bool(path) + str(error)) from None
+    raise ValuesMismatch(f"the {noun}s have the same blocks in different kinds of container")
+
+
+def _check(requests: Sequence[Request], noun: str) -> None:
     first = requests[0]
     for tower, own in enumerate(requests):
         if len(own.shape) != len(first.shape):
@@ -57,11 +80,14 @@ def refuse(requests: list[Request], noun: str) -> NoReturn:
                 f"{noun} {tower}: expected a block of {len(first.shape)} dimensions, like "
                 f"{noun} 0's, got shape {own.shape}"
             )
-        for name, ours, theirs in zip(Request._fields[1:], first[1:], own[1:], strict=True):
+        for name, ours, theirs in zip(Request._fields[2:], first[2:], own[2:], strict=True):
             if ours != theirs:
-                ours, theirs = (getattr(each, "text", each) for each in (ours, theirs))  # a unit's
+                ours, theirs = (
+                    as_given(each) if name == "boundary" else getattr(each, "text", each)
+                    for each in (ours, theirs)
+                )
                 raise ValuesMismatch(
-                    f"exchange_halo got {name}={theirs} on {noun} {tower}, and {ours} on {noun} 0"
+                    f"the halos have {name}={theirs} on {noun} {tower}, and {ours} on {noun} 0"
                 )
     towers = np.arange(len(requests)).reshape(first.num_splits)
     rows = [np.moveaxis(towers, k, -1).reshape(-1, n) for k, n in enumerate(first.num_splits)]
@@ -84,4 +110,3 @@ def refuse(requests: list[Request], noun: str) -> NoReturn:
                 f"its two halos; {noun} {tower}'s has length {requests[tower].shape[axis]}"
             )
         check_room(interiors, width, boundary, axis, "width")
-    raise AssertionError("the blocks fit each other")

@@ -1,7 +1,7 @@
 # The meeting of a group's towers in one process, for calls from Python and from C.
 #
 # The last tower to arrive leads: it compares the calls, performs the collective with the others as
-# its team, and releases them. It and run.pxi use each other.
+# its team, and releases them. It, run.pxi and ports.pxi use each other.
 
 cdef extern from *:
     """
@@ -24,6 +24,10 @@ cdef enum:
     WORDS_APART = 8  # Each tower counts its arrivals in a cache line of its own.
 
 
+cdef inline bint is_in_tower() noexcept nogil:
+    return own_seat != NULL and not (<Seat>own_seat).tower.is_waiting
+
+
 class Released(BaseException):
     """Unwinds a tower whose run has failed. `except Exception` does not stop it."""
 
@@ -36,7 +40,7 @@ cdef class Meeting:
     cdef tc_call *calls  # of the C API
     cdef Py_ssize_t *arrivals
     cdef list names, identities, payloads, results
-    cdef Exchange exchange  # to which the towers bring their trees
+    cdef Delivery delivery  # to which the towers bring their trees
     cdef readonly Roster group
     cdef Py_ssize_t num_held
     cdef int count, max_threads
@@ -49,7 +53,7 @@ cdef class Meeting:
         self.spin_seconds, self.max_threads = spin_seconds, max_threads
         self.names, self.identities = [None] * self.count, [None] * self.count
         self.payloads, self.results = [None] * self.count, [None] * self.count
-        self.exchange = empty_exchange(group)
+        self.delivery = empty_delivery(group)
         self.barrier = tc_meeting_new(self.count, spin_seconds)
         self.calls = tc_new_calls(self.count, self.count * WORDS_APART * sizeof(Py_ssize_t))
         if self.barrier == NULL or self.calls == NULL:
@@ -102,8 +106,8 @@ cdef class Meeting:
         if not isinstance(work, Collective):
             payloads, self.payloads = self.payloads, [None] * self.count
             return work(self.group, payloads, option)
-        exchange, self.exchange = self.exchange, empty_exchange(self.group)
-        return (<Collective>work).perform(exchange, True)
+        delivery, self.delivery = self.delivery, empty_delivery(self.group)
+        return (<Collective>work).perform(delivery, True)
 
     cpdef int perform(self, work, str name, option) except -1:
         cdef Guard guard = new_guard(self.group.link, name, None)
@@ -129,7 +133,7 @@ cdef class Meeting:
                 raise
             guard.end(None, True)
         except Exception as error:  # every tower raises it, and so may catch it
-            self.exchange = empty_exchange(self.group)
+            self.delivery = empty_delivery(self.group)
             self.results, self.has_failed = [error] * self.count, True
         finally:
             tc_meeting_end_work(self.barrier)
@@ -190,6 +194,7 @@ cdef class Seat:
         cdef bint is_released = True
         cdef double arrived = perf_counter() if meeting.group.traces else 0
         turns = tower.run.turns
+        settle(tower)
         if tc_meeting_is_aborted(meeting.barrier):
             raise Released
         meeting.names[self.index], meeting.identities[self.index] = name, identity
@@ -244,6 +249,7 @@ cdef class Seat:
     cdef int depart(self) except -1:
         """Arrive for good. If others wait here, the last of all fails the run."""
         cdef unsigned round
+        settle(self.tower)
         self.meeting.names[self.index] = failures.RETURNED
         self.meeting.identities[self.index] = None
         if (self.arrive(&round) and not tc_meeting_is_aborted(self.meeting.barrier)
@@ -254,7 +260,9 @@ cdef class Seat:
     cdef tc_status meet_from_c(self, const tc_call *call) noexcept nogil:
         cdef unsigned round
         cdef bint is_released
-        if tc_meeting_is_aborted(self.meeting.barrier):
+        if tc_meeting_is_aborted(self.meeting.barrier) or (
+                self.tower.port.is_pending
+                and conclude_for_c(self.tower, tc_settle(&self.tower.port))):
             return TC_CANCELLED
         self.meeting.calls[self.index] = call[0]
         if self.tower.is_watched:
@@ -311,5 +319,5 @@ def bring(towers, kind, tuple options not None, tree, weight, out):
     if kind is Broadcast or kind is Shift:  # whose options are positions
         options += (seat.meeting.group.size,)
     cdef Collective collective = collective_of(kind, towers._where, options)
-    collective.read_early(seat.meeting.exchange, seat.index, tree, weight, out)
+    collective.read_early(seat.meeting.delivery, seat.index, tree, weight, out)
     return seat.meet(collective.name, collective, None, None)

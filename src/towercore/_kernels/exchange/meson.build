@@ -3,6 +3,7 @@ py.extension_module('core', 'core.pyx', kwargs: extension, subdir: 'towercore/_k
 py.install_sources(
   '__init__.py',
   'core.pyi',
+  'deadlock.py',
   'failures.py',
   'halo_rules.py',
   'headers.py',
@@ -10,6 +11,7 @@ py.install_sources(
   'notes.py',
   'objects.py',
   'pickling.py',
+  'row_rules.py',
   'sparse_shards.py',
   'stand_ins.py',
   subdir: 'towercore/_kernels/exchange',

@@ -100,6 +100,13 @@ def cut(value: Any, axes: Any, count: int, structure: Structure, leaf: int) -> l
     return pieces_of(value, axis, spans_of(shape[axis], count, 0, count))
 
 
+def take_rows(leaf: Any, selections: Sequence[Any]) -> list[Any]:
+    """A piece of a column or of a SciPy matrix, for each array of the numbers of rows."""
+    if isinstance(leaf, list):
+        return [[leaf[row] for row in rows.tolist()] for rows in selections]
+    return sparse.take_rows(leaf, selections)
+
+
 def copy_object(leaf: Any, placement: Placement | None) -> Any:
     """A copy of a NumPy array, a column or a sparse leaf. Anything else is shared."""
     if type(leaf) is np.ndarray and not leaf.dtype.hasobject:

@@ -5,7 +5,7 @@ cdef enum:
     # A smaller array is copied into the pickle, which saves a round.
     MIN_BODY_BYTES = 16 << 10
 
-cdef object BYTE = np.dtype(np.uint8)
+cdef object BYTE = np.dtype(np.uint8), INT64 = np.dtype(np.int64), INTP = np.dtype(np.intp)
 
 
 cdef struct Bytes:
@@ -14,31 +14,49 @@ cdef struct Bytes:
     ptrdiff_t count, one, zero
 
 
-cdef int move_bytes(Link link, list sends, list receives, bint to_all) except -1:
-    """Agree, and move each (peer, buffer). With `to_all`, every rank gets what is sent."""
-    cdef list messages = sends + receives
-    cdef Py_ssize_t i, count = len(messages)
-    cdef const unsigned char[::1] buffer
-    cdef tc_record record = link.begin(0, 0)
-    cdef tc_status status
-    cdef Bytes *b
-    cdef tc_route *routes = <tc_route *>PyMem_Calloc(count, sizeof(tc_route) + sizeof(Bytes))
-    if routes == NULL:
-        raise MemoryError()
-    try:
-        for i in range(count):
-            routes[i].peer, buffer = messages[i]
-            b = <Bytes *>(routes + count) + i
-            b.count, b.one = buffer.shape[0], 1
-            b.site.data = <char *>&buffer[0] if b.count else NULL
-            b.layout = tc_layout(1, &b.count, &b.one, &b.one, &b.zero, &b.count)
-            routes[i].layout = &b.layout
-            (&routes[i].source if i < len(sends) else &routes[i].target)[0] = &b.site
+@cython.final
+@cython.no_gc
+cdef class ByteRoutes:
+    """Up to `room` routes of plain bytes, between this rank and others."""
+
+    cdef tc_route *routes
+    cdef Py_ssize_t count, room
+
+    def __cinit__(self, Py_ssize_t room):
+        self.routes = <tc_route *>PyMem_Calloc(room, sizeof(tc_route) + sizeof(Bytes))
+        if self.routes == NULL:
+            raise MemoryError()
+        self.room = room
+
+    def __dealloc__(self):
+        PyMem_Free(self.routes)
+
+    cdef void add(self, int peer, const void *data, size_t nbytes, bint is_sent) noexcept:
+        cdef tc_route *route = self.routes + self.count
+        cdef Bytes *b = <Bytes *>(self.routes + self.room) + self.count
+        b.count, b.one, b.site.data = nbytes, 1, <char *>data
+        b.layout = tc_layout(1, &b.count, &b.one, &b.one, &b.zero, &b.count)
+        route.peer, route.layout = peer, &b.layout
+        (&route.source if is_sent else &route.target)[0] = &b.site
+        self.count += 1
+
+    cdef bint run(self, Link link, int64_t digest, bint to_all) except -1:
+        """Agree, and move them. With `to_all`, every rank gets what is sent."""
+        cdef tc_record record = link.begin(digest, 0)
+        cdef tc_status status
         with nogil:
-            status = tc_run_routes(NULL, &link.c, record, to_all, routes, count)
-    finally:
-        PyMem_Free(routes)
-    return link.conclude(status)
+            status = tc_run_routes(NULL, &link.c, record, to_all, self.routes, self.count)
+        return link.conclude(status)
+
+
+cdef int move_bytes(Link link, list sends, list receives, bint to_all) except -1:
+    """Each of those is a peer and a buffer."""
+    cdef ByteRoutes routes = ByteRoutes.__new__(ByteRoutes, len(sends) + len(receives))
+    cdef const unsigned char[::1] buffer
+    for peer, buffer in sends + receives:
+        routes.add(peer, &buffer[0] if buffer.shape[0] else NULL, buffer.shape[0],
+                   routes.count < len(sends))
+    return routes.run(link, 0, to_all)
 
 
 @cython.final

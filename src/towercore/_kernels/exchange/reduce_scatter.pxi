@@ -12,15 +12,15 @@ cdef class ReduceScatter(Reducing):
         self.axis, text = headers.checked_axis(axis, "axis")
         self.name = f"reduce_scatter(axis={text}, {self.op!r}{', weight=...' * has_weight}){where}"
 
-    cdef list add_partials(self, Exchange exchange, Cut cut, Leaves stage):
+    cdef list add_partials(self, Delivery delivery, Cut cut, Leaves stage):
         """For each tower here, every rank's part of its block, with the routes that bring those."""
-        cdef Roster group = exchange.group
+        cdef Roster group = delivery.group
         cdef Py_ssize_t to, other
         cdef list partials = []
         cdef Leaves leaves
         for to in range(group.c.size):
             if not group.is_here(to):
-                exchange.add(cut.blocks[to], None, cut.block(stage, to), group.c.first, to)
+                delivery.add(cut.blocks[to], None, cut.block(stage, to), group.c.first, to)
                 continue
             partials.append([])
             for other in range(group.c.size):
@@ -30,48 +30,48 @@ cdef class ReduceScatter(Reducing):
                     leaves = cut.block(stage, to)
                 else:
                     leaves = allocate_scratch(cut.blocks[to])
-                    exchange.add(leaves.layout, leaves, None, other, to)
+                    delivery.add(leaves.layout, leaves, None, other, to)
                 partials[len(partials) - 1].append(leaves)
         return partials
 
-    cdef bint attempt(self, Exchange exchange) except -1:
-        cdef Roster group = exchange.group
-        cdef Reduction local = exchange.local
+    cdef bint attempt(self, Delivery delivery) except -1:
+        cdef Roster group = delivery.group
+        cdef Reduction local = delivery.local
         cdef Py_ssize_t i, first = group.c.first, count = group.c.count, size = group.c.size
         cdef Leaves leaves
         axes = axes_in(local.plan.common.structure, self.axis)
-        cdef Cut shards = balanced(exchange.whole.plan.result, axes, size)
+        cdef Cut shards = balanced(delivery.whole.plan.result, axes, size)
         cdef Cut cut = balanced(local.plan.common, axes, size)
-        if exchange.extras is not None and exchange.extras[0] is not None:
-            exchange.extras = headers.scattered(exchange.extras[0], cut.whole.structure, axes,
+        if delivery.extras is not None and delivery.extras[0] is not None:
+            delivery.extras = headers.scattered(delivery.extras[0], cut.whole.structure, axes,
                                                 size)[first:first + count]
-        exchange.make_targets(shards.blocks[first:first + count])
-        if exchange.packer is not None and not exchange.packer._packs_in_transit:
-            leaves = self.total_by_packer(exchange)
+        delivery.make_targets(shards.blocks[first:first + count])
+        if delivery.packer is not None and not delivery.packer._packs_in_transit:
+            leaves = self.total_by_packer(delivery)
             for i in range(count):
-                transfer(cut.blocks[first + i], exchange.targets[i], cut.block(leaves, first + i))
+                transfer(cut.blocks[first + i], delivery.targets[i], cut.block(leaves, first + i))
             return True
         if group.link is None:
             for i in range(count):
-                reduce_leaves(local.op, weights_of(local), exchange.divisor, cut.blocks[i],
+                reduce_leaves(local.op, weights_of(local), delivery.divisor, cut.blocks[i],
                               [cut.block(leaves, i) for leaves in local.inputs],
-                              exchange.targets[i:i + 1])
+                              delivery.targets[i:i + 1])
             return True
-        leaves = stage_for(exchange)
+        leaves = stage_for(delivery)
         if leaves is not None:
             local.write([leaves])
             cut = balanced(leaves.layout, axes, size)
-        partials = self.add_partials(exchange, cut, leaves or local.inputs[0])
-        if not exchange.run():
+        partials = self.add_partials(delivery, cut, leaves or local.inputs[0])
+        if not delivery.run():
             return False
-        cdef double divisor = exchange.divisor or tc_sum_of_amounts(group.c.link)
+        cdef double divisor = delivery.divisor or tc_sum_of_amounts(group.c.link)
         if local.op == TC_MEAN and divisor == 0:
             return False
-        group.finish(exchange.is_last)
+        group.finish(delivery.is_last)
         for i in range(count):
             for rank in range(group.link.c.size):
                 if group.link.c.records[rank].amount == 0:
                     partials[i][rank] = blank(cut.blocks[first + i])
             reduce_leaves(local.op, NULL, divisor, cut.blocks[first + i], partials[i],
-                          exchange.targets[i:i + 1])
+                          delivery.targets[i:i + 1])
         return True

@@ -1,4 +1,4 @@
-# The towers of a group, and the steps that a call takes on it. It uses `Exchange` and `Collective`.
+# The towers of a group, and the steps that a call takes on it. It uses `Delivery` and `Collective`.
 
 cdef class Roster:
     """`counts` has each rank's number of towers. Messages call a tower `noun` and its position.
@@ -8,7 +8,8 @@ cdef class Roster:
     """
 
     cdef tc_roster c
-    cdef int[::1] rank_table
+    cdef int[::1] rank_table, towers  # the second has the id of the tower at each position
+    cdef public Wiring wiring  # of a strategy's group, from its first run until it closes
     cdef readonly Link link  # None in one process
     cdef readonly list placements
     cdef readonly object packer
@@ -18,11 +19,11 @@ cdef class Roster:
     cdef public object timeout
     cdef public list traces  # that are active
     cdef public object record  # which adds a collective to them
-    cdef dict guesses, descriptions  # of other ranks' layouts; see exchange.pxi
+    cdef dict guesses, descriptions  # of other ranks' layouts; see delivery.pxi
     cdef Py_ssize_t known_bytes
 
     def __init__(self, Link link, list counts not None, list placements not None, packer,
-                 str noun not None):
+                 str noun not None, tuple members):
         cdef int rank = 0 if link is None else link.c.rank
         if len(counts) != (1 if link is None else link.c.size) or counts[rank] != len(placements):
             raise AssertionError("the counts do not fit the link and the placements")
@@ -34,7 +35,7 @@ cdef class Roster:
         self.rank_table = np.arange(len(counts), dtype=np.intc).repeat(counts)
         self.c = tc_roster(sum(counts), sum(counts[:rank]), counts[rank], max(counts),
                            &self.rank_table[0], NULL)
-        self.size = self.c.size
+        self.size, self.towers = self.c.size, np.array(members or range(self.c.size), np.intc)
         if link is not None:
             self.c.link = &link.c
 
@@ -47,6 +48,9 @@ cdef class Roster:
     def ranks(self):
         """The rank of each position."""
         return [self.c.ranks[position] for position in range(self.c.size)]
+
+    def rank_of(self, Py_ssize_t position):
+        return self.rank_table[position]
 
     @property
     def amounts(self):
@@ -115,7 +119,7 @@ cdef class Roster:
                    list placements=None, bint last=False):
         """A collective of the trees of the towers here. It gives a result for each of them, or
         else for each of `placements`."""
-        return collective.perform(new_exchange(self, list(trees), weights, outs, placements), last)
+        return collective.perform(new_delivery(self, list(trees), weights, outs, placements), last)
 
     def move(self, routes, bint to_all=False, uint64_t balance=0, *, bint may_overlap=False,
              bint last=False):
@@ -126,9 +130,9 @@ cdef class Roster:
         that position, in another rank, which lists the routes between the two in the same order.
         If they `may_overlap`, the sources are copied first unless they are clear of the targets.
         """
-        cdef Exchange exchange = new_exchange(self, [], None, None, None)
-        exchange.add_arrays(routes, may_overlap)
-        cdef bint has_run = exchange.run(to_all, balance)
+        cdef Delivery delivery = new_delivery(self, [], None, None, None)
+        delivery.add_arrays(routes, may_overlap)
+        cdef bint has_run = delivery.run(to_all, balance)
         self.finish(last and has_run)
         return has_run
 
@@ -138,7 +142,7 @@ cdef class Roster:
         cdef double start = perf_counter() if self.traces else 0
         cdef double before = self.link.c.waited_seconds
         cdef Guard guard = new_guard(self.link, None, self.timeout)
-        cdef Exchange exchange
+        cdef Delivery delivery
         failure = None
         try:
             guard.timeout = self.timeout if timeout is None else _checks.timeout(timeout)
@@ -150,10 +154,10 @@ cdef class Roster:
         try:
             if failure is not None:
                 raise failure
-            exchange = empty_exchange(self)
-            collective.read_early(exchange, 0, tree, weight, out)
-            exchange.packer = packer
-            result = collective.perform(exchange, True)[0]
+            delivery = empty_delivery(self)
+            collective.read_early(delivery, 0, tree, weight, out)
+            delivery.packer = packer
+            result = collective.perform(delivery, True)[0]
         except BaseException as error:
             failure = None
             guard.end(error, False)

@@ -1,5 +1,5 @@
 # One call of for_each_tower: its towers' lives, their failures, and the caller's wait.
-# It and meeting.pxi use each other.
+# It, meeting.pxi and ports.pxi use each other.
 
 # How long the caller waits for towers that are busy in user code, before it leaves them behind.
 GRACE_AFTER_FAILURE_SECONDS = 5.0
@@ -46,6 +46,28 @@ cdef class Tower:
     cdef void *thread_state
     cdef Py_ssize_t num_tasks, seen_progress
     cdef double progress_time
+    cdef Wiring wiring
+    cdef tc_port port
+
+    def __dealloc__(self):
+        tc_close_port(&self.port)
+
+    cdef void open_port(self, Run run) noexcept:
+        self.wiring, self.port.station = run.wiring, run.wiring.stations + self.local
+        self.port.tower, self.port.may_spin = run.group.c.first + self.local, run.spin_seconds > 0
+        self.port.has_failed, self.port.run = <int *>&run.status.has_failed, run.number
+        self.port.owner, self.port.carry = <void *>self, carry
+        if run.turns is not None:
+            self.port.pass_turn = pass_turn
+
+    cdef double begin_trace(self) except -1:
+        self.port.waited_seconds = 0
+        return perf_counter() if self.run.group.traces else 0
+
+    cdef int end_trace(self, str call, double start) except -1:
+        if start:
+            self.run.group.record(call, start, self.port.waited_seconds, self.port.tower)
+        return 0
 
     @property
     def is_running(self):
@@ -101,8 +123,9 @@ cdef class Tower:
             for seat in self.seats.values():
                 seat.meeting.payloads[seat.index] = seat.meeting.identities[seat.index] = None
                 seat.meeting.results[seat.index] = None
-                exchange = seat.meeting.exchange
-                exchange.sources[seat.index] = exchange.outs[seat.index] = None
+                delivery = seat.meeting.delivery
+                delivery.sources[seat.index] = delivery.outs[seat.index] = None
+            tc_close_port(&self.port)
             self.last, self.seats, self.seat, self.args, self.kwargs = NULL, {}, None, None, None
         return 0
 
@@ -126,6 +149,19 @@ cdef class Tower:
         return seat, count, {each: (<Seat>each).meeting.num_arrivals((<Seat>each).index)
                              for each in list(self.seats.values())}
 
+    @property
+    def awaited(self):
+        """The partner for which it waits in a fill, and which of their fills that is; or None."""
+        cdef uint64_t awaited = self.port.awaited
+        return (awaited >> 32, <uint32_t>awaited) if awaited else None
+
+    def fills(self):
+        """How many it has begun with each partner."""
+        if self.port.station.pipes == NULL:
+            return {}
+        return {other: tc_num_begun(&self.port, other) for other in range(self.wiring.size)
+                if self.port.station.pipes[other] != NULL}
+
 
 @cython.final
 cdef class Run:
@@ -143,6 +179,10 @@ cdef class Run:
     cdef readonly object lengths  # of the shards of each batch among the arguments
     cdef public object differs  # whether the ranks differ in each part of their results
     cdef public object splits
+    cdef Wiring wiring
+    cdef uint32_t number  # which differs from that of every other run of its strategy
+    cdef object watch
+    cdef double next_look  # for a deadlock
     cdef object function, context_type, prepare, turns, request, outer_attendant
     cdef tuple to_wake  # the `Jobs` that have been given towers
     cdef Event event
@@ -159,12 +199,19 @@ cdef class Run:
         self.spin_seconds, self.max_threads = spin_seconds, max_threads
         self.status, self.caller = Status.__new__(Status), PyThread_get_thread_ident()
         self.results, self.towers, self.meetings = [None] * group.c.count, [], []
+        if group.wiring is None:
+            group.wiring = Wiring.__new__(Wiring, group.c.count, group.c.size)
+        self.wiring = group.wiring
+        self.wiring.num_runs += 1
+        self.number = self.wiring.num_runs if courier is None else group.link.c.num_agreements
+        self.next_look = tc_now() + POLL_SECONDS
         meeting = self.new_meeting(group)
         for local in range(group.c.count):
             tower = Tower.__new__(Tower)
             tower.local, tower.seats = local, {}
             tower.is_watched = turns is not None or bool(group.traces)
             tower.seat = tower.seat_at(meeting, local)
+            tower.open_port(self)
             self.towers.append(tower)
 
     def __enter__(self):
@@ -267,11 +314,11 @@ cdef class Run:
         raise Released
 
     def desert(self):
-        """Fail because a rank has left a group. It gives its reason when the run ends."""
+        """Fail because a rank has left a group or a fill. It says why when the run ends."""
         with self.status.lock:
             if self.error is None:
                 self.last_words = failures.describe(self)
-                self.fail(TowerMismatchError("a rank left while towers waited for it in a group"))
+                self.fail(TowerMismatchError("a rank left while towers waited for it"))
         raise Released
 
     cdef int on_caller(self, function) except -1:
@@ -300,9 +347,11 @@ cdef class Run:
             return pause
         if self.courier is not None:
             pause = self.courier.serve(self, is_over)
-        if self.splits is not None and not is_over and self.splits.is_deadlocked():
-            cause = "the towers wait for each other in different groups"
-            self.fail(TowerMismatchError(failures.listing(self, cause)))
+        may_deadlock = self.splits is not None or self.wiring.has_pipes
+        if may_deadlock and self.error is None and tc_now() >= self.next_look:
+            self.next_look, self.watch = tc_now() + POLL_SECONDS, self.watch or deadlock.Watch()
+            if self.watch.finds_deadlock(self):
+                self.fail(failures.deadlocked(self))
         return pause
 
     cdef int pause(self, unsigned seen, double spin_seconds) except -1:

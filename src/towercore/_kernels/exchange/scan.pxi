@@ -8,11 +8,11 @@ cdef enum:
     MAX_WHOLE_BYTES = 64 << 10  # that a rank receives
 
 
-cdef list add_slices(Exchange exchange, Cut cut, list own, Py_ssize_t begin, Py_ssize_t end,
+cdef list add_slices(Delivery delivery, Cut cut, list own, Py_ssize_t begin, Py_ssize_t end,
                      bint are_results):
     """This rank's slice for each tower from `begin` to `end`, with the routes that take a tree's
     slices to their ranks, or bring a result's back."""
-    cdef Roster group = exchange.group
+    cdef Roster group = delivery.group
     cdef Py_ssize_t position, other
     cdef Leaves leaves
     cdef list slices = []
@@ -20,7 +20,7 @@ cdef list add_slices(Exchange exchange, Cut cut, list own, Py_ssize_t begin, Py_
         if not group.is_here(position):
             leaves = allocate_scratch(cut.blocks[group.link.c.rank])
             slices.append(leaves)
-            exchange.add(leaves.layout, None if are_results else leaves,
+            delivery.add(leaves.layout, None if are_results else leaves,
                          leaves if are_results else None, position, position)
             continue
         for other in range(group.c.size):
@@ -30,7 +30,7 @@ cdef list add_slices(Exchange exchange, Cut cut, list own, Py_ssize_t begin, Py_
             if group.is_here(other):
                 slices.append(leaves)
             else:
-                exchange.add(leaves.layout, leaves if are_results else None,
+                delivery.add(leaves.layout, leaves if are_results else None,
                              None if are_results else leaves, other, other)
     return slices
 
@@ -48,17 +48,17 @@ cdef class Scan(Reducing):
                 f"get the {self.op!r} of nothing")
         self.name, self.skipped = f"scan({self.op!r}, inclusive={inclusive}){where}", not inclusive
 
-    cdef bint guess(self, Exchange exchange) except -1:
-        exchange.packer = None
-        return Reducing.guess(self, exchange) and is_plain(exchange.local, True)
+    cdef bint guess(self, Delivery delivery) except -1:
+        delivery.packer = None
+        return Reducing.guess(self, delivery) and is_plain(delivery.local, True)
 
-    cdef int reconcile(self, Exchange exchange) except -1:
+    cdef int reconcile(self, Delivery delivery) except -1:
         """Each prefix has a reduction of its own, since it may lack a leaf that others have."""
-        cdef Roster group = exchange.group
+        cdef Roster group = delivery.group
         cdef Reduction prefix
-        cdef list trees = self.read_everyones(exchange, True)
-        of_all = extras_of(exchange.whole, self.op)  # which refuses a tree that no prefix includes
-        exchange.local, exchange.prefixes, exchange.extras = None, [], []
+        cdef list trees = self.read_everyones(delivery, True)
+        of_all = extras_of(delivery.whole, self.op)  # which refuses a tree that no prefix includes
+        delivery.local, delivery.prefixes, delivery.extras = None, [], []
         for count in range(group.c.first + 1, group.c.first + group.c.count + 1):
             if count == self.skipped:
                 prefix, extras = None, of_all and of_all._replace(
@@ -67,67 +67,67 @@ cdef class Scan(Reducing):
                 prefix = group.reduction(self.op, None, 0, count - self.skipped, False)
                 prefix.read_inputs(trees[:count - self.skipped])
                 extras = extras_of(prefix, self.op)
-            exchange.prefixes.append(prefix)
-            exchange.extras.append(extras)
+            delivery.prefixes.append(prefix)
+            delivery.extras.append(extras)
         return 0
 
-    cdef bint send_whole(self, Exchange exchange) except -1:
-        cdef Roster group = exchange.group
-        cdef Reduction prefix, whole = exchange.whole
+    cdef bint send_whole(self, Delivery delivery) except -1:
+        cdef Roster group = delivery.group
+        cdef Reduction prefix, whole = delivery.whole
         cdef Py_ssize_t position, first = group.c.first
         cdef Leaves source, target
         cdef list inputs = []
         for position in range(group.c.size):
-            source = exchange.sources[position - first] if group.is_here(position) else None
-            if exchange.prefixes is not None:
+            source = delivery.sources[position - first] if group.is_here(position) else None
+            if delivery.prefixes is not None:
                 target = (whole.given or whole.inputs)[position]
             else:
                 target = source or allocate_scratch(whole.plan.common)
             inputs.append(target)
             if target is not source and (source is not None or position < group.c.size - 1):
-                exchange.add(target.layout, target, source, position, position)
+                delivery.add(target.layout, target, source, position, position)
             if source is not None and group.link is not None and position < group.c.size - 1:
-                exchange.add(target.layout, None, source, position, position)
-        if not exchange.run(True):
+                delivery.add(target.layout, None, source, position, position)
+        if not delivery.run(True):
             return False
-        group.finish(exchange.is_last)
+        group.finish(delivery.is_last)
         for i in range(group.c.count):
-            prefix = whole if exchange.prefixes is None else exchange.prefixes[i]
+            prefix = whole if delivery.prefixes is None else delivery.prefixes[i]
             if first + i >= self.skipped:
                 reduce_leaves(whole.op, NULL, 0, prefix.plan.common,
-                              prefix.inputs if exchange.prefixes is not None else
-                              inputs[:first + i + 1 - self.skipped], exchange.targets[i:i + 1])
+                              prefix.inputs if delivery.prefixes is not None else
+                              inputs[:first + i + 1 - self.skipped], delivery.targets[i:i + 1])
         return True
 
-    cdef bint send_slices(self, Exchange exchange) except -1:
-        cdef Reduction local = exchange.local
-        cdef Py_ssize_t size = exchange.group.c.size, num_ranks = exchange.link.c.size
-        cdef Exchange back = new_exchange(exchange.group, [], None, None, None)
-        cdef list inputs = add_slices(exchange, balanced(local.plan.common, None, num_ranks),
-                                      exchange.sources, 0, size - self.skipped, False)
+    cdef bint send_slices(self, Delivery delivery) except -1:
+        cdef Reduction local = delivery.local
+        cdef Py_ssize_t size = delivery.group.c.size, num_ranks = delivery.link.c.size
+        cdef Delivery back = new_delivery(delivery.group, [], None, None, None)
+        cdef list inputs = add_slices(delivery, balanced(local.plan.common, None, num_ranks),
+                                      delivery.sources, 0, size - self.skipped, False)
         cdef list results = add_slices(back, balanced(local.plan.result, None, num_ranks),
-                                       exchange.targets, self.skipped, size, True)
-        if not exchange.run():
+                                       delivery.targets, self.skipped, size, True)
+        if not delivery.run():
             return False
         for i in range(len(results)):
             reduce_leaves(local.op, NULL, 0, (<Leaves>inputs[0]).layout, inputs[:i + 1],
                           results[i:i + 1])
         return back.run()
 
-    cdef bint attempt(self, Exchange exchange) except -1:
-        cdef Roster group = exchange.group
-        cdef Layout layout = exchange.whole.plan.result
+    cdef bint attempt(self, Delivery delivery) except -1:
+        cdef Roster group = delivery.group
+        cdef Layout layout = delivery.whole.plan.result
         cdef Reduction prefix
-        if exchange.prefixes is None:
-            exchange.make_targets([layout] * group.c.count)
+        if delivery.prefixes is None:
+            delivery.make_targets([layout] * group.c.count)
         else:
-            exchange.make_targets([stand_ins.without_sparse(layout) if prefix is None else
-                                   prefix.plan.result for prefix in exchange.prefixes])
-        cdef bint is_sliced = (exchange.prefixes is None and group.link is not None
+            delivery.make_targets([stand_ins.without_sparse(layout) if prefix is None else
+                                   prefix.plan.result for prefix in delivery.prefixes])
+        cdef bint is_sliced = (delivery.prefixes is None and group.link is not None
                                and layout.nbytes > MAX_WHOLE_BYTES // max(group.c.size - 1, 1))
-        if not (self.send_slices(exchange) if is_sliced else self.send_whole(exchange)):
+        if not (self.send_slices(delivery) if is_sliced else self.send_whole(delivery)):
             return False
         for leaf in range(layout.count if self.skipped and group.is_here(0) else 0):
             if layout.kind_at(leaf) == DENSE:
-                (<Leaves>exchange.targets[0]).array(leaf).fill(self.op == "prod")
+                (<Leaves>delivery.targets[0]).array(leaf).fill(self.op == "prod")
         return True

@@ -57,6 +57,11 @@ def cut_sparse(leaf: Any, axis: int, spans: Sequence[slice]) -> list[Any]:
     return pieces
 
 
+def take_rows(matrix: Any, selections: Sequence[Any]) -> list[Any]:
+    by_row = matrix.tocsr()
+    return [by_row[rows].asformat(_format_of(matrix)) for rows in selections]
+
+
 def _format_of(matrix: Any) -> str:
     """A cut does not keep blocks and diagonals whole, so those formats become CSR."""
     return "csr" if matrix.format in ("bsr", "dia") else str(matrix.format)

@@ -1,6 +1,6 @@
 """The arguments that describe a grid of blocks with halos, and the blocks' places in the whole.
 
-Each parser returns a tuple with an item for each axis, and also takes what it has returned.
+Each parser returns a tuple with an item for each axis.
 """
 
 cimport numpy as cnp
@@ -9,6 +9,7 @@ from towercore._kernels.arrays.layout cimport DENSE, Draft, new_draft
 from towercore._kernels.arrays.trees cimport leaf_structure
 from towercore._kernels.ops.partition_plan cimport Grid, cutting_plan
 
+from collections.abc import Mapping
 from math import prod
 
 import numpy as np
@@ -72,14 +73,33 @@ cpdef tuple parse_widths(width, tuple axes, str name):
     return tuple([at_least(each, 0, name) for each in for_each_axis(width, axes, name)])
 
 
+cdef one_boundary(given, cnp.dtype dtype):
+    if given is None or isinstance(given, str) and given in WORDS:
+        return given
+    return constant_of(given, dtype, WORDS)
+
+
 cpdef tuple parse_boundaries(boundary, tuple axes, cnp.dtype dtype):
-    """Each is None, one of the `WORDS`, or a `Constant`."""
+    """Each has what lies past the low end and past the high end of its axis: None, one of the
+    `WORDS`, or a `Constant`."""
     cdef list boundaries = []
     for each in for_each_axis(boundary, axes, "boundary"):
-        if each is not None and not (isinstance(each, str) and each in WORDS):
-            each = constant_of(each, dtype, WORDS)
-        boundaries.append(each)
+        if each is None or isinstance(each, (str, int, float)) or not isinstance(each, Mapping):
+            boundaries.append((one_boundary(each, dtype),) * 2)
+            continue
+        if set(each) != {"low", "high"}:
+            raise InvalidArgumentError(
+                f"boundary: expected the keys 'low' and 'high', got {quoted(list(each))}")
+        low, high = one_boundary(each["low"], dtype), one_boundary(each["high"], dtype)
+        if (low == "wrap") != (high == "wrap"):
+            raise InvalidArgumentError("boundary: an axis wraps at both of its ends, or at neither")
+        boundaries.append((low, high))
     return tuple(boundaries)
+
+
+def sides_text(tuple sides not None):
+    """What `parse_boundaries` has returned for one axis, with each constant as its text."""
+    return tuple([each if each is None else str(each) for each in sides])
 
 
 def block_slices(shape, tuple axes not None, tuple num_splits not None):

@@ -1,1 +1,2 @@
 capsule: object
+addresses: dict[str, int]

@@ -18,3 +18,10 @@ api.reduce = tc_reduce
 fill_in_tower_functions(&api)
 
 capsule = PyCapsule_New(&api, TC_CAPSULE_NAME, NULL)
+
+# For a compiler that links to functions by name.
+addresses = {
+    "tower_id": <size_t>api.tower_id, "num_towers": <size_t>api.num_towers,
+    "barrier": <size_t>api.barrier, "all_reduce": <size_t>api.all_reduce,
+    "fill": <size_t>api.fill, "add_back": <size_t>api.add_back,
+}

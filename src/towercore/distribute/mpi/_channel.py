@@ -15,6 +15,7 @@ from towercore import _process
 from towercore.devices._worker import POLL_SECONDS
 from towercore.distribute._context import refuse_in_tower
 from towercore.distribute._transport import Messages, Transport
+from towercore.distribute.mpi._freight import Freight
 from towercore.distribute.mpi._library import is_running, library, pause_after, wait_until
 from towercore.distribute.mpi._post import Post
 from towercore.distribute.mpi._window import Window, free_windows, share_memory
@@ -52,6 +53,7 @@ class Channel(Transport):
     """
 
     post: Post
+    freight: Freight
 
     def __init__(self, parent: Any) -> None:
         super().__init__(parent.Get_rank(), list(range(parent.Get_size())))
@@ -78,7 +80,7 @@ class Channel(Transport):
     def open(self) -> None:
         comm, self._request = self._parent.Idup()  # which is kept, in case it never ends
         wait_until(self._request.Test, self._watch_for_exits)
-        self.post = Post(comm, self.group)
+        self.post, self.freight = Post(comm, self.group), Freight(comm, self.group)
         self.comm = self._leaders = comm
         if self.size > 1:
             self.window, self._leaders = share_memory(self, comm)
@@ -98,13 +100,13 @@ class Channel(Transport):
             self.link.stop(f"rank {world_ranks.index(exited)} exited")
             self.refuse_exit(world_ranks.index(exited))
 
-    def _may_call(self) -> bool:
+    def may_call(self) -> bool:
         link = self.link
         return self._is_threaded or link.attendant is None or link.owner == threading.get_ident()
 
     def start(self, function: Callable[..., Any], *args: Any) -> Any:
         """The request that `function` returns, on whichever thread may call it."""
-        if self._may_call():
+        if self.may_call():
             return function(*args)
         self._errands.append(errand := _Errand(functools.partial(function, *args)))
         self.link.attendant.wake()
@@ -130,6 +132,7 @@ class Channel(Transport):
     def serve(self) -> float:
         """What the caller does whenever it waits. Returns the seconds until it should again."""
         self.post.serve()
+        self.freight.serve()
         if not self._errands:
             return POLL_SECONDS
         with self.group.unbroken():
@@ -145,6 +148,7 @@ class Channel(Transport):
         """All ranks have ended their earlier runs, so what those left can go."""
         for key in [key for key in self.post.letters if key[0][0] < serial]:
             del self.post.letters[key]
+        self.freight.forget_before(serial)
         if self.window is not None:
             self.window.free_all_areas()
 
@@ -154,9 +158,11 @@ class Channel(Transport):
             self.window.retire()
         if self.comm is not None:
             self.post.serve()
+            self.freight.serve()
             if self._leaders and self._leaders is not self.comm:
                 self._leaders.Free()
-            if not self.post.sending:  # or a later communicator might be given that letter
+            # A later communicator might be given a message that is still on its way.
+            if not (self.post.sending or self.freight.is_busy):
                 self.comm.Free()
 
 

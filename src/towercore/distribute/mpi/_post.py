@@ -29,11 +29,11 @@ class Post:
 
     def serve(self) -> None:
         """This also lets MPI make progress, which a message of the user's may be waiting for."""
-        if not (self._comm.Iprobe() or self._arriving or self.sending):
+        if not (self._comm.Iprobe(tag=0) or self._arriving or self.sending):
             return
         status = library().Status()
         with self._lock, self._ranks.unbroken():
-            while message := self._comm.improbe(status=status):
+            while message := self._comm.improbe(tag=0, status=status):
                 self._arriving.append((status.source, message.irecv()))
             for rank, request in self._arriving:
                 has_arrived, letter = request.test()

@@ -10,15 +10,28 @@ import mmap
 import os
 from typing import Any
 
-from towercore._kernels.exchange.core import BUFFER_BYTES, area_bytes, board_bytes, clear_area
+from towercore._kernels.exchange.core import (
+    BELL_BYTES,
+    BUFFER_BYTES,
+    RING_BYTES,
+    area_bytes,
+    board_bytes,
+    clear_area,
+    clear_bells,
+    clear_ring,
+)
 from towercore.distribute._group import Group
 from towercore.distribute._transport import MAX_SHARING, Transport
 from towercore.distribute.mpi._library import library, wait_until
 
-# Each rank has small areas for the groups that towers make, whose pages are not touched until they
-# are used. Then comes its area for the whole communicator, and for a leader the host's board.
+# Each rank has small areas for the groups that towers make, and rings for planned exchanges. Their
+# pages are not touched until they are used. Then come the bells on which its towers sleep, its area
+# for the whole communicator, and for a leader the host's board.
 NUM_GROUP_AREAS, GROUP_BUFFER_BYTES, MAX_GROUP_RANKS = 8, 16 << 10, 64
-_OWN_AREA = NUM_GROUP_AREAS * area_bytes(GROUP_BUFFER_BYTES)
+NUM_RINGS, _NUM_BELLS = 32, 64
+_RINGS = NUM_GROUP_AREAS * area_bytes(GROUP_BUFFER_BYTES)
+_BELLS = _RINGS + NUM_RINGS * RING_BYTES
+_OWN_AREA = _BELLS + _NUM_BELLS * BELL_BYTES
 _BOARD = _OWN_AREA + area_bytes(BUFFER_BYTES)
 BYTES_PER_RANK = _BOARD + mmap.PAGESIZE  # A rank's memory starts a page.
 MAX_WINDOWS = 3  # of one process, however many communicators it has
@@ -35,6 +48,7 @@ class Window:
         pages = [-(-start // mmap.PAGESIZE) * mmap.PAGESIZE for start in starts]
         self.addresses: dict[int, int] = dict(zip(members, pages, strict=True))  # by rank
         self._rank = members[node.Get_rank()]
+        self.free_rings = list(range(NUM_RINGS))
         self.free_all_areas()
 
     def free_all_areas(self) -> None:
@@ -53,6 +67,21 @@ class Window:
         if area is None or rank not in self.addresses:
             return 0
         return self.addresses[rank] + area * area_bytes(GROUP_BUFFER_BYTES)
+
+    def take_ring(self) -> int | None:
+        """The number of one of this rank's rings, which is ready for use."""
+        with contextlib.suppress(IndexError):
+            ring = self.free_rings.pop()
+            if clear_ring(self.ring(self._rank, ring)):
+                return ring
+        return None
+
+    def ring(self, rank: int, number: int) -> int:
+        return self.addresses[rank] + _RINGS + number * RING_BYTES
+
+    def bell(self, rank: int, tower: int) -> int:
+        """Towers that share one only wake each other needlessly."""
+        return self.addresses[rank] + _BELLS + tower % _NUM_BELLS * BELL_BYTES
 
     def retire(self) -> None:
         """Say that this rank will not use it again. This does not wait."""
@@ -123,6 +152,7 @@ def share_memory(transport: Transport, comm: Any) -> tuple[Window | None, Any]:
             handle = mpi.Win.Allocate_shared(BYTES_PER_RANK + further_bytes, 1, comm=node)
             window = Window(node, members, handle, (serial, tokens[leader]))
             is_ready = clear_area(window.addresses[rank] + _OWN_AREA, BUFFER_BYTES, further_bytes)
+            is_ready &= clear_bells(window.bell(rank, 0), _NUM_BELLS)
         except mpi.Exception:
             is_ready = False
     else:

@@ -44,18 +44,18 @@ cdef Description described(Roster group, bytes data):
     return description
 
 
-cdef Exchange new_exchange(Roster group, list trees, weights, list outs, list placements):
-    cdef Exchange exchange = Exchange.__new__(Exchange)
-    exchange.group, exchange.link, exchange.packer = group, group.link, group.packer
-    exchange.sources, exchange.weights = trees, weights
-    exchange.placements = group.placements if placements is None else placements
-    exchange.outs = [None] * len(exchange.placements) if outs is None else outs
-    return exchange
+cdef Delivery new_delivery(Roster group, list trees, weights, list outs, list placements):
+    cdef Delivery delivery = Delivery.__new__(Delivery)
+    delivery.group, delivery.link, delivery.packer = group, group.link, group.packer
+    delivery.sources, delivery.weights = trees, weights
+    delivery.placements = group.placements if placements is None else placements
+    delivery.outs = [None] * len(delivery.placements) if outs is None else outs
+    return delivery
 
 
-cdef Exchange empty_exchange(Roster group):
+cdef Delivery empty_delivery(Roster group):
     """To which each tower here will bring its trees."""
-    return new_exchange(group, [None] * group.c.count, None, None, None)
+    return new_delivery(group, [None] * group.c.count, None, None, None)
 
 
 cdef tree_of(brought):
@@ -66,7 +66,7 @@ cdef tree_of(brought):
 @cython.final
 @cython.no_gc
 @cython.freelist(4)
-cdef class Exchange:
+cdef class Delivery:
     cdef Roster group
     cdef Link link
     cdef object packer, weights

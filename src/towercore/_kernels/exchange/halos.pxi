@@ -1,0 +1,138 @@
+# The plan that fills the halos of a tree of blocks. Its geometry is in drivers/halos.c.
+
+cdef tuple words = WORDS
+
+
+@cython.final
+cdef class BlockKinds(Plan):
+    """What the blocks of all towers must have in common, whatever their shapes."""
+
+    cdef list dtypes
+    cdef uint64_t digest
+
+
+cdef BlockKinds kinds_in(Layout layout):
+    cdef BlockKinds kinds = <BlockKinds>layout.find("halos")
+    if kinds is None:
+        kinds = BlockKinds.__new__(BlockKinds)
+        kinds.dtypes = [form and str(native(form.dtype)) for form in layout.forms()]
+        kinds.digest = <int64_t>digest_of(repr((layout.structure.outline(), kinds.dtypes)))
+        layout.keep("halos", kinds, layout.count)
+    return kinds
+
+
+@cython.final
+cdef class HaloPlan(TowerPlan):
+    cdef tc_halo_plan c
+    cdef tc_halo_axis *axes
+    cdef list options  # for each array: its leaf, axes, numbers of blocks, widths and boundaries
+
+    def __dealloc__(self):
+        tc_close_halo_plan(&self.c)
+        PyMem_Free(self.axes)
+
+    cdef int parse(self, Roster group, width, axis, num_splits, boundary) except -1:
+        cdef Layout layout = self.leaves.layout
+        self.options = []
+        for leaf in range(layout.count):
+            if layout.kind_at(leaf) == DENSE:
+                name = "block" if layout.count == 1 else self.name(leaf)
+                axes = parse_axes(axis, layout.ndim_at(leaf), name)
+                self.options.append((leaf, axes, parse_splits(num_splits, axes, group.c.size),
+                                     parse_widths(width, axes, "width"),
+                                     parse_boundaries(boundary, axes, layout.dtype_at(leaf))))
+        return 0
+
+    cdef int make(self, Roster group) except -1:
+        cdef int k, side, num_axes = len(self.options[0][1]) if self.options else 0
+        cdef tuple axes, counts, widths, boundaries
+        cdef uint64_t digest = kinds_in(self.leaves.layout).digest + digest_of_units(self.leaves)
+        cdef tc_halo_axis *h = <tc_halo_axis *>PyMem_Calloc(self.num_arrays * num_axes + 1,
+                                                            sizeof(tc_halo_axis))
+        if h == NULL:
+            raise MemoryError()
+        self.axes = h
+        for _, axes, counts, widths, boundaries in self.options:
+            for k in range(num_axes):
+                h.axis, h.num_splits, h.width = axes[k], counts[k], widths[k]
+                for side in range(2):
+                    each = boundaries[k][side]
+                    if isinstance(each, str):
+                        h.boundaries[side] = <tc_boundary>(<int>TC_WRAP + <int>words.index(each))
+                    elif each is not None:
+                        h.boundaries[side] = TC_CONSTANT
+                        h.values[side] = (<cnp.ndarray?>each.item).data
+                        digest = mix(digest, <int64_t>each.digest)
+                h += 1
+        self.verdict = tc_plan_halos(&self.c, self.position, group.c.size, &group.towers[0],
+                                     self.num_arrays, self.arrays, num_axes, self.axes)
+        self.verdict.digest, self.copying = mix(self.verdict.digest, digest), &self.c.base
+        return 0
+
+    cdef list describe(self):
+        cdef Layout layout = self.leaves.layout
+        units, dtypes = self.leaves.units(), kinds_in(layout).dtypes
+        return [halo_rules.Request(layout.structure.path(leaf), layout.shape(leaf), dtypes[leaf],
+                                   units.get(leaf), axes, counts, widths,
+                                   tuple([sides_text(each) for each in boundaries]))
+                for leaf, axes, counts, widths, boundaries in self.options]
+
+
+cdef read_halos(Roster group, int index, blocks, width, axis, num_splits, boundary):
+    """What the local tower `index` brings to the meeting. It may be an exception, for all to raise.
+    """
+    cdef HaloPlan plan = HaloPlan.__new__(HaloPlan)
+    try:
+        plan.read(group, index, blocks, group.block_label)
+        plan.parse(group, width, axis, num_splits, boundary)
+        plan.make(group)
+    except Exception as error:
+        return error
+    return plan
+
+
+def agree_on_halos(Roster group not None, list plans not None, Run run):
+    if agree_on_plans(group, plans, run) != TC_OK:
+        halo_rules.refuse(group.all_values([(<HaloPlan>plan).describe() for plan in plans]),
+                          group.noun)
+    return plans
+
+
+def plan_halos(Seat seat not None, str call, blocks, width, axis, num_splits, boundary):
+    return seat.meet(call, agree_on_halos, seat.tower.run, read_halos(
+        seat.meeting.group, seat.index, blocks, width, axis, num_splits, boundary))
+
+
+def fill_once(Seat seat not None, HaloPlan plan not None):
+    """Fill the blocks that a plan was made from."""
+    fill_leaves(seat.tower, plan.copying, plan.arrays, plan.verdict.digest, BEGIN | END)
+
+
+def fill_outside_towers(Roster group not None, blocks, width, axis, num_splits, boundary):
+    """The same for a block of each tower here, as a call's last step. The group moves the bytes."""
+    cdef list plans = [read_halos(group, index, block, width, axis, num_splits, boundary)
+                       for index, block in enumerate(blocks)]
+    cdef HaloPlan plan
+    cdef tc_partner partner
+    cdef dict sent = {}, received = {}
+    agree_on_halos(group, plans, None)
+    for plan in plans:
+        for partner in plan.copying.partners[:plan.copying.num_partners]:
+            sent[plan.position, partner.tower] = empty((partner.sent_bytes + 1,), BYTE)
+            received[partner.tower, plan.position] = empty((partner.received_bytes + 1,), BYTE)
+        copy_messages(plan, sent, True)
+    group.move([(received.get(pair), sent.get(pair), pair[pair in sent])
+                for pair in sorted({*sent, *received})], last=True)
+    for plan in plans:
+        copy_messages(plan, received, False)
+
+
+cdef int copy_messages(HaloPlan plan, dict messages, bint is_packing) except -1:
+    cdef const tc_plan *c = plan.copying
+    cdef uintptr_t[::1] places = np.zeros(c.num_partners + 1, np.uintp)
+    for i in range(c.num_partners):
+        pair = plan.position, c.partners[i].tower
+        places[i] = <uintptr_t>(<cnp.ndarray>messages[pair if is_packing else pair[::-1]]).data
+    with nogil:
+        (c.pack if is_packing else c.unpack)(c, plan.arrays, <char **>&places[0])
+    return 0

@@ -1,0 +1,197 @@
+# The pipes between towers, and a tower's waits on them. drivers/pipes.h explains both.
+# It uses `Tower` and `Run` from run.pxi.
+
+RING_BYTES, BELL_BYTES = sizeof(tc_ring), sizeof(tc_bell)
+
+cdef enum:
+    MAX_EAGER_BYTES = 8 << 10  # which MPI delivers with no further call from either side
+
+
+def clear_ring(uintptr_t address):
+    """Ready a ring in shared memory. False if the system cannot back it."""
+    if not tc_populate(<char *>address, sizeof(tc_ring)):
+        return False
+    tc_clear_ring(<tc_ring *>address)
+    return True
+
+
+def clear_bells(uintptr_t address, int count):
+    if not tc_populate(<char *>address, count * sizeof(tc_bell)):
+        return False
+    tc_clear_bells(<tc_bell *>address, count)
+    return True
+
+
+@cython.final
+cdef class Wiring:
+    """The pipes of a strategy's towers in this process, which last from run to run."""
+
+    cdef tc_station *stations
+    cdef int count, size
+    cdef uint32_t num_runs
+    cdef bint has_pipes
+    cdef object token  # by which a plan knows its strategy, without keeping this alive
+    cdef list memory  # of the rings and bells that no other process has
+    cdef dict rings  # the addresses of those, by (sender, receiver)
+    cdef dict offers  # for the same keys, the number of a ring in shared memory, or None
+    cdef object __weakref__
+
+    def __cinit__(self, int count, int size):
+        self.stations = <tc_station *>PyMem_Calloc(count, sizeof(tc_station))
+        if self.stations == NULL:
+            raise MemoryError()
+        self.count, self.size, self.token = count, size, object()
+        self.memory, self.rings, self.offers = [], {}, {}
+
+    def __dealloc__(self):
+        for local in range(self.count):
+            tc_close_station(self.stations + local, self.size)
+        PyMem_Free(self.stations)
+
+    cdef uintptr_t allocate(self, size_t nbytes) except 0:
+        cdef cnp.ndarray memory = np.empty(nbytes + sizeof(tc_bell), np.uint8)
+        self.memory.append(memory)
+        return (<uintptr_t>memory.data // sizeof(tc_bell) + 1) * sizeof(tc_bell)
+
+    cdef tc_bell *bell_of(self, Run run, int tower) except NULL:
+        """That of a tower here. It is in shared memory if the host's ranks have any."""
+        cdef tc_station *station = self.stations + (tower - run.group.c.first)
+        if station.bell == NULL and run.courier is not None:
+            station.bell = <tc_bell *><uintptr_t>run.courier.bell_of(run.group, tower)
+        if station.bell == NULL:
+            station.bell = <tc_bell *>self.allocate(sizeof(tc_bell))
+            tc_clear_bells(station.bell, 1)
+        return station.bell
+
+    cdef uintptr_t ring_between(self, sender, receiver) except 0:
+        cdef uintptr_t address = self.rings.get((sender, receiver), 0)
+        if not address:
+            address = self.allocate(sizeof(tc_ring))
+            tc_clear_ring(<tc_ring *>address)
+            self.rings[sender, receiver] = address
+        return address
+
+    cdef int connect(self, Run run, Roster group, list pairs) except -1:
+        """Give a pipe to the first tower of each pair, which is here. It is a step of a call."""
+        cdef Roster whole = run.group
+        cdef uintptr_t out, back, bell
+        cdef tc_station *station
+        far = [pair for pair in pairs if not whole.is_here(pair[1])]
+        for pair in far:
+            if pair not in self.offers:
+                self.offers[pair] = run.courier.offer_ring(whole.c.ranks[<int>pair[1]], self)
+        offers = dict(group.all_values([(pair, self.offers[pair]) for pair in far]))
+        self.has_pipes = True
+        for own, other in pairs:
+            self.bell_of(run, own)
+            station = self.stations + (<int>own - whole.c.first)
+            if station.pipes != NULL and station.pipes[<int>other] != NULL:
+                continue
+            if whole.is_here(other):
+                out, back = self.ring_between(own, other), self.ring_between(other, own)
+                bell = <uintptr_t>self.bell_of(run, other)
+            else:
+                out, back = run.courier.rings(whole.c.ranks[<int>other], offers[own, other],
+                                              offers[other, own])
+                bell = run.courier.bell_of(whole, other)
+            if not tc_connect(station, self.size, other, <tc_ring *>out, <tc_ring *>back,
+                              <tc_bell *>bell):
+                raise MemoryError()
+        return 0
+
+
+cdef int carry_messages(Tower tower) except -1:
+    """Pass the messages that have no ring to the courier, and take those that it has got."""
+    cdef tc_swap *swap = tower.port.swaps
+    cdef tc_boxes *b
+    cdef const unsigned char[::1] piece
+    cdef size_t nbytes
+    courier, own = tower.run.courier, tower.port.tower
+    while swap != NULL:
+        for b in swap.boxes[:swap.count]:
+            if b.pipe != NULL and b.pipe.out == NULL and not b.sent:
+                courier.ship(own, b.pipe.tower, tower.run.group.c.ranks[b.pipe.tower],
+                             PyMemoryView_FromMemory(b.outbox, b.out_bytes, PyBUF_WRITE))
+                b.sent = b.out_bytes
+        swap = swap.next
+    has_left, swap = courier.poll(own), tower.port.swaps
+    while swap != NULL:
+        for b in swap.boxes[:swap.count]:
+            while b.pipe != NULL and b.pipe.out == NULL and b.pipe.num_received == b.number:
+                arrived = courier.collect(b.pipe.tower, own)
+                if arrived is None:
+                    break
+                piece = arrived
+                nbytes = min(<size_t>piece.shape[0], b.in_bytes - b.received)
+                memcpy(b.inbox + b.received, &piece[0], nbytes)
+                b.received += nbytes
+                b.pipe.num_received += b.received == b.in_bytes
+        swap = swap.next
+    return has_left
+
+
+cdef int carry(void *owner) noexcept with gil:
+    try:
+        return carry_messages(<Tower>owner)
+    except BaseException as error:
+        (<Tower>owner).run.fail(error, (<Tower>owner).local)
+        return -1
+
+
+cdef c_bool pass_turn(void *owner) noexcept with gil:
+    cdef Tower tower = <Tower>owner
+    try:
+        tower.run.turns.pass_on(tower.local)
+        return tower.run.turns.wait(tower.local)
+    except BaseException as error:
+        tower.run.fail(error, tower.local)
+        return False
+
+
+cdef void hand_over(Tower tower) noexcept nogil:
+    """The tower is going on with its own work, so have the caller keep large messages moving."""
+    cdef tc_swap *swap = tower.port.swaps if tower.port.is_pending else NULL
+    cdef tc_boxes *b
+    cdef size_t nbytes = 0
+    while swap != NULL:
+        for b in swap.boxes[:swap.count]:
+            if b.pipe != NULL and b.pipe.out == NULL:
+                nbytes = max(nbytes, b.out_bytes, b.in_bytes)
+        swap = swap.next
+    if nbytes > MAX_EAGER_BYTES:
+        with gil:
+            try:
+                tower.run.courier.hand_over(tower.port.tower)
+            except BaseException as error:
+                tower.run.fail(error, tower.local)
+
+
+cdef int conclude_wait(Tower tower, tc_status status) except -1:
+    """Raise what a wait on pipes has found."""
+    if status == TC_TOWER_MISMATCH:
+        tower.run.fail(failures.different_fills(tower.run, tower.local, tower.port.odd_tower))
+    if status == TC_TOWER_MISMATCH or status == TC_CANCELLED:
+        tower.run.desert()
+    return check_status(status)
+
+
+cdef tc_status conclude_for_c(Tower tower, tc_status status) noexcept nogil:
+    if status != TC_TOWER_MISMATCH and status != TC_CANCELLED:
+        return status
+    with gil:
+        try:
+            conclude_wait(tower, status)
+        except BaseException as error:
+            tower.run.fail(error, tower.local)
+    return TC_CANCELLED
+
+
+cdef inline int settle(Tower tower) except -1:
+    """A tower ends its transfers before it meets others, or they might wait for it in vain."""
+    cdef tc_status status
+    if not tower.port.is_pending:
+        return 0
+    with nogil:
+        tc_leave_queue()
+        status = tc_settle(&tower.port)
+    return conclude_wait(tower, status)

@@ -1,0 +1,145 @@
+"""Joins what the function of `map_overlap` returns for each tile, in new arrays or in `out`."""
+
+import itertools
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from towercore._kernels.arrays.dtypes import native
+from towercore._kernels.arrays.meaning import Meaning, compare
+from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays.trees import Structure
+from towercore._kernels.arrays.units import Unit, attached
+from towercore._kernels.arrays.widening import widened, widest
+from towercore.errors import InvalidArgumentError
+from towercore.grids._geometry import Region, on_axes
+from towercore.grids._storage import Relation, Storage, check_fits_in_memory, flatten_arrays
+
+
+class Form(NamedTuple):
+    """What one leaf of a tile's result says of that leaf of the whole."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    unit: Unit | None
+
+
+class _Leaf:
+    """One array of the result. Unless it is an `out`, it is made when its first tile comes."""
+
+    def __init__(self, name: str, out: Storage | None, unit_of_x: Unit | None) -> None:
+        self.name, self.storage, self._is_out = name, out, out is not None
+        self._unit_of_x = unit_of_x
+        self.unit: Unit | None = None
+
+    def storage_for(self, form: Form) -> Storage:
+        """Refuse a tile that does not fit the others, or widen the array so that it does."""
+        shape, dtype, unit = form
+        if self.storage is None:
+            check_fits_in_memory(int(np.prod(shape, dtype=float)) * dtype.itemsize, self.name)
+            # Memory that has not been written might hold a time that cannot be widened.
+            whole = (np.zeros if dtype.kind in "mMV" else empty)(shape, dtype)
+            self.storage, self.unit = Storage(whole, "the result"), unit
+        storage, other = self.storage, "out has" if self._is_out else "for another block it gave"
+        if shape != storage.shape:
+            raise InvalidArgumentError(
+                f"{self.name} gives the whole the shape {shape}, but {other} {storage.shape}"
+            )
+        if not self._is_out:
+            units: list[Meaning | None] = [Meaning(unit=self.unit), Meaning(unit=unit)]
+            compare(units, ["another block's", self.name].__getitem__)
+        elif unit is not None or storage.unit is not None:
+            # A function that strips the unit is taken to keep it.
+            storage.check_unit(unit or self._unit_of_x, "x, after fn,")
+        common = widest([native(storage.dtype), native(dtype)])
+        if common is None or (self._is_out and common != native(storage.dtype)):
+            raise InvalidArgumentError(
+                f"{self.name} has dtype {dtype}, but {other} {storage.dtype}"
+            )
+        if common != native(storage.dtype):
+            self.storage = Storage(widened(storage.value, common, self.name), "the result")
+        return self.storage
+
+    def whole(self) -> Any:
+        return self.storage and attached(self.storage.value, self.unit)
+
+
+class Results:
+    """`shape` is that of an input, and `axes` are those that are cut. Any thread may use it."""
+
+    def __init__(
+        self, out: Any, shape: tuple[int, ...], axes: tuple[int, ...], lock: "threading.Lock"
+    ) -> None:
+        self._out, self._axes, self._lock = out, axes, threading.Lock()
+        self.structure: Structure | None = None
+        self._leaves: list[_Leaf | None] = []
+        self.unit_of_x: Unit | None = None
+        self.given: list[Any] = []  # the arrays of `out`, and then their storages
+        self.outs: list[Storage] = []
+        if out is None:
+            return
+        values, self.structure = flatten_arrays(out)
+        self._slots = [
+            None if value is None else Storage.for_out(value, self.structure.name("out", i), lock)
+            for i, value in enumerate(values)
+        ]
+        self.given = [value for value in values if value is not None]
+        self.outs = [each for each in self._slots if each is not None]
+        for each in self.outs:
+            each.check_cut_axes(shape, axes, "x")
+        for first, second in itertools.combinations(self.outs, 2):
+            is_apart = first.relation_to(second) in (Relation.APART, Relation.UNKNOWN)
+            if not is_apart or first.is_handle_of(second):
+                raise InvalidArgumentError(f"{first.name} overlaps {second.name}")
+
+    def in_order(self, structure: Structure, items: list[Any]) -> list[Any]:
+        """The items for the leaves of a tile's result, in the order of the whole's leaves."""
+        with self._lock:
+            self.structure = model = self.structure or structure
+            numbers = structure.rebuild(list(range(len(items))))
+            items = [items[i] for i in model.flatten(numbers, "the result of fn", lenient=True)]
+            if not self._leaves:
+                self._leaves = [self._new_leaf(model, i, item) for i, item in enumerate(items)]
+        for i, (leaf, item) in enumerate(zip(self._leaves, items, strict=True)):
+            if (leaf is None) != (item is None):
+                wanted, got = ("None", "an array") if leaf is None else ("an array", "None")
+                name = model.name("the result of fn", i)
+                raise InvalidArgumentError(f"{name}: expected {wanted}, got {got}")
+        return items
+
+    def _new_leaf(self, structure: Structure, index: int, item: Any) -> _Leaf | None:
+        out = None if self._out is None else self._slots[index]
+        if (item if self._out is None else out) is None:
+            return None
+        return _Leaf(structure.name("the result of fn", index), out, self.unit_of_x)
+
+    def room_for(self, index: int, tile: Region, form: Form) -> NDArray[Any]:
+        """Where to put one leaf's values, which must then be given to `write`."""
+        with self._lock:
+            storage = self._leaf(index).storage_for(form)
+        region = on_axes(tile, self._axes, form.shape)
+        if native(form.dtype) == native(storage.dtype):
+            return storage.room_for(region)
+        return empty([span.stop - span.start for span in region], form.dtype)
+
+    def write(self, index: int, tile: Region, form: Form, values: NDArray[Any]) -> None:
+        leaf, region = self._leaf(index), on_axes(tile, self._axes, form.shape)
+        with self._lock:
+            storage = leaf.storage_for(form)
+            if native(values.dtype) != native(storage.dtype):
+                values = widened(values, storage.dtype, leaf.name)
+            if values.dtype.kind in "SUmMV":  # A later block may widen the result, which moves it.
+                return storage.write(region, values)
+        return storage.write(region, values)
+
+    def _leaf(self, index: int) -> _Leaf:
+        leaf = self._leaves[index]
+        assert leaf is not None
+        return leaf
+
+    def whole(self) -> Any:
+        if self._out is not None or self.structure is None:
+            return self._out
+        return self.structure.rebuild([each and each.whole() for each in self._leaves])
