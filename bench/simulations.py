@@ -6,6 +6,7 @@ would write. A program's `step` is timed, and its `state` is compared after a fe
 
 import functools
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -75,6 +76,8 @@ def their_solver(comm: Any) -> Program:
     ghosts = np.split(solver.direction[len(solver.own) :], cuts)
     requests = [comm.Recv_init(each, rank) for rank, each in enumerate(ghosts) if len(each)]
     requests += [comm.Send_init(buffer, rank) for rank, (_, buffer) in sends.items()]
+
+    weakref.finalize(solver, lambda: [request.Free() for request in requests])
 
     def fill(direction: np.ndarray) -> None:
         for rows, buffer in sends.values():
@@ -196,13 +199,13 @@ def on_strategy(make: Callable[[Any], Program], comm: Any) -> Contestant:
 
 
 def on_mpi4py(make: Callable[[Any], Program], comm: Any) -> Contestant:
-    from threadpoolctl import threadpool_limits
+    def clock(steps: int) -> float:
+        comm.Barrier()
+        return seconds_of(program, steps)
 
+    program = make(comm)
     return Contestant(
-        "",
-        result=lambda: np.concatenate(comm.allgather(checked_state(make(comm)))),
-        clock=functools.partial(seconds_of, make(comm)),
-        scope=functools.partial(threadpool_limits, 1),
+        "", result=lambda: np.concatenate(comm.allgather(checked_state(make(comm)))), clock=clock
     )
 
 

@@ -8,10 +8,10 @@ from support.api_page import INTRODUCTION, MODULES, PAGE, section
 
 
 def test_the_public_api_is_the_documented_one():
-    """tests/torch_layer checks the last section, which needs PyTorch."""
-    page = PAGE.read_text().partition("\n## `tc.torch`")[0]
+    """The tests of numba and of PyTorch check the last two sections, which need those."""
+    page = PAGE.read_text().partition("\n## `tc.numba`")[0]
     assert "\n".join([INTRODUCTION, *map(section, MODULES)]).splitlines() == page.splitlines()
 
 
 if __name__ == "__main__":
-    PAGE.write_text("\n".join([INTRODUCTION, *map(section, [*MODULES, "tc.torch"])]))
+    PAGE.write_text("\n".join([INTRODUCTION, *map(section, [*MODULES, "tc.numba", "tc.torch"])]))

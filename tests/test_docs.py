@@ -23,7 +23,8 @@ def python_blocks(page):
 
 
 def with_marks(page):
-    return pytest.param(page, marks=[pytest.mark.peer] * (page.stem == "pytorch"), id=page.name)
+    needs_peers = page.stem in ("embedding", "pytorch")
+    return pytest.param(page, marks=[pytest.mark.peer] * needs_peers, id=page.name)
 
 
 @pytest.mark.parametrize("page", [with_marks(p) for p in PAGES if python_blocks(p)])
@@ -49,9 +50,11 @@ def test_links_lead_somewhere(page):
 
 
 def modules_under(package):
-    """Without `tc.torch`, whose own tests run its examples."""
+    """Without those that need numba or PyTorch, whose own tests run their examples."""
     for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        if not found.name.endswith(("libtowercore", "towercore.torch")):
+        if not found.name.endswith(
+            ("libtowercore", "towercore.torch", "towercore.numba", "numba_type")
+        ):
             yield (module := importlib.import_module(found.name))
             yield from modules_under(module) if found.ispkg else ()
 

@@ -42,8 +42,8 @@ assert set(towercore.__all__) <= set(dir(towercore))
 from towercore import *
 assert lazy <= set(sys.modules)
 assert settings() == before
-heavy = {"mpi4py", "safetensors", "threadpoolctl", "numpy.random", "torch"} & set(sys.modules)
-assert not heavy, heavy
+heavy = {"mpi4py", "safetensors", "threadpoolctl", "numpy.random", "numba", "torch"}
+assert not heavy & set(sys.modules), heavy & set(sys.modules)
 """
 
 FIRST_USE_IN_TOWERS = """

@@ -70,7 +70,7 @@ def main() -> None:
         warmth = np.full(is_metal.shape, np.nan)
         warmth[is_metal] = strategy.gather(parts, axis=0)
     if 0 in parts.tower_ids:
-        imsave(args.picture, warmth, cmap="inferno")
+        imsave(args.picture, warmth, cmap="inferno", vmin=0, vmax=np.nanmax(warmth))
         print(f"{len(heating)} unknowns, of which the warmest is {np.nanmax(warmth):.6f}")
 
 

@@ -60,7 +60,7 @@ def main() -> None:
         picture = np.full((256, 256), np.nan)
         columns, rows = (everyone["place"] * 256).astype(int).clip(0, 255).T
         picture[rows, columns] = everyone["colour"]
-        imsave(args.picture, picture, cmap="twilight", origin="lower")
+        imsave(args.picture, picture, cmap="twilight", vmin=0, vmax=1, origin="lower")
         print(f"the strips hold {counts} particles")
 
 

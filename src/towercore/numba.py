@@ -18,10 +18,13 @@ except ModuleNotFoundError as _error:
 
 from llvmlite import binding, ir
 from numba import extending
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.np.numpy_support import as_dtype
 
 from towercore._kernels.arrays.dtypes import code_of
 from towercore._kernels.exchange.core import Exchange
+from towercore._kernels.exchange.numba_type import EXCHANGE
 from towercore._kernels.ops.reduce_plan import OPS
 from towercore._kernels.runtime.capi import addresses
 from towercore.distribute import InTowerContext, current_tower_context
@@ -99,16 +102,6 @@ for _name, _address in addresses.items():
 _INT, _POINTER = ir.IntType(32), cgutils.voidptr_t
 _ARRAY = ir.LiteralStructType([_POINTER, _POINTER, _POINTER, cgutils.intp_t, _INT, _INT])
 _NO_MEMORY, _NOT_IN_TOWER, _CANCELLED = 5, 6, 8  # of tc_status
-
-
-class _ExchangeType(types.Opaque):
-    """Compiled code holds the address of the object, which its caller keeps alive."""
-
-
-_EXCHANGE = _ExchangeType("towercore.Exchange")
-extending.register_model(_ExchangeType)(extending.models.OpaqueModel)
-extending.typeof_impl.register(Exchange)(lambda exchange, context: _EXCHANGE)
-extending.unbox(_ExchangeType)(lambda kind, exchange, context: extending.NativeValue(exchange))
 
 
 def _call(builder: Any, name: str, *args: Any) -> Any:
@@ -207,7 +200,7 @@ def _compile_method(function: Callable[[Exchange, Any], None]) -> None:
             count = cgutils.intp_t(len(kinds))
             return _call(builder, f"towercore_{name}", args[0], count, arrays, dtypes)
 
-        return types.intc(_EXCHANGE, tree), generate
+        return types.intc(EXCHANGE, tree), generate
 
     @extending.overload(function, strict=False)
     def choose(exchange: Any, array: Any) -> Any:
@@ -243,3 +236,9 @@ def _choose_reduction(x: Any, op: Any = "sum") -> Any:
         _check(_reduce(x, code), _REFUSAL)
 
     return with_any_op
+
+
+# `tc.numba` may be named first in a function that numba is compiling, which has already read the
+# overloads that there were.
+if global_compiler_lock.is_locked():
+    cpu_target.typing_context.refresh()

@@ -51,7 +51,7 @@ def test_a_plan_is_refused_on_another_tower_and_after_its_strategy_has_closed():
         with kind() as strategy:
             x, plans = in_towers(strategy, ring_of, 3).unzip()
             if strategy.num_towers > 1:
-                with pytest.raises(tc.ContextError, match="must be called by tower . itself"):
+                with pytest.raises(tc.ContextError, match=r"must be called by tower . itself"):
                     strategy.for_each_tower(tc.Exchange.fill, tc.PerDevice(plans.values[::-1]), x)
         with kind() as other, pytest.raises(tc.ContextError, match="the strategy that made it"):
             other.for_each_tower(tc.Exchange.fill, plans, x)
@@ -82,7 +82,7 @@ def test_fills_count_as_progress_and_a_timeout_names_the_partner():
 
     with tc.MirroredStrategy(2, timeout=0.8) as strategy:
         in_towers(strategy, tower, False)
-        with pytest.raises(tc.TowerTimeoutError, match="is in a fill at .*waits for tower 1"):
+        with pytest.raises(tc.TowerTimeoutError, match=r"is in a fill at .*waits for tower 1"):
             in_towers(strategy, tower, True)
 
 
@@ -107,9 +107,11 @@ def test_a_circle_of_different_fills_is_found():
         plans = [ctx.plan_ghosts(x, pair.get(ctx.tower_id, [ctx.tower_id])) for pair in pairs]
         plans[ctx.tower_id].fill(x)
 
-    with tc.MirroredStrategy(3) as strategy:
-        with pytest.raises(tc.TowerMismatchError, match="wait for each other in different calls"):
-            in_towers(strategy, tower)
+    with (
+        tc.MirroredStrategy(3) as strategy,
+        pytest.raises(tc.TowerMismatchError, match="wait for each other in different calls"),
+    ):
+        in_towers(strategy, tower)
 
 
 def test_a_trace_has_the_fills():

@@ -48,3 +48,14 @@ def wrap_last_axis(double[:] vector, double[:, :] matrix, double[:, :, :] volume
         halo.axis = 2
         status = status or views.exchange_halo_3d(api, volume, 1, &halo)
     return status
+
+
+def fill_and_add_back(tuple plans, double[:] vector, double[:, :] matrix, double[:, :, :] volume):
+    cdef tc.tc_status status
+    first, second, third = plans
+    with nogil:
+        status = views.fill_1d(api, first, vector) or views.add_back_1d(api, first, vector)
+        status = status or views.fill(api, second, matrix) or views.add_back(api, second, matrix)
+        status = status or views.fill_3d(api, third, volume)
+        status = status or views.add_back_3d(api, third, volume)
+    return status

@@ -92,6 +92,17 @@ def test_the_memoryview_forms(tmp_path, monkeypatch):
     for whole, u in zip(wholes, sharded, strict=True):
         assert np.array_equal(u.values[1], whole[..., [2, 3, 4, 0]])
 
+    def with_plans():
+        ctx = tc.current_tower_context()
+        arrays = [np.full((2,) * ndim, 1.0 + ctx.tower_id) for ndim in (1, 2, 3)]
+        plans = tuple(ctx.plan_ghosts(x, [1 - ctx.tower_id]) for x in arrays)
+        assert views.fill_and_add_back(plans[::-1], *arrays) != ok
+        assert views.fill_and_add_back(plans, *arrays) == ok
+        return [(*np.unique(x[0]), *np.unique(x[1])) for x in arrays]
+
+    with tc.MirroredStrategy(2) as strategy:
+        assert strategy.for_each_tower(with_plans).values == ([(2, 2)] * 3, [(4, 1)] * 3)
+
 
 def test_the_c_program_as_a_meson_superproject(tmp_path):
     project = shutil.copytree(ROOT / "examples/c_program", tmp_path / "project")

@@ -147,6 +147,45 @@ def test_ranks_may_write_to_one_zarr_array(tmp_path):
 
 
 @pytest.mark.peer
+def test_ranks_store_each_chunk_of_a_zarr_array_once(tmp_path):
+    program = """
+import collections, os
+import h5py, numpy as np, pytest, towercore as tc, zarr
+from mpi4py.MPI import COMM_WORLD as WORLD
+
+class Counting(zarr.storage.LocalStore):
+    async def set(self, key, *args, **options):
+        written.append(key)
+        await super().set(key, *args, **options)
+
+x, written = 1 + np.arange(41 * 35).reshape(41, 35), []
+with tc.mpi.MPIStrategy(devices=2) as strategy:
+    u = strategy.shard(x, (0, 1), halo=1)
+    for name, count in ("chunks", 25), ("shards", 6):
+        written.clear()
+        path = os.path.abspath(name) if WORLD.rank else name
+        u.store(out := zarr.open_array(Counting(path), mode="r+"))
+        assert (out[...] == x).all()
+        counts = collections.Counter(WORLD.allreduce(written))
+        assert list(counts.values()) == [1] * count and 0 < len(written) < count, counts
+    with h5py.File(f"{WORLD.rank}.h5", "w") as file:
+        for message, out in {
+            "in the memory of one rank": zarr.create_array({}, data=0 * x),
+            "different arguments": zarr.create_array(f"{WORLD.rank}.zarr", data=0 * x),
+            "only one process can write": file.create_dataset("x", data=0 * x),
+        }.items():
+            with pytest.raises(tc.InvalidArgumentError, match=message):
+                u.store(out)
+            assert not out[...].any()
+"""
+    import zarr
+
+    for name, shards in ("chunks", None), ("shards", (18, 21)):
+        zarr.create_array(tmp_path / name, shape=(41, 35), dtype=int, chunks=(9, 7), shards=shards)
+    assert launch(3, "-c", program, cwd=tmp_path) == (0, "")
+
+
+@pytest.mark.peer
 def test_tensors_and_labelled_arrays(strategy):
     import pandas as pd
     import torch

@@ -63,4 +63,16 @@ with tc.mpi.MPIStrategy(devices=1) as strategy:
     assert np.array_equal(out[::97], -Rows()[::97, :])
     _, growth = with_growth(strategy.shard, x, 1)
     assert growth < BLOCK_BYTES + SLACK_BYTES, growth
+
+    def with_rows():
+        """A rank's rows, of which a few leave or are wanted."""
+        ctx, count = tc.current_tower_context(), BLOCK_BYTES // 64
+        x, to = np.ones((count, 8)), np.full(count, RANK)
+        to[::100], wanted = (RANK + 1) % SIZE, np.arange(0, count, 100)
+        _, growth = with_growth(ctx.route, x, to)
+        assert 0.9 * BLOCK_BYTES < growth < 1.15 * BLOCK_BYTES + SLACK_BYTES, growth
+        _, growth = with_growth(lambda: ctx.plan_ghosts(x, wanted).fill(x))
+        assert growth < SLACK_BYTES, growth
+
+    strategy.for_each_tower(with_rows)
 print(f"rank {RANK} passed", flush=True)

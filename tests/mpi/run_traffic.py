@@ -73,4 +73,24 @@ with tc.mpi.MPIStrategy(devices=1) as strategy:
             most = (1.5 if name == "broadcast" else 1.1) * want + packets * HEADER_BYTES
             assert counted == num_operations, (name, size, counted)
             assert want <= sent <= most, (name, size, sent, want)
+
+
+def neighbours_only():
+    """A fill sends one message to each of two neighbours, with nothing for the other hosts."""
+    ctx = tc.current_tower_context()
+    halos = ctx.plan_halos(fields := tuple(np.ones((3, 3, 20))), 1, boundary="wrap")
+    halos.fill(fields)
+    ctx.barrier()
+    operations.clear()
+    before = counters()
+    for _ in range(100):
+        halos.fill(fields)
+    assert not operations
+    return (counters() - before) * H / 100
+
+
+with tc.mpi.MPIStrategy(devices=1) as strategy:
+    ((sent, packets),) = strategy.for_each_tower(neighbours_only).values
+    assert 1.9 <= packets <= 4, packets
+    assert 2 * 3 * 160 <= sent <= 2 * 3 * 160 + packets * HEADER_BYTES, sent
 print(f"rank {RANK} passed", flush=True)

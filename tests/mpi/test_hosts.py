@@ -33,6 +33,12 @@ def test_every_collective_on_hosts_with_unequal_numbers_of_ranks():
     assert_passes([1, 3, 2], "run_collectives.py", "hosts", *"111111")
 
 
+def test_grids_and_plans_on_hosts_with_unequal_numbers_of_ranks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TOWERCORE_TEST_EXAMPLES", "10")
+    assert_passes([1, 2, 1], "run_grids.py", *"1121")
+
+
 def test_reductions_keep_their_bits_on_more_hosts_than_one_step_joins():
     program = """
 import towercore as tc

@@ -64,7 +64,7 @@ def assert_equal_trees(got, want):
 
 
 def random_bounds(rng, size):
-    return np.cumsum([0, *rng.choice([0, 1, 2, 7, 40], size)])
+    return np.cumsum([0, *rng.choice([0, 1, 2, 7, 40, 90], size)])
 
 
 @check
@@ -75,6 +75,7 @@ def rows_arrive_in_order_of_sender_and_then_of_row(strategy):
             bounds = random_bounds(rng, size)
             whole, own = random_rows(rng, bounds[-1], NUMBERS + OTHERS), slice(*bounds[index:][:2])
             to = rng.choice(rng.integers(size, size=rng.integers(1, 5)), bounds[-1])
+            to = to.repeat(rng.choice([1, 1, 15, 50], len(to)))[: len(to)] if case % 3 else to
             tree = {k: as_users_have_it(x[own], (case + index) % 4) for k, x in whole.items()}
             given = [to[own], to[own].astype("u1"), to[own].tolist(), laid_out(to[own], 2)]
             got = towers.route(tree, given[(case // 4 + index) % 4])

@@ -24,17 +24,28 @@ def confine(max_threads: int) -> None:
     if hasattr(sys.modules.get("numba"), "set_num_threads") and not hasattr(_thread, "max_threads"):
         _thread.max_threads = min(max_threads, sys.modules["numba"].config.NUMBA_NUM_THREADS)
         _apply_limit()
+    elif hasattr(_thread, "has_applied"):  # The work queue may have started since.
+        _apply_limit()
 
 
 def _apply_limit() -> None:
-    if hasattr(_thread, "max_threads"):
-        for get_threads, set_threads in _layers():
-            if not 0 < get_threads() <= _thread.max_threads:
-                set_threads(_thread.max_threads)
+    """The work queue is left alone until it has started. Each call would make it try to, and each
+    try uses up one of the process's 1,024 keys for thread-local storage."""
+    if not hasattr(_thread, "max_threads"):
+        return
+    started = None
+    with contextlib.suppress(ValueError):
+        started = sys.modules["numba"].threading_layer()
+    for name, (get_threads, set_threads) in _layers().items():
+        if (
+            name != "workqueue" or name == started
+        ) and not 0 < get_threads() <= _thread.max_threads:
+            set_threads(_thread.max_threads)
+    _thread.has_applied = True
 
 
 @functools.cache
-def _layers() -> list[tuple[Callable[[], int], Callable[[int], None]]]:
+def _layers() -> dict[str, tuple[Callable[[], int], Callable[[int], None]]]:
     """The getter and the setter of each threading layer that is installed."""
     events: Any = importlib.import_module("numba.core.event")
 
@@ -49,9 +60,9 @@ def _layers() -> list[tuple[Callable[[], int], Callable[[int], None]]]:
 
     events.register("numba:compiler_lock", Listener())
     getter, setter = ctypes.CFUNCTYPE(ctypes.c_int), ctypes.CFUNCTYPE(None, ctypes.c_int)
-    found = []
+    found = {}
     for name in _LAYERS:
         with contextlib.suppress(ImportError, AttributeError):
             layer = importlib.import_module(f"numba.np.ufunc.{name}")
-            found.append((getter(layer.get_num_threads), setter(layer.set_num_threads)))
+            found[name] = getter(layer.get_num_threads), setter(layer.set_num_threads)
     return found  # type: ignore[return-value]

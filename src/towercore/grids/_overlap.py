@@ -9,8 +9,6 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numpy.typing import NDArray
-
 from towercore import _checks
 from towercore._kernels.arrays.bare import LAZY_FAMILIES, family_of
 from towercore._kernels.arrays.convert import as_array
@@ -65,7 +63,8 @@ class _Input:
 
     def read(self, number: int, tile: Region) -> Any:
         window, rims = self.windows.around(self.own(tile)), self.rims
-        block = self.windows.read(window, rims and functools.partial(rims.restore, number))
+        mend = None if rims is None else functools.partial(rims.restore, number)
+        block = self.windows.read(window, mend)
         if rims is not None:
             rims.keep(number, functools.partial(cells, block, window))
         return attached(block, self.source.unit)
@@ -76,7 +75,7 @@ class _Computed(NamedTuple):
 
     structure: Structure
     forms: list[Form | None]
-    values: list[NDArray[Any] | None]
+    values: list[Any]
 
 
 class _Job:
@@ -171,7 +170,7 @@ class _Job:
             if number >= len(self._tiles) or is_cancelled():
                 return
             if computed is not None:
-                self._write(self._tiles[number], *computed)
+                self._write(self._tiles[number], computed)
             seat.tower.note_progress()
 
     def _compute(self, number: int) -> _Computed | None:
@@ -200,11 +199,9 @@ class _Job:
             computed.values[index] = cells(result, held, wanted)
         return computed
 
-    def _write(self, tile: Region, structure: Structure, forms: Any, values: Any) -> None:
-        pairs = [form and (form, own) for form, own in zip(forms, values, strict=True)]
-        for index, pair in enumerate(self.results.in_order(structure, pairs)):
-            if pair is not None:
-                self.results.write(index, tile, *pair)
+    def _write(self, tile: Region, computed: _Computed) -> None:
+        for index, place, form in self.results.match(computed.structure, computed.forms):
+            self.results.write(index, tile, form, computed.values[place])
 
     def _share(self, group: Group, own: list[Any], first: int) -> list[None]:
         """Give every rank one round of tiles. All ranks write each tile in the same step, so they
@@ -214,29 +211,26 @@ class _Job:
             if each.rims is not None and number - first not in group.tower_ids:
                 each.rims.keep(number, each.source.read)
         for computed in filter(None, own):  # so that the result has this rank's own classes
-            self.results.in_order(computed.structure, computed.forms)
+            self.results.match(computed.structure, computed.forms)
         # No rank gets past this until all have read what this round's tiles will replace.
         everyones = group.all_values([each and each[:2] for each in own], is_tree=True)
         for tower, described in enumerate(everyones):
             if described is not None:
                 values = own[tower - group.first].values if tower in group.tower_ids else None
-                self._broadcast(self._tiles[first + tower], tower, *described, values)
+                self._broadcast(self._tiles[first + tower], tower, described, values)
         return [None] * len(own)
 
-    def _broadcast(
-        self, tile: Region, tower: int, structure: Structure, forms: Any, values: Any
-    ) -> None:
-        routes = []
-        pairs = [form and (form, i) for i, form in enumerate(forms)]
-        leaves = [
-            (i, *pair) for i, pair in enumerate(self.results.in_order(structure, pairs)) if pair
+    def _broadcast(self, tile: Region, tower: int, described: Any, values: Any) -> None:
+        """`values` is None unless the tower is here."""
+        leaves = self.results.match(*described)
+        arrays = [
+            self.results.room_for(index, tile, form) if values is None else values[place]
+            for index, place, form in leaves
         ]
-        for index, form, place in leaves:
-            room = self.results.room_for(index, tile, form) if values is None else None
-            routes.append((room, None if values is None else values[place], tower))
+        routes = [(x, None, tower) if values is None else (None, x, tower) for x in arrays]
         self._group.move(routes, True)
-        for (index, form, _), (room, source, _) in zip(leaves, routes, strict=True):
-            self.results.write(index, tile, form, source if room is None else room)
+        for (index, _, form), array in zip(leaves, arrays, strict=True):
+            self.results.write(index, tile, form, array)
 
 
 def _common_axes(axis: Any, sources: list[Storage], model: Storage) -> tuple[int, ...]:

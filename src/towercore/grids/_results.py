@@ -94,20 +94,20 @@ class Results:
             if not is_apart or first.is_handle_of(second):
                 raise InvalidArgumentError(f"{first.name} overlaps {second.name}")
 
-    def in_order(self, structure: Structure, items: list[Any]) -> list[Any]:
-        """The items for the leaves of a tile's result, in the order of the whole's leaves."""
+    def match(self, structure: Structure, forms: list[Form | None]) -> list[tuple[int, int, Form]]:
+        """For each array of the whole: its position, and its place and form in a tile's result."""
+        numbers = structure.rebuild(list(range(len(forms))))
         with self._lock:
             self.structure = model = self.structure or structure
-            numbers = structure.rebuild(list(range(len(items))))
-            items = [items[i] for i in model.flatten(numbers, "the result of fn", lenient=True)]
+            places = model.flatten(numbers, "the result of fn", lenient=True)
             if not self._leaves:
-                self._leaves = [self._new_leaf(model, i, item) for i, item in enumerate(items)]
-        for i, (leaf, item) in enumerate(zip(self._leaves, items, strict=True)):
-            if (leaf is None) != (item is None):
+                self._leaves = [self._new_leaf(model, i, forms[at]) for i, at in enumerate(places)]
+        for index, (leaf, place) in enumerate(zip(self._leaves, places, strict=True)):
+            if (leaf is None) != (forms[place] is None):
                 wanted, got = ("None", "an array") if leaf is None else ("an array", "None")
-                name = model.name("the result of fn", i)
+                name = model.name("the result of fn", index)
                 raise InvalidArgumentError(f"{name}: expected {wanted}, got {got}")
-        return items
+        return [(i, place, form) for i, place in enumerate(places) if (form := forms[place])]
 
     def _new_leaf(self, structure: Structure, index: int, item: Any) -> _Leaf | None:
         out = None if self._out is None else self._slots[index]

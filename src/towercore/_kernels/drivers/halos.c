@@ -67,11 +67,15 @@ static size_t copy_box(const box *b, const tc_array *block, char *other, const p
     tc_begin_strided(&copy, reading ? other : b->data, reading ? b->data : other, block->itemsize,
                      swap_bytes, false);
     ptrdiff_t bytes = (ptrdiff_t)block->itemsize;
+    bool is_one_run = other && !swap_bytes;
     for (int d = (copy.ndim = block->ndim) - 1; d >= 0; bytes *= b->shape[d--]) {
         const ptrdiff_t own = b->strides[d], its = strides ? strides[d] : bytes;
         copy.axes[d] = (tc_axis){b->shape[d], reading ? its : own, reading ? own : its};
+        is_one_run &= b->shape[d] == 1 || (own == bytes && its == bytes);
     }
-    if (bytes)
+    if (bytes && is_one_run)
+        tc_active->copy->run(copy.dst, copy.src, (size_t)bytes, false);
+    else if (bytes)
         tc_copy_strided(&copy, 0, 1, 1);
     return (size_t)bytes;
 }
@@ -277,11 +281,12 @@ tc_verdict tc_plan_halos(tc_halo_plan *plan, int position, int size, const int *
                          size_t num_leaves, const tc_array *blocks, int num_axes,
                          const tc_halo_axis *axes) {
     *plan = (tc_halo_plan){{0, NULL, pack, unpack}, num_leaves, num_axes, axes, {0}, NULL};
-    tc_verdict verdict = {blocks && num_axes >= 0 && (axes || !num_axes) ? TC_OK
-                                                                         : TC_INVALID_ARGUMENT, 0, 0};
+    tc_verdict verdict = {
+        blocks && num_axes >= 0 && (axes || !num_axes) ? TC_OK : TC_INVALID_ARGUMENT, 0, 0};
     for (size_t leaf = 0; !verdict.status && leaf < num_leaves; leaf++) {
         const tc_halo_axis *own = axes + leaf * (size_t)num_axes;
-        if (!(verdict.status = check_arguments(blocks + leaf, num_axes, own, size, &verdict.digest)))
+        if (!(verdict.status =
+                  check_arguments(blocks + leaf, num_axes, own, size, &verdict.digest)))
             check_faces(blocks + leaf, leaf, num_axes, own, position, &verdict);
     }
     if (!verdict.status)

@@ -48,6 +48,7 @@ void tc_close_station(tc_station *station, int num_towers) {
     for (int tower = 0; station->pipes && tower < num_towers; tower++)
         free(station->pipes[tower]);
     free(station->pipes);
+    free(station->spare);
 }
 
 uint32_t tc_num_begun(const tc_port *port, int tower) {
@@ -66,6 +67,8 @@ tc_swap *tc_next_swap(tc_port *port, const tc_partner *partners, int count) {
     size_t room = table_bytes;
     for (const tc_partner *p = partners; p < partners + count; p++)
         room += box_bytes(p->sent_bytes) + box_bytes(p->received_bytes);
+    if (!port->spare)
+        port->spare = atomic_exchange(&port->station->spare, NULL);
     if (!port->spare || port->spare->room < room) {
         free(port->spare);
         if (!(port->spare = aligned_alloc(TC_LINE_BYTES, room)))
@@ -105,7 +108,8 @@ static void send(const tc_port *port, tc_boxes *b) {
             pipe->known_taken = count_in(port, &pipe->out->taken);
         if (!(bytes = TC_MIN(bytes, TC_RING_BYTES - (pipe->written - pipe->known_taken))))
             return;
-        memcpy(pipe->out->data + pipe->written % TC_RING_BYTES, b->outbox + b->sent, bytes);
+        char *place = pipe->out->data + pipe->written % TC_RING_BYTES;
+        tc_active->copy->run(place, b->outbox + b->sent, bytes, false);
         b->sent += bytes, pipe->written += (uint32_t)bytes;
         atomic_store(&pipe->out->written, stamped(port, pipe->written));
         ring_bell(pipe->bell);
@@ -118,7 +122,8 @@ static void receive(const tc_port *port, tc_boxes *b) {
         const size_t bytes = piece_at(pipe->taken, TC_MIN(b->in_bytes - b->received, ready));
         if (!bytes)
             return;
-        memcpy(b->inbox + b->received, pipe->in->data + pipe->taken % TC_RING_BYTES, bytes);
+        const char *place = pipe->in->data + pipe->taken % TC_RING_BYTES;
+        tc_active->copy->run(b->inbox + b->received, place, bytes, false);
         b->received += bytes, pipe->taken += (uint32_t)bytes;
         atomic_store(&pipe->in->taken, stamped(port, pipe->taken));
         ring_bell(pipe->bell);
@@ -144,7 +149,8 @@ static tc_status advance_rings(tc_port *port, outlook *seen) {
                 send(port, b), pipe->num_sent += b->sent == b->out_bytes;
             if (pipe->out && pipe->num_received == b->number)
                 receive(port, b), pipe->num_received += b->received == b->in_bytes;
-            if (b->received && memcmp(b->inbox, (uint64_t[]){swap->digest, b->in_bytes}, HEADER_BYTES))
+            if (b->received &&
+                memcmp(b->inbox, (uint64_t[]){swap->digest, b->in_bytes}, HEADER_BYTES))
                 return port->odd_tower = pipe->tower, TC_TOWER_MISMATCH;
             seen->bytes_left += b->out_bytes - b->sent + b->in_bytes - b->received;
             seen->needs_carrier |= !pipe->out;
@@ -160,8 +166,8 @@ static tc_status advance(tc_port *port, outlook *seen) {
     tc_status status = advance_rings(port, seen);
     int has_left = 1;
     if (!status && seen->needs_carrier)
-        status = (has_left = port->carry(port->owner)) < 0 ? TC_CANCELLED
-                                                           : advance_rings(port, seen);
+        status =
+            (has_left = port->carry(port->owner)) < 0 ? TC_CANCELLED : advance_rings(port, seen);
     port->is_pending = status || seen->bytes_left || !has_left;
     return status;
 }
@@ -181,7 +187,8 @@ tc_status tc_begin_swap(tc_port *port, const tc_partner *partners, const void *p
             continue;
         tc_pipe *pipe = b->pipe = tc_pipe_to(port, partners[i].tower);
         if (atomic_load(&pipe->num_begun) >> 32 != port->run)
-            pipe->num_sent = pipe->num_received = pipe->written = pipe->taken = pipe->known_taken = 0;
+            pipe->num_sent = pipe->num_received = pipe->written = pipe->taken = pipe->known_taken =
+                0;
         b->number = count_in(port, &pipe->num_begun);
         atomic_store_explicit(&pipe->num_begun, stamped(port, b->number + 1), memory_order_release);
     }
@@ -212,7 +219,9 @@ static tc_status pause_for(tc_port *port, outlook *seen, double waited) {
         return TC_OK;
     const double between_looks = fmin(waited / 32, MAX_CARRIER_SLEEP_SECONDS);
     return sleep_for_news(port, seen,
-                          !must_look ? MAX_SLEEP_SECONDS : is_early ? NAP_SECONDS : between_looks);
+                          !must_look ? MAX_SLEEP_SECONDS
+                          : is_early ? NAP_SECONDS
+                                     : between_looks);
 }
 
 tc_status tc_settle(tc_port *port) {
@@ -256,6 +265,11 @@ void tc_sweep(tc_port *port) {
         free(is_kept ? port->spare : swap);
         port->spare = is_kept ? swap : port->spare;
     }
+}
+
+void tc_leave_spare(tc_port *port) {
+    if (port->spare)
+        port->spare = atomic_exchange(&port->station->spare, port->spare);
 }
 
 void tc_close_port(tc_port *port) {

@@ -12,7 +12,7 @@
 #include "arrays.h"
 #include "system/event.h"
 
-#define TC_RING_BYTES ((size_t)32 << 10)
+#define TC_RING_BYTES ((size_t)64 << 10)
 
 /* Each count has the run's number above it, so whatever a failed run has left counts as 0. */
 typedef struct tc_ring {
@@ -40,7 +40,8 @@ typedef struct tc_pipe {
 /* What a tower keeps from run to run. */
 typedef struct tc_station {
     tc_bell *bell;
-    tc_pipe **pipes; /* [tower], or NULL until there are any */
+    tc_pipe **pipes;               /* [tower], or NULL until there are any */
+    struct tc_swap *_Atomic spare; /* the memory of its last run's swaps, whose pages are ready */
 } tc_station;
 
 /* What a swap has for one tower. The sizes are of the contents of the two messages. */
@@ -70,15 +71,15 @@ typedef struct tc_swap {
 
 /* A tower's swaps during one run. */
 typedef struct tc_port {
-    const tc_station *station;
+    tc_station *station;
     int tower;
     uint32_t run;
-    bool may_spin;           /* whether the tower has a core of its own */
-    const int *has_failed;   /* which ends every wait */
-    tc_swap *swaps, *spare;  /* those that have begun, oldest first; and memory for the next */
-    bool is_pending;         /* whether any of their bytes have yet to move */
+    bool may_spin;            /* whether the tower has a core of its own */
+    const int *has_failed;    /* which ends every wait */
+    tc_swap *swaps, *spare;   /* those that have begun, oldest first; and memory for the next */
+    bool is_pending;          /* whether any of their bytes have yet to move */
     _Atomic uint64_t awaited; /* 0, or the other tower above the number of the swap, from 1 */
-    int odd_tower;           /* that has begun another swap than this one */
+    int odd_tower;            /* that has begun another swap than this one */
     double waited_seconds;
     /* Moves what it can of the messages that have no ring. Returns 1 if none is still leaving, 0 if
      * some are, and -1 if it has failed. */
@@ -119,6 +120,9 @@ tc_swap *tc_swap_for(const tc_port *port, const void *plan);
 
 /* Reclaims the memory of settled swaps that have no plan. */
 void tc_sweep(tc_port *port);
+
+/* Leaves the port's spare memory at its station, for the next run. */
+void tc_leave_spare(tc_port *port);
 void tc_close_port(tc_port *port);
 
 #endif

@@ -1,4 +1,5 @@
-/* Moves the listed rows of an array, of any layout, to and from memory where they lie end to end. */
+/* Moves the listed rows of an array, of any layout, to and from memory where they lie end to end.
+ */
 #ifndef TC_ROWS_H
 #define TC_ROWS_H
 
@@ -16,7 +17,7 @@ static inline size_t tc_row_bytes(const tc_array *a) {
 void tc_read_rows(const tc_array *a, const ptrdiff_t *rows, size_t count, char *flat);
 void tc_write_rows(const tc_array *a, const ptrdiff_t *rows, size_t count, char *flat);
 
-/* One or more rows of a leaf, and where they go. */
+/* One or more rows of a leaf, in ascending order, and where they go. */
 typedef struct tc_row_read {
     const tc_layout *layout;
     size_t leaf;
@@ -30,11 +31,12 @@ void tc_read_all_rows(const tc_team *team, const tc_row_read *reads, size_t coun
 
 /* Adds one row after another, and rounds each sum to the dtype, as np.add.at does. */
 void tc_add_to_rows(const tc_array *a, tc_dtype dtype, const ptrdiff_t *rows, size_t count,
-                 const char *flat);
+                    const char *flat);
 
 /* Lists the rows in order of their keys, and then of their numbers. `starts` gets the place of each
  * key's first, and then `count`. Returns the first row whose key is out of range, or else `count`.
- * It is safe though another thread changes the keys. `cursors` is scratch, with one for each key. */
+ * It is safe though another thread changes the keys. `cursors` is scratch, with one for each key.
+ */
 size_t tc_sort_rows(const int64_t *keys, size_t count, size_t num_keys, ptrdiff_t *rows,
                     ptrdiff_t *starts, ptrdiff_t *cursors);
 

@@ -8,6 +8,8 @@ unless its first lines say otherwise.
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBUF_WRITE
+from cpython.bytearray cimport PyByteArray_FromStringAndSize
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.contextvars cimport PyContextVar_Set
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc, PyMem_Realloc
@@ -19,7 +21,7 @@ from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.math cimport NAN, floor, isnan
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free
-from libc.string cimport memcpy
+from libc.string cimport memcmp, memcpy
 
 from towercore cimport (
     TC_BOOL, TC_CANCELLED, TC_CONSTANT, TC_INVALID_ARGUMENT, TC_MAX_DIMS, TC_MEAN, TC_NOT_IN_TOWER,
@@ -43,15 +45,16 @@ from towercore._kernels.exchange.drivers cimport (
     tc_calls_agree, tc_carrier, tc_clear_area, tc_clear_bells, tc_clear_ring, tc_close_halo_plan,
     tc_close_port, tc_close_station, tc_connect, tc_count, tc_drop_fill, tc_end_fill,
     tc_fill_strides, tc_ghost_plan, tc_halo_axis, tc_halo_plan, tc_has_posted, tc_join_queue,
-    tc_join_queue_in_loop, tc_leave_queue, tc_limit_threads, tc_link, tc_link_agree, tc_link_attach,
-    tc_link_detach, tc_link_poll, tc_link_post, tc_meeting, tc_meeting_abort, tc_meeting_arrive,
-    tc_meeting_begin_work, tc_meeting_end_work, tc_meeting_free, tc_meeting_is_aborted,
-    tc_meeting_new, tc_meeting_outwait_work, tc_meeting_release, tc_meeting_run, tc_meeting_wait,
-    tc_messages, tc_name_of, tc_new_calls, tc_note_gil_taken, tc_note_of, tc_now, tc_num_begun,
-    tc_partner, tc_perform_calls, tc_plan, tc_plan_ghosts, tc_plan_halos, tc_populate, tc_port,
-    tc_prepare_fill, tc_read_all_rows, tc_record, tc_reduce_towers, tc_ring, tc_roster, tc_route,
-    tc_row_bytes, tc_row_read, tc_run_routes, tc_sender_to, tc_sends_sums, tc_settle, tc_sort_rows,
-    tc_stage, tc_station, tc_sum_of_amounts, tc_swap, tc_swap_for, tc_thread_limit, tc_verdict
+    tc_join_queue_in_loop, tc_leave_queue, tc_leave_spare, tc_limit_threads, tc_link, tc_link_agree,
+    tc_link_attach, tc_link_detach, tc_link_poll, tc_link_post, tc_meeting, tc_meeting_abort,
+    tc_meeting_arrive, tc_meeting_begin_work, tc_meeting_end_work, tc_meeting_free,
+    tc_meeting_is_aborted, tc_meeting_new, tc_meeting_outwait_work, tc_meeting_release,
+    tc_meeting_run, tc_meeting_wait, tc_messages, tc_name_of, tc_new_calls, tc_note_gil_taken,
+    tc_note_of, tc_now, tc_num_begun, tc_partner, tc_perform_calls, tc_plan, tc_plan_ghosts,
+    tc_plan_halos, tc_populate, tc_port, tc_prepare_fill, tc_read_all_rows, tc_record,
+    tc_reduce_towers, tc_ring, tc_roster, tc_route, tc_row_bytes, tc_row_read, tc_run_routes,
+    tc_sender_to, tc_sends_sums, tc_settle, tc_sort_rows, tc_stage, tc_station, tc_sum_of_amounts,
+    tc_swap, tc_swap_for, tc_thread_limit, tc_verdict
 )
 from towercore._kernels.library cimport (
     tc_array_at, tc_current_team, tc_layout, tc_same_site, tc_set_current_team, tc_site,
@@ -107,6 +110,7 @@ include "scan.pxi"
 include "route.pxi"
 include "meeting.pxi"
 include "run.pxi"
+include "freight.pxi"
 include "ports.pxi"
 include "plans.pxi"
 include "halos.pxi"

@@ -131,7 +131,7 @@ cdef extern from "drivers/pipes.h" nogil:
         tc_boxes *boxes
 
     ctypedef struct tc_port:
-        const tc_station *station
+        tc_station *station
         int tower
         uint32_t run
         bint may_spin
@@ -152,6 +152,7 @@ cdef extern from "drivers/pipes.h" nogil:
     uint32_t tc_num_begun(const tc_port *, int tower)
     tc_status tc_settle(tc_port *)
     tc_swap *tc_swap_for(const tc_port *, const void *plan)
+    void tc_leave_spare(tc_port *)
     void tc_close_port(tc_port *)
 
 cdef extern from "drivers/plans.h" nogil:

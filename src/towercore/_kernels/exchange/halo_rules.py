@@ -82,10 +82,9 @@ def _check(requests: Sequence[Request], noun: str) -> None:
             )
         for name, ours, theirs in zip(Request._fields[2:], first[2:], own[2:], strict=True):
             if ours != theirs:
-                ours, theirs = (
-                    as_given(each) if name == "boundary" else getattr(each, "text", each)
-                    for each in (ours, theirs)
-                )
+                ours, theirs = (getattr(each, "text", each) for each in (ours, theirs))  # a unit's
+                if name == "boundary":
+                    ours, theirs = as_given(first.boundary), as_given(own.boundary)
                 raise ValuesMismatch(
                     f"the halos have {name}={theirs} on {noun} {tower}, and {ours} on {noun} 0"
                 )

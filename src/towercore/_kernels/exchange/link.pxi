@@ -10,6 +10,7 @@ cdef enum:
 
 BUFFER_BYTES = <size_t>TC_BUFFER_BYTES
 cdef double HURRIED_SECONDS = 0.5  # how long a rank that was interrupted waits to tell the others
+cdef double LONG_WAIT_SECONDS = 10e-3  # after which a tower has its caller look for news
 cdef tc_record NO_RECORD = tc_record(TC_READY, 0, 0, 0, 0, 0, 0)
 cdef dict digests = {}
 
@@ -213,7 +214,7 @@ cdef class Link:
         self.transport.idle(waited)
         if self.attendant is not None and PyThread_get_thread_ident() == self.owner:
             self.attendant.attend()
-        elif self.attendant is not None:
+        elif self.attendant is not None and waited > LONG_WAIT_SECONDS:
             self.attendant.wake()
         return 0
 

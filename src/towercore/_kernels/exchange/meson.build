@@ -9,6 +9,7 @@ py.install_sources(
   'headers.py',
   'mismatch.py',
   'notes.py',
+  'numba_type.py',
   'objects.py',
   'pickling.py',
   'row_rules.py',

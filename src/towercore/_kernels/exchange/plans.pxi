@@ -123,7 +123,16 @@ cdef tc_status take_steps(Tower tower, const tc_plan *plan, const tc_array *arra
 
 cdef int fill_leaves(Tower tower, const tc_plan *plan, const tc_array *arrays, uint64_t digest,
                      int steps) except -1:
+    """Handing over the GIL takes longer than a small fill, so that is done only for a wait."""
     cdef tc_status status
+    cdef size_t nbytes = 0
+    for i in range(plan.num_partners):
+        nbytes += plan.partners[i].sent_bytes + plan.partners[i].received_bytes
+    if nbytes < GIL_BYTES and steps & BEGIN:
+        conclude_wait(tower, tc_begin_fill(&tower.port, plan, arrays, digest))
+        steps &= END
+    if nbytes < GIL_BYTES and not (steps and tower.port.is_pending):
+        return conclude_wait(tower, take_steps(tower, plan, arrays, digest, steps))
     with nogil:
         tc_leave_queue()
         status = take_steps(tower, plan, arrays, digest, steps)
@@ -160,6 +169,7 @@ cdef class Exchange:
     cdef Layout layout
     cdef object token  # of its strategy's wiring
     cdef uint64_t digest
+    cdef uint64_t cleared[2]  # the fingerprint of the last arrays that did not overlap
     cdef int tower
     cdef bint is_of_group
     cdef uint32_t run  # the number of the one that made it
@@ -188,10 +198,11 @@ cdef class Exchange:
         leaves.check_fit(self.layout, self.plan.label, self.plan.position)
         leaves.check_writable(self.plan.label, self.plan.position)
         cdef OverlapSearch search
-        if self.plan.num_arrays > 1:
+        if self.plan.num_arrays > 1 and memcmp(self.cleared, leaves.fingerprint, 16):
             search = overlap_search(overlaps_of(self.layout), 1)
             search.add(leaves, True, self.plan.label, self.plan.position)
             search.run()
+            self.cleared = leaves.fingerprint
         return leaves
 
     cdef int move(self, Leaves leaves, const tc_plan *plan, int steps) except -1:
@@ -231,6 +242,11 @@ cdef class Exchange:
                 raise InvalidArgumentError(
                     f"{name}: add_back cannot add values of dtype {self.layout.dtype_at(leaf)}")
         self.move(leaves, self.plan.adding, BEGIN | END)
+
+    @property
+    def _numba_type_(self):
+        from towercore._kernels.exchange.numba_type import EXCHANGE
+        return EXCHANGE
 
     def __reduce__(self):
         raise TypeError("an Exchange cannot be pickled or copied, since it is one tower's own")

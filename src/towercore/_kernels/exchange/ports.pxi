@@ -33,7 +33,9 @@ cdef class Wiring:
     cdef object token  # by which a plan knows its strategy, without keeping this alive
     cdef list memory  # of the rings and bells that no other process has
     cdef dict rings  # the addresses of those, by (sender, receiver)
-    cdef dict offers  # for the same keys, the number of a ring in shared memory, or None
+    cdef dict offers  # for the same keys, the offset of a ring in shared memory, or None
+    cdef Freight freight  # once some pipe leads to another rank
+    cdef bint may_call  # whether MPI lets the towers' threads call it
     cdef object __weakref__
 
     def __cinit__(self, int count, int size):
@@ -77,6 +79,8 @@ cdef class Wiring:
         cdef uintptr_t out, back, bell
         cdef tc_station *station
         far = [pair for pair in pairs if not whole.is_here(pair[1])]
+        if far:
+            self.freight, self.may_call = run.courier.freight, run.courier.is_threaded
         for pair in far:
             if pair not in self.offers:
                 self.offers[pair] = run.courier.offer_ring(whole.c.ranks[<int>pair[1]], self)
@@ -101,33 +105,38 @@ cdef class Wiring:
 
 
 cdef int carry_messages(Tower tower) except -1:
-    """Pass the messages that have no ring to the courier, and take those that it has got."""
+    """Ship the messages that have no ring, and collect those that have come."""
+    cdef Roster group = tower.run.group
+    cdef Freight freight = tower.wiring.freight
     cdef tc_swap *swap = tower.port.swaps
     cdef tc_boxes *b
-    cdef const unsigned char[::1] piece
     cdef size_t nbytes
-    courier, own = tower.run.courier, tower.port.tower
+    cdef int own = tower.port.tower
     while swap != NULL:
         for b in swap.boxes[:swap.count]:
             if b.pipe != NULL and b.pipe.out == NULL and not b.sent:
-                courier.ship(own, b.pipe.tower, tower.run.group.c.ranks[b.pipe.tower],
-                             PyMemoryView_FromMemory(b.outbox, b.out_bytes, PyBUF_WRITE))
+                freight.ship(Label(tower.run.number, own, b.pipe.tower),
+                             group.c.ranks[b.pipe.tower], b.outbox, b.out_bytes,
+                             tower.wiring.may_call)
                 b.sent = b.out_bytes
         swap = swap.next
-    has_left, swap = courier.poll(own), tower.port.swaps
+    if tower.wiring.may_call:
+        tower.run.unattended.discard(own)
+        freight.serve()
+    else:
+        tower.run.hand_over(own)
+    swap = tower.port.swaps
     while swap != NULL:
         for b in swap.boxes[:swap.count]:
             while b.pipe != NULL and b.pipe.out == NULL and b.pipe.num_received == b.number:
-                arrived = courier.collect(b.pipe.tower, own)
-                if arrived is None:
+                nbytes = freight.collect(Label(tower.run.number, b.pipe.tower, own),
+                                         b.inbox + b.received, b.in_bytes - b.received)
+                if not nbytes:
                     break
-                piece = arrived
-                nbytes = min(<size_t>piece.shape[0], b.in_bytes - b.received)
-                memcpy(b.inbox + b.received, &piece[0], nbytes)
                 b.received += nbytes
                 b.pipe.num_received += b.received == b.in_bytes
         swap = swap.next
-    return has_left
+    return freight.has_sent(own)
 
 
 cdef int carry(void *owner) noexcept with gil:
@@ -161,7 +170,7 @@ cdef void hand_over(Tower tower) noexcept nogil:
     if nbytes > MAX_EAGER_BYTES:
         with gil:
             try:
-                tower.run.courier.hand_over(tower.port.tower)
+                tower.run.hand_over(tower.port.tower)
             except BaseException as error:
                 tower.run.fail(error, tower.local)
 

@@ -27,7 +27,7 @@ def numbers_in(given: Any, tower: str, name: str) -> _Numbers:
     if numbers.size and numbers.dtype.kind == "u" and numbers.max() >= 2**63:
         row = numbers.argmax()
         raise InvalidArgumentError(f"{tower}: row {row} of {name} is {numbers[row]}: too large")
-    return np.require(numbers, np.int64, "CA")
+    return np.require(numbers, np.int64, ["C", "A"])
 
 
 def check_rows(leaf: Any, count: int, name: str) -> None:

@@ -4,6 +4,7 @@
 # How long the caller waits for towers that are busy in user code, before it leaves them behind.
 GRACE_AFTER_FAILURE_SECONDS = 5.0
 GRACE_AFTER_INTERRUPT_SECONDS = 0.3
+cdef double MIN_PAUSE_SECONDS = 100e-6  # between looks that take the GIL from working towers
 cdef double POLL_SECONDS = 0.05  # Python runs signal handlers only between native waits.
 
 current = ContextVar("context", default=None)  # the current DistributionContext
@@ -55,7 +56,7 @@ cdef class Tower:
     cdef void open_port(self, Run run) noexcept:
         self.wiring, self.port.station = run.wiring, run.wiring.stations + self.local
         self.port.tower, self.port.may_spin = run.group.c.first + self.local, run.spin_seconds > 0
-        self.port.has_failed, self.port.run = <int *>&run.status.has_failed, run.number
+        self.port.has_failed, self.port.run = <int *>&run.status.has_failed, <uint32_t>run.number
         self.port.owner, self.port.carry = <void *>self, carry
         if run.turns is not None:
             self.port.pass_turn = pass_turn
@@ -125,6 +126,7 @@ cdef class Tower:
                 seat.meeting.results[seat.index] = None
                 delivery = seat.meeting.delivery
                 delivery.sources[seat.index] = delivery.outs[seat.index] = None
+            tc_leave_spare(&self.port)
             tc_close_port(&self.port)
             self.last, self.seats, self.seat, self.args, self.kwargs = NULL, {}, None, None, None
         return 0
@@ -180,7 +182,8 @@ cdef class Run:
     cdef public object differs  # whether the ranks differ in each part of their results
     cdef public object splits
     cdef Wiring wiring
-    cdef uint32_t number  # which differs from that of every other run of its strategy
+    cdef set unattended  # the towers whose messages to other hosts the caller moves
+    cdef uint64_t number  # which differs from that of every other run of its strategy
     cdef object watch
     cdef double next_look  # for a deadlock
     cdef object function, context_type, prepare, turns, request, outer_attendant
@@ -204,7 +207,7 @@ cdef class Run:
         self.wiring = group.wiring
         self.wiring.num_runs += 1
         self.number = self.wiring.num_runs if courier is None else group.link.c.num_agreements
-        self.next_look = tc_now() + POLL_SECONDS
+        self.unattended, self.next_look = set(), tc_now() + POLL_SECONDS
         meeting = self.new_meeting(group)
         for local in range(group.c.count):
             tower = Tower.__new__(Tower)
@@ -339,6 +342,11 @@ cdef class Run:
         """Have the caller `attend`."""
         self.event.post()
 
+    cdef int hand_over(self, tower) except -1:
+        self.unattended.add(tower)
+        self.event.post()
+        return 0
+
     cpdef double attend(self) except -1:
         """What the caller does whenever it waits. Returns the seconds until it should again."""
         cdef double pause = POLL_SECONDS
@@ -347,6 +355,9 @@ cdef class Run:
             return pause
         if self.courier is not None:
             pause = self.courier.serve(self, is_over)
+        if self.unattended:
+            quiet = tc_now() - self.wiring.freight.last_news
+            pause = min(pause, max(quiet / 32, MIN_PAUSE_SECONDS), 20 * MIN_PAUSE_SECONDS)
         may_deadlock = self.splits is not None or self.wiring.has_pipes
         if may_deadlock and self.error is None and tc_now() >= self.next_look:
             self.next_look, self.watch = tc_now() + POLL_SECONDS, self.watch or deadlock.Watch()

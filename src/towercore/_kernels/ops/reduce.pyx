@@ -246,6 +246,8 @@ cdef class Reduction:
             return found
         known = [leaves.meanings() for leaves in self.inputs]
         of_outs = [leaves.meanings() for leaves in outputs or ()]
+        if not any(known) and not any(of_outs):
+            return found
         for leaf in sorted(set().union(*known, *of_outs)):
             found[leaf] = {
                 self.name(i, leaf): known[i].get(leaf) for i in range(self.num_inputs)

@@ -12,10 +12,10 @@ from time import monotonic
 from typing import Any
 
 from towercore import _process
+from towercore._kernels.exchange.core import Freight
 from towercore.devices._worker import POLL_SECONDS
 from towercore.distribute._context import refuse_in_tower
 from towercore.distribute._transport import Messages, Transport
-from towercore.distribute.mpi._freight import Freight
 from towercore.distribute.mpi._library import is_running, library, pause_after, wait_until
 from towercore.distribute.mpi._post import Post
 from towercore.distribute.mpi._window import Window, free_windows, share_memory
@@ -63,7 +63,7 @@ class Channel(Transport):
         self.handle: Any = parent  # what the user last passed as `comm`, to find it again quickly
         self._parent, self._mpi = parent, library()
         self._leaders: Any = None  # the communicator of the first rank of each host
-        self._is_threaded = self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
+        self.is_threaded = self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
         self._errands: collections.deque[_Errand] = collections.deque()
         self._next_look, self._last_news = _FIRST_LOOK_SECONDS, 0.0
 
@@ -80,7 +80,7 @@ class Channel(Transport):
     def open(self) -> None:
         comm, self._request = self._parent.Idup()  # which is kept, in case it never ends
         wait_until(self._request.Test, self._watch_for_exits)
-        self.post, self.freight = Post(comm, self.group), Freight(comm, self.group)
+        self.post, self.freight = Post(comm, self.group), Freight(self._mpi, comm, self.link)
         self.comm = self._leaders = comm
         if self.size > 1:
             self.window, self._leaders = share_memory(self, comm)
@@ -100,13 +100,13 @@ class Channel(Transport):
             self.link.stop(f"rank {world_ranks.index(exited)} exited")
             self.refuse_exit(world_ranks.index(exited))
 
-    def may_call(self) -> bool:
+    def _may_call(self) -> bool:
         link = self.link
-        return self._is_threaded or link.attendant is None or link.owner == threading.get_ident()
+        return self.is_threaded or link.attendant is None or link.owner == threading.get_ident()
 
     def start(self, function: Callable[..., Any], *args: Any) -> Any:
         """The request that `function` returns, on whichever thread may call it."""
-        if self.may_call():
+        if self._may_call():
             return function(*args)
         self._errands.append(errand := _Errand(functools.partial(function, *args)))
         self.link.attendant.wake()

@@ -15,11 +15,9 @@ from towercore._kernels.exchange.core import Link, Roster, Run
 from towercore._kernels.exchange.deadlock import Members, Position
 from towercore.distribute._transport import Messages, Transport
 from towercore.distribute.mpi._channel import Channel
-from towercore.distribute.mpi._library import pause_after, wait_until
+from towercore.distribute.mpi._library import wait_until
 from towercore.distribute.mpi._window import GROUP_BUFFER_BYTES, MAX_GROUP_RANKS
 from towercore.errors import TowerTimeoutError
-
-_MIN_PAUSE_SECONDS = 100e-6  # between the caller's looks, which take the GIL from working towers
 
 
 class _Letters:
@@ -75,7 +73,7 @@ class Courier:
     def __init__(self, channel: Channel) -> None:
         self._channel, self._serial = channel, channel.link.num_agreements
         self._links: list[Link] = []
-        self._unattended: set[int] = set()  # the towers whose messages the caller moves
+        self.freight, self.is_threaded = channel.freight, channel.is_threaded
         if channel.link.attendant is None:  # No outer run is waiting for a merge function.
             channel.begin_run(self._serial)
 
@@ -129,39 +127,16 @@ class Courier:
         window = self._channel.window
         if window is None or ours is None or theirs is None:
             return 0, 0
-        return window.ring(self._channel.rank, ours), window.ring(rank, theirs)
+        return window.addresses[self._channel.rank] + ours, window.addresses[rank] + theirs
 
     def bell_of(self, group: Roster, tower: int) -> int:
         """Its address, or 0 if the tower's rank shares no memory with this one."""
         window, rank = self._channel.window, group.rank_of(tower)
         return window.bell(rank, tower) if window and rank in window.addresses else 0
 
-    def ship(self, sender: int, receiver: int, rank: int, data: memoryview) -> None:
-        self._channel.freight.ship((self._serial, sender, receiver), rank, data)
-
-    def collect(self, sender: int, receiver: int) -> Any:
-        return self._channel.freight.collect((self._serial, sender, receiver))
-
-    def poll(self, tower: int) -> bool:
-        """Move what can be moved, and say whether all that a tower has shipped has left."""
-        if self._channel.may_call():
-            self._unattended.discard(tower)
-            self._channel.freight.serve()
-        else:
-            self.hand_over(tower)
-        return self._channel.freight.has_sent(tower)
-
-    def hand_over(self, tower: int) -> None:
-        """Have the caller move a tower's messages."""
-        self._unattended.add(tower)
-        self._channel.link.attendant.wake()
-
     def serve(self, run: Run, is_over: bool) -> float:
         """Do what can be done now, and return the seconds until it is worth coming back."""
         pause = self._channel.serve()
-        if self._unattended:
-            quiet = monotonic() - self._channel.freight.last_news
-            pause = min(pause, max(pause_after(quiet), _MIN_PAUSE_SECONDS))
         if self._channel.post.letters and self._letters("notice"):
             run.status.has_failed = True
         if self._links and not self._leave(is_over):

@@ -24,13 +24,12 @@ from towercore.distribute._group import Group
 from towercore.distribute._transport import MAX_SHARING, Transport
 from towercore.distribute.mpi._library import library, wait_until
 
-# Each rank has small areas for the groups that towers make, and rings for planned exchanges. Their
-# pages are not touched until they are used. Then come the bells on which its towers sleep, its area
-# for the whole communicator, and for a leader the host's board.
+# Each rank has small areas for the groups that towers make, whose pages are not touched until they
+# are used. Then come the bells on which its towers sleep, its area for the whole communicator, and
+# for a leader the host's board. Last are as many rings for planned exchanges as there is room for.
 NUM_GROUP_AREAS, GROUP_BUFFER_BYTES, MAX_GROUP_RANKS = 8, 16 << 10, 64
-NUM_RINGS, _NUM_BELLS = 32, 64
-_RINGS = NUM_GROUP_AREAS * area_bytes(GROUP_BUFFER_BYTES)
-_BELLS = _RINGS + NUM_RINGS * RING_BYTES
+MAX_RINGS, _NUM_BELLS = 32, 64
+_BELLS = NUM_GROUP_AREAS * area_bytes(GROUP_BUFFER_BYTES)
 _OWN_AREA = _BELLS + _NUM_BELLS * BELL_BYTES
 _BOARD = _OWN_AREA + area_bytes(BUFFER_BYTES)
 BYTES_PER_RANK = _BOARD + mmap.PAGESIZE  # A rank's memory starts a page.
@@ -48,7 +47,7 @@ class Window:
         pages = [-(-start // mmap.PAGESIZE) * mmap.PAGESIZE for start in starts]
         self.addresses: dict[int, int] = dict(zip(members, pages, strict=True))  # by rank
         self._rank = members[node.Get_rank()]
-        self.free_rings = list(range(NUM_RINGS))
+        self.free_rings: list[int] = []  # their offsets in this rank's memory
         self.free_all_areas()
 
     def free_all_areas(self) -> None:
@@ -69,15 +68,12 @@ class Window:
         return self.addresses[rank] + area * area_bytes(GROUP_BUFFER_BYTES)
 
     def take_ring(self) -> int | None:
-        """The number of one of this rank's rings, which is ready for use."""
+        """The offset of one of this rank's rings, which is ready for use."""
         with contextlib.suppress(IndexError):
             ring = self.free_rings.pop()
-            if clear_ring(self.ring(self._rank, ring)):
+            if clear_ring(self.addresses[self._rank] + ring):
                 return ring
         return None
-
-    def ring(self, rank: int, number: int) -> int:
-        return self.addresses[rank] + _RINGS + number * RING_BYTES
 
     def bell(self, rank: int, tower: int) -> int:
         """Towers that share one only wake each other needlessly."""
@@ -99,15 +95,17 @@ _windows: list[Window] = []
 os.register_at_fork(after_in_child=_windows.clear)
 
 
-def _has_room(num_ranks: int, further_bytes: int) -> bool:
+def _room_for_each(num_ranks: int, further_bytes: int) -> float:
+    """The bytes that each rank could have besides what it must, which is negative if it cannot."""
     if os.environ.get("TOWERCORE_SHARED_MEMORY") == "0":
-        return False
+        return -1
     if not 1 < num_ranks <= MAX_SHARING or len(_windows) >= MAX_WINDOWS:
-        return False
+        return -1
     if not os.path.isdir(_FOLDER):
-        return True
+        return MAX_RINGS * RING_BYTES
     space = os.statvfs(_FOLDER)  # MPI may end the job, and not report it, if this is full
-    return space.f_bavail * space.f_frsize >= num_ranks * BYTES_PER_RANK + further_bytes + (1 << 20)
+    spare = space.f_bavail * space.f_frsize - further_bytes - (1 << 20)
+    return spare / num_ranks - BYTES_PER_RANK
 
 
 def _free_retired(ranks: Group) -> tuple[int, list[bytes]]:
@@ -141,16 +139,21 @@ def share_memory(transport: Transport, comm: Any) -> tuple[Window | None, Any]:
     members: list[int] = groups[0].Translate_ranks(None, groups[1])
     for group in groups:
         group.Free()
-    ranks.agree(0, _has_room(len(members), board_bytes(_hosts(ranks, members[0]))))
-    wishes, window, is_ready = ranks.amounts, None, True
-    is_shared = all(wishes[member] for member in members)
+    ranks.agree(0, _room_for_each(len(members), board_bytes(_hosts(ranks, members[0]))))
+    rooms, window, is_ready = ranks.amounts, None, True
+    room = min(rooms[member] for member in members)
+    is_shared = room >= 0
     leader = members[0] if is_shared else rank
     hosts = _hosts(ranks, leader)
     if is_shared:
         further_bytes = board_bytes(hosts) * (rank == leader)
+        ring_bytes = min(MAX_RINGS, int(room / 2 // RING_BYTES)) * RING_BYTES
         try:
-            handle = mpi.Win.Allocate_shared(BYTES_PER_RANK + further_bytes, 1, comm=node)
+            own_bytes = BYTES_PER_RANK + further_bytes + ring_bytes
+            handle = mpi.Win.Allocate_shared(own_bytes, 1, comm=node)
             window = Window(node, members, handle, (serial, tokens[leader]))
+            rings = _BOARD + further_bytes
+            window.free_rings += range(rings, rings + ring_bytes, RING_BYTES)
             is_ready = clear_area(window.addresses[rank] + _OWN_AREA, BUFFER_BYTES, further_bytes)
             is_ready &= clear_bells(window.bell(rank, 0), _NUM_BELLS)
         except mpi.Exception:
