@@ -27,6 +27,11 @@ def test_the_barrier_is_clean_under_thread_sanitizer(tmp_path):
     assert_clean(tmp_path, HERE / "meeting_stress.c", *sources)
 
 
+def test_pipes_are_clean_under_thread_sanitizer(tmp_path):
+    sources = KERNELS / "drivers/pipes.c", KERNELS / "system/event.c"
+    assert_clean(tmp_path, HERE / "pipe_stress.c", *sources)
+
+
 def test_shared_memory_is_clean_under_thread_sanitizer(tmp_path):
     options = ['-DTC_ISA_HEADER="isa/portable.h"', '-DTC_DOT_HEADER="dot/portable.h"']
     options.append("-O0")  # which compiles the loops quickly

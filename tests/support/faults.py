@@ -82,6 +82,10 @@ def exchanges():
         assert towers.shift(ones).all()
         assert max(towers.all_gather_object(towers.scan(1))) == size
         assert towers.shift(tc.IndexedSlices([0], np.ones(1), (1,))).to_dense() == 1
+        x = np.append(towers.route(np.ones(size), range(size)), 0)
+        with towers.plan_ghosts(x, [0]).filling(x):
+            towers.exchange_halo(np.ones(3), 1, boundary=0)
+        assert x.all()
 
 
 def count_points(function):
