@@ -37,7 +37,7 @@ def work(plan, a, b, op):
 def tower(function):
     ctx = tc.current_tower_context()
     a, b = np.zeros(2, "f4"), np.zeros((3, 2), "i2").T
-    plan = ctx.plan_ghosts((a, b), [(ctx.tower_id + 1) % 3])
+    plan = ctx.plan_ghosts({"b": b, "none": None, "a": a}, [(ctx.tower_id + 1) % 3])
     results = [each.tolist() for each in function(plan, a, b, "min")]
     assert results == [[9, 4.5], [[6] * 3, [12] * 3], [1, 0.5]], results
 
@@ -120,6 +120,7 @@ def test_refusals(njit):
     from numba import TypingError
 
     fill = njit(lambda plan, x: tc.numba.fill(plan, x))
+    add_twice = njit(lambda plan, x: tc.numba.add_back(plan, (x, x)))
     reduce = njit(lambda x, op: tc.numba.all_reduce(x, op))
 
     def tower(ctx):
@@ -130,6 +131,8 @@ def test_refusals(njit):
         for own, op in (x, "total"), (x[ctx.tower_id :], "sum"), (x.view(int), "mean"):
             with pytest.raises(tc.InvalidArgumentError, match="all_reduce needs"):
                 reduce(own, op)
+        with pytest.raises(tc.InvalidArgumentError, match="for different arrays"):
+            add_twice(ctx.plan_ghosts((x, x.copy()), [0]), x)
         assert x.tolist() == [1, 1, 1]
         return plan
 

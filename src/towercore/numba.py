@@ -84,15 +84,15 @@ def all_reduce(x: Any, op: str = "sum") -> None:
 def fill(exchange: Exchange, array: Any) -> None:
     """`exchange.fill`, for an array or a tuple of arrays.
 
-    Compiled code takes a tuple for any planned tree, with a dict's arrays in the order of its
+    It takes a tuple for any planned tree, with a dict's arrays in the order of its
     sorted keys.
     """
-    exchange.fill(array)
+    exchange.fill(exchange._tree_of(array))
 
 
 def add_back(exchange: Exchange, array: Any) -> None:
     """`exchange.add_back`, for what `fill` takes."""
-    exchange.add_back(array)
+    exchange.add_back(exchange._tree_of(array))
 
 
 # Compiled code calls the C API by name, since an address would not hold in a cached function.
@@ -183,7 +183,9 @@ def _compile_method(function: Callable[[Exchange, Any], None]) -> None:
     refusal = (
         f"{name} needs arrays of the planned shapes and dtypes, and a plan that is not filling"
     )
-    refusal += "" if function is fill else "; it must be one of ghosts, and for numbers"
+    refusal += (
+        "" if function is fill else "; it must be one of ghosts, for different arrays of numbers"
+    )
 
     @extending.intrinsic
     def use_plan(typing: Any, exchange: Any, tree: Any) -> Any:

@@ -42,7 +42,7 @@ static void *live(void *argument) {
         require(swap, "there is no memory");
         for (int other = 0; other < NUM_TOWERS; other++)
             memset(swap->sent[other], number + 3 * own + other, size_of(number, own));
-        require(!tc_begin_swap(port, partners, port, (uint64_t)number), "a swap did not begin");
+        require(!tc_begin_swap(port, partners, 1, (uint64_t)number), "a swap did not begin");
         if (number % 5 != own) { /* Otherwise it moves along with the next. */
             require(!tc_settle(port), "a swap did not end");
             for (int other = 0; other < NUM_TOWERS; other++)
@@ -50,7 +50,7 @@ static void *live(void *argument) {
                     require(swap->received[other][at] == (char)(number + 3 * other + own),
                             "a byte is wrong");
         }
-        swap->plan = NULL;
+        swap->plan = 0;
         tc_sweep(port);
     }
     require(!tc_settle(port), "the last swap did not end");

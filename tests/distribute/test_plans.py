@@ -2,10 +2,13 @@
 
 import copy
 import gc
+import mmap
+import os
 import signal
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,3 +129,55 @@ def test_a_trace_has_the_fills():
         event.name for event in trace.events if event.kind == "collective" and event.tower == 1
     ]
     assert names == ["plan_ghosts", "fill", "route", "add_back"]
+
+
+def test_a_filling_that_never_ends_is_no_obstacle_to_later_plans():
+    def tower(ctx):
+        for _ in range(20):
+            x, plan = ring_of(ctx, 1)
+            plan.filling(x).__enter__()
+            del plan
+        x, plan = ring_of(ctx, 1)
+        plan.fill(x)
+        return x[1, 0]
+
+    with tc.MirroredStrategy(2) as strategy:
+        assert in_towers(strategy, tower).values == (1, 0)
+
+
+@pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer has memory of its own")
+def test_small_messages_touch_little_of_their_rings():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    def tower(ctx, x, plan):
+        for _ in range(150):
+            plan.fill(x)
+
+    with tc.MirroredStrategy(16) as strategy:
+        x = in_towers(strategy, lambda ctx: np.ones((17, 60)))
+        plans = in_towers(strategy, lambda ctx, x: ctx.plan_ghosts(x, range(16)), x)
+        before = resident_bytes()
+        in_towers(strategy, tower, x, plans)
+        assert resident_bytes() - before < 16 * 15 * max(16 << 10, 2 * mmap.PAGESIZE)
+
+
+@pytest.mark.peer
+def test_units_and_names_of_dimensions_must_agree():
+    import astropy.units as units
+    import xarray
+
+    def tower(ctx):
+        x, unit = np.ones((3, 3)), [units.m, units.km][ctx.tower_id]
+        for odd, word in (
+            (x * unit, "km"),
+            (xarray.DataArray(x, dims=[*"xyx"[ctx.tower_id :][:2]]), "y"),
+        ):
+            for make in lambda odd: ctx.plan_halos(odd, 1), lambda odd: ctx.plan_ghosts(odd, [0]):
+                with pytest.raises(tc.TowerMismatchError, match=word):
+                    make(odd)
+        assert ctx.route(x * units.m, [0, 1, 1]).unit == units.m
+        ctx.plan_halos(x, 1).fill(x * unit)
+
+    with tc.MirroredStrategy(2) as strategy, pytest.raises(tc.TowerMismatchError, match="units"):
+        in_towers(strategy, tower)

@@ -168,9 +168,11 @@ with tc.mpi.MPIStrategy(devices=2) as strategy:
         assert (out[...] == x).all()
         counts = collections.Counter(WORLD.allreduce(written))
         assert list(counts.values()) == [1] * count and 0 < len(written) < count, counts
-    with h5py.File(f"{WORLD.rank}.h5", "w") as file:
+    zipped = zarr.storage.ZipStore(f"{WORLD.rank}.zip", mode="w")
+    with zipped, h5py.File(f"{WORLD.rank}.h5", "w") as file:
         for message, out in {
             "in the memory of one rank": zarr.create_array({}, data=0 * x),
+            "is a zip file": zarr.create_array(zipped, shape=x.shape, dtype=int),
             "different arguments": zarr.create_array(f"{WORLD.rank}.zarr", data=0 * x),
             "only one process can write": file.create_dataset("x", data=0 * x),
         }.items():

@@ -97,6 +97,8 @@ def store_needs_a_file_that_all_ranks_share(strategy):
     with pytest.raises(tc.TowerMismatchError, match="different arguments"):
         u.store(np.load(f"{RANK}.npy", "r+"))
     assert not np.load(f"{RANK}.npy").any()
+    with pytest.raises(tc.InvalidArgumentError, match="lacks what other ranks have written"):
+        u.store(Store(np.zeros_like(x)))
     WORLD.Barrier()
     u.store(np.load("0.npy", "r+"))
     assert_same(np.load("0.npy"), x)
@@ -121,6 +123,10 @@ def a_checkpoint_has_the_whole_array(strategy):
     u = strategy.shard(x, halo=1)
     tc.checkpoint.save("run.safetensors", None, extra={"u": u, "v": [u.reshard(1)]})
     np.testing.assert_equal(tc.checkpoint.load("run.safetensors", None), {"u": x, "v": [x]})
+    local = tc.MirroredStrategy(1 + RANK)
+    tc.checkpoint.save("run.safetensors", None, extra=local.shard(x))
+    with pytest.raises(tc.TowerMismatchError, match="extra differs between the ranks"):
+        tc.checkpoint.save("run.safetensors", None, extra=local.shard(x + IS_LAST))
     with tc.DistributionStrategy().scope():
         tc.checkpoint.save(f"{RANK}.safetensors", None, extra=u)
         assert_same(tc.checkpoint.load(f"{RANK}.safetensors", None), x)

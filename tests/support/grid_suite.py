@@ -8,6 +8,7 @@ import math
 import os
 import random
 import re
+import tempfile
 from unittest import mock
 
 import ml_dtypes
@@ -528,13 +529,15 @@ def store_writes_each_cell_once_and_each_chunk_whole(strategy):
     for _ in range(CASES // 4):
         grid = Grid(rng, strategy.num_towers)
         x, chunks = numbered(grid.shape), tuple(rng.randint(1, 5) for _ in grid.shape)
-        u, out = strategy.shard(x, grid.axes, **grid.options()), Store(np.zeros_like(x), chunks)
-        with mock.patch.object(_storage, "PIECE_BYTES", 100):
-            u.store(out)
-        is_first = in_towers(strategy, lambda ctx: ctx.local_id == 0)
-        own = tc.PerDevice([(out.array * flag, out.writes * flag) for flag in is_first.values])
-        values, writes = strategy.reduce(own)
-        assert_same(values, x)
-        assert (writes == 1).all()
+        u = strategy.shard(x, grid.axes, **grid.options())
+        with tempfile.TemporaryDirectory() as folder:
+            np.save(f"{folder}/x.npy", np.append(np.zeros_like(x), 0))
+            names = in_towers(strategy, lambda ctx, own: ctx.all_gather_object(own)[0], folder)
+            shared = np.load(f"{names.values[0]}/x.npy", "r+")[:-1].reshape(x.shape)
+            with mock.patch.object(_storage, "PIECE_BYTES", 100):
+                u.store(out := Store(shared, chunks))
+        assert_same(np.array(shared), x)
+        writes = in_towers(strategy, lambda ctx, own: own * (ctx.local_id == 0), out.writes)
+        assert (strategy.reduce(writes) == 1).all()
         corners = np.ix_(*(np.arange(n) // c * c for n, c in zip(x.shape, chunks, strict=True)))
         assert_same(out.writes, out.writes[corners])

@@ -3,6 +3,7 @@
 The cases are seeded, so all ranks draw the same ones. NumPy on the whole array gives the answers.
 """
 
+import dataclasses
 import random
 import re
 import time
@@ -226,6 +227,37 @@ def ring_of(ctx, length):
     """Rows of the tower's id, and a plan that gives it ghosts of the tower before."""
     x = np.full((2, length), float(ctx.tower_id))
     return x, ctx.plan_ghosts(x, [(ctx.tower_id - 1) % ctx.num_towers])
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """A key that has no order, and whose text does not tell it from another."""
+
+    name: str = dataclasses.field(repr=False)
+
+
+@check
+def leaves_are_matched_by_keys_that_have_no_order(strategy):
+    def tower(ctx):
+        before, keys = (ctx.tower_id - 1) % ctx.num_towers, [Field("u"), Field("v"), Field("w")]
+        turned = keys[ctx.tower_id % 3 :] + keys[: ctx.tower_id % 3]
+
+        def fresh():
+            return {
+                k: np.full(3, 10 * keys.index(k) + ctx.tower_id, f"i{2 << keys.index(k)}")
+                for k in turned
+            }
+
+        ctx.exchange_halo(halos := fresh(), 1, boundary="wrap")
+        plan = ctx.plan_ghosts(fresh(), [2 * before])
+        plan.fill(ghosts := dict(reversed(fresh().items())))
+        plan.add_back(sums := fresh())
+        routed = ctx.route(fresh(), [(ctx.tower_id + 1) % ctx.num_towers] * 3)
+        for number, key in enumerate(keys):
+            assert halos[key][0] == ghosts[key][2] == routed[key][0] == 10 * number + before
+            assert sums[key][0] == 20 * number + ctx.tower_id + (ctx.tower_id + 1) % ctx.num_towers
+
+    in_towers(strategy, tower)
 
 
 @check

@@ -49,7 +49,7 @@ def encode_alike(group: Group, extra: Any, tensors: dict[str, Any]) -> Any:
             leaf._compare(f", as {structure.name('extra', index)}")
     encoder = _Encoder(group)
     encoded = encoder.encode(extra, "extra")
-    sums = list(map(_checksum, leaves)) if group.spans_processes else []
+    sums = [_checksum(leaf, group) for leaf in leaves] if group.spans_processes else []
     if group.link is not None:
         named = {f"extra{structure.path(index)}": own for index, own in enumerate(sums)}
         digest = _digests.combine(structure, sums)[()]
@@ -64,9 +64,11 @@ def encode_alike(group: Group, extra: Any, tensors: dict[str, Any]) -> Any:
     return encoded
 
 
-def _checksum(leaf: Any) -> int:
+def _checksum(leaf: Any, group: Group) -> int:
     if isinstance(leaf, ShardedArray):
-        return 0
+        if leaf._strategy._group.link is group.link:  # The ranks hold one array together.
+            return 0
+        return hash((leaf.shape, *map(_digests.checksum, leaf._in_pieces(True))))
     if isinstance(leaf, _Plain):
         return digest_of(repr(leaf))
     array = as_array(leaf, "extra")

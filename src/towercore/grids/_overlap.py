@@ -53,7 +53,10 @@ class _Input:
 
     def __init__(self, source: Storage, geometry: Geometry, boundary: Any) -> None:
         self.source, self.geometry = source, geometry
-        self.boundaries = parse_boundaries(boundary, geometry.axes, source.dtype)
+        try:
+            self.boundaries = parse_boundaries(boundary, geometry.axes, source.dtype)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{source.name}: {error}") from None
         self.windows = Windows(source, geometry, self.boundaries)
         self.may_be_written = False
         self.rims: Rims | None = None

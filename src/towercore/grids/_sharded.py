@@ -47,7 +47,7 @@ from towercore.grids._geometry import (
 )
 from towercore.grids._steps import Strategy, common_chunks, compare_ranks, listed
 from towercore.grids._storage import Relation, Storage, check_fits_in_memory, pieces
-from towercore.grids._storing import shared_place, shares_of
+from towercore.grids._storing import Writer, shared_place, shares_of
 
 _Route = tuple[NDArray[Any] | None, NDArray[Any] | None, int]
 
@@ -168,15 +168,14 @@ class ShardedArray(PerDevice[NDArray[Any]]):
             storage = self._checked_out(out)
             self._compare(f", out={shared_place(storage, group)}")
             nothing = region_of((0,) * len(self.shape))
-            shares = shares_of(storage, self._interiors, group)
+            shares, writer = shares_of(storage, self._interiors, group), Writer(storage, group)
             for regions in itertools.zip_longest(*shares, fillvalue=nothing):
                 own = [tower for tower in self._tower_ids if tower < len(regions)]
                 targets = {tower: storage.room_for(regions[tower]) for tower in own}
                 group.move(self._routes_to(regions, targets))
                 for tower in own:
-                    storage.write(regions[tower], targets.pop(tower))
-            if isinstance(out, np.memmap) and group.link and group.link.num_hosts > 1:
-                out.flush()
+                    writer.write(regions[tower], targets.pop(tower))
+            writer.finish()
 
     def reshard(
         self, axis: Any, *, num_splits: Any = None, halo: Any = 0, boundary: Any = None

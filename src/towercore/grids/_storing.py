@@ -1,9 +1,14 @@
-"""Decides which tower writes which cells of an array that the ranks share."""
+"""Writes an array that the ranks share, each cell from one tower."""
 
 import os
 from collections.abc import Iterator
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from towercore._kernels.arrays.bare import family_of
+from towercore._kernels.arrays.dtypes import native
 from towercore.devices._mappings import mapped_file
 from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError
@@ -25,14 +30,52 @@ def shared_place(storage: Storage, group: Group) -> str:
         name = os.path.basename(file.path or "") if group.link.num_hosts > 1 else file.identity
         return f"the file {name} at {file.offset}, strides={storage.array.strides}"
     place = str(getattr(storage.value, "store_path", ""))
-    if place.startswith("memory://"):
+    if "memory://" in place:
         raise InvalidArgumentError(f"out is in the memory of one rank; {_REMEDY}")
-    if family_of(storage.value) is not None and not place:
-        kind = type(storage.value).__name__
+    if "zip://" in place or (family_of(storage.value) is not None and not place):
+        kind = "zip file" if place else type(storage.value).__name__
         raise InvalidArgumentError(f"out is a {kind}, which only one process can write; {_REMEDY}")
     if place.startswith("file://"):
         place = os.path.realpath(place.removeprefix("file://"))
     return f"{place}, chunks={storage.chunks}"
+
+
+class Writer:
+    """Writes one rank's pieces.
+
+    Nothing shows beforehand whether the ranks share a store of the user's own class. So each notes
+    one cell that it changes, and afterwards all look for those.
+    """
+
+    def __init__(self, storage: Storage, group: Group) -> None:
+        self._storage, self._group = storage, group
+        is_known = storage.array is not None or family_of(storage.value) is not None
+        self._must_check = group.link is not None and not is_known
+        self._changed: list[tuple[Region, bytes]] = []
+
+    def write(self, region: Region, values: NDArray[Any]) -> None:
+        if self._must_check and not self._changed and values.size:
+            old, new = (_items(each) for each in (self._storage.read(region), values))
+            for first in np.flatnonzero(old != new)[:1]:
+                place = zip(region, np.unravel_index(first, values.shape), strict=True)
+                cell = tuple(slice(span.start + at, span.start + at + 1) for span, at in place)
+                self._changed.append((cell, new[first].tobytes()))
+        self._storage.write(region, values)
+
+    def finish(self) -> None:
+        link, owner = self._group.link, cast(Any, self._storage.array)
+        if link is not None and link.num_hosts > 1 and owner is not None and owner.size:
+            while not hasattr(owner, "flush"):
+                owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+            owner.flush()
+        for cell, value in self._group.all_values(self._changed):
+            if _items(self._storage.read(cell)).tobytes() != value:
+                raise InvalidArgumentError(f"out lacks what other ranks have written; {_REMEDY}")
+
+
+def _items(values: NDArray[Any]) -> NDArray[Any]:
+    """In C order, and in a form that compares by bits."""
+    return np.ascontiguousarray(values, native(values.dtype)).ravel().view(f"V{values.itemsize}")
 
 
 def shares_of(storage: Storage, interiors: list[Region], group: Group) -> list[Iterator[Region]]:

@@ -35,5 +35,5 @@ tc_ghost_plan tc_plan_ghosts(int num_partners, tc_partner *partners, size_t num_
                              const ptrdiff_t *sent, const ptrdiff_t *received,
                              const ptrdiff_t *dtypes) {
     return (tc_ghost_plan){
-        {num_partners, partners, pack, unpack}, num_leaves, sent, received, dtypes};
+        {num_partners, partners, pack, unpack, 1}, num_leaves, sent, received, dtypes};
 }

@@ -280,7 +280,7 @@ static tc_status list_partners(tc_halo_plan *plan, int position, int size, const
 tc_verdict tc_plan_halos(tc_halo_plan *plan, int position, int size, const int *towers,
                          size_t num_leaves, const tc_array *blocks, int num_axes,
                          const tc_halo_axis *axes) {
-    *plan = (tc_halo_plan){{0, NULL, pack, unpack}, num_leaves, num_axes, axes, {0}, NULL};
+    *plan = (tc_halo_plan){{0, NULL, pack, unpack, 1}, num_leaves, num_axes, axes, {0}, NULL};
     tc_verdict verdict = {
         blocks && num_axes >= 0 && (axes || !num_axes) ? TC_OK : TC_INVALID_ARGUMENT, 0, 0};
     for (size_t leaf = 0; !verdict.status && leaf < num_leaves; leaf++) {

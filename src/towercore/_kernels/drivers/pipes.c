@@ -15,6 +15,7 @@
 
 /* A message starts with the swap's digest, and its own size. */
 #define HEADER_BYTES 16
+#define MIN_USED_BYTES ((size_t)3 << 10) /* of a ring */
 
 static uint64_t stamped(const tc_port *port, uint32_t count) {
     return (uint64_t)port->run << 32 | count;
@@ -101,16 +102,30 @@ static size_t piece_at(uint32_t position, size_t most) {
     return TC_MIN(TC_MIN(most, TC_RING_BYTES / 2), TC_RING_BYTES - position % TC_RING_BYTES);
 }
 
+/* After small messages both ends go back to the ring's start, so that the rest is never touched. */
+static uint32_t after_message(uint32_t position, size_t bytes) {
+    const size_t used = position % TC_RING_BYTES;
+    return position +
+           (uint32_t)(used > TC_MAX(MIN_USED_BYTES, 4 * bytes) ? TC_RING_BYTES - used : 0);
+}
+
+static size_t room_in(const tc_pipe *pipe) {
+    const size_t held = pipe->written - pipe->known_taken;
+    return held < TC_RING_BYTES ? TC_RING_BYTES - held : 0;
+}
+
 static void send(const tc_port *port, tc_boxes *b) {
     for (tc_pipe *pipe = b->pipe; b->sent < b->out_bytes;) {
         size_t bytes = piece_at(pipe->written, b->out_bytes - b->sent);
-        if (bytes > TC_RING_BYTES - (pipe->written - pipe->known_taken))
+        if (bytes > room_in(pipe))
             pipe->known_taken = count_in(port, &pipe->out->taken);
-        if (!(bytes = TC_MIN(bytes, TC_RING_BYTES - (pipe->written - pipe->known_taken))))
+        if (!(bytes = TC_MIN(bytes, room_in(pipe))))
             return;
         char *place = pipe->out->data + pipe->written % TC_RING_BYTES;
         tc_active->copy->run(place, b->outbox + b->sent, bytes, false);
         b->sent += bytes, pipe->written += (uint32_t)bytes;
+        if (b->sent == b->out_bytes)
+            pipe->written = after_message(pipe->written, b->out_bytes);
         atomic_store(&pipe->out->written, stamped(port, pipe->written));
         ring_bell(pipe->bell);
     }
@@ -125,6 +140,8 @@ static void receive(const tc_port *port, tc_boxes *b) {
         const char *place = pipe->in->data + pipe->taken % TC_RING_BYTES;
         tc_active->copy->run(b->inbox + b->received, place, bytes, false);
         b->received += bytes, pipe->taken += (uint32_t)bytes;
+        if (b->received == b->in_bytes)
+            pipe->taken = after_message(pipe->taken, b->in_bytes);
         atomic_store(&pipe->in->taken, stamped(port, pipe->taken));
         ring_bell(pipe->bell);
     }
@@ -172,8 +189,7 @@ static tc_status advance(tc_port *port, outlook *seen) {
     return status;
 }
 
-tc_status tc_begin_swap(tc_port *port, const tc_partner *partners, const void *plan,
-                        uint64_t digest) {
+tc_status tc_begin_swap(tc_port *port, const tc_partner *partners, uint64_t plan, uint64_t digest) {
     if (__atomic_load_n(port->has_failed, __ATOMIC_RELAXED))
         return TC_CANCELLED;
     tc_swap *swap = port->spare, **last = &port->swaps;
@@ -247,7 +263,7 @@ tc_status tc_settle(tc_port *port) {
     return status;
 }
 
-tc_swap *tc_swap_for(const tc_port *port, const void *plan) {
+tc_swap *tc_swap_for(const tc_port *port, uint64_t plan) {
     tc_swap *swap = port->swaps;
     while (swap && swap->plan != plan)
         swap = swap->next;

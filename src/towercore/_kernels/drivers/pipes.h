@@ -61,7 +61,7 @@ typedef struct tc_boxes {
 
 typedef struct tc_swap {
     struct tc_swap *next;
-    const void *plan; /* NULL once no one will read its inboxes */
+    uint64_t plan; /* the key of that, or 0 once no one will read its inboxes */
     uint64_t digest;
     size_t room;
     int count;
@@ -108,15 +108,14 @@ uint32_t tc_num_begun(const tc_port *port, int tower);
 tc_swap *tc_next_swap(tc_port *port, const tc_partner *partners, int count);
 
 /* Begins that swap, and moves what it can without waiting. */
-tc_status tc_begin_swap(tc_port *port, const tc_partner *partners, const void *plan,
-                        uint64_t digest);
+tc_status tc_begin_swap(tc_port *port, const tc_partner *partners, uint64_t plan, uint64_t digest);
 
 /* Waits until all of the port's swaps have been sent and received. It returns TC_TOWER_MISMATCH if
  * another tower has begun a different one, and TC_CANCELLED if the run has failed. */
 tc_status tc_settle(tc_port *port);
 
-/* The swap that has been begun for a plan, or NULL. */
-tc_swap *tc_swap_for(const tc_port *port, const void *plan);
+/* The swap that has been begun for the plan that has this key, or NULL. */
+tc_swap *tc_swap_for(const tc_port *port, uint64_t plan);
 
 /* Reclaims the memory of settled swaps that have no plan. */
 void tc_sweep(tc_port *port);

@@ -34,20 +34,20 @@ tc_status tc_begin_fill(tc_port *port, const tc_plan *plan, const tc_array *leav
     if (!swap)
         return TC_NO_MEMORY;
     plan->pack(plan, leaves, swap->sent);
-    return tc_begin_swap(port, plan->partners, plan, digest);
+    return tc_begin_swap(port, plan->partners, plan->key, digest);
 }
 
 tc_status tc_end_fill(tc_port *port, const tc_plan *plan, const tc_array *leaves) {
     const tc_status status = tc_settle(port);
     if (!status)
-        plan->unpack(plan, leaves, tc_swap_for(port, plan)->received);
+        plan->unpack(plan, leaves, tc_swap_for(port, plan->key)->received);
     tc_drop_fill(port, plan);
     return status;
 }
 
 void tc_drop_fill(tc_port *port, const tc_plan *plan) {
-    tc_swap *swap = tc_swap_for(port, plan);
+    tc_swap *swap = tc_swap_for(port, plan->key);
     if (swap)
-        swap->plan = NULL;
+        swap->plan = 0;
     tc_sweep(port);
 }

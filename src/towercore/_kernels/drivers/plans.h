@@ -18,6 +18,7 @@ struct tc_plan {
     int num_partners;
     tc_partner *partners; /* in ascending order */
     tc_packing pack, unpack;
+    uint64_t key; /* Never 0. It is unlike that of any other plan that may be filling meanwhile. */
 };
 
 /* The towers' plans agree, but some must be connected first. */

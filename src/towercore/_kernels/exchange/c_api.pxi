@@ -100,7 +100,7 @@ cdef tc_status check_arrays(Layout layout, size_t count, const tc_array *arrays,
                             const tc_dtype *dtypes, bint must_add) noexcept nogil:
     cdef const tc_layout *planned = &layout.tables
     cdef const tc_array *a = arrays
-    cdef size_t leaf, size, number = 0
+    cdef size_t leaf, size, earlier, number = 0
     cdef int d
     for leaf in range(planned.count):
         if layout.kind_at(leaf) != DENSE:
@@ -115,6 +115,9 @@ cdef tc_status check_arrays(Layout layout, size_t count, const tc_array *arrays,
                 return TC_SHAPE_MISMATCH
         if must_add and layout.codes[leaf] < 0:
             return TC_UNSUPPORTED
+        for earlier in range(number if must_add and size else 0):
+            if arrays[earlier].data == a.data:
+                return TC_INVALID_ARGUMENT
         a, number = a + 1, number + 1
     return TC_OK if number == count else TC_INVALID_ARGUMENT
 
@@ -125,15 +128,13 @@ cdef tc_status use_plan(void *exchange, size_t count, const tc_array *arrays,
         return TC_INVALID_ARGUMENT
     if not (<Exchange>exchange).is_mine():
         return TC_NOT_IN_TOWER
-    cdef const tc_swap *swap = tc_swap_for(&(<Seat>own_seat).tower.port,
-                                           (<Exchange>exchange).plan.copying)
-    cdef uint64_t digest = (<Exchange>exchange).digest + adds
-    if swap != NULL if steps & BEGIN else swap == NULL or swap.digest != digest:
+    if (<Exchange>exchange).is_filling() != (steps == END):
         return TC_INVALID_ARGUMENT
+    cdef uint64_t digest = (<Exchange>exchange).digest + adds
     cdef const tc_plan *plan = ((<Exchange>exchange).plan.adding if adds else
                                 (<Exchange>exchange).plan.copying)
     cdef tc_status status = TC_UNSUPPORTED if plan == NULL else check_arrays(
-        (<Exchange>exchange).layout, count, arrays, dtypes, adds)
+        (<Exchange>exchange).plan.layout, count, arrays, dtypes, adds)
     if status:
         return status
     if not (<Seat>own_seat).tower.is_watched:

@@ -32,7 +32,9 @@ from towercore._kernels.arrays.columns cimport is_column
 from towercore._kernels.arrays.convert cimport GIL_BYTES, as_array, check_status
 from towercore._kernels.arrays.dtypes cimport native, same_values
 from towercore._kernels.arrays.layout cimport DENSE, SPARSE, Draft, Layout, Plan, new_draft
-from towercore._kernels.arrays.leaves cimport Leaves, places_in, read, read_array, read_values
+from towercore._kernels.arrays.leaves cimport (
+    Leaves, places_in, read, read_array, read_list, read_values
+)
 from towercore._kernels.arrays.overlap cimport OverlapSearch, might_overlap, overlap_search
 from towercore._kernels.arrays.results cimport allocate, allocate_scratch, blank
 from towercore._kernels.arrays.trees cimport (

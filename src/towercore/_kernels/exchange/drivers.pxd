@@ -126,7 +126,6 @@ cdef extern from "drivers/pipes.h" nogil:
 
     ctypedef struct tc_swap:
         tc_swap *next
-        uint64_t digest
         int count
         tc_boxes *boxes
 
@@ -151,7 +150,7 @@ cdef extern from "drivers/pipes.h" nogil:
     void tc_close_station(tc_station *, int num_towers)
     uint32_t tc_num_begun(const tc_port *, int tower)
     tc_status tc_settle(tc_port *)
-    tc_swap *tc_swap_for(const tc_port *, const void *plan)
+    tc_swap *tc_swap_for(const tc_port *, uint64_t plan)
     void tc_leave_spare(tc_port *)
     void tc_close_port(tc_port *)
 
@@ -161,6 +160,7 @@ cdef extern from "drivers/plans.h" nogil:
     ctypedef struct tc_plan:
         int num_partners
         tc_partner *partners
+        uint64_t key
         void (*pack)(const tc_plan *, const tc_array *, char **) noexcept nogil
         void (*unpack)(const tc_plan *, const tc_array *, char **) noexcept nogil
 

@@ -12,18 +12,17 @@ cdef class GhostPlan(TowerPlan):
         PyMem_Free(self.partners)
 
     cdef int parse(self, Roster group, wanted) except -1:
-        cdef Layout layout = self.leaves.layout
+        cdef Layout layout = self.layout
         self.wanted = row_rules.numbers_in(wanted, f"{group.noun} {self.position}", "wanted")
         lengths = {leaf: layout.shape(leaf)[:1] for leaf in range(layout.count)
                    if layout.kind_at(leaf) == DENSE}
         self.num_own = row_rules.own_rows(lengths, len(self.wanted), self.name)
-        self.verdict.digest = <int64_t>rowless(layout).digest + digest_of_units(self.leaves)
         return 0
 
     cdef int make(self, Roster group, owners, asked_rows, askers) except -1:
         """`owners` has each ghost's. The others are what towers want of this one, in their order.
         """
-        cdef Layout layout = self.leaves.layout
+        cdef Layout layout = self.layout
         cdef size_t num_sent, num_received, row_bytes = 0
         order = np.argsort(owners, kind="stable")
         partners, num_asked, num_wanted = row_rules.partners_among(askers, owners[order])
@@ -49,19 +48,20 @@ cdef class GhostPlan(TowerPlan):
                                       &self.ghosts[0], NULL)
         self.backward = tc_plan_ghosts(count, self.partners + count, self.num_arrays,
                                        &self.ghosts[0], &self.owned[0], &self.dtypes[0])
+        self.verdict.digest = <int64_t>rowless(layout).digest + self.digest_of_meanings()
         self.copying, self.adding, self.wanted = &self.forward.base, &self.backward.base, None
         return 0
 
     cdef dict describe(self):
-        cdef Layout layout = self.leaves.layout
-        units = self.leaves.units()
-        return {layout.structure.path(leaf): row_rules.describe(form, units.get(leaf))
-                for leaf, form in enumerate(layout.forms())}
+        units, names = self.leaves.units(), self.dimensions()
+        return {self.path(leaf): row_rules.describe(form, units.get(leaf), names.get(leaf))
+                for leaf, form in enumerate(self.layout.forms())}
 
 
 def agree_on_ghosts(Roster group not None, list plans not None, Run run not None):
     cdef GhostPlan plan
     raise_any(plans)
+    order_alike(group, plans)
     counts = group.all_values([plan.num_own for plan in plans])
     places = [row_rules.owners_of(plan.wanted, counts, f"{group.noun} {plan.position}")
               for plan in plans]

@@ -21,6 +21,7 @@ class Request(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     unit: object
+    dims: object
     axis: tuple[int, ...]
     num_splits: tuple[int, ...]
     width: tuple[int, ...]

@@ -25,32 +25,39 @@ cdef BlockKinds kinds_in(Layout layout):
 cdef class HaloPlan(TowerPlan):
     cdef tc_halo_plan c
     cdef tc_halo_axis *axes
+    cdef tuple arguments
     cdef list options  # for each array: its leaf, axes, numbers of blocks, widths and boundaries
 
     def __dealloc__(self):
         tc_close_halo_plan(&self.c)
         PyMem_Free(self.axes)
 
-    cdef int parse(self, Roster group, width, axis, num_splits, boundary) except -1:
-        cdef Layout layout = self.leaves.layout
+    cdef int parse(self, Roster group) except -1:
+        cdef Layout layout = self.layout
+        width, axis, num_splits, boundary = self.arguments
         self.options = []
         for leaf in range(layout.count):
-            if layout.kind_at(leaf) == DENSE:
-                name = "block" if layout.count == 1 else self.name(leaf)
-                axes = parse_axes(axis, layout.ndim_at(leaf), name)
+            if layout.kind_at(leaf) != DENSE:
+                continue
+            try:
+                axes = parse_axes(axis, layout.ndim_at(leaf), "block")
                 self.options.append((leaf, axes, parse_splits(num_splits, axes, group.c.size),
                                      parse_widths(width, axes, "width"),
                                      parse_boundaries(boundary, axes, layout.dtype_at(leaf))))
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"{self.name(leaf)}: {error}") from None
         return 0
 
     cdef int make(self, Roster group) except -1:
         cdef int k, side, num_axes = len(self.options[0][1]) if self.options else 0
         cdef tuple axes, counts, widths, boundaries
-        cdef uint64_t digest = kinds_in(self.leaves.layout).digest + digest_of_units(self.leaves)
+        cdef uint64_t digest = kinds_in(self.layout).digest + self.digest_of_meanings()
         cdef tc_halo_axis *h = <tc_halo_axis *>PyMem_Calloc(self.num_arrays * num_axes + 1,
                                                             sizeof(tc_halo_axis))
         if h == NULL:
             raise MemoryError()
+        tc_close_halo_plan(&self.c)
+        PyMem_Free(self.axes)
         self.axes = h
         for _, axes, counts, widths, boundaries in self.options:
             for k in range(num_axes):
@@ -67,13 +74,14 @@ cdef class HaloPlan(TowerPlan):
         self.verdict = tc_plan_halos(&self.c, self.position, group.c.size, &group.towers[0],
                                      self.num_arrays, self.arrays, num_axes, self.axes)
         self.verdict.digest, self.copying = mix(self.verdict.digest, digest), &self.c.base
+        if not self.layout.structure.is_literal:  # The towers must first match their keys.
+            self.verdict.status = TC_TOWER_MISMATCH
         return 0
 
     cdef list describe(self):
-        cdef Layout layout = self.leaves.layout
-        units, dtypes = self.leaves.units(), kinds_in(layout).dtypes
-        return [halo_rules.Request(layout.structure.path(leaf), layout.shape(leaf), dtypes[leaf],
-                                   units.get(leaf), axes, counts, widths,
+        units, dtypes, names = self.leaves.units(), kinds_in(self.layout).dtypes, self.dimensions()
+        return [halo_rules.Request(self.path(leaf), self.layout.shape(leaf), dtypes[leaf],
+                                   units.get(leaf), names.get(leaf), axes, counts, widths,
                                    tuple([sides_text(each) for each in boundaries]))
                 for leaf, axes, counts, widths, boundaries in self.options]
 
@@ -84,7 +92,8 @@ cdef read_halos(Roster group, int index, blocks, width, axis, num_splits, bounda
     cdef HaloPlan plan = HaloPlan.__new__(HaloPlan)
     try:
         plan.read(group, index, blocks, group.block_label)
-        plan.parse(group, width, axis, num_splits, boundary)
+        plan.arguments = width, axis, num_splits, boundary
+        plan.parse(group)
         plan.make(group)
     except Exception as error:
         return error
@@ -92,10 +101,16 @@ cdef read_halos(Roster group, int index, blocks, width, axis, num_splits, bounda
 
 
 def agree_on_halos(Roster group not None, list plans not None, Run run):
-    if agree_on_plans(group, plans, run) != TC_OK:
-        halo_rules.refuse(group.all_values([(<HaloPlan>plan).describe() for plan in plans]),
-                          group.noun)
-    return plans
+    cdef HaloPlan plan
+    if agree_on_plans(group, plans, run) == TC_OK:
+        return plans
+    if order_alike(group, plans):
+        for plan in plans:
+            plan.parse(group)
+            plan.make(group)
+        if agree_on_plans(group, plans, run) == TC_OK:
+            return plans
+    halo_rules.refuse(group.all_values([plan.describe() for plan in plans]), group.noun)
 
 
 def plan_halos(Seat seat not None, str call, blocks, width, axis, num_splits, boundary):

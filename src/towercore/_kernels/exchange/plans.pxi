@@ -22,28 +22,79 @@ cdef uint64_t digest_of_units(Leaves leaves) except? 1:
 
 
 cdef class TowerPlan:
-    """One tower's plan. Until the towers have agreed, it holds the leaves that it was made from."""
+    """One tower's plan. Until the towers have agreed, it holds the leaves that it was made from.
 
-    cdef readonly Leaves leaves
-    cdef str label
+    Keys that have no order of their own may sort differently on each tower. The plan is then for a
+    list of the tree's leaves, in the first tower's order.
+    """
+
+    cdef Leaves leaves
+    cdef Layout layout, given  # of those, and of the tree that the user gave
+    cdef list order  # the position in that tree of each of the list's leaves, or None
+    cdef object label
+    cdef str given_label
     cdef Py_ssize_t position, num_arrays
     cdef tc_array *arrays
     cdef tc_verdict verdict
-    cdef const tc_plan *copying
+    cdef tc_plan *copying
     cdef const tc_plan *adding  # NULL for halos
 
     cdef int read(self, Roster group, int index, tree, str label) except -1:
-        self.label, self.position = label, group.c.first + index
-        self.leaves = read(tree, label, self.position)
-        self.arrays = arrays_in(self.leaves, &self.num_arrays)
+        self.label, self.given_label, self.position = label, label, group.c.first + index
+        self.hold(read(tree, label, self.position))
+        self.given = self.layout
         for leaf, value in enumerate(self.leaves.values):
-            if self.leaves.layout.kind_at(leaf) == SPARSE or not self.num_arrays:
+            if self.layout.kind_at(leaf) == SPARSE or not self.num_arrays:
                 as_array(value, self.name(leaf))  # which says what is wrong
         self.leaves.check_writable(label, self.position)
         return 0
 
+    cdef int hold(self, Leaves leaves) except -1:
+        self.leaves, self.layout = leaves, leaves.layout
+        self.arrays = arrays_in(leaves, &self.num_arrays)
+        return 0
+
+    cdef Leaves in_order(self, Leaves given):
+        if self.order is None:
+            return given
+        return read_list([given.values[leaf] for leaf in self.order], self.label)
+
+    cdef int adopt_order(self, list order) except -1:
+        names = [self.name(leaf) for leaf in order]
+        self.order, self.label = order, names.__getitem__
+        return self.hold(self.in_order(self.leaves))
+
     cpdef str name(self, Py_ssize_t leaf):
         return self.leaves.name(self.label, self.position, leaf)
+
+    cdef str path(self, Py_ssize_t leaf):
+        return self.given.structure.path(leaf) if self.order is None else f"leaf {leaf}"
+
+    cdef dict dimensions(self):
+        """The names of those of each leaf that has any, such as an xarray."""
+        meanings = self.leaves.meanings() if self.leaves.converted is not None else {}
+        return {leaf: tuple([axis.names[0] for axis in meanings[leaf].axes])
+                for leaf in sorted(meanings) if meanings[leaf].axes}
+
+    cdef uint64_t digest_of_meanings(self) except? 1:
+        if self.leaves.converted is None:
+            return 0
+        names = self.dimensions()
+        return digest_of_units(self.leaves) + (<int64_t>digest_of(repr(names)) if names else 0)
+
+
+cdef bint order_alike(Roster group, list plans) except -1:
+    """Whether any tower's keys need it. If so, the plans' leaves are put in one order."""
+    cdef TowerPlan plan
+    if all(group.all_values([plan.layout.structure.is_literal for plan in plans])):
+        return False
+    cdef Delivery delivery = new_delivery(group, [plan.leaves for plan in plans], None, None, None)
+    delivery.swap_headers("plan", [None] * len(plans), False)
+    towers, order = headers.align(delivery.headers, group.c.first, group.noun)
+    for plan in plans:
+        places = towers[plan.position].places
+        plan.adopt_order(places if order is None else [places[leaf] for leaf in order])
+    return True
 
 
 cdef int raise_any(list plans) except -1:
@@ -166,7 +217,6 @@ cdef class Exchange:
     """
 
     cdef TowerPlan plan
-    cdef Layout layout
     cdef object token  # of its strategy's wiring
     cdef uint64_t digest
     cdef uint64_t cleared[2]  # the fingerprint of the last arrays that did not overlap
@@ -184,7 +234,7 @@ cdef class Exchange:
                 and ((<Seat>own_seat).tower.port.run == self.run or not self.is_of_group))
 
     cdef bint is_filling(self) noexcept nogil:
-        return tc_swap_for(&(<Seat>own_seat).tower.port, self.plan.copying) != NULL
+        return tc_swap_for(&(<Seat>own_seat).tower.port, self.plan.copying.key) != NULL
 
     cdef Leaves read(self, tree, str call):
         if not self.is_mine():
@@ -194,12 +244,13 @@ cdef class Exchange:
                 f"{'the' if self.is_of_group else 'a'} for_each_tower of the {maker} that made it")
         if self.is_filling():
             raise ContextError(f"a plan's {call} was called while that plan is filling")
-        cdef Leaves leaves = read(tree, self.plan.label, self.plan.position, self.layout)
-        leaves.check_fit(self.layout, self.plan.label, self.plan.position)
-        leaves.check_writable(self.plan.label, self.plan.position)
+        cdef TowerPlan plan = self.plan
+        cdef Leaves leaves = plan.in_order(read(tree, plan.given_label, plan.position, plan.given))
+        leaves.check_fit(plan.layout, plan.label, plan.position)
+        leaves.check_writable(plan.label, plan.position)
         cdef OverlapSearch search
         if self.plan.num_arrays > 1 and memcmp(self.cleared, leaves.fingerprint, 16):
-            search = overlap_search(overlaps_of(self.layout), 1)
+            search = overlap_search(overlaps_of(plan.layout), 1)
             search.add(leaves, True, self.plan.label, self.plan.position)
             search.run()
             self.cleared = leaves.fingerprint
@@ -236,12 +287,24 @@ cdef class Exchange:
         cdef Leaves leaves = self.read(tree, "add_back")
         if self.plan.adding == NULL:
             raise InvalidArgumentError("add_back needs a plan of ghosts, and this is one of halos")
-        for leaf in range(self.layout.count):
-            if self.layout.kind_at(leaf) == DENSE and self.layout.codes[leaf] < 0:
+        cdef Layout layout = self.plan.layout
+        for leaf in range(layout.count):
+            if layout.kind_at(leaf) == DENSE and layout.codes[leaf] < 0:
                 name = leaves.name(self.plan.label, self.plan.position, leaf)
                 raise InvalidArgumentError(
-                    f"{name}: add_back cannot add values of dtype {self.layout.dtype_at(leaf)}")
+                    f"{name}: add_back cannot add values of dtype {layout.dtype_at(leaf)}")
         self.move(leaves, self.plan.adding, BEGIN | END)
+
+    def _tree_of(self, arrays):
+        """The planned tree, for the array or the tuple of arrays that compiled code would give."""
+        cdef Layout layout = self.plan.layout
+        arrays = list(arrays) if isinstance(arrays, tuple) else [arrays]
+        if len(arrays) != self.plan.num_arrays:
+            raise InvalidArgumentError(f"expected {self.plan.num_arrays} arrays, got {len(arrays)}")
+        values = [None] * layout.count
+        for leaf, place in enumerate(self.plan.order or range(layout.count)):
+            values[place] = arrays.pop(0) if layout.kind_at(leaf) == DENSE else None
+        return self.plan.given.structure.rebuild(values)
 
     @property
     def _numba_type_(self):
@@ -289,10 +352,11 @@ cpdef Exchange exchange_of(Seat seat, TowerPlan plan, bint is_of_group):
     cdef Exchange exchange = Exchange.__new__(Exchange)
     cdef Roster group = seat.meeting.group
     cdef const tc_port *port = &seat.tower.port
-    exchange.plan, exchange.layout, plan.leaves = plan, plan.leaves.layout, None
+    exchange.plan, plan.leaves = plan, None
     exchange.token, exchange.tower, exchange.run = seat.tower.wiring.token, port.tower, port.run
     exchange.is_of_group = is_of_group
     exchange.digest = mix(mix(plan.verdict.digest, port.run), seat.meeting.num_held)
     for position in range(group.c.size):
         exchange.digest = mix(exchange.digest, group.towers[position])
+    plan.copying.key = exchange.digest | 2
     return exchange

@@ -90,10 +90,11 @@ def partners_among(askers: _Numbers, owners: _Numbers) -> tuple[list[int], ...]:
     return partners.tolist(), *(each.tolist() for each in counts)
 
 
-def describe(form: Form | None, unit: Any) -> str:
+def describe(form: Form | None, unit: Any, dims: object) -> str:
     if form is None:
         return "None"
     text = f"rows of shape {form.shape[1:]} and dtype {native(form.dtype)}"
+    text += "" if dims is None else f", on the dimensions {dims}"
     return text if unit is None else f"{text}, in {unit.text}"
 
 
