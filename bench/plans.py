@@ -42,18 +42,23 @@ def three_fields(on_ranks: bool) -> Contest:
 
 
 def with_rows(call: str, count: int, repeats: int, ctx: tc.InTowerContext) -> Program:
-    """Rows go to random towers, and a tenth as many ghosts are of random rows."""
-    rng = np.random.default_rng(ctx.tower_id)
-    x, to = np.ones((count + count // 10, 3)), rng.integers(ctx.num_towers, size=count)
-    wanted = rng.integers(count * ctx.num_towers, size=count // 10)
-    ghosts = ctx.plan_ghosts(x, wanted)
-    work = {
-        "route": functools.partial(ctx.route, x[:count], to),
-        "plan_ghosts": functools.partial(ctx.plan_ghosts, x, wanted),
-        "fill": functools.partial(ghosts.fill, x),
-        "add_back": functools.partial(ghosts.add_back, x),
-    }[call]
-    return Program(lambda: [work() is None for _ in range(repeats)], lambda: x[:1])
+    """Rows go to random towers, and a tenth as many ghosts are of random rows.
+
+    Each repeat has arrays of its own, so that few rows are no more in the cache than many.
+    """
+    rng, calls = np.random.default_rng(ctx.tower_id), []
+    for _ in range(repeats):
+        x, to = np.ones((count + count // 10, 3)), rng.integers(ctx.num_towers, size=count)
+        wanted = rng.integers(count * ctx.num_towers, size=count // 10)
+        ghosts = ctx.plan_ghosts(x, wanted)
+        ways = {
+            "route": functools.partial(ctx.route, x[:count], to),
+            "plan_ghosts": functools.partial(ctx.plan_ghosts, x, wanted),
+            "fill": functools.partial(ghosts.fill, x),
+            "add_back": functools.partial(ghosts.add_back, x),
+        }
+        calls.append(ways[call])
+    return Program(lambda: [each() is None for each in calls], lambda: x[:1])
 
 
 def ten_times_the_rows(call: str, count: int) -> Contest:

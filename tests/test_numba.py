@@ -1,9 +1,12 @@
 """towercore.numba, in functions that numba compiles."""
 
+import ctypes
 import doctest
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -114,6 +117,32 @@ def test_a_loop_raises_once_another_tower_has_failed(njit, nogil):
     assert caught == [
         ("the call of for_each_tower has failed, and will raise the cause", [1, 0, 1])
     ]
+
+
+def test_a_loop_goes_on_while_another_thread_holds_the_gil(njit):
+    @njit(nogil=True)
+    def loop(plan, x, flags):
+        while not flags[0]:
+            tc.numba.fill(plan, x)
+            tc.numba.add_back(plan, x)
+            flags[1] += 1
+            flags[0] = flags[2]
+            tc.numba.all_reduce(flags[:1], "max")
+
+    def tower(ctx):
+        loop(ctx.plan_ghosts(x := np.zeros(2), [1 - ctx.tower_id]), x, flags[ctx.tower_id])
+
+    flags = np.zeros((2, 3), int)
+    with tc.MirroredStrategy(2) as strategy, ThreadPoolExecutor(1) as caller:
+        call = caller.submit(in_towers, strategy, tower)
+        while not (flags[0, 1] or call.done()):
+            time.sleep(0.01)
+        before = int(flags[0, 1])
+        ctypes.PyDLL(None).usleep(500_000)  # which keeps the GIL
+        steps = flags[0, 1] - before
+        flags[:, 2] = 1
+        call.result()
+    assert steps > 20
 
 
 def test_refusals(njit):

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 from job import RANK, SIZE, WORLD
 
 import towercore as tc
@@ -24,7 +25,7 @@ def window_of(comm):
 
 
 nbytes, line = mapping_of(window_of(WORLD).addresses[RANK])
-assert nbytes <= SIZE * 780 * 1024 + 8192, line
+assert nbytes <= SIZE * (790 + 32 * 65) * 1024, line
 assert line.endswith("(deleted)"), line  # so no one can open it, and no ending leaves it behind
 
 comms = [WORLD.Dup() for _ in range(4)]
@@ -40,4 +41,21 @@ for comm in comms:
 statvfs = os.statvfs
 os.statvfs = lambda path: os.statvfs_result((0,) * 10) if RANK else statvfs(path)
 assert window_of(WORLD.Dup()) is None  # One rank has found /dev/shm full.
+os.statvfs = lambda path: os.statvfs_result((1024,) * 4 + (1024 + SIZE * (790 + 200),) * 6)
+comm = WORLD.Dup()
+assert len(window_of(comm).free_rings) == 1
+
+
+def all_with_all():
+    """With one ring, three of a rank's four pipes to another must use messages."""
+    ctx = tc.current_tower_context()
+    x = np.full(1 + ctx.num_towers, ctx.tower_id)
+    ctx.plan_ghosts(x, range(ctx.num_towers)).fill(x)
+    assert x[1:].tolist() == list(range(ctx.num_towers))
+
+
+with tc.mpi.MPIStrategy(comm, devices=2) as strategy:
+    strategy.for_each_tower(all_with_all)
+    assert not channel_of(comm).window.free_rings
+assert len(window_of(comm).free_rings) == 1
 print(f"rank {RANK} passed", flush=True)
