@@ -1,7 +1,14 @@
 # The collectives of the C API, which find the calling thread's tower.
 
-cdef tc_verdict NO_VERDICT = tc_verdict(TC_OK, 0, 0)
 cdef PyTypeObject *EXCHANGE_TYPE = <PyTypeObject *>Exchange
+
+
+cdef inline tc_call new_call(tc_call_kind kind, int option, bint wrap, tc_dtype dtype,
+                             const tc_array *input, const tc_array *output) noexcept nogil:
+    cdef tc_call call
+    call.kind, call.option, call.wrap, call.dtype = kind, option, wrap, dtype
+    call.input, call.output, call.verdict = input, output, tc_verdict(TC_OK, 0, 0)
+    return call
 
 
 cdef int tower_id() noexcept nogil:
@@ -26,19 +33,19 @@ cdef tc_status call_from_c(const tc_call *call) noexcept nogil:
 
 
 cdef tc_status barrier_from_c() noexcept nogil:
-    cdef tc_call call = tc_call(TC_BARRIER, 0, False, TC_BOOL, NULL, NULL, NO_VERDICT)
+    cdef tc_call call = new_call(TC_BARRIER, 0, False, TC_BOOL, NULL, NULL)
     return call_from_c(&call)
 
 
 cdef tc_status all_reduce_from_c(tc_op op, tc_dtype dtype, const tc_array *input,
                                  const tc_array *output) noexcept nogil:
-    cdef tc_call call = tc_call(TC_ALL_REDUCE, op, False, dtype, input, output, NO_VERDICT)
+    cdef tc_call call = new_call(TC_ALL_REDUCE, op, False, dtype, input, output)
     return call_from_c(&call)
 
 
 cdef tc_status shift_from_c(const tc_array *input, const tc_array *output, int offset,
                             int wrap) noexcept nogil:
-    cdef tc_call call = tc_call(TC_SHIFT, offset, wrap != 0, TC_BOOL, input, output, NO_VERDICT)
+    cdef tc_call call = new_call(TC_SHIFT, offset, wrap != 0, TC_BOOL, input, output)
     return call_from_c(&call)
 
 
@@ -70,7 +77,7 @@ cdef tc_status fill_for_c(const tc_plan *plan, const tc_array *arrays, uint64_t 
 
 cdef tc_status exchange_halo_from_c(const tc_array *block, int num_axes,
                                     const tc_halo *halos) noexcept nogil:
-    cdef tc_call call = tc_call(TC_EXCHANGE_HALO, 0, False, TC_BOOL, NULL, NULL, NO_VERDICT)
+    cdef tc_call call = new_call(TC_EXCHANGE_HALO, 0, False, TC_BOOL, NULL, NULL)
     cdef tc_halo_axis axes[TC_MAX_DIMS]
     cdef tc_halo_plan plan
     cdef int k

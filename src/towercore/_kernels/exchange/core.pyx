@@ -45,7 +45,7 @@ from towercore._kernels.exchange.drivers cimport (
     TC_EXITED, TC_FAILED, TC_NO_CALL, TC_OUT, TC_READY, TC_SHIFT, TC_UNCONNECTED, c_bool,
     tc_agree_on_plans, tc_area_bytes, tc_begin_fill, tc_bell, tc_board_size, tc_boxes, tc_call,
     tc_calls_agree, tc_carrier, tc_clear_area, tc_clear_bells, tc_clear_ring, tc_close_halo_plan,
-    tc_close_port, tc_close_station, tc_connect, tc_count, tc_drop_fill, tc_end_fill,
+    tc_call_kind, tc_close_port, tc_close_station, tc_connect, tc_count, tc_drop_fill, tc_end_fill,
     tc_fill_strides, tc_ghost_plan, tc_halo_axis, tc_halo_plan, tc_has_posted, tc_join_queue,
     tc_join_queue_in_loop, tc_leave_queue, tc_leave_spare, tc_limit_threads, tc_link, tc_link_agree,
     tc_link_attach, tc_link_detach, tc_link_poll, tc_link_post, tc_meeting, tc_meeting_abort,

@@ -16,7 +16,7 @@ cdef class GhostPlan(TowerPlan):
         self.wanted = row_rules.numbers_in(wanted, f"{group.noun} {self.position}", "wanted")
         lengths = {leaf: layout.shape(leaf)[:1] for leaf in range(layout.count)
                    if layout.kind_at(leaf) == DENSE}
-        self.num_own = row_rules.own_rows(lengths, len(self.wanted), self.name)
+        self.num_own = row_rules.own_rows(lengths, len(self.wanted), (<object>self).name)
         return 0
 
     cdef int make(self, Roster group, owners, asked_rows, askers) except -1:

@@ -73,7 +73,8 @@ cdef class HaloPlan(TowerPlan):
                 h += 1
         self.verdict = tc_plan_halos(&self.c, self.position, group.c.size, &group.towers[0],
                                      self.num_arrays, self.arrays, num_axes, self.axes)
-        self.verdict.digest, self.copying = mix(self.verdict.digest, digest), &self.c.base
+        self.verdict.digest = mix(self.verdict.digest, digest)
+        self.copying = &self.c.base
         if not self.layout.structure.is_literal:  # The towers must first match their keys.
             self.verdict.status = TC_TOWER_MISMATCH
         return 0
@@ -149,5 +150,8 @@ cdef int copy_messages(HaloPlan plan, dict messages, bint is_packing) except -1:
         pair = plan.position, c.partners[i].tower
         places[i] = <uintptr_t>(<cnp.ndarray>messages[pair if is_packing else pair[::-1]]).data
     with nogil:
-        (c.pack if is_packing else c.unpack)(c, plan.arrays, <char **>&places[0])
+        if is_packing:
+            c.pack(c, plan.arrays, <char **>&places[0])
+        else:
+            c.unpack(c, plan.arrays, <char **>&places[0])
     return 0

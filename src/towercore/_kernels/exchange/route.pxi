@@ -171,7 +171,7 @@ cdef class Route(Joining):
         cdef tc_row_read *reads = <tc_row_read *>table.data
         cdef ByteRoutes routes = ByteRoutes.__new__(ByteRoutes, num_pairs * layout.count)
         cdef char *message = leaving.data
-        cdef char *place
+        cdef char *place = NULL
         for i in range(layout.count):
             leaf = i if order is None else order.leaves[i]
             row_bytes = row_bytes_of(layout, leaf)
