@@ -89,7 +89,11 @@ def test_fills_count_as_progress_and_a_timeout_names_the_partner():
             in_towers(strategy, tower, True)
 
 
-def test_ctrl_c_ends_a_loop_of_fills():
+def test_ctrl_c_ends_a_loop_of_fills(request):
+    # A job in the background starts with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def tower(ctx):
         x, plan = ring_of(ctx, 1)
         if ctx.tower_id:
