@@ -1,6 +1,8 @@
-"""Contests for streams and int8 models, against ONNX Runtime."""
+"""Contests for streams and quantized models, against ONNX Runtime."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import cycle
 from typing import Any
 
@@ -14,12 +16,16 @@ from bench.contest import THREAD_COUNTS, Contest, Contestant, Score
 from bench.onnx_models import Graph
 from bench.recurrent import TOLERANCE, normal, onnx_peer, twins
 
-INT8_TOLERANCE = 0.1
+TOLERANCES = {"float32": TOLERANCE, "float16": 0.002, "int16": 0.002, "int8": 0.1}
 ERRORS = {
     "root mean square error": lambda errors: np.sqrt(np.square(errors).mean()),
     "largest error": lambda errors: abs(errors).max(),
 }
 HEADS = {"speech": 1, "gains": 22}  # as in a model that detects a voice and damps the noise
+
+
+def one_thread() -> AbstractContextManager[object]:
+    return threadpool_limits(1)
 
 
 def third_step(reset: Callable[[], object], step: Callable[[], Any]) -> Callable[[], Any]:
@@ -83,15 +89,69 @@ def stepper(model: tc.nn.Layer, x: np.ndarray) -> Contestant:
         return stream.step(x, out=out)
 
     result = third_step(stream.reset, step)
-    return Contestant("towercore", step, result, scope=lambda: threadpool_limits(1))
+    return Contestant("towercore", step, result, scope=one_thread)
 
 
-def lstm_step(slots: int, hidden: int) -> Contest:
+def narrowed(model: tc.nn.Layer, dtype: str) -> tc.nn.Layer:
+    return model if dtype == "float32" else tc.nn.quantize(model, dtype)
+
+
+def lstm_step(slots: int, hidden: int, dtype: str = "float32") -> Contest:
+    """The peer is float32, whatever `dtype` is."""
     module, rnn = twins("LSTM", hidden, hidden)
     x, shape = normal(slots, hidden), (1, slots, hidden)
     graph = Graph(x=shape, h=shape, c=shape)
     graph.recur(module, "x", ["h", "c"], ["", "new_h", "new_c"])
-    return Contest(stepper(rnn, x), onnx_steppers(graph, x, ["new_h"]), tolerance=TOLERANCE)
+    peers = onnx_steppers(graph, x, ["new_h"])
+    return Contest(stepper(narrowed(rnn, dtype), x), peers, tolerance=TOLERANCES[dtype])
+
+
+class Gain(tc.nn.Layer):
+    def forward_without_context(self, input: np.ndarray, mode: tc.nn.Mode) -> np.ndarray:
+        return input * np.float32(1)
+
+
+def with_own_layer(hidden: int) -> Contest:
+    """A user's layer between an LSTM and a Linear, against the same model without it."""
+    x, rnn, head = normal(1, hidden), twins("LSTM", hidden, hidden)[1], tc.nn.Linear("head", 22)
+    own, plain = (
+        stepper(tc.nn.Sequential("model", layers).build(x[None]), x)
+        for layers in ([rnn, Gain("gain"), head], [rnn, head])
+    )
+    return Contest(own, [replace(plain, name="the same step without it")])
+
+
+def block(samples: int, hidden: int) -> Contest:
+    """An amplifier's model: an LSTM on single samples and a Linear, for a block of one slot."""
+    module, rnn = twins("LSTM", 1, hidden)
+    x, head, shape = normal(samples, 1, 1), tc.nn.Linear("head", 1), (1, 1, hidden)
+    stream = tc.nn.Stream(tc.nn.Sequential("model", [rnn, head]).build(x))
+    graph = Graph(x=x.shape, h=shape, c=shape)
+    graph.recur(module, "x", ["h", "c"], ["states", "new_h", "new_c"])
+    kernel, bias = (variable.value for variable in head.parameters().values())
+    graph.add("MatMul", ["states", kernel], ["product"])
+    graph.add("Add", ["product", bias], ["y"])
+    out = stream.run(x)
+    result = third_step(stream.reset, lambda: stream.run(x)[:, 0])
+    ours = Contestant("towercore", lambda: stream.run(x, out=out), result, scope=one_thread)
+    return Contest(ours, onnx_steppers(graph, x, ["y"]), tolerance=TOLERANCE)
+
+
+def reset_one(slots: int, hidden: int) -> Contest:
+    """The reset of one slot among many, against a step of that slot."""
+    x, stream = normal(1, hidden), tc.nn.Stream(twins("LSTM", hidden, hidden)[1], slots)
+    out, chosen = stream.step(x, [7]), [7]
+    step = Contestant("a step of that slot", lambda: stream.step(x, chosen, out), list)
+    return Contest(Contestant("towercore", lambda: stream.reset(chosen), list), [step])
+
+
+def narrow_sequence(dtype: str, sizes: tuple[int, int, int, int]) -> Contest:
+    """An LSTM with narrow weights, against ONNX Runtime in float32."""
+    module, rnn = twins("LSTM", *sizes[2:])
+    x, small = normal(*sizes[:3]), tc.nn.quantize(rnn, dtype)
+    peers = [onnx_peer(module, x, threads) for threads in THREAD_COUNTS]
+    ours = Contestant("towercore", lambda: small(x).output)
+    return Contest(ours, peers, tolerance=TOLERANCES[dtype])
 
 
 def model_step(features: int, hidden: int) -> Contest:
@@ -120,22 +180,27 @@ def model_step(features: int, hidden: int) -> Contest:
 def int8(kind: str, sizes: tuple[int, int, int, int]) -> Contest:
     """An LSTM meets ONNX Runtime's int8. That has no GRU, so a GRU meets all that are float32."""
     module, rnn = twins(kind, *sizes[2:])
-    x, small = normal(*sizes[:3]), tc.nn.quantize(rnn)
+    x, small = normal(*sizes[:3]), tc.nn.quantize(rnn, "int8")
     if kind == "LSTM":
         peers = [onnx_peer(module, x, threads, int8=True) for threads in THREAD_COUNTS]
     else:
         floats = recurrent.forward(kind, *sizes)
         peers = [*floats.peers, Contestant("towercore in float32", floats.ours.run)]
     ours = Contestant("towercore", lambda: small(x).output)
-    return Contest(ours, peers, tolerance=INT8_TOLERANCE)
+    return Contest(ours, peers, tolerance=TOLERANCES["int8"])
 
 
-def int8_error(sizes: tuple[int, int, int, int], measure: Callable[[np.ndarray], float]) -> Score:
-    """The differences of an int8 LSTM's outputs from those of PyTorch's float32."""
+def int8_error(
+    sizes: tuple[int, int, int, int], measure: Callable[[np.ndarray], float], dtype: str = "int8"
+) -> Score:
+    """The differences of a narrow LSTM's outputs from PyTorch's float32, and the peer's in int8."""
     contest = int8("LSTM", sizes)
     with torch.inference_mode():
         exact = twins("LSTM", *sizes[2:])[0](torch.from_numpy(normal(*sizes[:3])))[0].numpy()
-    theirs, ours = (measure(each.run() - exact) for each in (contest.peers[0], contest.ours))
+    theirs, ours = (
+        measure(each.run() - exact)
+        for each in (contest.peers[0], narrow_sequence(dtype, sizes).ours)
+    )
     return Score("ONNX Runtime int8", theirs, ours, unit="")
 
 

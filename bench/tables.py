@@ -63,9 +63,20 @@ def recurrent_row(kind, backward, sizes, target, **options):
 
 
 def serving_rows() -> Iterator[Row]:
-    for slots, target in (1, 2.5), (64, 1.15), (512, 1.15):
-        name = f"stream step, LSTM in=H=128, slots={slots}, one thread"
-        yield Row(name, partial(serving.lstm_step, slots, 128), target, p99=True)
+    for slots, dtype in product((1, 64, 512), serving.TOLERANCES):
+        targets = {"float32": 2.4, "float16": 3.5} if slots == 1 else {"int16": 1.3}
+        name = f"stream step, LSTM in=H=128, slots={slots}, {dtype}, one thread"
+        yield Row(name, partial(serving.lstm_step, slots, 128, dtype), targets.get(dtype), p99=True)
+    name = "stream step with a NumPy layer of the user's, slots=1"
+    yield Row(name, partial(serving.with_own_layer, 128), 0.5, p99=True)
+    name = "stream run, LSTM of 40 and a Linear, 64 samples, slots=1"
+    yield Row(name, partial(serving.block, 64, 40), 2.5, p99=True)
+    yield Row("stream reset, one slot of 4,096", partial(serving.reset_one, 4096, 128), 3)
+    for dtype, target in {"float16": None, "int16": 1.4}.items():
+        name, sizes = f"{dtype} LSTM, T=100 B=32 in=256 H=256", (100, 32, 256, 256)
+        yield Row(name, partial(serving.narrow_sequence, dtype, sizes), target)
+        for label, measure in serving.ERRORS.items():
+            yield Row(f"{name}, {label}", partial(serving.int8_error, sizes, measure, dtype))
     name = "stream step, Linear, LSTM of 128 and two heads, slots=1"
     yield Row(name, partial(serving.model_step, 42, 128), 2, p99=True)
     targets = {(100, 32, 256, 256): 1.3, (100, 1, 64, 128): 1.3, (100, 1, 512, 512): 1}
@@ -384,8 +395,9 @@ def served() -> Iterator[Row]:
         name = "int8 {}, T={} B={} in={} H={}".format(kind, *sizes)
         yield Row(name, partial(serving.int8, kind, sizes))
     for hidden, slots in product((24, 100, 256, 512), (1, 3, 16, 200)):
-        name = f"stream step, LSTM in=H={hidden}, slots={slots}, one thread"
-        yield Row(name, partial(serving.lstm_step, slots, hidden))
+        for dtype in "float32", "float16" if slots < 16 else "int16":
+            name = f"stream step, LSTM in=H={hidden}, slots={slots}, {dtype}, one thread"
+            yield Row(name, partial(serving.lstm_step, slots, hidden, dtype))
 
 
 SWEEPS = {

@@ -242,6 +242,28 @@ def test_int8(benchmark: Callable, kind: str) -> None:
     benchmark(contest.ours.run)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "int16"])
+@pytest.mark.parametrize("slots", [1, 64])
+def test_narrow_stream_step(benchmark: Callable, slots: int, dtype: str) -> None:
+    contest = serving.lstm_step(slots, 128, dtype)
+    compare(contest)
+    benchmark.group = f"a step of an LSTM of 128, slots={slots}"
+    with contest.ours.ready():
+        benchmark(contest.ours.run)
+
+
+@pytest.mark.parametrize("work", ["run", "reset", "own layer"])
+def test_stream_calls(benchmark: Callable, work: str) -> None:
+    contest = {
+        "run": lambda: serving.block(64, 40),
+        "reset": lambda: serving.reset_one(4096, 128),
+        "own layer": lambda: serving.with_own_layer(128),
+    }[work]()
+    compare(contest)
+    benchmark.group = "other calls of a stream"
+    benchmark(contest.ours.run)
+
+
 def test_mean_squared_error(benchmark: Callable) -> None:
     prediction = workloads.array((100, 32, 256))
     loss = benchmark(tc.nn.mean_squared_error, prediction, np.zeros_like(prediction))[0]

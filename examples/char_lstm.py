@@ -138,7 +138,8 @@ def train(strategy: tc.DistributionStrategy, text: str, args: argparse.Namespace
     if steps:
         speed = len(steps) * args.batch * WINDOW / (time.perf_counter() - start)
         say(f"speed: {speed:,.0f} characters per second")
-    loss, int8_loss = (on_towers(evaluate, m, held_out) for m in (model, nn.quantize(model)))
+    small = nn.quantize(model, "int8")
+    loss, int8_loss = (on_towers(evaluate, each, held_out) for each in (model, small))
     say(f"held-out loss: {loss:.6f} nats per character, and {int8_loss:.6f} in int8")
     say("sample:", sample(model, alphabet, tokens[0], np.random.default_rng(strategy.seed)))
 

@@ -110,7 +110,7 @@ def main() -> None:
         with tc.device(options.device):
             weights = read_weights(options.weights)
             model = tc.nn.from_torch(weights, prefix=options.prefix, dtype=np.float32)
-            stream = tc.nn.Stream(tc.nn.quantize(model) if options.int8 else model)
+            stream = tc.nn.Stream(tc.nn.quantize(model, "int8") if options.int8 else model)
             print(f"serving on {tc.current_device()}", file=sys.stderr)
             # Numbers are ASCII, so only a header can hold the bytes of another encoding.
             with open(0, encoding="utf-8-sig", errors="replace", closefd=False) as lines:

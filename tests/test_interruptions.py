@@ -66,7 +66,7 @@ def pipeline(strategy):
 
 
 def stream_step(strategy):
-    stream = tc.nn.Stream(pinned_stack())
+    stream = tc.nn.Stream(pinned_stack().build((X[0], None)))
 
     def run():
         stream.reset()

@@ -27,15 +27,24 @@ def _rename_activation(attributes: Attributes, default: str | None) -> None:
     attributes.setdefault("_activation_name", attributes.pop("_fused_activation", default))
 
 
+def _drop_caches(attributes: Attributes) -> None:
+    """Up to 0.2.0, each kind of layer had an empty cache of its own, and a flag for int8."""
+    for name in ("_packed_by_node", "_bound_cells", "_is_int8"):
+        attributes.pop(name, None)
+
+
 def linear(attributes: Attributes) -> None:
+    _drop_caches(attributes)
     _rename_activation(attributes, None)
 
 
 def gated_cell(attributes: Attributes) -> None:
+    _drop_caches(attributes)
     _rename_activation(attributes, "tanh")
 
 
 def basic_cell(attributes: Attributes) -> None:
+    _drop_caches(attributes)
     _rename_activation(attributes, attributes.get("activation"))
 
 

@@ -33,6 +33,7 @@ MOVED = {
         "TowerLocalVariable": "towercore:TowerLocalVariable",
         "Variable": "towercore:Variable",
     },
+    "towercore.nn.cells._weights": {"WeightCache": "types:NoneType"},
     "towercore.nn._flat_state": {"FlatState": "towercore._migration:StoredMoments"},
 }
 

@@ -30,6 +30,7 @@ foreach folder : ['checkpoint', 'devices', 'distribute', 'grids', 'include', 'nn
       'interchange/__pycache__',
       'launch/__pycache__',
       'mpi/__pycache__',
+      'program/__pycache__',
       'serving/__pycache__',
     ],
   )

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from towercore._kernels.nn.matmul import Panels, matmul, outer_sums
+from towercore._kernels.program.core import Panels, matmul, outer_sums
 from towercore._kernels.runtime import threads
 
 SIZES = st.sampled_from([1, 2, 3, 5, 6, 7, 16, 17, 65, 145, 270, 530])

@@ -48,6 +48,7 @@ foreach isa, flags : isas
   loops += static_library(
     'loops_' + isa,
     isa == 'avx512' ? [] : ['simd/copy.c', 'simd/reduce.c'],  # See TC_COPY_ISA.
+    'simd/float16.c',
     'simd/float32.c',
     'simd/float64.c',
     'simd/table.c',
@@ -62,13 +63,15 @@ foreach dot, needs : dots
     '-DTC_ISA_HEADER="isa/@0@.h"'.format(needs[0]),
     '-DTC_DOT_HEADER="dot/@0@.h"'.format(dot),
   ]
-  loops += static_library(
-    'int8_' + dot,
-    'simd/int8.c',
-    c_args: kernel_args + isas[needs[0]] + needs[1] + headers,
-    include_directories: kernel_includes,
-    pic: true,
-  )
+  foreach bits : ['8', '16']
+    loops += static_library(
+      'int@0@_@1@'.format(bits, dot),
+      'simd/integers.c',
+      c_args: kernel_args + isas[needs[0]] + needs[1] + headers + ['-DWEIGHT_BITS=' + bits],
+      include_directories: kernel_includes,
+      pic: true,
+    )
+  endforeach
 endforeach
 
 subdir('drivers')
@@ -159,7 +162,7 @@ py.extension_module(
   subdir: 'towercore/_kernels',
 )
 
-foreach folder : ['arrays', 'exchange', 'nn', 'ops', 'runtime']
+foreach folder : ['arrays', 'exchange', 'ops', 'program', 'runtime']
   subdir(folder)
 endforeach
 

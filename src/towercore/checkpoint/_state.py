@@ -18,7 +18,6 @@ from towercore.distribute._context import current_context, current_tower_context
 from towercore.distribute._updates import Assignment
 from towercore.distribute._variable import Variable
 from towercore.errors import ContextError, InvalidArgumentError
-from towercore.nn._int8 import refuse_int8
 from towercore.nn._layer import Layer
 from towercore.nn._moments import Slot
 from towercore.nn._optimizers import Optimizer
@@ -174,6 +173,10 @@ def load_weights(
             for key, v in variables.items()
             if strict or (key in saved and _fits(saved[key], v.shape, v.dtype))
         }
+        for key in [key for key in variables if f"{key}_scale" in variables]:
+            # A matrix of integers means nothing without its scales, nor they without it.
+            if variables[key].dtype.kind == "i" and {key, f"{key}_scale"} - chosen.keys():
+                chosen = {k: v for k, v in chosen.items() if k not in (key, f"{key}_scale")}
         used = tensors if strict else {f"model/{key}": saved[key] for key in chosen}
         assignments = _restore_model(chosen, used)
     missing = [key for key in variables if key not in chosen]
@@ -199,8 +202,6 @@ def _checked(
         )
     if model is None and optimizer is not None:
         raise InvalidArgumentError(f"cannot {verb} an optimizer without its model")
-    if model is not None:
-        refuse_int8(model, verb)
     variables = {} if model is None else model.parameters()
     if model is not None and not variables:
         raise InvalidArgumentError(
@@ -222,9 +223,11 @@ def _fitting(
         raise InvalidArgumentError(f"the tensor {quoted(name)} is missing")
     array = tensors[name]
     if not _fits(array, shape, dtype):
+        is_quantized = array.shape == shape and min(array.itemsize, dtype.itemsize) <= 2
         raise InvalidArgumentError(
             f"the tensor {quoted(name)}: expected shape {shape} and dtype {dtype}, "
             f"got {array.shape} and {array.dtype}"
+            + ("; both models must be quantized alike, or neither" if is_quantized else "")
         )
     return array.astype(dtype, copy=False)
 

@@ -14,6 +14,8 @@ from towercore.nn._keywords import SHARED
 from towercore.nn._layer import Layer, Mode, Pullback, combinators
 from towercore.nn._padding import with_usable_padding, without_unused_rows
 from towercore.nn._tuples import RNNTuple
+from towercore.nn.program._forms import Group
+from towercore.nn.program._stream_builder import StreamBuilder
 
 
 def _members(owner: Layer, layers: Iterable[Layer]) -> tuple[Layer, ...]:
@@ -80,6 +82,8 @@ class Compose(Layer):
     (5, 2)
     """
 
+    _watched_attributes = ("first", "second")
+
     def __init__(self, name: str | None, first: Layer, second: Layer) -> None:
         super().__init__(name)
         self.first, self.second = _members(self, (first, second))
@@ -100,6 +104,9 @@ class Compose(Layer):
 
         return output, pullback
 
+    def _append_operations(self, builder: StreamBuilder, x: Any) -> Any:
+        return builder.add(self.second, builder.add(self.first, x))
+
 
 class Concatenate(Layer):
     """``a + b + c``: runs layers on the same input, and returns the list of their outputs.
@@ -113,6 +120,8 @@ class Concatenate(Layer):
     >>> [output.shape for output in heads(np.ones((5, 3)))]
     [(5, 4), (5, 2)]
     """
+
+    _watched_attributes = ("layers",)
 
     def __init__(self, name: str | None, layers: Iterable[Layer]) -> None:
         super().__init__(name)
@@ -142,6 +151,9 @@ class Concatenate(Layer):
 
         return list(outputs), pullback
 
+    def _append_operations(self, builder: StreamBuilder, x: Any) -> Any:
+        return [builder.add(layer, x) for layer in self.layers]
+
 
 def _concatenate(*layers: Layer) -> Layer:
     flat: list[Layer] = []
@@ -152,6 +164,8 @@ def _concatenate(*layers: Layer) -> Layer:
 
 class Map(Layer):
     """What `Layer.map` returns. Keywords go to the layer."""
+
+    _watched_attributes = ("layer",)
 
     def __init__(
         self, layer: Layer, fn: Callable[[Any], Any], vjp: Callable[[Any, Any], Any] | None
@@ -178,6 +192,10 @@ class Map(Layer):
 
         return self._fn(value), pullback
 
+    def _append_operations(self, builder: StreamBuilder, x: Any) -> Any:
+        x, fn = builder.add(self.layer, x), self._fn
+        return x if builder.is_unfinished else builder.call(lambda x, _: (fn(x), None), x)
+
 
 def _frozen_copy(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
@@ -203,6 +221,8 @@ class Sequential(Layer):
     >>> output.shape, state.h.shape
     ((5, 4, 2), (4, 8))
     """
+
+    _watched_attributes = ("layers",)
 
     def __init__(self, name: str | None, layers: Iterable[Layer]) -> None:
         super().__init__(name)
@@ -248,6 +268,20 @@ class Sequential(Layer):
             return (d_output, grads, _join(d_initial)) if wrt_state else (d_output, grads)
 
         return self._run(input, options, call), pullback
+
+    def _append_operations(self, builder: StreamBuilder, x: Any) -> Any:
+        first = len(builder.forms)
+        for layer in self.layers:
+            x = builder.add(layer, x)
+        if len(parts := builder.forms[first:]) > 1:
+            expected = f"a tuple of {len(parts)} states, one per RNN"
+            builder.forms[first:] = [Group(self._label(), expected, parts)]
+        return x
+
+    def _starting_state(self, rows: int) -> Any:
+        with self._scope():
+            carriers: list[Any] = [layer for layer in self.layers if layer._recurrent]
+            return _join([each._starting_state(rows) for each in carriers])
 
     def _run(
         self, x: Any, options: dict[str, Any], call: Callable[[Layer, Any, dict[str, Any]], Any]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,15 @@ from towercore import _checks, _migration
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.arrays.trees import container_kind
-from towercore._kernels.nn.matmul import Panels, matmul, outer_sums
-from towercore._kernels.nn.stamp import Stamp
-from towercore._kernels.nn.training import add_rows
 from towercore._kernels.ops.copy import copy
-from towercore._kernels.runtime.threads import current_node
-from towercore.distribute._variable import Variable
+from towercore._kernels.program import core
+from towercore._kernels.program.core import Panels, add_rows, matmul, outer_sums
 from towercore.errors import InvalidArgumentError
-from towercore.nn._int8 import Quantizable
+from towercore.nn._inputs import FLOAT32, REALS, Shape
 from towercore.nn._layer import Layer, Mode, Pullback
 from towercore.nn._parameters import as_dtype
-
-_REALS = (np.dtype(np.float32), np.dtype(np.float64))
+from towercore.nn._quantizable import Quantizable
+from towercore.nn.program._stream_builder import StreamBuilder
 
 
 def _read(layer: Layer, value: Any, label: str) -> NDArray[Any]:
@@ -77,6 +74,9 @@ class Embedding(Layer):
     (1, 3, 4)
     """
 
+    _watched_attributes = ("num_embeddings", "dim", "dtype")
+    _overridable = ("get_parameter",)
+
     def __init__(
         self, name: str | None, num_embeddings: int, dim: int, dtype: DTypeLike = np.float32
     ) -> None:
@@ -86,7 +86,7 @@ class Embedding(Layer):
         )
         self.dim = _checks.at_least(dim, 1, f"{self._label()}: dim")
         self.dtype = as_dtype(dtype, self._label())
-        if self.dtype not in _REALS:
+        if self.dtype not in REALS:
             raise self._error(f"dtype must be float32 or float64, got {self.dtype}")
 
     def forward_without_context(self, input: Any, mode: Mode) -> Any:
@@ -103,6 +103,12 @@ class Embedding(Layer):
             return None, {"table": d_table}
 
         return self._look_up(ids), pullback
+
+    def _append_operations(self, builder: StreamBuilder, x: Any) -> Any:
+        if (ids := builder.ids_of(x, self._ids, self.num_embeddings)) is None:
+            return builder.call_layer(self, x)
+        shape = (*ids.shape, self.dim)
+        return builder.append(core.LOOK_UP, (ids,), shape, self.dtype, self._table_value())
 
     def _ids(self, input: Any) -> NDArray[np.int64]:
         """A checked copy of the ids."""
@@ -128,11 +134,8 @@ class Embedding(Layer):
 class _Packed:
     """One version of a Linear's parameters, as the kernels read them."""
 
-    def __init__(self, variables: dict[str, Variable], activation: str | None) -> None:
-        self.stamp = Stamp(self, [(variable, ("_state",)) for variable in variables.values()])
-        self.variables, self.activation = variables, activation
-        values = {name: variable.value for name, variable in variables.items()}
-        self.kernel = values["kernel"]
+    def __init__(self, activation: str | None, values: dict[str, NDArray[Any]]) -> None:
+        self.values, self.activation, self.kernel = values, activation, values["kernel"]
         self.panels = Panels(
             self.kernel, values.get("bias"), activation, values.get("kernel_scale")
         )
@@ -170,6 +173,8 @@ class Linear(Quantizable):
     {'out/kernel': (3, 2), 'out/bias': (2,)}
     """
 
+    _watched_attributes = ("units", "use_bias", "_activation_name")
+
     def __init__(
         self, name: str | None, units: int, use_bias: bool = True, *, activation: str | None = None
     ) -> None:
@@ -177,10 +182,6 @@ class Linear(Quantizable):
         self.units = _checks.at_least(units, 1, f"{self._label()}: units")
         self.use_bias = _checks.flag(use_bias, f"{self._label()}: use_bias")
         self.activation = activation
-        self._packed_by_node: dict[int, _Packed] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_packed_by_node": {}}
 
     def __setstate__(self, state: Any) -> None:
         _migration.restore(self, state, _migration.linear)
@@ -196,16 +197,16 @@ class Linear(Quantizable):
         self._activation_name = None if name is None else _checks.one_of(name, (*_BACKWARD,), label)
 
     def forward_without_context(self, input: Any, mode: Mode) -> Any:
-        self._refuse_int8_training(mode)
+        self._refuse_quantized_training(mode)
         x = _read(self, input, "input")
-        panels = self._packed_for(x).panels
+        panels = self._packed_for(x.shape, x.dtype).panels
         output = _product(_rows(x, panels.dtype), panels, x.shape)
-        return output.astype(self._float_dtype, copy=False) if self._is_int8 else output
+        return output if self._float_dtype is None else output.astype(self._float_dtype, copy=False)
 
     def vjp_without_context(self, input: Any, mode: Mode) -> tuple[Any, Pullback]:
-        self._refuse_int8_training(Mode.TRAINING)
+        self._refuse_quantized_training(Mode.TRAINING)
         x = _read(self, input, "input")
-        packed = self._packed_for(x)
+        packed = self._packed_for(x.shape, x.dtype)
         shape, dtype, activation = x.shape, packed.kernel.dtype, packed.activation
         rows = _rows(x, dtype, own=True)
         output = _product(rows, packed.panels, shape)
@@ -216,28 +217,34 @@ class Linear(Quantizable):
             inputs, outputs = _without_unused(d_rows, rows, activated)
             if activation:
                 d_rows = _BACKWARD[activation](d_rows, outputs)
-            grads = {name: empty(v.shape, dtype) for name, v in packed.variables.items()}
+            grads = {name: empty(v.shape, dtype) for name, v in packed.values.items()}
             outer_sums(inputs, d_rows, grads["kernel"], grads.get("bias"))
             return _product(d_rows, packed.transposed, shape), grads
 
         return output, pullback
 
-    def _packed_for(self, x: NDArray[Any]) -> _Packed:
-        dtype = x.dtype if x.dtype.isnative else x.dtype.newbyteorder("=")
-        if dtype not in _REALS:
-            raise self._error(f"expected an input of float32 or float64, got {x.dtype}")
-        if not x.ndim or not x.shape[-1]:
-            raise self._error(f"expected an input of shape (..., features), got {x.shape}")
-        shapes: dict[str, tuple[int, ...]] = {"kernel": (x.shape[-1], self.units)}
+    def _append_operations(self, builder: StreamBuilder, x: Any) -> Any:
+        if (rows := builder.rows_of(x, partial(_read, self, label="input"))) is None:
+            return builder.call_layer(self, x)
+        builder.need_features(rows)
+        panels = self._packed_for(rows.shape, np.dtype(rows.dtype)).panels
+        is_wider = rows.dtype != panels.dtype
+        source = builder.converted(rows, FLOAT32) if is_wider else rows
+        shape = (*rows.shape[:-1], self.units)
+        output = builder.append(core.PRODUCT, (source,), shape, panels.dtype, panels)
+        return builder.converted(output, rows.dtype) if is_wider else output
+
+    def _packed_for(self, shape: Shape, given: np.dtype[Any]) -> _Packed:
+        dtype = given if given.isnative else given.newbyteorder("=")
+        if dtype not in REALS:
+            raise self._error(f"expected an input of float32 or float64, got {given}")
+        if not shape or not shape[-1]:
+            raise self._error(f"expected an input of shape (..., features), got {shape}")
+        shapes: dict[str, Shape] = {"kernel": (shape[-1], self.units)}
         if self.use_bias:
             shapes["bias"] = (self.units,)
-        variables, node = self._weight_variables(shapes, dtype), current_node()
-        packed = self._packed_by_node.get(node)
-        activation = self._activation_name
-        is_alike = packed and (packed.variables, packed.activation) == (variables, activation)
-        if packed is None or not (is_alike and packed.stamp.holds(packed)):
-            packed = self._packed_by_node[node] = _Packed(variables, activation)
-        return packed
+        variables = self._weight_variables(shapes, dtype)
+        return self._packed_weights(variables, partial(_Packed, self._activation_name))
 
 
 def _without_unused(d_rows: NDArray[Any], *saved: NDArray[Any]) -> Sequence[NDArray[Any]]:

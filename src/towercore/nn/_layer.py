@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from towercore import _checks
+from towercore._kernels.program.core import Stamp
 from towercore._kernels.runtime.search import Search, attributes_of
 from towercore._quoting import quoted
 from towercore.devices._scope import current_device, resolve
@@ -30,6 +31,7 @@ from towercore.nn._parameters import (
     as_shape,
     create_parameter,
     creation,
+    is_serving,
 )
 from towercore.strategies import current_strategy
 
@@ -91,6 +93,12 @@ class Layer:
     _recurrent: bool = False
     # creation.token when the paths under this layer were last found to be distinct.
     _checked: object = None
+    # The packed weights and the programs that it keeps from call to call.
+    _compiled_cache: object = None
+    # For a built-in layer: the attributes that its operations depend on, and the methods, beside
+    # those of its call, that a subclass may replace to change what it computes.
+    _watched_attributes: tuple[str, ...] = ()
+    _overridable: tuple[str, ...] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -283,6 +291,12 @@ class Layer:
         others: Any = other if isinstance(other, list | tuple) else [other]
         return self.concatenate(*others)
 
+    def _watch_in(self, stamp: Stamp) -> None:
+        """A layer replaces its dict of parameters when it gains one."""
+        stamp.add(self, ("name", "_parameters", *self._watched_attributes, *self._overridable))
+        for found in self._parameters.values():
+            stamp.add(found.variable, ("_state",))
+
     def _needs(self, keyword: str) -> bool:
         """Whether it must be given a shared keyword, for itself or for a layer inside it."""
         return self._recurrent or any(
@@ -361,6 +375,11 @@ class Layer:
             if found is None:
                 if reuse is Reuse.REUSE_ONLY:
                     raise InvalidArgumentError(f"{path} does not exist, and reuse is REUSE_ONLY")
+                if is_serving.get():
+                    raise InvalidArgumentError(
+                        f"Stream: {path} has no value yet, and would get a random one: call "
+                        "model.build(example), and then load or train the weights"
+                    )
                 found = create_parameter(
                     path, dtype, shape, initializer, regularizer, trainable, collections
                 )

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.meaning import compare, meaning_of
 from towercore._kernels.arrays.memory import empty
-from towercore._kernels.nn.training import cross_entropy
 from towercore._kernels.ops.copy import copy
+from towercore._kernels.program.core import cross_entropy
 from towercore.errors import InvalidArgumentError
 from towercore.nn._masks import as_mask
 

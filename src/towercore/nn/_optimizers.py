@@ -11,17 +11,17 @@ from towercore import _checks, _migration
 from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.arrays.sparse import IndexedSlices, working_dtype
-from towercore._kernels.nn import training
+from towercore._kernels.program import core
 from towercore._quoting import quoted
 from towercore.distribute._context import current_context
 from towercore.distribute._random import Progress
 from towercore.distribute._updates import Assignment, Step, apply_update
 from towercore.distribute._variable import Variable
 from towercore.errors import ContextError, InvalidArgumentError, NonFiniteError
-from towercore.nn._int8 import refuse_int8
 from towercore.nn._layer import Layer
 from towercore.nn._moments import Moments, Slot, flatten, zeros_like
 from towercore.nn._parameters import Parameter
+from towercore.nn._quantizable import refuse_quantized
 from towercore.strategies import current_strategy
 
 ASSIGNABLE = ("learning_rate", "clip_norm", "weight_decay", "skip_nonfinite")
@@ -81,7 +81,7 @@ class Optimizer:
     ) -> None:
         if not isinstance(model, Layer):
             raise InvalidArgumentError(f"model must be a Layer, got {type(model).__name__}")
-        refuse_int8(model, "train")
+        refuse_quantized(model, "train")
         self.model = model
         self.learning_rate = learning_rate
         self.clip_norm = clip_norm
@@ -180,7 +180,7 @@ class Optimizer:
             _checks.flag(reduced, "reduced"),
         )
 
-    def _rule(self, updates: int, gradient_scale: float) -> training.Rule:
+    def _rule(self, updates: int, gradient_scale: float) -> core.Rule:
         """The coefficients of a parameter's update number `updates`, counted from 1."""
         raise NotImplementedError
 
@@ -204,7 +204,7 @@ class Optimizer:
             )
             for dtype, s in states.items()
         }
-        norm = math.sqrt(sum(map(training.sum_squares, gradients.values())))
+        norm = math.sqrt(sum(map(core.sum_squares, gradients.values())))
         if not math.isfinite(norm):
             if not self._skip_nonfinite:
                 raise _refusal_of(dense)
@@ -275,7 +275,7 @@ class Optimizer:
         variables = state.variables.values()
         old = [variable._state.array for variable in variables]
         moments = [empty(gradient.shape, gradient.dtype) for _ in state.moments]
-        new = training.update(gradient, state.moments, moments, old, list(map(rules.get, numbers)))
+        new = core.update(gradient, state.moments, moments, old, list(map(rules.get, numbers)))
         assignments += [
             variable._assignment(value.astype(variable.dtype, copy=False))
             for variable, value in zip(variables, new, strict=True)
@@ -389,8 +389,8 @@ class SGD(Optimizer):
     def momentum(self) -> float:
         return self._momentum
 
-    def _rule(self, updates: int, gradient_scale: float) -> training.Rule:
-        return training.Rule(
+    def _rule(self, updates: int, gradient_scale: float) -> core.Rule:
+        return core.Rule(
             gradient_scale=gradient_scale,
             rate=self._learning_rate,
             decay=self._weight_decay,
@@ -455,8 +455,8 @@ class Adam(Optimizer):
     def epsilon(self) -> float:
         return self._epsilon
 
-    def _rule(self, updates: int, gradient_scale: float) -> training.Rule:
-        return training.Rule(
+    def _rule(self, updates: int, gradient_scale: float) -> core.Rule:
+        return core.Rule(
             gradient_scale=gradient_scale,
             rate=self._learning_rate / (1 - self._beta1**updates),
             decay=self._learning_rate * self._weight_decay,

@@ -5,6 +5,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,6 +82,8 @@ class _Creation:
 
 
 creation = _Creation()
+# True while a stream looks its model over, when a missing parameter is refused and not made.
+is_serving = ContextVar("towercore.serving", default=False)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=creation.renew)
 

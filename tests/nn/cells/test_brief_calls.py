@@ -10,8 +10,8 @@ from support.cells import assert_same, both_ways
 
 import towercore as tc
 from towercore import nn
+from towercore._kernels.program import core as kernels
 from towercore._kernels.runtime import threads
-from towercore.nn.cells import _fused
 
 CORES = [device for device in tc.list_devices() if "CPU" in device.name][:2]
 X = np.random.default_rng(0).standard_normal((30, 2, 4))
@@ -21,19 +21,22 @@ current_cpu = ctypes.CDLL(None).sched_getcpu
 
 @pytest.fixture
 def places(monkeypatch):
-    """Gets the thread, the CPU and the size of the team of each forward run of a built-in cell."""
-    seen, forward = [], _fused.Forward
+    """Gets the thread, the CPU and the size of the team each time that operations are run."""
+    seen = []
 
-    class Watched:
-        def __init__(self, *args):
-            self.sweep = forward(*args)
-            self.finish = self.sweep.finish
+    def note():
+        seen.append((threading.get_ident(), current_cpu(), threads.team_threads()))
 
-        def run(self, *args):
-            seen.append((threading.get_ident(), current_cpu(), threads.team_threads()))
-            self.sweep.run(*args)
+    class Watched(kernels.Run):
+        def complete(self):
+            note()
+            super().complete()
 
-    monkeypatch.setattr(_fused, "Forward", Watched)
+        def advance(self, *args):
+            note()
+            super().advance(*args)
+
+    monkeypatch.setattr(kernels, "Run", Watched)
     return seen
 
 
@@ -55,7 +58,7 @@ def test_a_streams_step_goes_to_its_device_and_back():
         with open("/proc/thread-self/status") as status:
             return sum(int(line.split()[1]) for line in status if "ctxt_switches" in line)
 
-    stream = nn.Stream(on_cores()[1], 2)
+    stream = nn.Stream(on_cores()[1].build((X[0], None)), 2)
     with tc.device(CORES[0]):
         stream.step(X[0])
         before = switches()
@@ -75,7 +78,9 @@ def test_a_brief_sequence_stays_on_the_device_that_the_thread_is_on(core, is_sta
     with tc.device(core):
         rnn(X)
     here = threading.get_ident()
-    assert [(thread, cpu in core.cpus) for thread, cpu, _ in places] == [(here, True)] * 2
+    assert [(thread, cpu in core.cpus) for thread, cpu, _ in places] == [(here, True)] * (
+        2 - is_stack
+    )
 
 
 def test_a_long_sequence_uses_both_devices(places):

@@ -8,8 +8,8 @@ from support.cells import CELLS, BoundLeaky, Leaky, assert_close, assert_same, b
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.nn import recurrent
-from towercore.nn.cells import _fused, _stages
+from towercore._kernels.program import core
+from towercore.nn.program import _schedule
 
 # With the usual thresholds, built-in cells this small would stay on one of their devices.
 pytestmark = [pytest.mark.timeout(60), pytest.mark.usefixtures("small_thresholds")]
@@ -67,12 +67,12 @@ def test_weights_and_zero_state_are_made_on_the_device():
     assert seen == ["/device:SIM:5"] * 2
 
 
-def test_a_sequence_switches_device_once(monkeypatch):
+def test_a_sequence_switches_device_once_to_bind_and_once_for_each_pass(monkeypatch):
     entered, enter = [], tc.device.__enter__
     monkeypatch.setattr(tc.device, "__enter__", lambda self: entered.append(self) or enter(self))
     rnn = nn.RNN("rnn", nn.DeviceWrapper("pinned", Leaky("a", 4), "SIM:1"))
     both_ways(rnn, X)
-    assert len(entered) == 2
+    assert len(entered) == 3
 
 
 def test_an_empty_name_inherits_the_device_even_for_a_later_pullback():
@@ -214,23 +214,24 @@ def test_a_failing_direction_stops_the_other(other, phase, monkeypatch):
             started.set()
             assert cancelled.wait(20)
 
-    def noting(stages, cancel, run=_stages.run_stages):
+    def noting(stages, cancel, run=_schedule.run_stages):
         return run(stages, lambda: (cancel(), cancelled.set()))
 
-    monkeypatch.setattr(_stages, "run_stages", noting)
+    monkeypatch.setattr(_schedule, "run_stages", noting)
     cell = Leaky("b", 4, hold)
     if other == "pipeline":
         cell = nn.StackedCell(None, [cell, nn.DeviceWrapper(None, Leaky("c", 4), "SIM:2")])
     elif other == "fused":
         cell, checks = nn.GRUCell("b", 4), itertools.count()
 
-        def check(_):
-            _stages.stop_if_cancelled()
-            hold("forward" if next(checks) < len(X) // 4 else "backward")
+        def check(stop_if_cancelled=_schedule.stop_if_cancelled):
+            stop_if_cancelled()
+            if tc.current_device().endswith("1"):
+                hold("forward" if next(checks) < len(X) - 1 else "backward")
 
-        monkeypatch.setattr(_stages, "_ROWS_BETWEEN_CHECKS", 12)
-        monkeypatch.setattr(recurrent, "SEGMENT_ROWS", 12)
-        monkeypatch.setattr(_fused.FusedCell, "_stop_if_cancelled", check)
+        monkeypatch.setattr(core, "CHUNK_PRODUCTS", 1)
+        monkeypatch.setattr(core, "SEGMENT_ROWS", 12)
+        monkeypatch.setattr(_schedule, "stop_if_cancelled", check)
     rnn = nn.BidirectionalRNN("rnn", *on_own_devices(Leaky("a", 4, fail), cell))
     with pytest.raises(ZeroDivisionError, match="in a direction"):
         both_ways(rnn, X)

@@ -1,5 +1,4 @@
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -16,8 +15,7 @@ from support.cells import (
 import towercore as tc
 from towercore import nn
 from towercore._kernels.arrays.trees import flatten, map_leaves
-from towercore._kernels.nn import recurrent
-from towercore.nn.cells import _pipeline, _sweep
+from towercore._kernels.program import core
 
 WRAPPERS = {
     "bare": lambda make, name: make(name, 4),
@@ -154,7 +152,7 @@ def test_batch_first_swaps_inputs_outputs_and_resets(kind, driver):
     ],
 )
 def test_any_layout_gives_the_same_bits(layout, monkeypatch):
-    monkeypatch.setattr(recurrent, "COPY_ROWS", 6)
+    monkeypatch.setattr(core, "CHUNK_ROWS", 6)
     rnn, x = build("lstm", "bare", "both"), np.random.default_rng(5).random((5, 3, 4))
     result, pullback = rnn.vjp(x, lengths=[5, 3, 1])
     assert_same(rnn(layout(x), lengths=[5, 3, 1]), result)
@@ -189,34 +187,21 @@ def test_a_pullback_outlives_changes_to_everything_around_it(kind, wrapper):
     assert_same(pullback(*cotangent, wrt_state=True), expected)
 
 
-def test_inference_buffers_do_not_grow_with_the_sequence(monkeypatch):
-    monkeypatch.setattr(_pipeline, "_CHUNK_ROWS", 64)
-    # tracemalloc sees only NumPy's own allocations.
-    monkeypatch.setattr(_sweep, "empty", lambda shape, dtype, *_: np.empty(shape, dtype))
-    for wrapper in "bare", "stack", "pipeline":
-        rnn, x = build("lstm", wrapper, "reverse"), np.ones((4000, 8, 4))
-        expected = rnn.vjp(x)[0]
-        tracemalloc.start()
-        result = rnn(x)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert peak < x.nbytes / 3
-        assert_same(result, expected)
+@pytest.mark.parametrize("wrapper", ["bare", "residual", "stack", "pipeline"])
+def test_inference_needs_little_memory_beside_its_output(wrapper):
+    rnn, x = build("lstm", wrapper, "reverse"), np.ones((200_000, 8, 8))[..., ::2]
+    rnn(x[:1000])
+    tc.release_memory()
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")  # The peak starts again.
+    before = peak_bytes()
+    output = rnn(x).output
+    assert peak_bytes() - before < output.nbytes + x.nbytes / 3
 
 
-def test_workspaces_do_not_grow_with_the_sequence():
-    cell = nn.LSTMCell("lstm", 4).create_cell(nn.Mode.INFERENCE, (4,), np.float64)._cell
-
-    def sizes(steps):
-        x, y = np.ones((2, steps, 8, 4))
-        ring, kept = (cell._begin(_sweep.Course(steps, 8, x.dtype, keep), None) for keep in (0, 1))
-        ring.run(0, x, y)
-        kept.run(0, x, y)
-        back = kept.reverse(None, False)
-        back.run(0, x, y)
-        return ring.workspace.size, back.workspace.size
-
-    assert sizes(200) == sizes(400)
+def peak_bytes():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
 
 
 @pytest.mark.parametrize(
@@ -283,7 +268,7 @@ def test_weight_gradients_are_summed_segment_by_segment(kind, segment_rows, monk
     piped = build(kind, "pipeline", "forward")
     state = randomize(piped, x, rng)
     at_once = both_ways(piped, x, initial_state=state, **options)
-    monkeypatch.setattr(recurrent, "SEGMENT_ROWS", segment_rows)
+    monkeypatch.setattr(core, "SEGMENT_ROWS", segment_rows)
     got = both_ways(piped, x, initial_state=state, **options)
     assert_close(got, at_once)
     for wrapper in piped.cell.cells:  # without a pipeline the chunks differ, and the bits do not

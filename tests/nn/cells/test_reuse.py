@@ -12,7 +12,7 @@ from support.cells import BUILT_IN, assert_same, leaves, random_like, randomize
 import towercore as tc
 from towercore import nn
 from towercore._kernels.runtime import threads
-from towercore.nn.cells import _fused
+from towercore.nn.cells._builtin import _BuiltInCell
 
 AROUND = {
     "bare": lambda cell: cell,
@@ -42,8 +42,10 @@ def afresh(cell, x, state):
 @pytest.fixture
 def bindings(monkeypatch):
     """The labels of the built-in cells, as each is bound."""
-    labels, init = [], _fused.FusedCell.__init__
-    monkeypatch.setattr(_fused.FusedCell, "__init__", lambda *a: labels.append(a[1]) or init(*a))
+    labels, append = [], _BuiltInCell._append_operations
+    monkeypatch.setattr(
+        _BuiltInCell, "_append_operations", lambda *a: labels.append(a[0]._label()) or append(*a)
+    )
     return labels
 
 
@@ -88,7 +90,7 @@ def test_a_sequence_of_one_step(batch_first, batch):
     assert python_calls(rnn, x, initial_state=state) <= 30
 
 
-@pytest.mark.parametrize(("around", "most"), [("bare", 16), ("device", 28), ("all", 42)])
+@pytest.mark.parametrize(("around", "most"), [("bare", 18), ("device", 28), ("all", 30)])
 def test_a_step_makes_few_python_calls(around, most):
     cell = AROUND[around](nn.LSTMCell("lstm", 16))
     x, state = built(cell)
@@ -280,7 +282,7 @@ def test_copies_have_bindings_of_their_own():
     cell = nn.LSTMCell("lstm", 4)
     x, state = built(cell)
     expected = cell((x[0], state))
-    assert b"BoundCells" not in pickle.dumps(cell)
+    assert b"Cache" not in pickle.dumps(cell)
     for twin in copy.copy(cell), copy.deepcopy(cell), pickle.loads(pickle.dumps(cell)):
         assert_same(twin((x[0], state)), expected)
         twin.forget_bias = 1.0

@@ -166,7 +166,7 @@ def test_export_refuses_what_pytorch_cannot_compute(make, message):
 
 def test_export_refuses_int8_cells():
     rnn = nn.from_torch(random_state_dict("GRU", 2))
-    rnn.cell.cells[1]._is_int8 = True
+    rnn.cell.cells[1]._float_dtype = np.dtype(np.float32)
     with pytest.raises(tc.InvalidArgumentError, match="l1: it is quantized"):
         nn.to_torch(rnn)
 

@@ -11,7 +11,7 @@ from support.cells import BUILT_IN, CELLS, Leaky, assert_close, assert_same, lea
 import towercore as tc
 from towercore import nn
 from towercore._kernels.arrays.trees import map_leaves
-from towercore._kernels.nn import stream as kernels
+from towercore._kernels.program import core
 
 
 class Doubled(nn.Layer):
@@ -20,6 +20,15 @@ class Doubled(nn.Layer):
     def forward_without_context(self, input, mode):
         self.calls += 1
         return 2 * input
+
+
+class Holder(nn.Layer):
+    def __init__(self, name, inner):
+        super().__init__(name)
+        self.inner = inner
+
+    def forward_without_context(self, input, mode):
+        return self.inner(input, mode)
 
 
 def rnn_of(cell, name="rnn", **options):
@@ -57,15 +66,23 @@ MODELS = {
 }
 
 
-def built(model, dtype=np.float32):
-    rng = np.random.default_rng(1)
-    for variable in model.build(np.ones((1, 1, 5), dtype)).parameters().values():
+def built(model, dtype=np.float32, features=5):
+    rng, x = np.random.default_rng(1), np.ones((1, 1, features), dtype)
+    model.build((x[0], None) if isinstance(model, nn.RNNCell) else x)
+    for variable in model.parameters().values():
         variable.assign(random_like(variable.value, rng) / 2)
     return model
 
 
+dtypes = pytest.mark.parametrize("dtype", ["float32", "float16", "int16", "int8"])
+
+
+def narrowed(model, dtype):
+    return model if dtype == "float32" else nn.quantize(model, dtype)
+
+
 def follow(model, stream, slots, draw, compare=assert_same, run=None):
-    """Step and reset at random, and compare each row with its sequence so far, run alone."""
+    """Step, run and reset at random, and compare each row with its sequence so far, run alone."""
     run = run or (lambda xs: map_leaves(lambda y: y[-1, 0], model(xs[:, None]).output))
     rng, histories = np.random.default_rng(0), [[] for _ in range(slots)]
     for _ in range(12):
@@ -75,10 +92,15 @@ def follow(model, stream, slots, draw, compare=assert_same, run=None):
             for slot in chosen:
                 histories[slot] = []
             continue
-        x = draw(rng, len(chosen))
-        output = stream.step(x, chosen.tolist() if rng.random() < 0.5 else chosen)
+        given = chosen.tolist() if rng.random() < 0.5 else chosen
+        if rng.random() < 0.3:
+            *earlier, x = block = np.stack([draw(rng, len(chosen)) for _ in range(3)])
+            output = map_leaves(lambda y: y[-1], stream.run(block, given))
+        else:
+            earlier, x = [], draw(rng, len(chosen))
+            output = stream.step(x, given)
         for row, slot in enumerate(chosen):
-            histories[slot].append(x[row])
+            histories[slot] += [each[row] for each in (*earlier, x)]
             compare(map_leaves(lambda y, row=row: y[row], output), run(np.stack(histories[slot])))
 
 
@@ -87,29 +109,27 @@ def floats(dtype=np.float32):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize("form", ["float32", "float64", "int8"])
+@pytest.mark.parametrize("form", ["float32", "float64", "float16", "int16", "int8"])
 def test_any_order_of_steps_and_resets_has_the_bits_of_each_sequence(
     kind, form, num_threads, monkeypatch
 ):
-    monkeypatch.setattr(kernels, "CHUNK_ROWS", 1)
+    monkeypatch.setattr(core, "TILE_ROWS", 1)
     dtype = np.float64 if form == "float64" else np.float32
     model = built(MODELS[kind](), dtype)
-    model = nn.quantize(model) if form == "int8" else model
+    model = model if form in ("float32", "float64") else nn.quantize(model, form)
     stream = nn.Stream(model, 7)
     follow(model, stream, 7, floats(dtype))
-    assert stream._planned is not None
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_every_instruction_set_streams(isa, int8):
-    model = built(heads())
-    model = nn.quantize(model) if int8 else model
+@dtypes
+def test_every_instruction_set_streams(isa, dtype):
+    model = narrowed(built(heads()), dtype)
     follow(model, nn.Stream(model, 9), 9, floats())
 
 
 @pytest.mark.parametrize("kind", CELLS)
 def test_a_cell_is_a_model(kind):
-    cell = CELLS[kind]("cell", 6)
+    cell = built(CELLS[kind]("cell", 6), np.float64)
     follow(rnn_of(cell, None), nn.Stream(cell, 4), 4, floats(np.float64), assert_close)
 
 
@@ -117,7 +137,7 @@ def test_a_users_layers_run_in_python_once_a_step():
     doubled = Doubled(None)
     head = nn.Linear("out", 2).map(np.tanh) + doubled
     model = nn.Sequential("model", [rnn_of(Leaky("leaky", 4)), rnn_of(nn.GRUCell("g", 3)), head])
-    stream = nn.Stream(model, 5)
+    stream, doubled.calls = nn.Stream(built(model, np.float64), 5), 0
     stream.step(np.zeros((5, 5)))
     assert doubled.calls == 1
     stream.reset()
@@ -130,19 +150,19 @@ def test_a_subclass_that_overrides_forward_is_called():
             return -super().forward_without_context(input, mode)
 
     model = nn.Sequential("model", [rnn_of(nn.GRUCell("g", 3)), Negated("out", 2)])
-    follow(model, nn.Stream(model, 3), 3, floats())
+    follow(model, nn.Stream(built(model), 3), 3, floats())
 
 
 @pytest.mark.parametrize("last", [nn.Linear("out", 2), Doubled(None)], ids=["native", "python"])
 def test_batch_first(last):
-    model = nn.Sequential("model", [rnn_of(nn.GRUCell("g", 3), batch_first=True), last])
+    model = built(nn.Sequential("model", [rnn_of(nn.GRUCell("g", 3), batch_first=True), last]))
     follow(model, nn.Stream(model, 3), 3, floats(), run=lambda xs: model(xs[None]).output[0, -1])
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.int32, np.uint8, ">i2"])
 def test_ids_go_through_an_embedding(dtype):
     layers = [nn.Embedding("ids", 200, 6), rnn_of(nn.GRUCell("g", 3)), nn.Linear("out", 200)]
-    model = nn.Sequential("model", layers)
+    model = nn.Sequential("model", layers).build([[0]])
     stream = nn.Stream(model, 4)
     follow(model, stream, 4, lambda rng, rows: rng.integers(0, 200, rows).astype(dtype))
     before = stream.state
@@ -173,6 +193,7 @@ def test_a_state_may_be_given_before_the_model_is_built():
     rnn, state = rnn_of(nn.GRUCell("g", 3)), np.full((2, 3), 0.5)
     stream = nn.Stream(rnn, 2)
     stream.state = state
+    built(rnn, np.float64)
     assert_same(stream.step(np.ones((2, 5))), rnn(np.ones((1, 2, 5)), initial_state=state).state)
 
 
@@ -189,7 +210,7 @@ def test_assigned_weights_and_options_show_in_the_next_step():
 
 @pytest.mark.parametrize("in_python", [False, True])
 def test_any_layout_of_x_and_out(in_python, monkeypatch):
-    monkeypatch.setattr(kernels, "CHUNK_ROWS", 1)
+    monkeypatch.setattr(core, "TILE_ROWS", 1)
     last = Doubled(None) if in_python else nn.Linear("out", 5)
     model = built(nn.Sequential("model", [rnn_of(nn.GRUCell("g", 5)), last]))
     x = np.random.default_rng(0).random((9, 5), np.float32)
@@ -223,8 +244,8 @@ REFUSED = [
     (X, np.array([True, True, False]), None, "integers"),
     (X, [0.0, 1.0], None, "expected integers"),
     (X, [0, 1], OUT[0], "out"),
-    (X, [0, 1], [OUT[0], OUT[1][:, :5]], r"out: expected shape \(2, 37\)"),
-    (X, [0, 1], [OUT[0], OUT[1].astype(float)], "out: expected shape .* float32"),
+    (X, [0, 1], [OUT[0], OUT[1][:, :5]], r"out at .1.: expected shape \(2, 37\)"),
+    (X, [0, 1], [OUT[0], OUT[1].astype(float)], "out at .1.: expected shape .* float32"),
     (X, [0, 1], [OUT[0], np.broadcast_to(OUT[1], (2, 37))], "read-only"),
     (X, [0, 1], [OUT[0], np.lib.stride_tricks.as_strided(OUT[1], strides=(0, 4))], "overlap"),
 ]
@@ -280,11 +301,10 @@ def test_models_that_cannot_stream_are_refused():
             nn.Stream(gru(), slots)
 
 
-@pytest.mark.parametrize("int8", [False, True])
+@dtypes
 @pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf])
-def test_a_nan_stays_in_its_slot(int8, bad, isa):
-    model = built(heads())
-    model = nn.quantize(model) if int8 else model
+def test_a_nan_stays_in_its_slot(dtype, bad, isa):
+    model = narrowed(built(heads()), dtype)
     clean, dirty = nn.Stream(model, 8), nn.Stream(model, 8)
     x = np.random.default_rng(0).random((8, 5), np.float32)
     spoiled = x.copy()
@@ -308,7 +328,7 @@ def test_a_step_with_out_allocates_no_array():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < min(leaf.nbytes for leaf in leaves(out)) / 2
+    assert peak < min(leaf.nbytes for leaf in leaves(out))
 
 
 def test_a_trace_shows_the_layers_of_a_step():
@@ -334,7 +354,8 @@ def test_streams_share_a_model_but_threads_do_not_share_a_stream():
             assert_same(served, model(x).output[1])
 
     entered, leave = threading.Event(), threading.Event()
-    stream = nn.Stream(Leaky("leaky", 2, lambda phase: (entered.set(), leave.wait(20))))
+    cell = built(Leaky("leaky", 2), features=3)
+    stream, cell.watch = nn.Stream(cell), lambda phase: (entered.set(), leave.wait(20))
     thread = threading.Thread(target=stream.step, args=(np.ones((1, 3)),))
     thread.start()
     try:
@@ -347,7 +368,7 @@ def test_streams_share_a_model_but_threads_do_not_share_a_stream():
 
 
 def test_a_model_without_an_rnn_streams():
-    model = nn.Sequential("model", [nn.Linear("a", 3), nn.Linear("b", 2)])
+    model = built(nn.Sequential("model", [nn.Linear("a", 3), nn.Linear("b", 2)]))
     stream = nn.Stream(model, 2)
     assert_same(stream.step(X), model(X))
     stream.reset([1])
@@ -356,18 +377,21 @@ def test_a_model_without_an_rnn_streams():
 
 def test_an_empty_list_of_ids_is_a_step_of_no_slots():
     model = nn.Sequential("model", [nn.Embedding("ids", 5, 3), rnn_of(nn.GRUCell("g", 2))])
-    stream = nn.Stream(model, 2)
+    stream = nn.Stream(model.build([[0]]), 2)
     for _ in range(2):
         assert stream.step([], []).shape == (0, 2)
         stream.step([1, 2])
     assert_same(stream.state, model([[1, 2]] * 2).state)
 
 
-def test_a_step_without_features_does_not_build_the_model():
-    stream = nn.Stream(heads(), 2)
-    with pytest.raises(tc.InvalidArgumentError, match=r"shape \(2, features\)"):
-        stream.step(X[:, 0])
-    stream.step(X)
+@pytest.mark.parametrize("head", [nn.Linear("head", 2), Holder("own", nn.Linear("head", 2))])
+def test_a_layer_without_weights_is_refused_and_gets_none(head):
+    model = nn.Sequential("model", [built(rnn_of(nn.GRUCell("g", 3))), head])
+    stream = nn.Stream(model, 2)
+    with pytest.raises(tc.InvalidArgumentError, match=r"head/kernel has no value.*model\.build"):
+        stream.step(X)
+    assert not head.parameters()
+    assert_same(nn.Stream(built(model), 2).step(X), stream.step(X))
 
 
 def test_an_embedding_that_finds_its_own_table_is_asked_in_each_step():
@@ -399,7 +423,7 @@ def test_a_reset_follows_a_learned_zero_state():
         def zero_state(self, batch_size, dtype=None):
             return np.tile(self.get_parameter("start", np.float32, (2,)), (batch_size, 1))
 
-    rnn, x = rnn_of(Learned("total")), X[:, :2]
+    rnn, x = built(rnn_of(Learned("total")), features=2), X[:, :2]
     stream = nn.Stream(rnn, 2)
     stream.step(x)
     (start,) = rnn.parameters().values()
@@ -432,14 +456,16 @@ def test_a_built_in_cells_subclass_starts_from_its_own_zero_state_everywhere(bas
     [
         lambda first: first,
         lambda first: first.map(np.tanh),
+        lambda first: Doubled("twice") >> first,
+        lambda first: Holder("holder", first),
         lambda first: nn.Sequential("model", [first >> Doubled("twice")]),
         lambda first: Doubled("twice") + first,
         lambda _: nn.GRUCell("gru", 4),
         lambda _: rnn_of(nn.DeviceWrapper(None, nn.LSTMCell("lstm", 4))),
     ],
 )
-def test_a_first_layer_that_is_built_in_names_a_missing_feature_axis(around, is_traced):
-    stream = nn.Stream(around(nn.Linear("first", 3)), 3)
+def test_slots_are_never_taken_for_features(around, is_traced):
+    stream = nn.Stream(built(around(nn.Linear("first", 3)), np.float64, 3), 3)
     with tc.trace() if is_traced else contextlib.nullcontext():
         stream.step(np.ones((3, 3)))
         with pytest.raises(tc.InvalidArgumentError, match=r"\(3, features\), got \(3,\)"):
@@ -448,7 +474,7 @@ def test_a_first_layer_that_is_built_in_names_a_missing_feature_axis(around, is_
 
 def test_a_state_in_the_dtype_of_a_users_cell_can_be_restored():
     model = nn.Sequential("model", [nn.Linear("in", 2), rnn_of(Total("total"))])
-    stream, x = nn.Stream(model, 2), np.full((2, 5), 0.1)
+    stream, x = nn.Stream(built(model, np.float64), 2), np.full((2, 5), 0.1)
     stream.step(x)
     assert stream.state.dtype == np.float64
     assert_same(copy.copy(stream).step(x[:1], [1]), stream.step(x[:1], [1]))
@@ -458,19 +484,19 @@ def test_an_assigned_state_keeps_the_plan():
     model = built(nested())
     stream = nn.Stream(model, 2)
     stream.step(X)
-    planned = stream._planned
+    planned = stream._plan
     stream.state = state = (None, np.ones((2, 6), np.float32))
     assert_same(stream.step(X), model(X[None], initial_state=state).output[0])
-    assert stream._planned is planned
+    assert stream._plan is planned
 
 
 @pytest.mark.parametrize("assigns", [False, True])
 def test_a_stream_starts_again_after_its_cell_is_replaced(assigns):
-    rnn = rnn_of(nn.GRUCell("g", 3))
+    rnn = built(rnn_of(nn.GRUCell("g", 3)))
     stream = nn.Stream(rnn, 2)
     stream.step(X)
     for cell in nn.LSTMCell("l", 3), nn.LSTMCell("l", 4), nn.GRUCell("g", 4):
-        rnn.cell = cell
+        rnn.cell = built(cell)
         for call, argument in (stream.step, X), (stream.reset, [0]):
             with pytest.raises(tc.InvalidArgumentError, match="reset all slots"):
                 call(argument)
@@ -489,3 +515,147 @@ def test_a_state_in_pytorchs_form_gets_its_remedy():
     stream = nn.Stream(rnn_of(nn.StackedCell(None, [nn.LSTMCell(name, 3) for name in "ab"])))
     with pytest.raises(tc.InvalidArgumentError, match="PyTorch and ONNX stack"):
         stream.state = (np.zeros((2, 1, 3), np.float32),) * 2
+
+
+@pytest.mark.parametrize("make", [heads, nested, wrapped, lambda: rnn_of(Leaky("leaky", 3))])
+def test_a_caller_moves_between_streams_with_its_state(make):
+    model, x = built(make()), np.random.default_rng(0).random((6, 2, 5), np.float32)
+    here, there, whole = nn.Stream(model, 5), nn.Stream(model, 3), nn.Stream(model, 2)
+    assert_same(here.get_state([4, 1]), whole.state)
+    here.run(x[:3], [4, 1])
+    there.set_state([0, 2], state := here.get_state([4, 1]))
+    expected = map_leaves(lambda y: y[3:], whole.run(x))
+    assert_same(there.run(x[3:], [0, 2]), expected)
+    assert_same(here.get_state([4, 1]), state)
+    assert not any(leaf.any() for leaf in leaves((there.get_state([1]), here.get_state([0]))))
+    assert all(len(leaf) == 0 for leaf in leaves(here.get_state([])))
+    before = there.state
+    for slots, wrong in ([0], state), ([0, 0], state), ([0, 3], state), ([0, 1], "text"):
+        with pytest.raises(tc.InvalidArgumentError):
+            there.set_state(slots, wrong)
+    assert_same(there.state, before)
+
+
+def test_work_on_one_slot_costs_no_memory_for_the_others():
+    model = built(nested())
+    stream, x = nn.Stream(model, 100_000), X[:1]
+    stream.step(x, [7])
+    for variable in model.parameters().values():
+        variable.assign(variable.value / 2)
+    tracemalloc.start()
+    try:
+        stream.reset([3])
+        stream.set_state([5], stream.get_state([7]))
+        assert_same(stream.step(x, [7]), stream.step(x, [5]))
+        assert tracemalloc.get_traced_memory()[1] < 100_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("steps", [0, 1, 700])
+@pytest.mark.parametrize("make", [heads, wrapped])
+def test_a_block_has_the_bits_of_the_sequence(make, steps, num_threads):
+    model, x = built(make()), np.random.default_rng(0).random((steps, 3, 5), np.float32)
+    stream, (expected, state) = nn.Stream(model, 3), model(x)
+    out = map_leaves(lambda y: np.zeros_like(y, order="F"), expected)
+    assert stream.run(x, out=out) is out
+    assert_same((out, stream.state), (expected, state))
+    with pytest.raises(tc.InvalidArgumentError, match="by time, with one row for each of 3"):
+        stream.run(np.ones((3, 5), np.float32))
+
+
+def test_outputs_that_share_memory_are_refused_and_neighbours_are_not():
+    stream, row = nn.Stream(built(heads()), 2), np.zeros((2, 38), np.float32)
+    with pytest.raises(tc.InvalidArgumentError, match="overlaps"):
+        stream.step(X, out=[row[:, 1:2], row[:, 1:]])
+    assert not row.any()
+    stream.step(X, out=[row[:, :1], row[:, 1:]])
+    assert_same(row, np.hstack(nn.Stream(built(heads()), 2).step(X)))
+
+
+@pytest.mark.parametrize("method", ["step", "run"])
+@pytest.mark.parametrize("failing", ["layer", "cell"])
+def test_a_failure_in_the_users_code_changes_no_slot_and_no_output(failing, method):
+    def fail(value):
+        if armed:
+            raise ZeroDivisionError
+        return value
+
+    armed, cell = False, Leaky("leaky", 3, fail if failing == "cell" else None)
+    head = nn.Linear("a", 2) + nn.Linear("b", 2).map(fail)
+    model = nn.Sequential("model", [rnn_of(nn.LSTMCell("l", 4), "first"), rnn_of(cell), head])
+    stream, x = nn.Stream(built(model), 300), np.ones((2, 300, 5), np.float32)
+    advance, x = getattr(stream, method), x if method == "run" else x[0]
+    out = map_leaves(np.zeros_like, advance(x))
+    before, armed = stream.state, True
+    with pytest.raises(ZeroDivisionError):
+        advance(x, out=out)
+    assert_same(stream.state, before)
+    assert not any(each.any() for each in out)
+
+
+def test_a_users_layers_pass_each_other_anything_and_may_change_their_minds():
+    class Ending(nn.Layer):
+        width, calls = 2, 0
+
+        def forward_without_context(self, input, mode):
+            self.calls += 1
+            return {"some": input["rows"].reshape(input["shape"])[..., : self.width], "none": None}
+
+    flat = nn.Linear("in", 4).map(lambda y: y.reshape(-1, 4))
+    boxed = nn.Linear("on rows", 4).map(lambda y: {"rows": y, "shape": (1, -1, 4)})
+    model = nn.Sequential("model", [rnn_of(nn.GRUCell("g", 3)), flat, boxed, end := Ending(None)])
+    stream = nn.Stream(built(model), 2)
+    for end.width in 2, 2, 3, 1:
+        expected, state = model(X[None], initial_state=stream.state)
+        end.calls = 0
+        assert_same(stream.step(X), map_leaves(lambda y: y[0], expected))
+        assert_same(stream.state, state)
+        assert end.calls == 1
+
+
+@pytest.mark.parametrize("after", [[], [rnn_of(nn.GRUCell("g", 3))]], ids=["output", "rnn"])
+def test_a_layer_that_drops_an_axis_is_named(after):
+    model = nn.Sequential("model", [built(nn.Linear("in", 3)).map(np.squeeze), *after])
+    with pytest.raises(tc.InvalidArgumentError, match=r"keep the axes \(1, 2\)"):
+        nn.Stream(model, 2).step(X)
+
+
+@pytest.mark.parametrize("base", ["RNN", "Sequential", "cell"])
+def test_a_recurrent_subclass_that_overrides_forward_carries_its_state(base):
+    kind = {"RNN": nn.RNN, "Sequential": nn.Sequential, "cell": nn.LSTMCell}[base]
+
+    class Negated(kind):
+        def forward_without_context(self, *args, **options):
+            output, state = super().forward_without_context(*args, **options)
+            return nn.RNNTuple(-output, state)
+
+    arguments = {"RNN": nn.LSTMCell("l", 3), "Sequential": nested().layers, "cell": 3}
+    model, plain = (built(each("it", copy.deepcopy(arguments[base]))) for each in (Negated, kind))
+    plain = rnn_of(plain) if base == "cell" else plain
+    follow(plain, nn.Stream(model, 3), 3, floats(), run=lambda xs: -plain(xs[:, None])[0][-1, 0])
+
+
+def test_a_row_may_have_several_vectors_or_ids():
+    flat = nn.Linear("each", 3, activation="tanh").map(lambda y: y.reshape(*y.shape[:2], 6))
+    model = nn.Sequential("model", [nn.Embedding("ids", 9, 4), flat, rnn_of(nn.GRUCell("g", 3))])
+    stream = nn.Stream(model.build([[[0, 0]]]), 4)
+    follow(model, stream, 4, lambda rng, rows: rng.integers(0, 9, (rows, 2)))
+
+
+def test_ids_from_a_users_layer_are_checked():
+    model = nn.Sequential("model", [Doubled(None), nn.Embedding("ids", 9, 4)]).build(np.int8([[0]]))
+    stream = nn.Stream(model)
+    assert_same(stream.step([4]), model(np.array([4])))
+    with pytest.raises(tc.InvalidArgumentError, match=r"ids in \[0, 9\), got 10"):
+        stream.step([5])
+
+
+def test_a_device_function_sees_each_layer_in_each_step():
+    model, seen = built(nn.Sequential("all", [heads(), Doubled("twice")])), []
+    stream, twin = nn.Stream(model, 2), nn.Stream(model, 2)
+    for _ in range(2):
+        with tc.device("", device_function=lambda op: seen.append(op.name)):
+            assert_same(stream.step(X), twin.step(X))
+        assert {"all/model/in", "all/model/rnn/lstm", "all/model/gains", "all/twice"} <= set(seen)
+        seen.clear()

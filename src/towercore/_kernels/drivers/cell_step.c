@@ -3,6 +3,9 @@
 #include <stdint.h>
 #include <string.h>
 
+/* Recurrent weights up to this size stay in L1, so the order of the gates makes no difference. */
+#define SMALL_WEIGHT_BYTES (32 << 10)
+
 typedef tc_cell_worker worker;
 
 bool tc_is_zero_state(const tc_cell *cell, const tc_unroll *u) {
@@ -24,16 +27,12 @@ static bool is_reset(const tc_unroll *u, size_t step, size_t row) {
     return u->resets && u->resets[step * u->batch + row];
 }
 
-static size_t state_row(const tc_unroll *u, size_t row) {
-    return u->state_rows ? (size_t)u->state_rows[row] : row;
-}
-
 static char *h_at(const worker *w, size_t row) {
-    return w->u->h + (state_row(w->u, row) * w->cell->at.outputs + w->outputs.first) * w->size;
+    return w->u->h + (row * w->cell->at.outputs + w->outputs.first) * w->size;
 }
 
 static char *c_at(const worker *w, size_t row) {
-    return w->u->c + (state_row(w->u, row) * w->cell->at.units + w->units.first) * w->size;
+    return w->u->c + (row * w->cell->at.units + w->units.first) * w->size;
 }
 
 /* The worker's outputs, without padding. */
@@ -51,8 +50,9 @@ static void list_active(worker *w, size_t step) {
         if (!is_active(u, step, row))
             continue;
         w->records[w->count] = tc_row_at(&u->records, slot, row);
-        w->deltas[w->count] = w->backward ? tc_row_at(&u->deltas, step, row) : NULL;
-        w->h[w->count++] = u->h + state_row(u, row) * w->cell->at.outputs * w->size;
+        if (w->backward)
+            w->deltas[w->count] = tc_row_at(&u->deltas, step, row);
+        w->h[w->count++] = u->h + row * w->cell->at.outputs * w->size;
     }
 }
 
@@ -83,10 +83,10 @@ static void run_stage(const worker *w, tc_cell_stage stage) {
     }
 }
 
-/* An int8 cell's products read their left side from here, until the next call. */
-static void quantize(const worker *w, char *const *rows, size_t offset, size_t depth) {
-    if (w->cell->is_int8)
-        tc_int8->quantize(w->coded, rows, offset, w->count, depth);
+/* Products with integers read their left side from `coded`. */
+static void quantize(const worker *w, char *coded, char *const *rows, size_t offset, size_t depth) {
+    if (tc_is_integer(w->cell->format))
+        tc_narrow[w->cell->format]->quantize(coded, rows, offset, w->count, depth);
 }
 
 /* A product of the active rows with the worker's columns of one gate, or going backward, with the
@@ -95,7 +95,6 @@ static inline void multiply(const worker *w, tc_product *p, tc_cell_matrix matri
                             size_t gate, int next) {
     const size_t across = w->backward ? 0 : 1, down = w->backward ? w->cell->units : 0;
     p->rows = w->count;
-    p->coded = w->coded;
     if (!p->cols)
         return;
     if (next >= 0) {
@@ -103,7 +102,7 @@ static inline void multiply(const worker *w, tc_product *p, tc_cell_matrix matri
         p->upcoming = p->panels;
     }
     tc_aim_product(p, w->cell, matrix, gate * across, col, gate * down);
-    (w->cell->is_int8 ? tc_int8->product : w->loops->product)(p);
+    tc_multiply(p, w->cell->format, w->size);
 }
 
 /* A matrix with a column for each unit, or one with a column for each output. */
@@ -115,47 +114,73 @@ static tc_cell_matrix to_outputs(const worker *w, const void *data, size_t depth
     return (tc_cell_matrix){data, depth, w->cell->outputs, w->cell->at.outputs, w->backward};
 }
 
-static void project_inputs(worker *w, size_t first_step, size_t end_step) {
+/* A small cell takes its gates in one product, which fills the tiles and spares calls. */
+static bool joins_gates(const worker *w) {
     const tc_cell *cell = w->cell;
+    return !w->shares_units && !cell->is_unpacked &&
+           cell->at.num_gates * cell->at.units * cell->outputs *
+                   tc_weight_size(cell->format, w->size) <=
+               SMALL_WEIGHT_BYTES;
+}
+
+static void list_inputs(worker *w, size_t first_step, size_t end_step) {
     const tc_unroll *u = w->u;
-    char **x = w->h; /* free until the next step lists its rows */
     w->count = 0;
-    for (size_t step = first_step; step < end_step; step++) {
+    for (size_t step = first_step, slot = step % u->num_slots; step < end_step; step++) {
         for (size_t row = w->rows.first; row < w->rows.first + w->rows.count; row++) {
             if (is_active(u, step, row)) {
-                x[w->count] = tc_row_at(&u->x, step, row);
-                w->records[w->count++] = tc_row_at(&u->records, step % u->num_slots, row);
+                w->inputs[w->count] = tc_row_at(&u->x, step, row);
+                w->records[w->count++] = tc_row_at(&u->records, slot, row);
             }
         }
+        slot = slot + 1 < u->num_slots ? slot + 1 : 0;
     }
-    quantize(w, x, 0, cell->inputs);
-    const size_t num_gates = w->cell->at.num_gates, units = w->cell->at.units;
-    for (size_t gate = 0; gate < num_gates; gate++) {
-        const size_t col = gate * units + w->units.first;
-        multiply(w,
-                 &(tc_product){.a = x,
-                               .c = w->records,
-                               .c_offset = col,
-                               .depth = cell->inputs,
-                               .cols = w->units.count,
-                               .bias = (const char *)cell->bias + col * w->size},
-                 to_units(w, cell->kernel, cell->inputs), w->units.first, gate,
-                 gate + 1 < num_gates ? (int)gate + 1 : -1);
-    }
+    quantize(w, w->coded_inputs, w->inputs, 0, w->cell->inputs);
+}
+
+/* Writes the bias plus the inputs' product to `count` gates. */
+static void project(const worker *w, size_t gate, size_t count, int next_gate) {
+    const tc_cell *cell = w->cell;
+    const size_t col = gate * cell->at.units + w->units.first;
+    multiply(w,
+             &(tc_product){.a = w->inputs,
+                           .coded = w->coded_inputs,
+                           .c = w->records,
+                           .c_offset = col,
+                           .depth = cell->inputs,
+                           .cols = count * w->units.count,
+                           .bias = (const char *)cell->bias + col * w->size},
+             to_units(w, cell->kernel, cell->inputs), w->units.first, gate, next_gate);
+}
+
+static void project_inputs(worker *w, size_t first_step, size_t end_step) {
+    const size_t num_gates = w->cell->at.num_gates, count = joins_gates(w) ? num_gates : 1;
+    list_inputs(w, first_step, end_step);
+    for (size_t gate = 0; gate < num_gates; gate += count)
+        project(w, gate, count, gate + count < num_gates ? (int)gate + 1 : -1);
+}
+
+/* Gives the worker's part of a row its value in `start`, whose rows have `width` values. */
+static void restart(const worker *w, char *part, tc_cell_range range, const char *start, size_t row,
+                    size_t width) {
+    memset(part, 0, range.count * w->size);
+    if (start && range.first < width)
+        memcpy(part, start + (row * width + range.first) * w->size,
+               TC_MIN(range.count, width - range.first) * w->size);
 }
 
 /* Applies the step's reset and dropout to a row of the state, or of its gradient. */
 static void mask_state(const worker *w, size_t row) {
     const tc_unroll *u = w->u;
     if (is_reset(u, w->step, row)) {
-        memset(h_at(w, row), 0, w->outputs.count * w->size);
+        restart(w, h_at(w, row), w->outputs, u->h_start, row, w->cell->outputs);
         if (w->cell->kind == TC_LSTM_CELL)
-            memset(c_at(w, row), 0, w->units.count * w->size);
-    } else if (u->h_mask.data && real_outputs(w)) {
+            restart(w, c_at(w, row), w->units, u->c_start, row, w->cell->units);
+    }
+    if (u->h_mask.data && real_outputs(w))
         tc_active->reduce[w->size == sizeof(float) ? TC_FLOAT32 : TC_FLOAT64].multiply(
             h_at(w, row), h_at(w, row),
             tc_row_at(&u->h_mask, w->step, row) + w->outputs.first * w->size, real_outputs(w));
-    }
 }
 
 /* Copies the state into the records, where the other lanes and the backward pass read it. */
@@ -174,8 +199,9 @@ static void take_state(const worker *w) {
     }
 }
 
-/* Adds record[from:] @ recurrent[:, gate] to that gate. With a bias, writes the fourth instead. */
-static void recur(const worker *w, size_t from, size_t gate, size_t next_gate, const char *bias) {
+/* Adds record[from:] @ recurrent to `count` gates. With a bias, writes the fourth gate instead. */
+static void recur(const worker *w, size_t from, size_t gate, size_t count, size_t next_gate,
+                  const char *bias) {
     const tc_cell *cell = w->cell;
     size_t units = w->cell->at.units, first = w->units.first;
     const bool is_zero = w->step == 0 && w->u->starts_at_zero;
@@ -184,10 +210,11 @@ static void recur(const worker *w, size_t from, size_t gate, size_t next_gate, c
     multiply(w,
              &(tc_product){.a = w->records,
                            .a_offset = from,
+                           .coded = w->coded_state,
                            .c = w->records,
                            .c_offset = (bias ? 3 : gate) * units + first,
                            .depth = is_zero ? 0 : cell->outputs,
-                           .cols = w->units.count,
+                           .cols = count * w->units.count,
                            .bias = bias ? bias + first * w->size : NULL,
                            .accumulate = !bias},
              to_units(w, cell->recurrent, cell->outputs), first, gate, (int)next_gate);
@@ -197,10 +224,11 @@ static void project_output(const worker *w) {
     const tc_cell *cell = w->cell;
     const tc_cell_layout *at = &w->cell->at;
     size_t first = w->outputs.first;
-    quantize(w, w->records, at->unprojected, cell->units);
+    quantize(w, w->coded_state, w->records, at->unprojected, cell->units);
     multiply(w,
              &(tc_product){.a = w->records,
                            .a_offset = at->unprojected,
+                           .coded = w->coded_state,
                            .c = w->records,
                            .c_offset = at->unclipped + first,
                            .depth = cell->units,
@@ -230,36 +258,47 @@ static void fetch_state(const worker *w) {
 }
 
 static void begin_forward(worker *w, size_t step) {
-    if (step % w->chunk_steps == 0)
+    if (w->u->steps > 1 && step % w->chunk_steps == 0)
         project_inputs(w, step, TC_MIN(step + w->chunk_steps, w->u->steps));
     list_active(w, step);
     take_state(w);
 }
 
-static void gates_forward(const worker *w) {
+/* A lone step takes each gate's inputs just before its state, as if they were one matrix. Every
+ * other step takes the gates backwards, and so starts with the weights that are still in cache. */
+static void gates_forward(worker *w) {
     const tc_cell *cell = w->cell;
+    const bool is_lone = w->u->steps == 1, is_odd = (w->step + w->u->is_odd_call) % 2;
     if (w->shares_units && w->count <= 4)
         fetch_state(w);
-    quantize(w, w->records, cell->at.h_in, cell->outputs);
-    /* Odd steps take the gates backwards, and so start with the weights still in the cache. */
-    const size_t last = (cell->kind == TC_GRU_BEFORE_CELL ? 2 : w->cell->at.num_gates) - 1;
-    for (size_t i = 0; i <= last; i++) {
-        const size_t next = TC_MIN(i + 1, last), gate = w->step % 2 ? last - i : i;
-        recur(w, w->cell->at.h_in, gate, w->step % 2 ? last - next : next,
-              cell->kind == TC_GRU_AFTER_CELL && gate == 2 ? cell->candidate_bias : NULL);
+    if (is_lone)
+        list_inputs(w, 0, 1);
+    quantize(w, w->coded_state, w->records, cell->at.h_in, cell->outputs);
+    /* A GRU's last gate, the candidate, is not like its others. */
+    const size_t num_gates = cell->at.num_gates, alike = cell->kind > TC_LSTM_CELL ? 2 : num_gates;
+    const bool joins = joins_gates(w), reverses = is_odd && !joins;
+    for (size_t i = 0, count; i < num_gates; i += count) {
+        const size_t after = TC_MIN(i + 1, num_gates - 1);
+        const size_t gate = reverses ? num_gates - 1 - i : i;
+        const size_t next = reverses ? num_gates - 1 - after : after;
+        count = joins && !i ? alike : 1;
+        if (is_lone)
+            project(w, gate, count, (int)next);
+        if (gate < alike || cell->kind == TC_GRU_AFTER_CELL)
+            recur(w, cell->at.h_in, gate, count, next, gate < alike ? NULL : cell->candidate_bias);
     }
     static const tc_cell_stage stages[] = {TC_BASIC_FORWARD, TC_LSTM_FORWARD, TC_GRU_AFTER_FORWARD,
                                            TC_GRU_RESET_FORWARD};
     run_stage(w, stages[cell->kind]);
 }
 
-static void second_forward(const worker *w) {
+static void second_forward(worker *w) {
     if (w->cell->projected) {
         project_output(w);
         return;
     }
-    quantize(w, w->records, 3 * w->cell->at.units, w->cell->units);
-    recur(w, 3 * w->cell->at.units, 2, 2, NULL);
+    quantize(w, w->coded_state, w->records, 3 * w->cell->at.units, w->cell->units);
+    recur(w, 3 * w->cell->at.units, 2, 1, 2, NULL);
     run_stage(w, TC_GRU_BLEND_FORWARD);
 }
 

@@ -18,9 +18,12 @@ typedef struct tc_cell_worker {
     bool shares_units;  /* whether other threads compute other units of the same rows */
     size_t chunk_steps; /* how many steps' inputs are projected together */
     tc_cell_range rows, units, outputs;
-    size_t step, count; /* the current step, or SIZE_MAX, and how many of the rows are active */
-    char **records, **h, **deltas; /* of those rows, with room for `chunk_steps` steps */
-    char *coded;                   /* as many quantized rows, if the cell is int8 */
+    size_t step, count;  /* the current step, or SIZE_MAX, and how many of the rows are active */
+    char **records, **h; /* of those rows, with room for `chunk_steps` steps, as in the next */
+    union {
+        char **inputs, **deltas; /* going forward, and going backward */
+    };
+    char *coded_state, *coded_inputs; /* quantized rows, if the cell's weights are integers */
 } tc_cell_worker;
 
 /* A projection, and the candidate of a GRU that resets before the product, are a second product. */

@@ -41,12 +41,12 @@ static size_t vector_gates(const tc_cell *cell) { return cell->at.num_gates + 1 
 
 size_t tc_packed_size(const tc_cell *cell, bool backward) {
     const tc_cell_layout *at = &cell->at;
-    const size_t gate =
-        backward ? cell->units * (padded(cell, cell->inputs) + at->outputs)
-                 : (tc_column_size(cell, cell->inputs) + tc_column_size(cell, cell->outputs)) *
-                       at->units;
-    const size_t projection =
-        backward ? cell->outputs * at->units : tc_column_size(cell, cell->units) * at->outputs;
+    const size_t gate = backward ? cell->units * (padded(cell, cell->inputs) + at->outputs)
+                                 : (tc_column_size(cell->format, cell->inputs) +
+                                    tc_column_size(cell->format, cell->outputs)) *
+                                       at->units;
+    const size_t projection = backward ? cell->outputs * at->units
+                                       : tc_column_size(cell->format, cell->units) * at->outputs;
     const size_t matrices = at->num_gates * gate + (cell->projected ? projection : 0);
     return vector_gates(cell) * at->units + (cell->is_unpacked ? 0 : matrices);
 }
@@ -58,14 +58,15 @@ typedef struct packer {
     char *next; /* where the next matrix goes */
 } packer;
 
-static const void *pack_int8(packer *p, const char *matrix, const float *scales, size_t rows,
-                             size_t num_gates, size_t width) {
-    const size_t cols = padded(p->cell, width);
+static const void *pack_narrow(packer *p, const char *matrix, const float *scales, size_t rows,
+                               size_t num_gates, size_t width) {
+    const tc_format format = p->cell->format;
+    const size_t cols = padded(p->cell, width), size = tc_weight_size(format, sizeof(float));
     const char *start = p->next;
     for (size_t gate = 0; gate < num_gates; gate++) {
-        tc_int8->pack(p->next, (const int8_t *)matrix + gate * width, num_gates * width,
-                      scales + gate * width, rows, width, cols);
-        p->next += cols * tc_int8_column_size(rows) * sizeof(float);
+        tc_narrow[format]->pack(p->next, matrix + gate * width * size, num_gates * width,
+                                scales ? scales + gate * width : NULL, rows, width, cols);
+        p->next += cols * tc_column_size(format, rows) * sizeof(float);
     }
     return start;
 }
@@ -73,8 +74,8 @@ static const void *pack_int8(packer *p, const char *matrix, const float *scales,
 /* Packs a matrix of `rows` by `num_gates * width`, and returns where it is. */
 static const void *pack(packer *p, const char *matrix, const float *scales, size_t rows,
                         size_t num_gates, size_t width) {
-    if (p->cell->is_int8)
-        return pack_int8(p, matrix, scales, rows, num_gates, width);
+    if (p->cell->format != TC_PLAIN_WEIGHTS)
+        return pack_narrow(p, matrix, scales, rows, num_gates, width);
     const size_t size = p->cell->itemsize, panel = tc_panel_cols(size), all = num_gates * width;
     const ptrdiff_t down = (ptrdiff_t)(p->cell->is_transposed ? size : all * size);
     const ptrdiff_t across = (ptrdiff_t)(p->cell->is_transposed ? rows * size : size);

@@ -19,7 +19,7 @@ typedef enum tc_cell_kind {
  * docs/recurrent.md gives their shapes. */
 typedef struct tc_cell_parameters {
     char *kernel, *recurrent, *bias, *recurrent_bias, *peepholes, *projection;
-    const float *kernel_scales, *recurrent_scales, *projection_scales; /* of int8 matrices */
+    const float *kernel_scales, *recurrent_scales, *projection_scales; /* of integer matrices */
 } tc_cell_parameters;
 
 /* For each step and batch row, the forward pass writes a record and the backward pass a row of
@@ -36,7 +36,7 @@ typedef struct tc_cell {
     size_t itemsize;
     size_t inputs, units, outputs; /* unpadded; `outputs` differs only with a projection */
     bool projected, has_peepholes, uses_relu;
-    bool is_int8;       /* its matrices are, and all else is float32; it has no backward pass */
+    tc_format format;   /* of its matrices; unless they are plain, it has no backward pass */
     bool is_transposed; /* the matrices of its parameters and gradients, as PyTorch's are */
     bool is_unpacked;   /* products read those transposed matrices where they are */
     double forget_bias, cell_clip, projection_clip;
@@ -60,15 +60,10 @@ typedef struct tc_cell_matrix {
     bool backward;
 } tc_cell_matrix;
 
-/* The room that a packed column takes, counted in values. */
-static inline size_t tc_column_size(const tc_cell *cell, size_t depth) {
-    return cell->is_int8 ? tc_int8_column_size(depth) : depth;
-}
-
 /* Gives a product, whose `cols` is set, a gate's columns from `col` and the rows from `k`. */
 static inline void tc_aim_product(tc_product *p, const tc_cell *cell, tc_cell_matrix m, size_t gate,
                                   size_t col, size_t k) {
-    size_t at = (gate * m.padded + col) * tc_column_size(cell, m.depth) +
+    size_t at = (gate * m.padded + col) * tc_column_size(cell->format, m.depth) +
                 k * tc_real(cell->itemsize)->panel_cols;
     p->panel_depth = m.depth;
     if (cell->is_unpacked) {

@@ -78,18 +78,19 @@ typedef struct product_job {
     size_t chunks;
 } product_job;
 
-static void multiply_int8(tc_product p, char *coded) {
+static void multiply_integers(tc_product p, const tc_narrow_loops *loops, char *coded) {
     p.coded = coded;
     for (size_t left = p.rows; left; left -= p.rows, p.a += p.rows, p.c += p.rows) {
         p.rows = TC_MIN(left, CHUNK_ROWS);
-        tc_int8->quantize(coded, p.a, p.a_offset, p.rows, p.depth);
-        tc_int8->product(&p);
+        loops->quantize(coded, p.a, p.a_offset, p.rows, p.depth);
+        loops->product(&p);
     }
 }
 
 static void product_chunk(const void *argument, size_t chunk, int share) {
     const product_job *j = argument;
     const tc_real_loops *loops = tc_real(j->rows->itemsize);
+    const tc_format format = j->dense.format;
     tc_product p = j->dense.product;
     if (j->by_rows) {
         size_t first = tc_share_start(p.rows, chunk, j->chunks);
@@ -98,7 +99,7 @@ static void product_chunk(const void *argument, size_t chunk, int share) {
         p.c += first;
         p.upcoming = p.panels;
     } else {
-        const size_t column = j->dense.is_int8 ? tc_int8_column_size(p.depth) : p.panel_depth;
+        const size_t column = tc_column_size(format, p.panel_depth);
         p.c_offset = panel_start(loops, p.cols, chunk, j->chunks);
         p.cols = panel_start(loops, p.cols, chunk + 1, j->chunks) - p.c_offset;
         if (!p.cols)
@@ -107,10 +108,10 @@ static void product_chunk(const void *argument, size_t chunk, int share) {
         p.bias = p.bias ? (const char *)p.bias + p.c_offset * loops->itemsize : NULL;
     }
     unsigned long mode = j->rows->flush_denormals ? tc_flush_denormals() : 0;
-    if (j->dense.is_int8)
-        multiply_int8(p, j->coded + (size_t)share * j->coded_bytes);
+    if (tc_is_integer(format))
+        multiply_integers(p, tc_narrow[format], j->coded + (size_t)share * j->coded_bytes);
     else
-        loops->product(&p);
+        tc_multiply(&p, format, loops->itemsize);
     for (size_t i = 0; j->dense.activation && i < p.rows; i++)
         loops->activate(p.c[i] + p.c_offset * loops->itemsize, p.cols, j->dense.activation);
     if (j->rows->flush_denormals)
@@ -125,10 +126,10 @@ tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, tc_
     for (size_t i = 0; rows->active && i < most; i++)
         p->rows += rows->active[i] != 0;
     p->rows = rows->active ? p->rows : most;
-    tc_shares shares = tc_share_out(team, tc_cost_of(p->rows * p->depth * p->cols, dense.is_int8),
+    tc_shares shares = tc_share_out(team, tc_cost_of(p->rows * p->depth * p->cols, dense.format),
                                     tc_tuning.products_per_thread);
-    if (dense.is_int8)
-        job.coded_bytes = TC_MIN(most, CHUNK_ROWS) * tc_int8->row_bytes(p->depth);
+    if (tc_is_integer(dense.format))
+        job.coded_bytes = TC_MIN(most, CHUNK_ROWS) * tc_narrow[dense.format]->row_bytes(p->depth);
     tc_scratch own = {0};
     char **list = list_rows(rows, a, c, &p->rows, dense.scratch ? dense.scratch : &own,
                             (size_t)shares.count * job.coded_bytes);

@@ -44,14 +44,20 @@ void tc_pack_matrix(const tc_team *team, size_t itemsize, void *panels, const ch
                     ptrdiff_t row, ptrdiff_t col, size_t depth, size_t cols);
 
 /* The time of so many multiply-adds, counted in those of floats. */
-static inline size_t tc_cost_of(size_t products, bool is_int8) {
-    return is_int8 ? products / 4 : products;
+static inline size_t tc_cost_of(size_t products, tc_format format) {
+    return format == TC_INT8_WEIGHTS    ? products / 4
+           : format == TC_INT16_WEIGHTS ? products / 2
+                                        : products;
+}
+
+static inline void tc_multiply(const tc_product *p, tc_format format, size_t itemsize) {
+    (format == TC_PLAIN_WEIGHTS ? tc_real(itemsize)->product : tc_narrow[format]->product)(p);
 }
 
 /* A product, and what is done around it. */
 typedef struct tc_dense {
     tc_product product;
-    bool is_int8; /* B is, so the rows of A are quantized first */
+    tc_format format; /* of B; for integers, the rows of A are quantized first */
     tc_activation activation;
     tc_scratch *scratch; /* or NULL */
 } tc_dense;

@@ -35,6 +35,8 @@ nn_drivers = files(
   'cell_weights.c',
   'lanes.c',
   'matmul.c',
+  'program.c',
+  'program_memory.c',
   'recurrent.c',
   'relay.c',
   'training.c',

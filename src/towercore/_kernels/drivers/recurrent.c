@@ -23,8 +23,8 @@ typedef struct job {
     const tc_unroll *u;
     bool backward;
     size_t groups, lanes_per_group, chunk_steps;
-    size_t list_size;   /* of each of a worker's three lists */
-    size_t coded_bytes; /* of a worker's quantized rows */
+    size_t list_size;                      /* of each of a worker's three lists */
+    size_t coded_bytes, coded_state_bytes; /* of a worker's quantized rows, and their first part */
     char **lists, *coded;
     tc_lane *lanes;
     tc_chain *chains;
@@ -86,6 +86,7 @@ static void run_share(void *argument, int share, int num_shares) {
     const size_t num_phases = 1 + (j->u->steps << tc_has_second_product(j->cell));
     (void)num_shares;
     char **lists = j->lists + (size_t)share * 3 * j->list_size;
+    char *coded = j->coded + (size_t)share * j->coded_bytes;
     seat s = {.job = j,
               .lane = SIZE_MAX,
               .worker = {.cell = j->cell,
@@ -98,7 +99,8 @@ static void run_share(void *argument, int share, int num_shares) {
                          .records = lists,
                          .h = lists + j->list_size,
                          .deltas = lists + 2 * j->list_size,
-                         .coded = j->coded + (size_t)share * j->coded_bytes}};
+                         .coded_state = coded,
+                         .coded_inputs = coded + j->coded_state_bytes}};
     enter_group(&s, group);
     unsigned long mode = tc_flush_denormals();
     if (j->lanes_per_group == 1)
@@ -121,9 +123,9 @@ static void run_share(void *argument, int share, int num_shares) {
 static void form_groups(job *j, size_t threads) {
     const size_t batch = j->u->batch,
                  weights = j->cell->at.num_gates * j->cell->at.units * j->cell->outputs;
-    const size_t bytes = weights * (j->cell->is_int8 ? 1 : j->cell->itemsize);
+    const size_t bytes = weights * tc_weight_size(j->cell->format, j->cell->itemsize);
     const bool worth_waiting =
-        tc_cost_of(weights * batch, j->cell->is_int8) >= tc_tuning.products_per_thread / 8;
+        tc_cost_of(weights * batch, j->cell->format) >= tc_tuning.products_per_thread / 8;
     const size_t min_rows = !worth_waiting             ? 1
                             : j->cell->is_unpacked     ? 128
                             : bytes <= L2_WEIGHT_BYTES ? 2
@@ -143,7 +145,7 @@ static tc_status run(const tc_team *team, const tc_cell *cell, const tc_unroll *
     size_t work =
         cell->at.num_gates * cell->at.units * (cell->outputs + (backward ? 0 : cell->inputs));
     tc_shares shares =
-        tc_share_out(team, tc_cost_of(work * TC_MAX(u->batch, 3) * u->steps, cell->is_int8),
+        tc_share_out(team, tc_cost_of(work * TC_MAX(u->batch, 3) * u->steps, cell->format),
                      tc_tuning.products_per_thread);
     form_groups(&j, (size_t)shares.count);
     const size_t count = j.groups * j.lanes_per_group;
@@ -154,10 +156,12 @@ static tc_status run(const tc_team *team, const tc_cell *cell, const tc_unroll *
     /* Whole lines, so that no two threads write to the same one. */
     j.list_size = tc_ceil_div(j.chunk_steps * most_rows, TC_LINE_BYTES) * TC_LINE_BYTES;
     const size_t zeroed = count * (sizeof(tc_lane) + sizeof(tc_chain));
-    if (cell->is_int8)
+    if (tc_is_integer(cell->format)) {
+        const tc_narrow_loops *loops = tc_narrow[cell->format];
+        j.coded_state_bytes = most_rows * loops->row_bytes(TC_MAX(cell->units, cell->outputs));
         j.coded_bytes =
-            j.chunk_steps * most_rows *
-            tc_int8->row_bytes(TC_MAX(cell->inputs, TC_MAX(cell->units, cell->outputs)));
+            j.coded_state_bytes + j.chunk_steps * most_rows * loops->row_bytes(cell->inputs);
+    }
     const size_t bytes = zeroed + count * (3 * j.list_size * sizeof *j.lists + j.coded_bytes);
     tc_lane few[16]; /* enough for a single step, in which an allocation would be felt */
     tc_scratch own = {0};

@@ -6,16 +6,17 @@
 
 typedef struct tc_unroll {
     size_t steps, batch;
-    const unsigned char *active; /* [step][row]; an idle row keeps its state and outputs zeros */
-    const unsigned char *resets; /* [step][row]; zeroes the state before the step */
-    tc_sequence h_mask;          /* multiplies h before the step. These three may be NULL */
-    char *h, *c;                 /* [row][padded]: the state or its gradient, updated in place */
-    const ptrdiff_t *state_rows; /* where in those each row's state is; NULL if in its own row */
-    tc_sequence x, y;            /* going backward, `y` is its gradient */
+    const unsigned char *active;   /* [step][row]; an idle row keeps its state and outputs zeros */
+    const unsigned char *resets;   /* [step][row]; restarts the state before the step */
+    tc_sequence h_mask;            /* multiplies h before the step. These three may be NULL */
+    char *h, *c;                   /* [row][padded]: the state or its gradient, updated in place */
+    const char *h_start, *c_start; /* [row][unpadded]: what a reset gives; NULL for zeros */
+    tc_sequence x, y;              /* going backward, `y` is its gradient */
     tc_sequence records, deltas;
     size_t num_slots;    /* step t has record t % num_slots; 2 or more, unless there is one step */
     bool starts_at_zero; /* h is all zeros before step 0, which then needs no recurrent product */
     bool drops_d_state;  /* the gradient of the state before step 0 is not wanted, and is garbage */
+    bool is_odd_call;    /* Successive calls alternate, to start with the weights still in cache. */
     tc_scratch *scratch; /* or NULL */
 } tc_unroll;
 

@@ -115,29 +115,47 @@ typedef struct tc_product {
     /* Unless this is 0, B is not packed: B[k][j] is at `k * depth_step + j * panel_depth`, and one
      * of those two steps is 1. With few rows, the sums then have another order. */
     size_t depth_step;
-    size_t padding; /* the last columns, which an unpacked B lacks */
-    const char
-        *coded; /* the rows of A from `quantize`, which an int8 product reads in their place */
+    size_t padding;    /* the last columns, which an unpacked B lacks */
+    const char *coded; /* A from `quantize`, which a product of integers reads in its place */
 } tc_product;
 
-/* The loops of products whose B has 8-bit weights, with a float32 scale for each column. Their
- * panels' width divides that of the float32 loops. */
-typedef struct tc_int8_loops {
-    size_t (*row_bytes)(size_t depth); /* of a quantized row: whole cache lines */
-    /* B[k][j] is `b[k * row + j]`. The columns up to `padded_cols` are filled with zeros. */
-    void (*pack)(void *panels, const int8_t *b, size_t row, const float *scales, size_t depth,
+/* How the B of a product is stored. With all but the first, A and C are float32. */
+typedef enum tc_format {
+    TC_PLAIN_WEIGHTS,
+    TC_FLOAT16_WEIGHTS,
+    TC_INT16_WEIGHTS, /* Integers have a float32 scale for each column. */
+    TC_INT8_WEIGHTS,
+    TC_NUM_FORMATS
+} tc_format;
+
+/* The loops of products with narrow weights. Their panels' width divides that of float32's. */
+typedef struct tc_narrow_loops {
+    /* B[k][j] is item `k * row + j` of `b`. Columns up to `padded_cols` are filled with zeros. */
+    void (*pack)(void *panels, const void *b, size_t row, const float *scales, size_t depth,
                  size_t cols, size_t padded_cols);
-    /* Quantizes `count` rows of float32, each by itself, from the value at `offset` on. */
-    void (*quantize)(char *coded, char *const *rows, size_t offset, size_t count, size_t depth);
-    /* Takes all of B's depth, and accumulates only into whole panels. */
+    /* For integers, it takes all of B's depth, and accumulates only into whole panels. */
     void (*product)(const tc_product *product);
-} tc_int8_loops;
+    /* These two are only for integers. Each row of float32 is quantized by itself, from the value
+     * at `offset` on, into whole cache lines. */
+    size_t (*row_bytes)(size_t depth);
+    void (*quantize)(char *coded, char *const *rows, size_t offset, size_t count, size_t depth);
+} tc_narrow_loops;
 
-/* The sums of a deeper int8 product could overflow. */
-#define TC_MAX_INT8_DEPTH 65536
+/* The sums of a deeper product of integers could overflow. */
+#define TC_MAX_INTEGER_DEPTH 65536
 
-/* The room that a packed column of int8 weights takes, counted in float32 values. */
-static inline size_t tc_int8_column_size(size_t depth) { return 2 + tc_ceil_div(depth, 4); }
+static inline bool tc_is_integer(tc_format format) { return format >= TC_INT16_WEIGHTS; }
+
+static inline size_t tc_weight_size(tc_format format, size_t itemsize) {
+    return format == TC_PLAIN_WEIGHTS ? itemsize : format == TC_INT8_WEIGHTS ? 1 : 2;
+}
+
+/* The room that a packed column takes, counted in values of A. Integers come with two more. */
+static inline size_t tc_column_size(tc_format format, size_t depth) {
+    if (format == TC_PLAIN_WEIGHTS)
+        return depth;
+    return (depth * tc_weight_size(format, 0) + 3) / 4 + (tc_is_integer(format) ? 2 : 0);
+}
 
 /* c[i][j] = sum over r of a[r][i] * b[r][j], and b_sums[j] = sum over r of b[r][j]. */
 typedef struct tc_outer_sum {
@@ -226,13 +244,15 @@ typedef struct tc_loops {
     void (*wide_transpose)(const tc_transposition *transposition);
     const tc_reduce_loops *reduce; /* indexed by tc_dtype */
     const tc_real_loops *float32, *float64;
+    const tc_narrow_loops *float16;
 } tc_loops;
 
 /* The table in use: the best that this CPU runs, until tc_select_isa chooses another. */
 extern const tc_loops *tc_active;
 
-/* The int8 loops that go with that table: those with VNNI, if the CPU has it at that width. */
-extern const tc_int8_loops *tc_int8;
+/* The loops of each narrow format that go with that table. Those of integers use VNNI, if the CPU
+ * has it at that width. */
+extern const tc_narrow_loops *tc_narrow[TC_NUM_FORMATS];
 
 /* The size of one core's second-level cache. */
 extern size_t tc_l2_bytes;

@@ -5,16 +5,16 @@
 #include "loops.h"
 
 extern const tc_loops tc_loops_baseline;
-extern const tc_int8_loops tc_int8_baseline;
+extern const tc_narrow_loops tc_int16_baseline, tc_int8_baseline;
 
 const tc_loops *tc_active = &tc_loops_baseline;
-const tc_int8_loops *tc_int8 = &tc_int8_baseline;
+const tc_narrow_loops *tc_narrow[TC_NUM_FORMATS];
 
 size_t tc_l2_bytes = 512 << 10;
 
 static struct choice {
     const tc_loops *loops;
-    const tc_int8_loops *int8;
+    const tc_narrow_loops *int16, *int8;
 } available[3];
 static size_t num_available;
 
@@ -22,7 +22,8 @@ static size_t num_available;
 #include <cpuid.h>
 
 extern const tc_loops tc_loops_avx2, tc_loops_avx512;
-extern const tc_int8_loops tc_int8_avx2, tc_int8_avx_vnni, tc_int8_avx512_vnni;
+extern const tc_narrow_loops tc_int16_avx2, tc_int16_avx_vnni, tc_int16_avx512_vnni;
+extern const tc_narrow_loops tc_int8_avx2, tc_int8_avx_vnni, tc_int8_avx512_vnni;
 
 static bool runs_avx2(void) {
     unsigned a, b, c, d;
@@ -41,32 +42,33 @@ static bool runs_avx512(void) {
 #endif
 }
 
-static const tc_int8_loops *int8_for_avx2(void) {
+static struct choice with_avx2(void) {
 #ifdef TC_HAVE_AVX_VNNI
     unsigned a, b, c, d;
     if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI))
-        return &tc_int8_avx_vnni;
+        return (struct choice){&tc_loops_avx2, &tc_int16_avx_vnni, &tc_int8_avx_vnni};
 #endif
-    return &tc_int8_avx2;
+    return (struct choice){&tc_loops_avx2, &tc_int16_avx2, &tc_int8_avx2};
 }
 
-static const tc_int8_loops *int8_for_avx512(void) {
-#ifdef TC_SIMDE
-    return &tc_int8_avx512_vnni;
-#else
-    return __builtin_cpu_supports("avx512vnni") ? &tc_int8_avx512_vnni : &tc_int8_avx2;
+static struct choice with_avx512(void) {
+#ifndef TC_SIMDE
+    if (!__builtin_cpu_supports("avx512vnni"))
+        return (struct choice){&tc_loops_avx512, &tc_int16_avx2, &tc_int8_avx2};
 #endif
+    return (struct choice){&tc_loops_avx512, &tc_int16_avx512_vnni, &tc_int8_avx512_vnni};
 }
 #endif
 
 __attribute__((constructor)) static void detect(void) {
 #ifdef TC_HAVE_AVX
     if (runs_avx512())
-        available[num_available++] = (struct choice){&tc_loops_avx512, int8_for_avx512()};
+        available[num_available++] = with_avx512();
     if (runs_avx2())
-        available[num_available++] = (struct choice){&tc_loops_avx2, int8_for_avx2()};
+        available[num_available++] = with_avx2();
 #endif
-    available[num_available++] = (struct choice){&tc_loops_baseline, &tc_int8_baseline};
+    available[num_available++] =
+        (struct choice){&tc_loops_baseline, &tc_int16_baseline, &tc_int8_baseline};
     tc_select_isa(available[0].loops->isa);
 #ifdef _SC_LEVEL2_CACHE_SIZE
     /* Some virtual machines give nothing, and some processors a cache that many cores share. */
@@ -84,7 +86,9 @@ bool tc_select_isa(const char *isa) {
     for (size_t i = 0; i < num_available; i++) {
         if (strcmp(available[i].loops->isa, isa) == 0) {
             tc_active = available[i].loops;
-            tc_int8 = available[i].int8;
+            tc_narrow[TC_FLOAT16_WEIGHTS] = tc_active->float16;
+            tc_narrow[TC_INT16_WEIGHTS] = available[i].int16;
+            tc_narrow[TC_INT8_WEIGHTS] = available[i].int8;
             return true;
         }
     }

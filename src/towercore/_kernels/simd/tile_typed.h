@@ -4,7 +4,17 @@
 
 #include "real.h"
 
+/* The type in which B is stored. */
+#ifdef HALF_WEIGHTS
+typedef uint16_t weight;
+#define load_weights tc_widen_halves
+#else
+typedef real weight;
+#define load_weights load
+#endif
+
 #define PANEL_COLS (2 * LANES)
+#define WEIGHT_ROW_BYTES (PANEL_COLS * sizeof(weight))
 #define PANEL_ROW_BYTES (2 * TC_VECTOR_BYTES)
 /* A tile spans as many panels as its registers allow, to keep enough independent sums in flight. */
 #define MAX_TILE_PANELS 4
@@ -33,7 +43,8 @@ TC_INLINE void fetch_turn(pending *p) {
 typedef struct tile {
     char *const *a, *const *c;
     size_t a_offset, c_offset, depth, panel_size;
-    const real *b, *bias;
+    const weight *b;
+    const real *bias;
     /* Panels that a later tile reads. Every other step fetches a line of each into L2, and moves on
      * by `upcoming_step` bytes. */
     const void *upcoming;
@@ -48,7 +59,7 @@ typedef vec tile_sums[TC_TILE_ROWS][2 * MAX_TILE_PANELS];
 #define FETCHES(rows) ((rows) > 3)
 
 /* Adds the products of one column of A, at `at` in each row, with one row of B. */
-TC_INLINE void add_step(tile_sums sums, const real *const *a, size_t at, const real *b,
+TC_INLINE void add_step(tile_sums sums, const real *const *a, size_t at, const weight *b,
                         size_t panel_size, const int rows, const int panels) {
     vec left[TC_TILE_ROWS], right[2 * MAX_TILE_PANELS];
     /* The shorter side is held in registers, while the longer passes by. */
@@ -58,10 +69,10 @@ TC_INLINE void add_step(tile_sums sums, const real *const *a, size_t at, const r
         left[i] = splat(a[i][at]);
     TC_UNROLL
     for (int j = 0; j < 2 * panels; j++) {
-        const real *from = b + j / 2 * panel_size + j % 2 * LANES;
-        right[j] = load(from);
+        const weight *from = b + j / 2 * panel_size + j % 2 * LANES;
+        right[j] = load_weights(from);
         if (FETCHES(rows) && TC_FETCH_STEPS > 0)
-            __builtin_prefetch(tc_ahead(from, TC_FETCH_STEPS * PANEL_ROW_BYTES));
+            __builtin_prefetch(tc_ahead(from, TC_FETCH_STEPS * WEIGHT_ROW_BYTES));
         TC_UNROLL
         for (int i = 0; i < held_rows; i++)
             sums[i][j] = madd(left[i], right[j], sums[i][j]);
@@ -93,7 +104,7 @@ TC_INLINE void run_tile(const tile *t, const int rows, const int panels, const s
              at += TC_LINE_BYTES)
             __builtin_prefetch((const char *)c + at, 1);
     }
-    const real *b = t->b;
+    const weight *b = t->b;
     const size_t panel_size = t->panel_size, depth = t->depth, upcoming_step = t->upcoming_step;
     const void *upcoming = t->upcoming;
     size_t k = 0;
@@ -108,7 +119,7 @@ TC_INLINE void run_tile(const tile *t, const int rows, const int panels, const s
             TC_UNROLL
             for (int p = 0; p < panels; p++)
                 if (FETCHES(rows) && a_step == 1)
-                    __builtin_prefetch(tc_ahead(upcoming, p * panel_size * sizeof(real)), 0, 2);
+                    __builtin_prefetch(tc_ahead(upcoming, p * panel_size * sizeof(weight)), 0, 2);
             upcoming = tc_ahead(upcoming, upcoming_step);
             add_step(sums, a, k * a_step, b, panel_size, rows, panels);
             add_step(sums, a, (k + 1) * a_step, b + PANEL_COLS, panel_size, rows, panels);

@@ -18,6 +18,7 @@
  *   tc_zip               interleaves the low halves of each quad of 16 bytes, and the high halves
  *   tc_load_quad         loads the first quad of a vector
  *   tc_store_quads       stores the first quad, or all of them `step` bytes apart
+ *   tc_widen_halves      loads a vector of float32 from float16 values, exactly, subnormal ones too
  *   TC_HALF_LANES        in reduce.c, how many float16 values tc_load_halves and tc_store_halves
  *                        convert; 0 if there are no such instructions
  */
@@ -62,5 +63,6 @@ TC_INLINE const void *tc_ahead(const void *start, ptrdiff_t bytes) {
 extern const tc_copy_loops TC_PASTE(tc_copy, TC_COPY_ISA);
 extern const tc_reduce_loops TC_PASTE(tc_reduce, TC_COPY_ISA)[];
 extern const tc_real_loops TC_FOR_ISA(tc_float32), TC_FOR_ISA(tc_float64);
+extern const tc_narrow_loops TC_FOR_ISA(tc_float16);
 
 #endif

@@ -1,37 +1,15 @@
 """Cells that are bound to their parameters and to an input shape."""
 
-import math
 from abc import ABC, abstractmethod
 from typing import Any
 
-from towercore import tracing
 from towercore._kernels.arrays.memory import empty
-from towercore._kernels.nn.stream import Plan
-from towercore._kernels.runtime.threads import Placement, brief, visit
-from towercore.devices._device import Device
-from towercore.devices._scope import current
 from towercore.errors import InvalidArgumentError
-from towercore.nn.cells import _inputs
-from towercore.nn.cells._sweep import (
-    Array,
-    Course,
-    ForwardSweep,
-    Gradients,
-    Shape,
-    Sweep,
-    complete,
-    new_tuple,
-)
-
-
-def is_brief(placements: tuple[Placement, ...], products: float, source: Array) -> bool:
-    """Whether a sequence is too short to repay the scopes and threads of its cells' devices.
-
-    A trace shows each cell on its device, so nothing is brief there. One or two rows take as long
-    as three, since they wait for the weights.
-    """
-    steps, batch = source.shape[:2]
-    return not tracing._active and brief(placements, products * max(steps, 1) * max(batch, 3))
+from towercore.nn import _inputs
+from towercore.nn._inputs import Array, Shape
+from towercore.nn.program._operations import Course, Gradients, new_tuple
+from towercore.nn.program._program import Program
+from towercore.nn.program._sweep import BackwardSweep, Sweep
 
 
 class BoundCell(ABC):
@@ -73,58 +51,58 @@ class BoundCell(ABC):
         )
 
 
-class SweepingCell(BoundCell):
-    """A bound cell that runs whole sequences. Its step is a sequence of length one."""
+def new_rows(program: Program, shape: Shape, dtype: Any) -> Array:
+    """An array for a program's results, on its device if it has just one."""
+    device = program.forward.device
+    return empty(shape, dtype, None if device is None else device._placement, len(shape) > 2)
 
-    _label: str
-    _input_shape: Shape
-    _devices: tuple[Device | None, ...] = (None,)  # those that its cells run on, each once
-    _device: Device | None = None  # the one that all of it runs on, if there is one
-    _placements: tuple[Placement, ...] = ()  # of those devices
-    _products: float = math.inf  # the multiply-adds of one row's step; unknown for a user's cell
 
-    def _run_on(self, devices: list[Device | None]) -> None:
-        self._devices = tuple(dict.fromkeys(devices))
-        self._device = devices[0] if len(self._devices) == 1 else None
-        self._placements = tuple([each._placement for each in self._devices if each is not None])
+def take_step(
+    program: Program, cells: list[Any], x: Array, state: Any, keep: bool
+) -> tuple[Array, Any, Sweep]:
+    """A step is a sequence of length one."""
+    course = new_tuple(Course, (1, len(x), x.dtype, keep, None, None))
+    output = new_rows(program, (len(x), *program.outputs[0].shape), x.dtype)
+    sweep = Sweep(program, cells, course, x[None], [output[None]], state)
+    program.forward.drive(sweep.run, 1, len(x))
+    return output, sweep.finish(), sweep
 
-    @abstractmethod
-    def _begin(self, course: Course, state: Any) -> ForwardSweep:
-        """Check the state, of which None stands for zeros, and draw any random numbers."""
 
-    def _add_step(self, plan: Plan, x: Array, device: Device | None) -> Array:
-        """Add a step of built-in cells to a stream's plan, and return the buffer of its output."""
-        raise NotImplementedError
+def take_step_back(
+    forward: Sweep, d_output: Any, d_state: Any, label: str, name: str | None
+) -> tuple[Array, Any, Gradients]:
+    program, (_, batch, dtype, *_) = forward.program, forward.course
+    shape = (batch, *program.outputs[0].shape)
+    d_output = _inputs.gradient(d_output, shape, dtype, label, "d_output")
+    dx = new_rows(program, (batch, *program.parts.source.shape), dtype)
+    sweep = BackwardSweep(forward, d_output[None], dx[None], d_state, True)
+    sweep.drive()
+    return dx, *sweep.finish(name)
 
-    def _complete(self, sweep: Sweep, source: Array, target: Array) -> Any:
-        """Run a sweep of this cell over its whole sequence, and return what it finishes with."""
-        device, placements = self._device, self._placements
-        is_there = not placements or (device is not None and device is current())
-        if not is_there and is_brief(placements, self._products, source):
-            return visit(placements, complete, sweep, source, target, None)
-        return complete(sweep, source, target, device)
 
-    def _step(self, x: Array, state: Any, keep: bool) -> tuple[Array, Any, Any]:
-        batch, dtype, device = len(x), x.dtype, self._device
-        course = new_tuple(Course, (1, batch, dtype, keep, None, None, ()))
-        sweep = self._begin(course, state)
-        placement = None if device is None else device._placement
-        output = empty((batch, *self.output_shape), dtype, placement)
-        return output, self._complete(sweep, x[None], output[None]), (self, course, sweep)
+class ProgramCell(BoundCell):
+    """A program, and the users' bound `cells` in it. `name` leads the paths of its gradients."""
+
+    def __init__(self, program: Program, cells: list[Any], label: str, name: str | None) -> None:
+        self.program, self.cells, self.label, self.name = program, cells, label, name
+        self.output_shape, self.state_shape = program.outputs[0].shape, program.form.shape
+
+    def check_input(self, shape: Shape, dtype: Any) -> None:
+        """Refuse rows of another shape than it was bound to, or another dtype than its weights'."""
+        if shape != (expected := self.program.parts.source.shape):
+            raise InvalidArgumentError(
+                f"{self.label}: expected an input whose rows have shape {expected}, got {shape}"
+            )
+        for needed, label in self.program.parts.dtypes:
+            if dtype is not None and dtype != needed:
+                raise InvalidArgumentError(f"{label}: expected an input of {needed}, got {dtype}")
 
     def step(self, x: Array, state: Any) -> tuple[Array, Any, Any]:
-        x = _inputs.real_input(x, lambda: self._label, ("batch",))
-        _inputs.shaped(x, (len(x), *self._input_shape), self._label, "an input")
-        return self._step(x, state, keep=True)
+        x = _inputs.real_input(x, lambda: self.label, ("batch",))
+        self.check_input(x.shape[1:], x.dtype)
+        return take_step(self.program, self.cells, x, state, True)
 
     def step_backward(
         self, saved: Any, d_output: Array, d_state: Any
     ) -> tuple[Array, Any, Gradients]:
-        _, course, forward = saved
-        shape = (course.batch, *self.output_shape)
-        d_output = _inputs.gradient(d_output, shape, course.dtype, self._label, "d_output")
-        sweep = forward.reverse(d_state, True)
-        placement = None if self._device is None else self._device._placement
-        dx = empty((course.batch, *self._input_shape), course.dtype, placement)
-        d_state, grads = self._complete(sweep, d_output[None], dx[None])
-        return dx, d_state, grads
+        return take_step_back(saved, d_output, d_state, self.label, self.name)

@@ -8,30 +8,24 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from towercore import _checks, _migration
-from towercore._kernels.nn.recurrent import Weights
-from towercore._kernels.nn.stamp import Stamp
-from towercore._kernels.runtime.threads import current_node
+from towercore._kernels.program import core
 from towercore.distribute._variable import Variable
-from towercore.nn._int8 import Quantizable
-from towercore.nn._layer import Mode, input_dtype
+from towercore.nn import _inputs
+from towercore.nn._inputs import Shape
+from towercore.nn._layer import input_dtype
+from towercore.nn._quantizable import Quantizable
 from towercore.nn._tuples import LSTMState
-from towercore.nn.cells import _inputs
-from towercore.nn.cells._bound import BoundCell
 from towercore.nn.cells._cell import RNNCell
-from towercore.nn.cells._fused import FusedCell, WidenedCell
-from towercore.nn.cells._reuse import Watched
-from towercore.nn.cells._sweep import Shape
-from towercore.nn.cells._weights import WeightCache
+from towercore.nn.program._builder import Builder
+from towercore.nn.program._forms import Form, Group, Leaf
+from towercore.nn.program._operations import Value
 
 _ACTIVATIONS = ("tanh", "relu")
 
 
 class _BuiltInCell(RNNCell, Quantizable):
     _gates_per_unit = 1
-    # The attributes that binding reads. A layer replaces its dict of parameters when it gains one.
-    _read_in_binding: tuple[str, ...] = (
-        "name",
-        "_parameters",
+    _watched_attributes: tuple[str, ...] = (
         "units",
         "use_bias",
         "recurrent_bias",
@@ -55,7 +49,6 @@ class _BuiltInCell(RNNCell, Quantizable):
         self.recurrent_bias = _checks.flag(recurrent_bias, f"{label}: recurrent_bias")
         self.dtype = None if dtype is None else _inputs.real_dtype(dtype, label)
         self.activation = activation
-        self._cache = WeightCache()
 
     def __setstate__(self, state: Any) -> None:
         _migration.restore(self, state, _migration.gated_cell)
@@ -85,30 +78,26 @@ class _BuiltInCell(RNNCell, Quantizable):
             shapes["recurrent_bias"] = (gates,)
         return shapes
 
-    def _watch_binding(self) -> Watched:
-        variables = [(found.variable, ("_state",)) for found in self._parameters.values()]
-        return [(self, self._read_in_binding), *variables]
-
-    def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
-        self._refuse_int8_training(mode)
-        given, cached = input_dtype(), self._cache.by_node.get(current_node())
-        if (
-            cached is None
-            or not cached[0].holds(self)
-            or input_shape != (cached[1].inputs,)
-            or (
-                given is not None
-                and given != (self._float_dtype if self._is_int8 else cached[1].dtype)
-            )
-        ):
-            variables = self._variables(input_shape, given)
-            # The stamp comes before the values, so a concurrent assignment only causes a repacking.
-            stamp = Stamp(self, _BuiltInCell._watch_binding(self))
-            values = {name: variable.value for name, variable in variables.items()}
-            cached = stamp, Weights(values, *self._options())
-            self._cache.by_node[current_node()] = cached
-        kind = WidenedCell if self._is_int8 and self._float_dtype != cached[1].dtype else FusedCell
-        return kind(self._label(), cached[1], input_shape, self._state_shape())
+    def _append_operations(self, builder: Builder, x: Value) -> Value:
+        self._refuse_quantized_training(builder.mode)
+        builder.need_features(x)
+        variables, label = self._variables(x.shape, input_dtype()), self._label()
+        self._watch_in(builder.stamp)
+        weights = self._packed_weights(variables, lambda v: core.Weights(v, *self._options()))
+        dtype, shapes = self._float_dtype or weights.dtype, self._state_shape()
+        builder.dtypes.append((dtype, label))
+        is_pair = isinstance(shapes, LSTMState)
+        named = zip("hc", shapes if is_pair else [shapes], strict=False)
+        leaves = [Leaf(label, name, shape, weights.dtype) for name, shape in named]
+        is_wider = dtype != weights.dtype  # A quantized cell computes in float32.
+        for leaf in leaves:
+            leaf.narrows, leaf.is_memory = is_wider, leaf.name == "c"
+        form: Form = leaves[0]
+        if is_pair:
+            form = Group(label, "an LSTMState(h, c)", [*leaves], LSTMState)
+        source = builder.converted(x, weights.dtype) if is_wider else x
+        output = builder.append_cell(core.CELL, source, leaves[0].shape, weights, form, leaves)
+        return builder.converted(output, x.dtype) if is_wider else output
 
     def _variables(self, input_shape: Shape, given: np.dtype[Any] | None) -> dict[str, Variable]:
         if len(input_shape) != 1 or input_shape[0] < 1:
@@ -118,7 +107,7 @@ class _BuiltInCell(RNNCell, Quantizable):
             )
         dtype, kernel = self.dtype, self._parameters.get("kernel")
         if kernel is not None:
-            dtype = self._float_dtype if self._is_int8 else kernel.variable.dtype
+            dtype = self._float_dtype or kernel.variable.dtype
             if self.dtype is not None and self.dtype != dtype:
                 raise self._error(f"dtype is {self.dtype}, but the weights were made in {dtype}")
             inputs = kernel.variable.shape[0]
@@ -131,7 +120,7 @@ class _BuiltInCell(RNNCell, Quantizable):
         return self._weight_variables(self._shapes(input_shape[0]), dtype)
 
     def _zeros(self, batch: int, dtype: np.dtype[Any] | None) -> Any:
-        own = _inputs.FLOAT32 if self._is_int8 else self.dtype
+        own = self.dtype if self._float_dtype is None else _inputs.FLOAT32
         return super()._zeros(batch, own if dtype is None else dtype)
 
     def _state_shape(self) -> Any:
@@ -209,8 +198,8 @@ class LSTMCell(_BuiltInCell):
     """
 
     _gates_per_unit = 4
-    _read_in_binding = (
-        *_BuiltInCell._read_in_binding,
+    _watched_attributes = (
+        *_BuiltInCell._watched_attributes,
         "peepholes",
         "projection",
         "cell_clip",
@@ -294,7 +283,7 @@ class GRUCell(_BuiltInCell):
     """
 
     _gates_per_unit = 3
-    _read_in_binding = (*_BuiltInCell._read_in_binding, "reset_after")
+    _watched_attributes = (*_BuiltInCell._watched_attributes, "reset_after")
 
     def __init__(
         self,

@@ -1,33 +1,32 @@
 """The base class of recurrent cells."""
 
 import copy
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from towercore import _checks, tracing
-from towercore._kernels.nn.stamp import Stamp
+from towercore._kernels.arrays.trees import map_leaves
+from towercore._kernels.program import core
 from towercore._kernels.runtime.threads import current_node
 from towercore._quoting import quoted
 from towercore.devices._scope import current, has_device_function
 from towercore.errors import InvalidArgumentError
+from towercore.nn import _inputs
 from towercore.nn._frames import current_frame
-from towercore.nn._layer import Layer, Mode, Pullback
+from towercore.nn._inputs import Shape
+from towercore.nn._layer import Layer, Mode, Pullback, input_dtype
 from towercore.nn._parameters import creation
 from towercore.nn._tuples import RNNTuple
-from towercore.nn.cells import _inputs
-from towercore.nn.cells._bound import BoundCell, SweepingCell
-from towercore.nn.cells._reuse import BoundCells, Watched
-from towercore.nn.cells._scoped import ScopedCell
-from towercore.nn.cells._stepwise import StepwiseCell, as_shape, zeros_of
-from towercore.nn.cells._sweep import STAY, Shape, new_tuple
-
-# A cell keeps about this many bound forms at most, which is enough for a tower on every core.
-_MOST_BOUND = 1024
-_BINDING_METHODS = ("create_cell_without_context", "forward_without_context")
+from towercore.nn.cells._binding import append_users_cell
+from towercore.nn.cells._bound import BoundCell, ProgramCell, take_step, take_step_back
+from towercore.nn.program._builder import Builder, is_built_in
+from towercore.nn.program._forms import Started, Tree
+from towercore.nn.program._operations import Value, new_tuple
+from towercore.nn.program._program import Program
+from towercore.nn.program._sweep import Sweep
 
 
 class RNNCell(Layer):
@@ -53,11 +52,13 @@ class RNNCell(Layer):
 
     # The state's shapes, as of the last time that the cell was bound.
     _known_state: tuple[Any] | None = None
-    _bound_cells: BoundCells | None = None
 
     def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
         """Get the parameters and return a `BoundCell`. `create_cell` runs this in the scope."""
-        raise NotImplementedError(f"{self.layer_type} must define create_cell_without_context")
+        if not hasattr(self, "_append_operations"):
+            raise NotImplementedError(f"{self.layer_type} must define create_cell_without_context")
+        program, cells = self._bound_program(mode, tuple(input_shape), input_dtype(), True)
+        return ProgramCell(program, cells, self._label(), None)
 
     def create_cell(
         self, mode: Mode, input_shape: Sequence[int], dtype: DTypeLike | None = None
@@ -76,10 +77,9 @@ class RNNCell(Layer):
         label = self._label()
         if not isinstance(mode, Mode):
             raise self._error(f"mode must be a tc.nn.Mode, got {quoted(mode)}")
-        shape = as_shape(input_shape, f"{label}: a size in input_shape")
-        return self._create(
-            mode, shape, None if dtype is None else _inputs.real_dtype(dtype, label)
-        )
+        shape = _inputs.as_shape(input_shape, f"{label}: a size in input_shape")
+        given = input_dtype() if dtype is None else _inputs.real_dtype(dtype, label)
+        return ProgramCell(*self._bound_program(mode, shape, given), label, self.name)
 
     def zero_state(self, batch_size: int, dtype: DTypeLike | None = None) -> Any:
         """A state of zeros. `dtype` defaults to that of the parameters, or else float32."""
@@ -93,11 +93,13 @@ class RNNCell(Layer):
 
     def forward(self, input: Any, mode: Mode = Mode.INFERENCE, **options: Any) -> Any:
         """One step: ``RNNTuple(output, state)`` from ``RNNTuple(input, state)``."""
-        # A cell that keeps its bound forms runs no user's code, so its scope matters only to a
-        # trace or a device function.
-        needs_scope = tracing._active or has_device_function()
-        if self._bound_cells is None or needs_scope or options or type(mode) is not Mode:
+        # The program has the scopes of all that it calls, so unless a user's method comes between,
+        # this cell's own matters only to a trace or a device function.
+        is_plain = getattr(self.forward_without_context, "__func__", None) is _PLAIN_FORWARD
+        if not is_plain or tracing._active or has_device_function() or options:
             return super().forward(input, mode, **options)
+        if type(mode) is not Mode:
+            raise self._wrong_mode(mode)
         result = self._call(input, mode, False)[0]
         if self._checked is not creation.token:
             self._check_paths()
@@ -107,18 +109,18 @@ class RNNCell(Layer):
         return self._call(input, mode, keep=False)[0]
 
     def vjp_without_context(self, input: Any, mode: Mode) -> tuple[RNNTuple, Pullback]:
-        result, saved = self._call(input, mode, keep=True)
-        cell = saved[0]
+        result, sweep = self._call(input, mode, keep=True)
+        label = self._label()
 
         def pullback(d_output: Any, d_state: Any = None) -> tuple[Any, ...]:
             if isinstance(d_output, tuple) and d_state is None:
-                d_output, d_state = _inputs.parts(d_output, 2, cell._label, "an RNNTuple")
-            dx, d_state, grads = cell.step_backward(saved, d_output, d_state)
+                d_output, d_state = _inputs.parts(d_output, 2, label, "an RNNTuple")
+            dx, d_state, grads = take_step_back(sweep, d_output, d_state, label, None)
             return RNNTuple(dx, d_state), grads
 
         return result, pullback
 
-    def _call(self, input: Any, mode: Mode, keep: bool) -> tuple[RNNTuple, Any]:
+    def _call(self, input: Any, mode: Mode, keep: bool) -> tuple[RNNTuple, Sweep]:
         if not isinstance(input, tuple) or len(input) != 2:
             if isinstance(input, np.ndarray):
                 raise self._error(
@@ -127,89 +129,62 @@ class RNNCell(Layer):
                 )
             input = _inputs.parts(input, 2, self._label(), "an RNNTuple(input, state)")
         x = _inputs.real_input(input[0], self._label, ("batch",))
-        output, state, saved = self._with_bound(
-            mode, x.shape[1:], x.dtype, True, SweepingCell._step, x, input[1], keep
-        )
-        return new_tuple(RNNTuple, (output, state)), saved
+        program, cells = self._bound_program(mode, x.shape[1:], x.dtype)
+        output, state, sweep = take_step(program, cells, x, input[1], keep)
+        return new_tuple(RNNTuple, (output, state)), sweep
 
-    def _watch_binding(self) -> Watched | None:
-        """The attributes that binding depends on, or None if the cell is bound for every call."""
-        return None
+    def _bound_program(
+        self, mode: Mode, shape: Shape, dtype: np.dtype[Any] | None, as_built_in: bool = False
+    ) -> tuple[Program, list[Any]]:
+        """The cell's program, and the users' cells in it, bound to their parameters as they are.
 
-    def _watched(self) -> Watched | None:
-        """As `_watch_binding`, unless a user's own method may depend on more than that names."""
-        author: Any = next(base for base in type(self).__mro__ if "_watch_binding" in vars(base))
-        for name in _BINDING_METHODS:
-            method = getattr(getattr(self, name), "__func__", None)
-            if method is not getattr(author, name) or not method.__module__.startswith(
-                "towercore."
-            ):
-                return None
-        watched = self._watch_binding()
-        return watched and [(self, _BINDING_METHODS[:1]), *watched]
-
-    def _with_bound(
-        self,
-        mode: Mode,
-        shape: Shape,
-        dtype: np.dtype[Any],
-        is_step: bool,
-        use: Callable[..., Any],
-        *args: Any,
-    ) -> Any:
-        """Return ``use(cell, *args)``, with the bound cell of an earlier call if that still holds.
-
-        A new one is bound and used in a single visit to its device.
+        With `as_built_in`, a subclass's own `create_cell_without_context` is left aside.
         """
-        bound = self._bound_cells
         running, path, _ = current_frame.get()
-        # All else that binding reads. The path has the cell's name only if it is `running`, and a
-        # mode's id is quicker to hash than the mode.
-        call = (id(mode), shape, dtype, is_step, running is self, path, current(), current_node())
-        if has_device_function():  # It must be asked about each layer in each call.
-            bound = None
-        elif bound is None or not bound.stamp.holds(self) or len(bound.by_call) > _MOST_BOUND:
-            watched = self._watched()
-            bound = self._bound_cells = (
-                None if watched is None else BoundCells(Stamp(self, watched))
-            )
-        elif (cell := bound.by_call.get(call)) is not None:
-            return use(cell, *args)
-        with self._home():
-            cell = self._create(mode, shape, dtype, is_step)
-            if bound is not None:
-                bound.by_call[call] = cell
-            return use(cell, *args)
+        # All else that building reads. The path has the cell's name only if it is `running`, and a
+        # mode's id is quicker to hash than the mode. A shallow copy of the cell shares its cache.
+        place = (running is self, path, current(), current_node())
+        key = (id(self), id(mode), shape, dtype, as_built_in, place)
+        program = None if has_device_function() else core.cached(self, key)
+        if program is not None:
+            cells = program.bind_again() if program.parts.bindings else []
+            if cells is not None:
+                return program, cells
+        builder = Builder(self, mode, shape, None)
+        output, cells = self._append_to(builder, builder.input, dtype, as_built_in), builder.cells
+        program = Program(builder, [output])
+        core.remember(self, key, builder.stamp, program)
+        return program, cells
 
-    def _create(
-        self, mode: Mode, shape: Shape, dtype: np.dtype[Any] | None = None, is_step: bool = False
-    ) -> SweepingCell:
-        """Bind the cell. The layer's own call traces a step, and names its gradients."""
-        if (bound := self._bound_cells) is not None and not bound.stamp.holds(self):
-            self._bound_cells = None  # It may not be called alone again, to free the old weights.
-        scope = self._scope(dtype)
-        scope.label = None  # a trace shows the sweeps
-        with scope:
-            label, cell = self._label(), self.create_cell_without_context(mode, shape)
-            if not isinstance(cell, SweepingCell):
-                cell = StepwiseCell(label, cell, shape)
-            self._known_state = (cell.state_shape,)
-            start = None if type(self).zero_state is RNNCell.zero_state else self.zero_state
-            if not is_step:
-                return ScopedCell(cell, label, self.name, True, start)
-            if start is not None or isinstance(cell, StepwiseCell):
-                return ScopedCell(cell, label, None, False, start)
-            return cell
+    def _append_to(
+        self,
+        builder: Builder,
+        x: Value,
+        dtype: np.dtype[Any] | None = None,
+        as_built_in: bool = False,
+    ) -> Value:
+        """Append the cell, and leave the form of its state last among the builder's."""
+        with builder.inside(self, dtype):
+            builder.stamp.add(self, ("name", "create_cell_without_context", "zero_state"))
+            if as_built_in or is_built_in(self, "create_cell_without_context"):
+                output: Value = self._append_operations(builder, x)  # type: ignore[attr-defined]
+            else:
+                output = append_users_cell(builder, self, x)
+            self._known_state = (builder.forms[-1].shape,)
+            if type(self).zero_state is not RNNCell.zero_state and not as_built_in:
+                builder.forms[-1] = Started(builder.forms[-1], self.zero_state, input_dtype())
+                builder.starts_at_zero = False
+        return output
 
-    def _home(self) -> AbstractContextManager[object]:
-        """The device that the whole cell is known to be on, so that a call enters it only once."""
-        return STAY
+    def _starting_state(self, rows: int) -> Any:
+        return self.zero_state(rows)
 
     def _zeros(self, batch: int, dtype: np.dtype[Any] | None) -> Any:
         if dtype is None:
             dtypes = [variable.dtype for variable in self.parameters().values()]
             dtype = next((d for d in dtypes if d in _inputs.REALS), _inputs.FLOAT32)
-        return zeros_of(self._state_shape(), batch, dtype, self._label())
+        outline = Tree.of_shapes(self._label(), self._state_shape(), dtype).outline
+        return map_leaves(lambda leaf: np.zeros((batch, *leaf.shape), dtype), outline)
 
     def _state_shape(self) -> Any:
         """Before the first input, copies of the cell are bound to inputs of two sizes."""
@@ -218,13 +193,16 @@ class RNNCell(Layer):
         message = "the shape of the state is not known before the first input: use None for it"
         try:
             first, second = (
-                copy.deepcopy(self)._create(Mode.INFERENCE, (size,)).state_shape for size in (1, 2)
+                copy.deepcopy(self).create_cell(Mode.INFERENCE, (n,)).state_shape for n in (1, 2)
             )
         except Exception as error:
             raise self._error(message) from error
         if first != second:
             raise self._error(message)
         return first
+
+
+_PLAIN_FORWARD = RNNCell.forward_without_context
 
 
 def as_cell(cell: object, name: str) -> RNNCell:

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from towercore.nn._inputs import Array
 from towercore.nn._layer import Pullback
-from towercore.nn.cells._sweep import Array, Course
+from towercore.nn.program._operations import Course
 
 
 class KerasConventions(NamedTuple):

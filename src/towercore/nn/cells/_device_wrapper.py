@@ -15,12 +15,11 @@ from towercore.devices._device import Device, naming
 from towercore.devices._spec import DeviceSpec, OpSpecification
 from towercore.distribute._context import current_tower_context
 from towercore.errors import DeviceError
-from towercore.nn._layer import Mode
-from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell
-from towercore.nn.cells._reuse import Watched
-from towercore.nn.cells._sweep import Shape, on_device
 from towercore.nn.cells._wrappers import Wrapper
+from towercore.nn.program._builder import Builder
+from towercore.nn.program._operations import Operation, Value
+from towercore.nn.program._schedule import on_device
 
 
 def _same_device(op: OpSpecification) -> str:
@@ -87,37 +86,33 @@ class DeviceWrapper(Wrapper):
         # The first tower to use each device, by the number of towers and the device's name.
         self._first_towers: dict[tuple[int, str], int] = {}
 
-    def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
+    def _append_operations(self, builder: Builder, x: Value) -> Value:
+        builder.stamp.add(self, ("cell", "device", "device_function"))
+        builder.stamp.is_void |= self.device_function is not _same_device
+        if self.device:
+            builder.stamp.add(_names, ("meaning",))
+        first = len(builder.operations)
         with self._placement():
-            cell = self.cell._create(mode, input_shape)
-        self._warn_if_shared(cell)
-        return cell
-
-    def _watch_binding(self) -> Watched | None:
-        if self.device_function is not _same_device:
-            return None
-        watched = self._watch_with("device", "device_function")
-        return [*watched, (_names, ("meaning",))] if watched and self.device else watched
+            y = self.cell._append_to(builder, x)
+        self._warn_if_shared(builder.operations[first:])
+        return y
 
     def _placement(self) -> AbstractContextManager[object]:
         if self.device_function is _same_device:
             return on_device(_scope.resolve(self.device))
         return _scope.device(self.device, device_function=self.device_function)
 
-    def _home(self) -> AbstractContextManager[object]:
-        return on_device(_scope.resolve(self.device)) if self.device else super()._home()
-
     def _zeros(self, batch: int, dtype: np.dtype[Any] | None) -> Any:
         with self._placement():
             return super()._zeros(batch, dtype)
 
-    def _warn_if_shared(self, cell: SweepingCell) -> None:
+    def _warn_if_shared(self, operations: list[Operation]) -> None:
         context = current_tower_context()
         if context is None or context.num_towers == 1:
             return
         if not self.device and self.device_function is _same_device:
             return
-        for device in cell._devices:
+        for device in dict.fromkeys(op.device for op in operations):
             if device is None or device.name == context.device:
                 continue
             # A device that is another tower's own is shared as soon as this one comes to it.

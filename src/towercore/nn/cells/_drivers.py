@@ -1,6 +1,5 @@
 """Layers that run cells over sequences."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,12 +9,12 @@ from towercore import _checks
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.runtime.threads import visit
 from towercore.devices._device import Device
+from towercore.nn import _inputs
 from towercore.nn._gradients import add_gradients
+from towercore.nn._inputs import Array, Shape
 from towercore.nn._layer import Layer, Mode, Pullback
 from towercore.nn._masks import as_mask
 from towercore.nn._tuples import RNNTuple
-from towercore.nn.cells import _inputs
-from towercore.nn.cells._bound import SweepingCell, is_brief
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.cells._conventions import (
     KerasConventions,
@@ -23,20 +22,10 @@ from towercore.nn.cells._conventions import (
     rearrange,
     rearranged_backward,
 )
-from towercore.nn.cells._resets import EndingInReset, directed
-from towercore.nn.cells._stages import run_together
-from towercore.nn.cells._sweep import Array, Course, ForwardSweep, Shape, Sweep, complete, new_tuple
-
-
-def _begin(
-    layer: RNNCell, cell: SweepingCell, course: Course, state: Any, reverse: bool
-) -> ForwardSweep:
-    """Begin a sweep of `cell`, which is `layer` once it is bound, in one direction of time."""
-    course, pending = directed(course, reverse)
-    sweep = cell._begin(course, state)
-    if pending is None:
-        return sweep
-    return EndingInReset(sweep, pending, layer.zero_state(course.batch, course.dtype))
+from towercore.nn.program._operations import Course, new_tuple
+from towercore.nn.program._schedule import is_brief, run_together
+from towercore.nn.program._stream_builder import StreamBuilder
+from towercore.nn.program._sweep import BackwardSweep, Sweep
 
 
 class _Driver(Layer):
@@ -155,7 +144,7 @@ class _Driver(Layer):
             resets = self._by_time(resets).astype(bool, order="C")
             if active is not None:
                 resets &= active
-        return x, new_tuple(Course, (steps, batch, x.dtype, keep, active, resets, ()))
+        return x, new_tuple(Course, (steps, batch, x.dtype, keep, active, resets))
 
 
 class RNN(_Driver):
@@ -188,6 +177,8 @@ class RNN(_Driver):
     ((5, 2, 8), (3, 32), False)
     """
 
+    _watched_attributes = ("cell", "reverse", "batch_first")
+
     def __init__(
         self, name: str | None, cell: RNNCell, *, reverse: bool = False, batch_first: bool = False
     ) -> None:
@@ -201,39 +192,33 @@ class RNN(_Driver):
     def _unroll(
         self, x: Array, mode: Mode, course: Course, state: Any
     ) -> tuple[RNNTuple, Pullback]:
-        result: tuple[RNNTuple, Pullback] = self.cell._with_bound(
-            mode, x.shape[2:], course.dtype, False, self._sweep, x, course, state
-        )
-        return result
-
-    def _sweep(
-        self, cell: SweepingCell, x: Array, course: Course, state: Any
-    ) -> tuple[RNNTuple, Pullback]:
-        reverse = self.reverse
-        sweep = _begin(self.cell, cell, course, state, reverse)
-        result = self._run(sweep, x, cell.output_shape, cell, reverse)
-        return new_tuple(RNNTuple, result), partial(self._sweep_back, cell, sweep, reverse)
+        program, cells = self.cell._bound_program(mode, x.shape[2:], course.dtype)
+        output, y = self._result(x, program.outputs[0].shape, program.forward.device)
+        sweep = Sweep(program, cells, course, x, [y], state, self.reverse)
+        program.forward.drive(sweep.run, course.steps, course.batch)
+        result = new_tuple(RNNTuple, (output, sweep.finish()))
+        return result, partial(self._sweep_back, sweep, self.cell.name)
 
     def _sweep_back(
-        self,
-        cell: SweepingCell,
-        forward: ForwardSweep,
-        reverse: bool,
-        d_output: Array,
-        d_state: Any,
-        wrt_state: bool,
+        self, forward: Sweep, name: str | None, d_output: Array, d_state: Any, wrt_state: bool
     ) -> tuple[Any, ...]:
-        sweep = forward.reverse(d_state, wrt_state)
-        dx, (d_state, grads) = self._run(sweep, d_output, cell._input_shape, cell, reverse)
+        program = forward.program
+        dx, target = self._result(d_output, program.parts.source.shape, program.forward.device)
+        sweep = BackwardSweep(forward, d_output, target, d_state, wrt_state)
+        sweep.drive()
+        d_state, grads = sweep.finish(name)
         return dx, grads, d_state
 
-    def _run(
-        self, sweep: Sweep, source: Array, shape: Shape, cell: SweepingCell, reverse: bool
-    ) -> tuple[Array, Any]:
-        result, target = self._result(source, shape, cell._device)
-        if reverse:
-            source, target = source[::-1], target[::-1]
-        return result, cell._complete(sweep, source, target)
+    def _append_operations(self, builder: StreamBuilder, x: Any) -> Any:
+        rows = builder.rows_of(x, lambda value: _inputs.real_input(value, self._label, ()))
+        if rows is None:
+            raise builder.lost_axes(f"but {self._label()} gets no such array")
+        dtype = _inputs.real_dtype(rows.dtype, f"{self._label()}: the input")
+        return self.cell._append_to(builder, rows, dtype)
+
+    def _starting_state(self, rows: int) -> Any:
+        with self._scope():
+            return self.cell.zero_state(rows)
 
 
 class BidirectionalRNN(_Driver):
@@ -269,9 +254,7 @@ class BidirectionalRNN(_Driver):
         self.backward_cell = as_cell(backward_cell, f"{self._label()}: backward_cell")
 
     def _output_columns(self, x: Array, mode: Mode) -> list[tuple[slice, bool]]:
-        split = self.forward_cell._with_bound(
-            mode, x.shape[2:], x.dtype, False, lambda cell: cell.output_shape[-1]
-        )
+        split = self.forward_cell._bound_program(mode, x.shape[2:], x.dtype)[0].outputs[0].shape[-1]
         return [(slice(split), False), (slice(split, None), True)]
 
     def _unroll(
@@ -279,55 +262,40 @@ class BidirectionalRNN(_Driver):
     ) -> tuple[RNNTuple, Pullback]:
         label = self._label()
         states = _inputs.parts(state, 2, label, "a pair of states")
-        cells = (
-            self.forward_cell._with_bound(
-                mode, x.shape[2:], course.dtype, False, lambda cell: cell
-            ),
-            self.backward_cell._with_bound(
-                mode, x.shape[2:], course.dtype, False, lambda cell: cell
-            ),
-        )
-        first, second = (cell.output_shape for cell in cells)
+        layers, shape = (self.forward_cell, self.backward_cell), x.shape[2:]
+        bound = [cell._bound_program(mode, shape, course.dtype) for cell in layers]
+        first, second = (program.outputs[0].shape for program, _ in bound)
         if not first or not second or first[:-1] != second[:-1]:
             raise self._error(f"cannot join the last axes of outputs of {first} and {second}")
-        ahead = _begin(self.forward_cell, cells[0], course, states[0], False)
-        back = _begin(self.backward_cell, cells[1], course, states[1], True)
-        split = first[-1]
+        split, names = first[-1], [cell.name for cell in layers]
         output, y = self._result(x, (*first[:-1], split + second[-1]), None)
-        states = _run_both(
-            cells,
-            x,
-            partial(complete, ahead, x, y[..., :split]),
-            partial(complete, back, x[::-1], y[::-1, ..., split:]),
-        )
+        ahead = Sweep(*bound[0], course, x, [y[..., :split]], states[0])
+        back = Sweep(*bound[1], course, x, [y[..., split:]], states[1], reverse=True)
+        _drive_both(ahead, back)
 
         def backward(dy: Array, d_state: Any, wrt_state: bool) -> tuple[Any, ...]:
             d_ahead, d_back = _inputs.parts(d_state, 2, label, "a pair of states' gradients")
-            (dx, first), (more, second) = (self._result(dy, c._input_shape, None) for c in cells)
-            (d_ahead, grads), (d_back, more_grads) = _run_both(
-                cells,
-                dy,
-                partial(complete, ahead.reverse(d_ahead, wrt_state), dy[..., :split], first),
-                partial(
-                    complete, back.reverse(d_back, wrt_state), dy[::-1, ..., split:], second[::-1]
-                ),
+            (dx, first), (more, second) = (self._result(dy, shape, None) for _ in layers)
+            sweeps = (
+                BackwardSweep(ahead, dy[..., :split], first, d_ahead, wrt_state),
+                BackwardSweep(back, dy[..., split:], second, d_back, wrt_state),
             )
+            _drive_both(*sweeps)
+            (d_ahead, grads), (d_back, more_grads) = map(BackwardSweep.finish, sweeps, names)
             dx += more
             return dx, add_gradients(grads, more_grads), (d_ahead, d_back)
 
-        return RNNTuple(output, tuple(states)), backward
+        return RNNTuple(output, (ahead.finish(), back.finish())), backward
 
 
-def _run_both(
-    cells: tuple[SweepingCell, SweepingCell],
-    source: Array,
-    *directions: Callable[[Device | None], Any],
-) -> list[Any]:
-    placements = cells[0]._placements + cells[1]._placements
-    if placements and is_brief(placements, cells[0]._products + cells[1]._products, source):
-        return [visit(placements, run, None) for run in directions]
-    first, second = (set(cell._devices) - {None} for cell in cells)
-    stages = [(cell._device, run) for cell, run in zip(cells, directions, strict=True)]
-    if first and second and first != second:
-        return run_together([(device, partial(run, None)) for device, run in stages])
-    return [run(device) for device, run in stages]
+def _drive_both(*sweeps: Sweep | BackwardSweep) -> None:
+    (one, other), (steps, batch, *_) = (sweep.schedule for sweep in sweeps), sweeps[0].course
+    placements = one.placements + other.placements
+    if placements and is_brief(placements, one.products + other.products, steps, batch):
+        for sweep in sweeps:
+            visit(placements, sweep.run.complete)
+    elif one.devices and other.devices and set(one.devices) != set(other.devices):
+        run_together([(sweep.schedule.device, sweep.drive) for sweep in sweeps])
+    else:
+        for sweep in sweeps:
+            sweep.drive()

@@ -1,21 +1,15 @@
 """Cells that change another cell's inputs, outputs or state."""
 
-from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.arrays.memory import empty
-from towercore._kernels.nn.stream import Plan
-from towercore.devices._device import Device
+from towercore._kernels.program import core
 from towercore.nn._layer import Mode
-from towercore.nn.cells._bound import BoundCell, SweepingCell
 from towercore.nn.cells._cell import RNNCell, as_cell
-from towercore.nn.cells._reuse import Watched
-from towercore.nn.cells._sweep import Array, Course, ForwardSweep, Shape, Sweep
-from towercore.strategies import current_strategy
+from towercore.nn.program._builder import Builder
+from towercore.nn.program._operations import Dropout, Value
 
 
 class Wrapper(RNNCell):
@@ -25,23 +19,8 @@ class Wrapper(RNNCell):
         super().__init__(name)
         self.cell = as_cell(cell, f"{self._label()}: cell")
 
-    def _watch_with(self, *settings: str) -> Watched | None:
-        inner = self.cell._watched()
-        return inner and [(self, ("name", "cell", *settings)), *inner]
-
-    def _home(self) -> AbstractContextManager[object]:
-        return self.cell._home()
-
     def _zeros(self, batch: int, dtype: np.dtype[Any] | None) -> Any:
         return self.cell.zero_state(batch, dtype)
-
-
-class _BoundWrapper(SweepingCell):
-    def __init__(self, label: str, cell: SweepingCell) -> None:
-        self._label, self._cell = label, cell
-        self._input_shape, self._products = cell._input_shape, cell._products
-        self._run_on(list(cell._devices))
-        self.output_shape, self.state_shape = cell.output_shape, cell.state_shape
 
 
 class ResidualWrapper(Wrapper):
@@ -54,41 +33,12 @@ class ResidualWrapper(Wrapper):
     (5, 2, 3)
     """
 
-    def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
-        cell = self.cell._create(mode, input_shape)
-        if cell.output_shape != input_shape:
-            raise self._error(
-                f"expected an input of the output's shape {cell.output_shape}, got {input_shape}"
-            )
-        return _BoundResidual(self._label(), cell)
-
-    def _watch_binding(self) -> Watched | None:
-        return self._watch_with()
-
-
-class _BoundResidual(_BoundWrapper):
-    def _add_step(self, plan: Plan, x: Array, device: Device | None) -> Array:
-        return plan.add(self._cell._add_step(plan, x, device), x)
-
-    def _begin(self, course: Course, state: Any) -> ForwardSweep:
-        return _Residual(course, self._cell._begin(course, state))
-
-
-class _Residual(ForwardSweep):
-    """Its own transpose, so it serves for the backward sweep too."""
-
-    def __init__(self, course: Course, sweep: Any) -> None:
-        self._course, self._sweep = course, sweep
-
-    def run(self, start: int, source: Array, target: Array) -> None:
-        self._sweep.run(start, source, target)
-        np.add(target, source, out=target, where=self._course.active_in(start, source))
-
-    def finish(self) -> Any:
-        return self._sweep.finish()
-
-    def reverse(self, d_state: Any, wrt_state: bool) -> Sweep:
-        return _Residual(self._course, self._sweep.reverse(d_state, wrt_state))
+    def _append_operations(self, builder: Builder, x: Value) -> Value:
+        builder.stamp.add(self, ("cell",))
+        y = self.cell._append_to(builder, x)
+        if y.shape != x.shape:
+            raise self._error(f"expected an input of the output's shape {y.shape}, got {x.shape}")
+        return builder.append(core.ADD, (y, x), x.shape, x.dtype)
 
 
 class DropoutWrapper(Wrapper):
@@ -131,71 +81,23 @@ class DropoutWrapper(Wrapper):
     def _rate(self, value: float, name: str) -> float:
         return _checks.rate(value, f"{self._label()}: {name}", below=1)
 
-    def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
-        cell = self.cell._create(mode, input_shape)
+    def _append_operations(self, builder: Builder, x: Value) -> Value:
+        builder.stamp.add(self, ("cell", "input_rate", "output_rate", "state_rate"))
         rates = (self.input_rate, self.output_rate, self.state_rate)
-        if mode is not Mode.TRAINING or not any(rates):
-            return cell
-        return _BoundDropout(self._label(), cell, rates)
+        if builder.mode is not Mode.TRAINING or not any(rates):
+            return self.cell._append_to(builder, x)
+        dropout = Dropout(self._label(), [], self.state_rate)
+        builder.dropouts.append(dropout)
+        own_draws: list[tuple[Value, float]] = []
 
-    def _watch_binding(self) -> Watched | None:
-        rates = ("input_rate", "output_rate", "state_rate")
-        # An array that was assigned as a rate could change unseen.
-        are_numbers = all(isinstance(getattr(self, rate), (int, float)) for rate in rates)
-        return self._watch_with(*rates) if are_numbers else None
+        def masked(value: Value, rate: float) -> Value:
+            if not rate:
+                return value
+            own_draws.append((mask := Value(value.shape, None), rate))
+            return builder.append(core.MULTIPLY, (value, mask), value.shape, value.dtype)
 
-
-def _draw(rng: "np.random.Generator", dtype: np.dtype[Any], rate: float, shape: Shape) -> Array:
-    mask = empty(shape, dtype)
-    rng.random(dtype=dtype, out=mask)
-    np.greater_equal(mask, rate, out=mask)
-    mask *= 1 / (1 - rate)
-    return mask
-
-
-class _BoundDropout(_BoundWrapper):
-    def __init__(self, label: str, cell: SweepingCell, rates: tuple[float, float, float]) -> None:
-        super().__init__(label, cell)
-        self._rates = rates
-
-    def _begin(self, course: Course, state: Any) -> ForwardSweep:
-        input_rate, output_rate, state_rate = self._rates
-        draw = partial(_draw, current_strategy()._generator(self._label), course.dtype)
-        before, after = (
-            draw(rate, (course.steps, course.batch, *shape)) if rate else None
-            for rate, shape in ((input_rate, self._input_shape), (output_rate, self.output_shape))
-        )
-        if state_rate:
-            course = course._replace(
-                state_dropout=(*course.state_dropout, partial(draw, state_rate))
-            )
-        return _Dropout(course, self._cell._begin(course, state), before, after)
-
-
-class _Dropout(ForwardSweep):
-    """Multiplies before and after a sweep. Going backward, the two masks change places."""
-
-    def __init__(
-        self, course: Course, sweep: Any, before: Array | None, after: Array | None
-    ) -> None:
-        self._course, self._sweep, self._before, self._after = course, sweep, before, after
-
-    def run(self, start: int, source: Array, target: Array) -> None:
-        steps = slice(start, start + len(source))
-        if self._before is not None:
-            masked, active = (
-                empty(source.shape, source.dtype),
-                self._course.active_in(start, source),
-            )
-            source = np.multiply(source, self._before[steps], out=masked, where=active)
-        self._sweep.run(start, source, target)
-        if self._after is not None:
-            target *= self._after[steps]
-
-    def finish(self) -> Any:
-        return self._sweep.finish()
-
-    def reverse(self, d_state: Any, wrt_state: bool) -> Sweep:
-        return _Dropout(
-            self._course, self._sweep.reverse(d_state, wrt_state), self._after, self._before
-        )
+        builder.open_dropouts.append(dropout)
+        y = masked(self.cell._append_to(builder, masked(x, self.input_rate)), self.output_rate)
+        builder.open_dropouts.pop()
+        dropout.draws[:0] = own_draws  # The masks of the state are drawn after these two.
+        return y

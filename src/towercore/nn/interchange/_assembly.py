@@ -10,10 +10,10 @@ from towercore._kernels.arrays.convert import as_array
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 from towercore.nn._combinators import Sequential
+from towercore.nn._inputs import real_dtype
 from towercore.nn._layer import Layer
 from towercore.nn._parameters import Regularizer
 from towercore.nn.cells import RNN, BasicRNNCell, BidirectionalRNN, GRUCell, LSTMCell, StackedCell
-from towercore.nn.cells._inputs import real_dtype
 
 Array = NDArray[Any]
 

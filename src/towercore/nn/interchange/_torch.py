@@ -10,6 +10,7 @@ from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 from towercore.nn._combinators import Sequential
 from towercore.nn._layer import Layer
+from towercore.nn._quantizable import is_quantized
 from towercore.nn.cells import (
     RNN,
     BasicRNNCell,
@@ -178,7 +179,7 @@ def _refusal(layer: Layer, reason: str) -> InvalidArgumentError:
 
 
 def _bare_cells(cell: Any) -> list[Any]:
-    if getattr(cell, "_is_int8", False):
+    if is_quantized(cell):
         raise _refusal(cell, "it is quantized. Export the float model that it was made from")
     # Exact types, since a subclass may compute something else.
     if type(cell) in (DeviceWrapper, DropoutWrapper):

@@ -1,4 +1,4 @@
-"""Models in service: streams of single steps, and int8 weights."""
+"""Models in service: streams, and narrow weights."""
 
 from towercore.nn.serving._quantize import quantize
 from towercore.nn.serving._stream import Stream

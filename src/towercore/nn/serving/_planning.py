@@ -1,109 +1,139 @@
-"""Turns a model of built-in layers into a plan that the kernels run by themselves."""
+"""Turns a model into the program of a stream."""
 
 from typing import Any
 
+import numpy as np
+
 from towercore._kernels.arrays.trees import flatten
-from towercore._kernels.nn.stamp import Stamp
-from towercore._kernels.nn.stream import Plan, Slots
-from towercore.devices._scope import current
-from towercore.nn._combinators import Compose, Concatenate, Sequential
-from towercore.nn._dense import Embedding, Linear
-from towercore.nn._int8 import Quantizable
-from towercore.nn._layer import Layer, Mode
+from towercore._kernels.program import core
+from towercore.devices._scope import current, has_device_function
+from towercore.errors import InvalidArgumentError
+from towercore.nn import _inputs
+from towercore.nn._combinators import Sequential
+from towercore.nn._inputs import Array
+from towercore.nn._layer import Layer
+from towercore.nn._tuples import RNNTuple
 from towercore.nn.cells import RNN, RNNCell
-from towercore.nn.cells._inputs import FLOAT32
-from towercore.nn.cells._reuse import Watched
-from towercore.nn.cells._sweep import Array
+from towercore.nn.program._operations import Course
+from towercore.nn.program._program import Program
+from towercore.nn.program._stream_builder import StreamBuilder
+from towercore.nn.program._sweep import Sweep, begin_users_cells
+from towercore.nn.serving._states import States
 
-# The attributes that a step of each kind of layer depends on.
-_SETTINGS: dict[type[Layer], tuple[str, ...]] = {
-    Linear: ("_parameters", "units", "use_bias", "_activation_name"),
-    Embedding: ("_parameters", "num_embeddings", "dim", "dtype"),
-    RNN: ("cell", "reverse"),
-    Sequential: ("layers",),
-    Concatenate: ("layers",),
-    Compose: ("first", "second"),
-}
+_CELL_METHODS = ("__call__", "forward", "forward_without_context")
 
 
-def _members(layer: Layer) -> Any:
-    if isinstance(layer, RNN):
-        return (layer.cell,)
-    if isinstance(layer, Compose):
-        return layer.first, layer.second
-    return layer.layers if isinstance(layer, Sequential | Concatenate) else ()
+def as_layer(model: object, caller: str) -> Layer:
+    """Refuse anything but a Layer."""
+    if not isinstance(model, Layer):
+        raise InvalidArgumentError(
+            f"{caller}: expected a Layer, got {type(model).__name__}; from_torch, from_keras and "
+            "from_onnx make one from another framework's weights"
+        )
+    return model
 
 
-def _is_inherited(layer: Layer, kind: type[Layer], *methods: str) -> bool:
-    return all(
-        getattr(getattr(layer, name), "__func__", None) is getattr(kind, name) for name in methods
-    )
+def is_batch_first(model: Layer) -> bool:
+    """Refuse a model whose steps, one after another, would not give what a whole sequence does."""
+    layouts = set() if isinstance(model, RNNCell) else {rnn.batch_first for rnn in _carried(model)}
+    if len(layouts) > 1:
+        raise InvalidArgumentError("Stream: the model's RNNs differ in batch_first")
+    return True in layouts
 
 
-def watched_in(layer: Layer) -> Watched | None:
-    """The attributes that a plan depends on, or None if a step would run a user's code."""
-    if isinstance(layer, RNNCell):
-        return layer._watched() if _is_inherited(layer, RNNCell, "__call__", "forward") else None
-    kind = next((base for base in type(layer).__mro__ if base in _SETTINGS), None)
-    if kind is None or not _is_inherited(
-        layer, kind, "__call__", "forward", "forward_without_context"
+def _carried(layer: Layer) -> list[RNN]:
+    """The RNNs whose state goes in and out of `layer`."""
+    if isinstance(layer, Sequential):
+        return [rnn for member in layer.layers for rnn in _carried(member)]
+    if isinstance(layer, RNN) and not layer.reverse:
+        return [layer]
+    if layer._recurrent:
+        raise InvalidArgumentError(
+            f"Stream: {layer!r} runs backward in time, so it needs whole sequences"
+        )
+    for _, inner in layer._walk():
+        if isinstance(inner, RNNCell) or inner._recurrent:
+            raise InvalidArgumentError(
+                f"Stream: the state of {inner!r} would not be carried from step to step: put each "
+                "cell in an RNN, and each RNN straight into a Sequential, not inside >>, +, map "
+                "or a layer of your own"
+            )
+    return []
+
+
+def _append_model(builder: StreamBuilder, model: Layer) -> Any:
+    if not isinstance(model, RNNCell):
+        return builder.add(model, builder.input)
+    builder.stamp.add(model, _CELL_METHODS)
+    if all(
+        getattr(getattr(model, name), "__func__", None) is getattr(RNNCell, name)
+        for name in _CELL_METHODS
     ):
-        return None
-    if kind is Embedding and not _is_inherited(layer, kind, "get_parameter"):
-        return None
-    watched: Watched = [(layer, _SETTINGS[kind])]
-    watched += [(found.variable, ("_state",)) for found in layer._parameters.values()]
-    members = _members(layer)
-    for member in members:
-        if (inner := watched_in(member)) is None:
-            return None
-        watched += inner
-    return watched if type(members) is tuple else None  # A list could change unseen.
+        dtype = _inputs.real_dtype(builder.input.dtype, f"{model._label()}: the input")
+        return model._append_to(builder, builder.input, dtype)
+
+    def call_steps(sequence: Array, state: Any) -> tuple[Any, Any]:
+        outputs = []
+        for x in sequence:
+            output, state = model(RNNTuple(x, state))
+            outputs.append(output)
+        return np.array(outputs), state
+
+    return builder.call_with_state(model, call_steps, builder.input)
 
 
-def can_plan(model: Layer, x: Array) -> bool:
-    """Whether the layers are built in and convert no floats, and a row is a vector or one id."""
-    if watched_in(model) is None:
-        return False
-    layers = [layer for _, layer in model._walk()]
-    tables = sum(isinstance(layer, Embedding) for layer in layers)
-    if (tables, x.ndim) not in ((0, 2), (1, 1)) or (tables and x.dtype.kind not in "iu"):
-        return False
-    return not any(
-        isinstance(layer, Quantizable) and layer._is_int8 and layer._float_dtype != FLOAT32
-        for layer in layers
-    )
+class Plan:
+    """A model's program, for inputs like `x` on this device, and the run that each call uses.
 
+    The users' layers are called to see what they return, and `results` gets that. `cells` has the
+    users' bound cells for the first call.
+    """
 
-class Planned:
-    """A plan, what it was made from, and the form of its outputs. The model has just run on `x`."""
+    def __init__(
+        self, model: Layer, x: Array, axes: int, states: States, results: list[Any]
+    ) -> None:
+        self.device, batch_first = current(), is_batch_first(model)
+        by_time = x if axes == 2 else x[None]
+        while True:
+            builder = StreamBuilder(model, x, axes, batch_first, results)
+            output, self.cells = _append_model(builder, model), builder.cells
+            if not builder.is_unfinished:
+                break
+            program, course = Program(builder, []), Course(len(by_time), by_time.shape[1], x.dtype)
+            sweep = Sweep(program, self.cells, course, by_time, [], states.start_for(program.form))
+            sweep.run.results = results
+            sweep.drive()
+        values, structure = flatten(builder.outputs_of(output))
+        builder.forget_examples()
+        self.program = Program(builder, [value for value in values if value is not None])
+        self.stamp, self._slots = builder.stamp, states.slots
+        self._arguments = builder.source, values, structure, builder.num_ids
+        self._run = self._new_run()
 
-    def __init__(self, model: Layer, x: Array, slots: Slots) -> None:
-        # The stamp comes before the values, so a concurrent assignment only causes a new plan.
-        self.stamp, self.device = Stamp(None, watched_in(model) or []), current()
-        self.plan = Plan(slots)
-        source = x[:0] if x.ndim == 1 else self.plan.read(x.shape[1], x.dtype)
-        results, self.outputs = flatten(self._add(model, source))
-        self.plan.finish(results)
+    def _new_run(self) -> core.StreamRun:
+        return core.StreamRun(self.program.forward.listing, self._slots, *self._arguments)
 
-    def serves(self, x: Array) -> bool:
-        """Whether the plan is right for `x`, for the model as it is now, and on this device."""
+    def cells_for(self, model: Layer, x: Array, axes: int) -> list[Any] | None:
+        """The users' cells for a call on `x`, or None if that needs another plan."""
         here = current()
-        is_here = here is self.device or here == self.device
-        return is_here and self.plan.takes(x) and self.stamp.holds(None)
+        if not (here is self.device or here == self.device) or has_device_function():
+            return None
+        if not (self._run.takes(x, axes) and self.stamp.holds(model)):
+            return None
+        return self.program.bind_again() if self.program.parts.bindings else []
 
-    def _add(self, layer: Layer, x: Any) -> Any:
-        plan = self.plan
-        if isinstance(layer, RNNCell):
-            cell = layer._with_bound(Mode.INFERENCE, x.shape[1:], x.dtype, False, lambda c: c)
-            return cell._add_step(plan, x, self.device)
-        with layer._scope():
-            if isinstance(layer, Linear):
-                return plan.multiply(x, layer._packed_for(x).panels)
-            if isinstance(layer, Embedding):
-                return plan.look_up(layer._table_value())
-            if isinstance(layer, Concatenate):
-                return [self._add(member, x) for member in layer.layers]
-            for member in _members(layer):
-                x = self._add(member, x)
-            return x
+    def advance(
+        self, x: Array, axes: int, out: Any, tables: list[Any], cells: list[Any], results: list[Any]
+    ) -> Any:
+        run, steps, rows = self._run, len(x) if axes == 2 else 1, self._slots.count
+        try:
+            out, run.results = run.open(x, axes, out, tables), results
+            if cells:
+                course = Course(steps, rows, x.dtype)
+                begin_users_cells(self.program, cells, run, course, {}, [None] * len(tables))
+            self.program.forward.drive(run, steps, rows)
+            run.close()
+        except BaseException:
+            self._run = self._new_run()  # A stage that was left behind may still use the old one.
+            raise
+        return out

@@ -6,96 +6,129 @@ import numpy as np
 
 from towercore._kernels.arrays.containers import children_of, with_children
 from towercore._kernels.arrays.trees import container_kind, flatten
+from towercore._kernels.program import core
 from towercore.errors import InvalidArgumentError
-from towercore.nn._foreign_states import state_advice
-from towercore.nn.cells import _inputs
-from towercore.nn.cells._sweep import Array
+from towercore.nn._inputs import FLOAT32
+from towercore.nn._layer import Layer
+from towercore.nn.cells import RNNCell
+from towercore.nn.program._builder import is_built_in
+from towercore.nn.program._forms import Form, Tree
+from towercore.nn.program._operations import Course
+from towercore.nn.program._schedule import on_device
 
-Index = slice | Array
-
-
-class States:
-    """An array for each leaf of the state, with a row for each slot.
-
-    Parameters
-    ----------
-    zero : tree of arrays
-        What the slots start from.
-    """
-
-    def __init__(self, zero: Any) -> None:
-        leaves, self._structure = flatten(zero)
-        self._leaves = [None if leaf is None else np.array(leaf) for leaf in leaves]
-
-    def fits(self, state: Any) -> bool:
-        """Whether `state` has the same form and shapes, for any number of slots."""
-        try:
-            leaves = self._structure.flatten(state, "state", lenient=True)
-        except InvalidArgumentError:
-            return False
-        return list(map(_row_shape, leaves)) == list(map(_row_shape, self._leaves))
-
-    def move_to(self, arrays: tuple[Array, ...]) -> None:
-        """Keep the state in a plan's arrays from now on."""
-        if arrays:  # A model with no RNN has None for its state.
-            for array, leaf in zip(arrays, self._leaves, strict=True):
-                array[...] = leaf
-            self._leaves = list(arrays)
-
-    def read(self, index: Index) -> Any:
-        """A copy of some slots' state."""
-        rows = [None if leaf is None else np.array(leaf[index]) for leaf in self._leaves]
-        return self._structure.rebuild(rows)
-
-    def widen(self, state: Any) -> None:
-        """Make room for the dtypes of a state that the model returned."""
-        for i, rows in enumerate(self._structure.flatten(state, "the new state", lenient=True)):
-            if (leaf := self._leaves[i]) is not None:
-                self._leaves[i] = leaf.astype(np.result_type(leaf, rows), copy=False)
-
-    def write(self, index: Index, state: Any) -> None:
-        """Replace some slots' state with one that the model gave."""
-        values = self._structure.flatten(state, "the new state", lenient=True)
-        for leaf, rows in zip(self._leaves, values, strict=True):
-            if leaf is not None:
-                leaf[index] = rows
-
-    def assign(self, state: Any, any_float: bool) -> None:
-        """Replace all slots' state, or nothing. With `any_float`, floats keep their own dtype."""
-        try:
-            values = self._structure.flatten(state, "Stream: state", lenient=True)
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"{error}{state_advice(state)}") from None
-        arrays: list[Array | None] = []
-        for i, (leaf, value) in enumerate(zip(self._leaves, values, strict=True)):
-            name = self._structure.name("state", i)
-            if leaf is None:
-                if value is not None:
-                    raise InvalidArgumentError(f"Stream: expected None for {name}")
-                arrays.append(None)
-                continue
-            array = _inputs.shaped(value, leaf.shape, "Stream", name)
-            dtype = array.dtype.newbyteorder("=")
-            # As in a cell's call, zeros may be of the other float type.
-            is_float = dtype in _inputs.REALS and leaf.dtype in _inputs.REALS
-            if dtype != leaf.dtype and not (is_float and (any_float or not array.any())):
-                raise InvalidArgumentError(f"Stream: expected {name} of {leaf.dtype}, got {dtype}")
-            arrays.append(np.array(array, dtype, order="C") if any_float else array)
-        if any_float:
-            self._leaves = arrays
-        else:  # In place, since a plan may hold these arrays.
-            self.write(slice(None), self._structure.rebuild(arrays))
+_CHANGED = "Stream: the model's state has changed its form: reset all slots, or assign a state"
 
 
-def _row_shape(leaf: Any) -> tuple[int, ...] | None:
-    return None if leaf is None else np.shape(leaf)[1:]
+class Foreseen:
+    """The form of a model's state as `zero_state` shows it, for when no program is at hand."""
+
+    def __init__(self, model: Any) -> None:
+        has_state = model._recurrent or isinstance(model, RNNCell)
+        self._start = model._starting_state if has_state else lambda rows: None
+        # Only a step can show the dtypes of a user's cell, or of one that has no weights yet.
+        cells = [layer for _, layer in model._walk() if isinstance(layer, RNNCell)]
+        is_open = not all(_is_settled(cell) for cell in cells)
+        self._tree = Tree.like("Stream", self._start(1), is_open)
+        self.outline = self.shape = self._tree.outline
+
+    def leaves(self, state: Any, course: Course, is_gradient: bool = False) -> list[Any]:
+        if any(leaf is None for leaf in flatten(state)[0]):
+            state = _with_zeros(state, self._start(course.batch))
+        return self._tree.leaves(state, course)
 
 
-def with_zeros(state: Any, zero: Any) -> Any:
+def _is_settled(cell: Layer) -> bool:
+    return is_built_in(cell, "create_cell_without_context") and bool(cell.parameters())
+
+
+def _with_zeros(state: Any, zero: Any) -> Any:
     """`state`, with the same part of `zero` wherever it has None, as `initial_state` may."""
     if state is None:
         return zero
     if not (container_kind(state) and container_kind(zero)):
         return state
     zeros, parts = children_of(zero), children_of(state)
-    return with_children(state, [with_zeros(part, zeros.get(key)) for key, part in parts.items()])
+    return with_children(state, [_with_zeros(part, zeros.get(key)) for key, part in parts.items()])
+
+
+class States:
+    """A table for each leaf of the state, with a row for each slot, or None before there are any.
+
+    The tables outlast the programs that step them.
+    """
+
+    def __init__(self, total: int) -> None:
+        self.slots = core.Slots(total)
+        self.tables: list[Any] | None = None
+        self._form: Form | None = None
+        self._structure: Any = None
+        self._widens: list[bool] = []
+
+    def _leaves(self, form: Form, state: Any, rows: int) -> list[Any]:
+        return form.leaves(state, Course(1, rows, FLOAT32))
+
+    def _fitted(self, form: Form, state: Any, rows: int) -> list[Any]:
+        """As `_leaves`, for a state that comes from the tables."""
+        try:
+            return self._leaves(form, state, rows)
+        except InvalidArgumentError as error:
+            if self.tables is None:
+                raise
+            raise InvalidArgumentError(f"{_CHANGED} ({error})") from None
+
+    def start_for(self, form: Form) -> Any:
+        """The chosen slots' state, once it is known to fit `form`. None before there are tables."""
+        if self.tables is None:
+            return None
+        self._fitted(form, state := self.read(None), self.slots.count)
+        return state
+
+    def adopt(self, form: Form, is_placed: bool = False) -> list[Any]:
+        """Have tables of this form. Those that already fit it stay, unless they are yet to be
+        `is_placed` on the devices of their cells."""
+        if form is self._form and self.tables is not None:
+            return self.tables
+        old = self.tables or []
+        state = None if self.tables is None else self._structure.rebuild(list(old))
+        values, (parts, structure) = (
+            self._fitted(form, state, self.slots.total),
+            flatten(form.outline),
+        )
+        kept = set() if is_placed else set(map(id, old))
+        tables = []
+        for leaf, value in zip(parts, values, strict=True):
+            with on_device(leaf and leaf.device):
+                if leaf is not None and value is None:
+                    value = np.zeros((self.slots.total, *leaf.shape), leaf.dtype or FLOAT32)
+                elif leaf is not None and id(value) not in kept:
+                    value = np.array(value, order="C")
+            tables.append(value)
+        widens = [leaf is not None and leaf.is_open for leaf in parts]
+        self._form, self.tables, self._structure, self._widens = form, tables, structure, widens
+        return tables
+
+    def read(self, form: Form | None) -> Any:
+        """A copy of the chosen slots' state. If there are no tables, `form` gives their start."""
+        if form is None:
+            return self._structure.rebuild([self.slots.rows_in(t) for t in self.tables or ()])
+        fresh = States(max(1, self.slots.count))
+        leaves = [leaf if leaf is None else leaf[: self.slots.count] for leaf in fresh.adopt(form)]
+        return fresh._structure.rebuild(leaves)
+
+    def write(self, form: Form, is_zero: bool, state: Any) -> None:
+        """Replace the chosen slots' state, or none. If `is_zero`, None needs no `zero_state`."""
+        slots = self.slots
+        if state is None and is_zero and form is self._form and self.tables is not None:
+            slots.store(self.tables, [None] * len(self.tables), self._widens)
+            return
+        try:
+            leaves = self._leaves(form, state, slots.count)
+        except InvalidArgumentError as error:
+            prefix = "" if str(error).startswith("Stream") else "Stream: "
+            raise InvalidArgumentError(f"{prefix}{error}") from None
+        if slots.count < slots.total:
+            slots.store(self.adopt(form), leaves, self._widens)
+            return
+        fresh = States(slots.total)  # All slots are replaced, so the old ones need not fit.
+        slots.store(fresh.adopt(form), leaves, fresh._widens)
+        vars(self).update(vars(fresh), slots=slots)

@@ -1,44 +1,44 @@
-"""Independent sequences that are served one time step at a time."""
+"""Independent sequences that are served a step or a block of steps at a time."""
 
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
 
-from towercore import _checks, tracing
+from towercore import _checks
 from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.trees import flatten
-from towercore._kernels.nn.stream import Slots, checked_targets
-from towercore.devices._scope import has_device_function
 from towercore.errors import InvalidArgumentError
+from towercore.nn._inputs import Array
 from towercore.nn._layer import Layer
-from towercore.nn.cells._sweep import Array
-from towercore.nn.serving import _anatomy
-from towercore.nn.serving._planning import Planned, can_plan
-from towercore.nn.serving._states import States, with_zeros
+from towercore.nn._parameters import is_serving
+from towercore.nn.program._calls import ReshapedError
+from towercore.nn.program._forms import Form
+from towercore.nn.serving._planning import Plan, as_layer, is_batch_first
+from towercore.nn.serving._states import Foreseen, States
 
 _MOST_SLOTS = 1 << 24
-_ALL = slice(None)
-_CHANGED = "Stream: the model's state has changed its form: reset all slots, or assign a state"
 
 
 class Stream:
     """Keeps the state of `slots` independent sequences, and takes any of them one step further.
 
-    If all of the model's layers are built in, a step is one native call, without the GIL, and a
-    row's bits do not depend on which other slots step with it. Assigned weights show in the
-    next step. One thread at a time uses a stream; several streams can share a model.
+    The built-in layers of a call run natively, without the GIL, and a row's bits do not depend on
+    which other slots step with it. Assigned weights show in the next call. A call that fails or is
+    interrupted leaves all slots as they were before it, or all as they are after it. One thread at
+    a time uses a stream; several streams can share a model.
 
     Parameters
     ----------
     model : Layer
         A cell, a forward `RNN`, or a `Sequential` of such RNNs and stateless layers. Stateless
-        layers may be combined with ``>>`` and ``+``.
+        layers may be combined with ``>>`` and ``+``. It must have its weights by the first step.
     slots : int
 
     Examples
     --------
     >>> rnn = tc.nn.RNN("rnn", tc.nn.LSTMCell("lstm", 8))
-    >>> stream = tc.nn.Stream(tc.nn.Sequential("model", [rnn, tc.nn.Linear("out", 2)]), slots=4)
+    >>> model = tc.nn.Sequential("model", [rnn, tc.nn.Linear("out", 2)])
+    >>> stream = tc.nn.Stream(model.build(np.ones((1, 1, 3), np.float32)), slots=4)
     >>> stream.step(np.ones((2, 3), np.float32), slots=[3, 0]).shape
     (2, 2)
     >>> stream.reset([3])
@@ -47,16 +47,15 @@ class Stream:
     """
 
     def __init__(self, model: Layer, slots: int = 1) -> None:
-        _anatomy.check_model(model)
+        is_batch_first(as_layer(model, "Stream"))
         self._model = model
-        self._slots = Slots(_checks.between(slots, 1, _MOST_SLOTS, "Stream: slots"))
-        self._states: States | None = None  # None until a step or an assignment
-        self._has_stepped = False
-        self._planned: Planned | None = None
+        self._states = States(_checks.between(slots, 1, _MOST_SLOTS, "Stream: slots"))
+        self._slots = self._states.slots
+        self._plan: Plan | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy goes on from the same state, by itself."""
-        state = None if self._states is None else self.state
+        state = None if self._states.tables is None else self.state
         return type(self), (self._model, self._slots.total), {"state": state}
 
     def __setstate__(self, kept: dict[str, Any]) -> None:
@@ -68,8 +67,6 @@ class Stream:
     def step(self, x: Any, slots: Any = None, out: Any = None) -> Any:
         """Advance some slots by one time step, and return the model's output for them.
 
-        A step that is refused changes no slot's state.
-
         Parameters
         ----------
         x : array of shape (len(slots), features)
@@ -79,110 +76,90 @@ class Stream:
         out : array, or list of arrays, optional
             Takes the output, whose form, shape and dtype it must have.
         """
-        if type(x) is not np.ndarray:
-            x = as_array(x, "Stream: x")
-        with self._slots:
-            self._slots.choose(slots)
-            planned = self._planned
-            if tracing._active or has_device_function():  # Both must see each layer's call.
-                planned = None
-            elif planned is None or not planned.serves(x):
-                if not (x.dtype.isnative and x.flags.aligned):
-                    x = x.astype(x.dtype.newbyteorder("="))
-                planned = self._plan(x)
-            if planned is None:
-                return self._step_in_python(x, out)
-            return planned.plan.step(x, planned.outputs, out)
+        return self._advance(x, 1, slots, out)
+
+    def run(self, x: Any, slots: Any = None, out: Any = None) -> Any:
+        """As `step`, for several steps in one call, with the same bits.
+
+        `x` and the output are (time, len(slots), ...), even if the model's RNNs are `batch_first`.
+
+        Examples
+        --------
+        >>> block = np.ones((64, 1, 3), np.float32)
+        >>> tc.nn.Stream(tc.nn.RNN("rnn", tc.nn.GRUCell("gru", 8)).build(block)).run(block).shape
+        (64, 1, 8)
+        """
+        return self._advance(x, 2, slots, out)
 
     def reset(self, slots: Any = None) -> None:
         """Start new sequences in some slots, or by default in all."""
+        self.set_state(slots, None)
+
+    def get_state(self, slots: Any) -> Any:
+        """A copy of some slots' state, in the form that `initial_state` has. None is all slots.
+
+        Examples
+        --------
+        >>> x = np.ones((1, 3), np.float32)
+        >>> model = tc.nn.RNN("rnn", tc.nn.GRUCell("gru", 8)).build(x[None])
+        >>> here, there = tc.nn.Stream(model, slots=4), tc.nn.Stream(model, slots=2)
+        >>> _ = here.step(x, [3])
+        >>> there.set_state([0], here.get_state([3]))  # The caller moves to another stream.
+        >>> np.array_equal(there.step(x, [0]), here.step(x, [3]))
+        True
+        """
         with self._slots:
             self._slots.choose(slots)
-            if self._states is None:
-                return
-            # It is asked for each time, since a user's cell may derive it from its weights.
-            zero = _anatomy.zero_state(self._model, self._slots.count)
-            if self._states.fits(zero):
-                self._states.write(self._slots.index, zero)
-            elif self._slots.count == self._slots.total:
-                self._states, self._planned, self._has_stepped = None, None, False
-            else:
-                raise InvalidArgumentError(_CHANGED)
+            return self._states.read(self._form()[0] if self._states.tables is None else None)
+
+    def set_state(self, slots: Any, state: Any) -> None:
+        """Replace some slots' state with one from `get_state`. None, for it or a part, resets."""
+        with self._slots:
+            self._slots.choose(slots)
+            if state is not None or self._states.tables is not None:
+                self._states.write(*self._form(), state)
 
     @property
     def state(self) -> Any:
         """A copy of all slots' state, in the form that `initial_state` has. It can be assigned."""
-        with self._slots:
-            return (self._states or States(self._zero_state())).read(_ALL)
+        return self.get_state(None)
 
     @state.setter
     def state(self, state: Any) -> None:
-        if state is None:
-            self.reset()
-            return
+        self.set_state(None, state)
+
+    def _form(self) -> tuple[Form, bool]:
+        """The form of the model's state as it is now, and whether that starts as plain zeros."""
+        plan = self._plan
+        if plan is None or plan.program.parts.bindings or not plan.stamp.holds(self._model):
+            return Foreseen(self._model), False
+        return plan.program.form, plan.program.parts.starts_at_zero
+
+    def _advance(self, x: Any, axes: int, slots: Any, out: Any) -> Any:
+        """With two `axes`, time comes before the rows."""
+        if type(x) is not np.ndarray or not x.dtype.isnative:
+            x = as_array(x, "Stream: x")
+            x = x.astype(x.dtype.newbyteorder("="), copy=False)
         with self._slots:
-            zero = self._zero_state()
-            state = with_zeros(state, zero)
-            if self._states and self._has_stepped and self._states.fits(zero):
-                self._states.assign(state, any_float=False)
-                return
-            states = States(zero)
-            states.assign(state, any_float=_anatomy.has_open_dtypes(self._model))
-            self._states, self._planned, self._has_stepped = states, None, False
+            self._slots.choose(slots)
+            plan = self._plan
+            results: list[Any] = []
+            if plan is not None and (cells := plan.cells_for(self._model, x, axes)) is not None:
+                try:
+                    tables = self._states.adopt(plan.program.form)
+                    return plan.advance(x, axes, out, tables, cells, results)
+                except ReshapedError:
+                    pass
+            plan, tables = copy_context().run(self._make_plan, x, axes, results)
+            cells, plan.cells, self._plan = plan.cells, [], plan
+            return plan.advance(x, axes, out, tables, cells, results)
 
-    def _zero_state(self) -> Any:
-        return _anatomy.zero_state(self._model, self._slots.total)
-
-    def _new_states(self) -> States:
-        """Zeros for the model as it is now that it has run, which the state so far must fit."""
-        zero = self._zero_state()
-        if self._states is not None and not self._states.fits(zero):
-            raise InvalidArgumentError(_CHANGED)
-        return States(zero)
-
-    def _check_rows(self, x: Array) -> None:
-        if not x.ndim or len(x) != self._slots.count:
+    def _make_plan(self, x: Array, axes: int, results: list[Any]) -> tuple[Plan, list[Any]]:
+        if x.ndim < axes or x.shape[axes - 1] != self._slots.count or x.dtype.hasobject:
             raise InvalidArgumentError(
-                f"Stream: expected x with one row for each of {self._slots.count} slots, "
-                f"got shape {x.shape}"
+                f"Stream: expected x {'by time, ' * (axes - 1)}with one row for each of "
+                f"{self._slots.count} slots, got shape {x.shape} of {x.dtype}"
             )
-        if x.ndim == 1 and _anatomy.needs_features(self._model):
-            raise InvalidArgumentError(
-                f"Stream: expected x of shape ({len(x)}, features), got {x.shape}"
-            )
-
-    def _plan(self, x: Array) -> Planned | None:
-        """A plan that takes `x`, or None if the step must run in Python."""
-        planned = self._planned
-        if planned and planned.serves(x):
-            return planned
-        self._check_rows(x)
-        if not can_plan(self._model, x):
-            return None
-        _anatomy.check_model(self._model)
-        _anatomy.call_once(self._model, x, None)  # This builds the model, or refuses `x`.
-        states = self._new_states()
-        if self._states is not None:
-            states.assign(self._states.read(_ALL), any_float=False)
-        planned = Planned(self._model, x, self._slots)
-        states.move_to(planned.plan.state)
-        self._states, self._planned, self._has_stepped = states, planned, True
-        return planned
-
-    def _step_in_python(self, x: Array, out: Any) -> Any:
-        self._check_rows(x)
-        index = self._slots.index
-        before = None if self._states is None else self._states.read(index)
-        output, state = _anatomy.call_once(self._model, x, before)
-        states = self._states if self._states and self._has_stepped else self._new_states()
-        if out is not None:
-            results, structure = flatten(output)
-            forms = [(result.shape, result.dtype) for result in results]
-            for target, result in zip(checked_targets(out, structure, forms), results, strict=True):
-                target[...] = result
-        states.widen(state)
-        if self._states and self._states is not states:  # A state was assigned before any step.
-            states.write(_ALL, self._states.read(_ALL))
-        states.write(index, state)
-        self._states, self._has_stepped = states, True
-        return output if out is None else out
+        is_serving.set(True)
+        plan = Plan(self._model, x, axes, self._states, results)
+        return plan, self._states.adopt(plan.program.form, is_placed=self._plan is None)

@@ -1,9 +1,11 @@
-/* AVX2's product of bytes saturates, so both sides are widened to 16 bits. int8.c has the names. */
+/* AVX2 multiplies pairs of 16-bit numbers. Its product of bytes saturates, so those are widened.
+ * integers.c has the names. */
 #define TC_DOT avx2
 typedef int16_t code;
 
 TC_INLINE ints load_weights(const char *from) {
-    return (ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)from));
+    return WEIGHT_BITS == 8 ? (ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)from))
+                            : (ints) * (const tc_bytes *)from;
 }
 
 TC_INLINE ints dot(ints sums, ints codes, ints weights) {

@@ -1,9 +1,17 @@
-/* AVX-512 with VNNI, which sums four products of bytes into each lane. int8.c has the names. */
+/* AVX-512 with VNNI, which sums four products of bytes, or two of 16-bit numbers, into each lane.
+ * integers.c has the names. */
 #define TC_DOT avx512_vnni
+
+#if WEIGHT_BITS == 8
 typedef uint8_t code;
+#define ADD_PRODUCTS _mm512_dpbusd_epi32
+#else
+typedef int16_t code;
+#define ADD_PRODUCTS _mm512_dpwssd_epi32
+#endif
 
 TC_INLINE ints load_weights(const char *from) { return (ints) * (const tc_bytes *)from; }
 
 TC_INLINE ints dot(ints sums, ints codes, ints weights) {
-    return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)weights);
+    return (ints)ADD_PRODUCTS((__m512i)sums, (__m512i)codes, (__m512i)weights);
 }

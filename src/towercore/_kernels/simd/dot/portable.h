@@ -1,9 +1,9 @@
-/* Any other processor has one product in each lane. int8.c has the names. */
+/* Any other processor has one product in each lane. integers.c has the names. */
 #define TC_DOT baseline
 typedef int32_t code;
 
 TC_INLINE ints load_weights(const char *from) {
-    const int8_t *weights = (const int8_t *)from;
+    const weight *weights = (const weight *)from;
     return (ints){weights[0], weights[1], weights[2], weights[3]};
 }
 

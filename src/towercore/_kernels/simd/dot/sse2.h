@@ -1,8 +1,10 @@
-/* The baseline of x86-64 multiplies pairs of 16-bit numbers. int8.c has the names. */
+/* The baseline of x86-64 multiplies pairs of 16-bit numbers. integers.c has the names. */
 #define TC_DOT baseline
 typedef int16_t code;
 
 TC_INLINE ints load_weights(const char *from) {
+    if (WEIGHT_BITS == 16)
+        return (ints) * (const tc_bytes *)from;
     const __m128i bytes = _mm_loadl_epi64((const void *)from);
     return (ints)_mm_srai_epi16(_mm_unpacklo_epi8(bytes, bytes), 8);
 }

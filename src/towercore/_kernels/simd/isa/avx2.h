@@ -49,11 +49,13 @@ TC_INLINE void tc_store_quads(char *dst, ptrdiff_t step, tc_bytes value, bool al
     _mm_storeu_si128((void *)(dst + step), _mm256_extracti128_si256((__m256i)value, 1));
 }
 
-typedef __m256 tc_widened;
-
-TC_INLINE tc_widened tc_load_halves(const uint16_t *from) {
+TC_INLINE tc_f32 tc_widen_halves(const uint16_t *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
 }
+
+typedef __m256 tc_widened;
+
+TC_INLINE tc_widened tc_load_halves(const uint16_t *from) { return tc_widen_halves(from); }
 
 TC_INLINE void tc_store_halves(uint16_t *to, tc_widened value) {
     _mm_storeu_si128((void *)to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));

@@ -61,3 +61,11 @@ TC_INLINE void tc_store_quads(char *dst, ptrdiff_t step, tc_bytes value, bool al
     _mm_storeu_si128((void *)(dst + 2 * step), _mm512_extracti32x4_epi32((__m512i)value, 2));
     _mm_storeu_si128((void *)(dst + 3 * step), _mm512_extracti32x4_epi32((__m512i)value, 3));
 }
+
+#ifdef TC_SIMDE /* which lacks the conversion */
+#include "soft_halves.h"
+#else
+TC_INLINE tc_f32 tc_widen_halves(const uint16_t *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
+}
+#endif

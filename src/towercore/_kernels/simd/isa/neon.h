@@ -41,3 +41,7 @@ TC_INLINE void tc_store_quads(char *dst, ptrdiff_t step, tc_bytes value, bool al
     (void)step, (void)all;
     *(tc_bytes *)dst = value;
 }
+
+TC_INLINE tc_f32 tc_widen_halves(const uint16_t *from) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}

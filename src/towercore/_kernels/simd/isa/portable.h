@@ -48,3 +48,5 @@ TC_INLINE void tc_store_quads(char *dst, ptrdiff_t step, tc_bytes value, bool al
     (void)step, (void)all;
     *(tc_bytes *)dst = value;
 }
+
+#include "soft_halves.h"

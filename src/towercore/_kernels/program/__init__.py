@@ -1,0 +1,1 @@
+"""A model's operations and their loop, the losses, and the optimizers' update."""

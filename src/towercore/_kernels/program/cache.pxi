@@ -1,0 +1,91 @@
+# What a layer keeps from call to call, which is its packed weights and its programs.
+
+cdef extern from "Python.h":
+    object PyObject_GenericGetDict(object, void *)
+
+cdef enum:
+    MAX_ENTRIES = 1024  # which is enough for a tower on every core
+
+
+cdef inline value_of(target, name):
+    """A method counts as its function."""
+    value = getattr(target, name)
+    return value.__func__ if PyMethod_Check(value) else value
+
+
+@cython.final
+cdef class Stamp:
+    """The instruction set, and the values that some attributes had when they were added.
+
+    It holds no reference to `owner`, so the owner can keep it without making a cycle, and a shallow
+    copy of the owner can share it. A void stamp never holds.
+    """
+
+    cdef const void *loops
+    cdef void *owner
+    cdef list entries
+    cdef public bint is_void
+
+    def __cinit__(self, owner):
+        self.loops, self.owner, self.entries = tc_active, <void *>owner, []
+
+    def add(self, target, tuple names not None):
+        cdef tuple values = tuple([value_of(target, name) for name in names])
+        for value in values:
+            self.is_void |= isinstance(value, (list, cnp.ndarray))  # It could change unseen.
+        self.entries.append((None if <void *>target == self.owner else target, names, values))
+
+    cpdef bint holds(self, owner) except -1:
+        """Whether each attribute is still the same object, or an equal number or string."""
+        cdef tuple names, values
+        cdef Py_ssize_t i
+        for target, names, values in self.entries:
+            target = owner if target is None else target
+            attributes = PyObject_GenericGetDict(target, NULL)
+            for i in range(len(names)):
+                # Most are the object's own, or methods of its class, which are quickly found.
+                found = PyDict_GetItem(attributes, <object>PyTuple_GET_ITEM(names, i))
+                if found == PyTuple_GET_ITEM(values, i) or (
+                        found == NULL and getattr(type(target), names[i], None) is values[i]):
+                    continue
+                then, now = values[i], value_of(target, names[i])
+                if now is not then and not (isinstance(now, (int, float, str)) and now == then):
+                    return False
+        return self.loops == tc_active and not self.is_void
+
+
+@cython.final
+cdef class Cache:
+    """Pairs of a stamp and what was made under it. Deep copies and pickles of it are None."""
+
+    cdef dict entries
+
+    def __reduce__(self):
+        return type(None), ()
+
+
+def cached(layer, key):
+    """What `remember` was given for this key, if its stamp still holds, and otherwise None."""
+    cdef Cache cache = layer._compiled_cache
+    cdef tuple entry = None if cache is None else cache.entries.get(key)
+    return entry[1] if entry is not None and (<Stamp>entry[0]).holds(layer) else None
+
+
+cpdef forget_if_stale(layer):
+    """Free old weights. They age all entries at once, so the oldest speaks for the rest."""
+    cdef Cache cache = layer._compiled_cache
+    if cache is not None:
+        entries = list(cache.entries.values())
+        if entries and (len(entries) > MAX_ENTRIES or not entries[0][0].holds(layer)):
+            layer._compiled_cache = None
+
+
+def remember(layer, key, Stamp stamp not None, value):
+    forget_if_stale(layer)
+    cdef Cache cache = layer._compiled_cache
+    if cache is None:
+        cache = Cache()
+        cache.entries = {}
+        layer._compiled_cache = cache
+    if not stamp.is_void:
+        cache.entries[key] = stamp, value

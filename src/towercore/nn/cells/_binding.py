@@ -1,0 +1,60 @@
+"""How a user's cell joins a program, which binds it anew in each call."""
+
+import weakref
+from typing import Any
+
+from towercore._kernels.program import core
+from towercore.devices._scope import current
+from towercore.nn._frames import Scope, current_frame
+from towercore.nn._inputs import Shape
+from towercore.nn._layer import Layer, Mode, input_dtype
+from towercore.nn.cells._bound import ProgramCell
+from towercore.nn.cells._stepwise import UsersCell
+from towercore.nn.program._builder import Builder
+from towercore.nn.program._operations import Value
+from towercore.nn.program._schedule import on_device
+
+
+class _Binding:
+    """The scope in which a cell was first bound, and the form that it then had.
+
+    The cell keeps the program that holds this, so the reference to it is weak.
+    """
+
+    def __init__(self, layer: Layer, mode: Mode, shape: Shape) -> None:
+        self._layer, self._arguments = weakref.ref(layer), (mode, shape)
+        self._path_and_dtype, self._device = current_frame.get()[1:], current()
+        self.form: object = None
+
+    def bind(self, layer: Any) -> tuple[ProgramCell | UsersCell, object]:
+        """The cell that a subclass gives may be a built-in one's, such as its base class's."""
+        cell = layer.create_cell_without_context(*self._arguments)
+        if isinstance(cell, ProgramCell):
+            return cell, (cell.program, cell.name)
+        users = UsersCell(layer._label(), cell)
+        return users, (users.output_shape, cell.state_shape)
+
+    def __call__(self) -> list[Any] | None:
+        if (layer := self._layer()) is None:
+            return None
+        with on_device(self._device), Scope((layer, *self._path_and_dtype), None, None):
+            cell, form = self.bind(layer)
+        if form != self.form:
+            return None
+        return cell.cells if isinstance(cell, ProgramCell) else [cell]
+
+
+def append_users_cell(builder: Builder, layer: Layer, x: Value) -> Value:
+    """Inside the cell's scope, append the operations of what it binds to."""
+    binding = _Binding(layer, builder.mode, x.shape)
+    cell, binding.form = binding.bind(layer)
+    builder.bindings.append(binding)
+    # New weights end the program at once, so that the cell is not bound once more to find that out.
+    if isinstance(cell, ProgramCell):
+        for _, inner in layer._walk():
+            inner._watch_in(builder.stamp)
+        cell.check_input(x.shape, input_dtype())
+        builder.cells += cell.cells
+        return builder.splice(cell.program.parts, x, cell.program.outputs[0], cell.name)
+    builder.cells.append(cell)
+    return builder.append_cell(core.CALL, x, cell.output_shape, None, cell.form, cell.form.parts)

@@ -1,0 +1,155 @@
+"""Collects the operations that a model's layers append, and all that they depend on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from towercore._kernels.program import core
+from towercore.devices._scope import current, has_device_function
+from towercore.nn._frames import join
+from towercore.nn._inputs import Shape
+from towercore.nn._layer import Layer, Mode
+from towercore.nn.program._forms import Form, Leaf
+from towercore.nn.program._operations import Dropout, Operation, Value
+
+# Binds a user's cell anew, and returns what `Builder.cells` had for it, or None if that no longer
+# fits the program.
+Binding = Callable[[], list[Any] | None]
+
+
+def is_built_in(layer: Layer, *methods: str) -> bool:
+    """Whether the layer can append its own operations, and no user has replaced these methods."""
+    author = next(
+        (kind for kind in type(layer).__mro__ if "_append_operations" in vars(kind)), None
+    )
+    for name in methods:
+        method = getattr(getattr(layer, name), "__func__", None)
+        if method is None or method is not getattr(author, name, None):
+            return False
+        if not method.__module__.startswith("towercore."):
+            return False
+    return True
+
+
+class Builder:
+    """A built-in layer's ``_append_operations(builder, x)`` returns the value of its output.
+
+    `root` will keep the program. A cell's program leaves `dtype` open, as None.
+    """
+
+    def __init__(self, root: Layer, mode: Mode, shape: Shape, dtype: np.dtype[Any] | None) -> None:
+        self.root, self.mode, self.stamp = root, mode, core.Stamp(root)
+        self.stamp.is_void = (
+            has_device_function()
+        )  # It must be asked about each layer in each call.
+        self.labels: tuple[str, ...] = ()
+        self.path = ""
+        self.operations = [Operation(core.LOAD_STATE)]
+        self.leaves: list[Leaf | None] = []  # of the state, in the order of their operations
+        self.forms: list[Form] = []  # A layer replaces those of the layers inside it with its own.
+        self.starts_at_zero = True
+        self.dropouts: list[Dropout] = []
+        self.open_dropouts: list[Dropout] = []
+        self.dtypes: list[tuple[np.dtype[Any], str]] = []  # which layers need of the input
+        self.bindings: list[Binding] = []
+        self.cells: list[Any] = []  # the users' bound cells, in the order of their operations
+        self.source = Value(shape, dtype)
+        self.input = self.append(core.COPY, (self.source,), shape, dtype)
+
+    @contextmanager
+    def inside(self, layer: Layer, dtype: np.dtype[Any] | None = None) -> Iterator[None]:
+        """The layer's scope, which asks any device function. A trace will show its operations."""
+        scope, outer = layer._scope(dtype), (self.labels, self.path)
+        self.labels += (scope.label,) if scope.label else ()
+        self.path = self.path if layer is self.root else join(self.path, layer.name)
+        scope.label = None
+        core.forget_if_stale(layer)  # It may not be called alone again, to free the old weights.
+        with scope:
+            yield
+        self.labels, self.path = outer
+
+    def append(
+        self,
+        kind: int,
+        inputs: tuple[Any, ...],
+        shape: Shape,
+        dtype: np.dtype[Any] | None,
+        detail: Any = None,
+    ) -> Value:
+        """Append an operation that has no state, and return its output."""
+        output = Value(shape, dtype)
+        self.append_as_placed(Operation(kind, inputs, (output,), detail, self.labels))
+        return output
+
+    def append_as_placed(self, operation: Operation) -> None:
+        """Only a device function gives a layer without state a device of its own."""
+        if operation.detail is not None and has_device_function():
+            operation = operation._replace(is_placed=True, device=current())
+        self.operations.append(operation)
+
+    def append_cell(
+        self, kind: int, x: Value, shape: Shape, detail: Any, form: Form, leaves: list[Any]
+    ) -> Value:
+        """Append an operation with a state, on the current device, and return its output."""
+        output, part = (
+            Value(shape, x.dtype),
+            slice(len(self.leaves), len(self.leaves) + len(leaves)),
+        )
+        inputs = (x, *[self._masked(leaf, None) for leaf in leaves])
+        self.operations.append(
+            Operation(
+                kind, inputs, (output,), detail, self.labels, True, current(), self.path, part
+            )
+        )
+        self.leaves += leaves
+        self.forms.append(form)
+        return output
+
+    def _masked(self, leaf: Leaf | None, mask: Value | None) -> Value | None:
+        """The mask of a leaf of the state, to which each enclosing wrapper adds a factor."""
+        for dropout in self.open_dropouts:
+            if leaf is not None and not leaf.is_memory and dropout.state_rate:
+                mask = mask or Value(leaf.shape, None)
+                dropout.draws.append((mask, dropout.state_rate))
+        return mask
+
+    def converted(self, x: Value, dtype: np.dtype[Any] | None) -> Value:
+        return self.append(core.CONVERT, (x,), x.shape, dtype)
+
+    def need_features(self, x: Value) -> None:
+        """A builder may say why `x` has none, before the layer refuses it."""
+
+    def splice(self, other: "Builder", x: Value, output: Value, name: str | None) -> Value:
+        """Append what another builder has, with `x` for its input and `name` before its paths."""
+        renamed: dict[Any, Any] = {other.input: x, None: None}
+
+        def rename(value: Value) -> Value:
+            if value not in renamed:
+                renamed[value] = Value(value.shape, value.dtype or x.dtype)
+            result: Value = renamed[value]
+            return result
+
+        for dropout in other.dropouts:
+            draws = [(rename(mask), rate) for mask, rate in dropout.draws]
+            self.dropouts.append(dropout._replace(draws=draws))
+        shift = len(self.leaves)
+        for op in other.operations[2:]:
+            inputs: list[Any] = [*map(rename, op.inputs)]
+            for index, leaf in enumerate(other.leaves[op.leaves], 1):
+                inputs[index] = self._masked(leaf, inputs[index])
+            self.operations.append(
+                op._replace(
+                    inputs=tuple(inputs),
+                    outputs=tuple(map(rename, op.outputs)),
+                    labels=tuple(dict.fromkeys(self.labels + op.labels)),
+                    path=join(join(self.path, name), op.path),
+                    leaves=slice(op.leaves.start + shift, op.leaves.stop + shift),
+                )
+            )
+        self.leaves += other.leaves
+        self.forms += other.forms
+        self.dtypes += other.dtypes
+        self.starts_at_zero &= other.starts_at_zero
+        return rename(output)

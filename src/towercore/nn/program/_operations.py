@@ -1,0 +1,63 @@
+"""What a program is made of."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from towercore.devices._device import Device
+from towercore.nn._inputs import Array, Shape
+
+Gradients = dict[str, Any]
+
+# Makes a named tuple without the Python frame of its constructor, which a single step would feel.
+new_tuple = tuple.__new__
+
+
+class Value:
+    """What passes between operations: an array of `shape` for each step and each row.
+
+    A `dtype` of None is that of the call's input.
+    """
+
+    __slots__ = ("dtype", "shape", "size")
+
+    def __init__(self, shape: Shape, dtype: np.dtype[Any] | None) -> None:
+        self.shape, self.dtype, self.size = shape, dtype, math.prod(shape)
+
+
+class Operation(NamedTuple):
+    """One entry of a program. drivers/program.h lists the kinds.
+
+    After its input, a cell reads a mask of dropout, or None, for each leaf of its state.
+    """
+
+    kind: int
+    inputs: tuple[Any, ...] = ()
+    outputs: tuple[Value, ...] = ()
+    detail: Any = None  # the packed weights, the table, or what calls Python
+    labels: tuple[str, ...] = ()  # of the layers that it is inside, for a trace
+    is_placed: bool = False  # If not, it runs wherever the operation before it does.
+    device: Device | None = None
+    path: str = ""  # leads the names of its gradients
+    leaves: slice = slice(0, 0)  # its part of the leaves of the state
+    origin: int = 0  # going backward, the position of the forward operation
+
+
+class Dropout(NamedTuple):
+    """The masks that one wrapper draws in each call, with their rates, in the order of drawing."""
+
+    label: str
+    draws: list[tuple[Value, float]]
+    state_rate: float
+
+
+class Course(NamedTuple):
+    """What all operations of one call share. Masks are (steps, batch), in the order of running."""
+
+    steps: int
+    batch: int
+    dtype: np.dtype[Any]
+    keep: bool = False  # whether a backward pass may follow
+    active: Array | None = None
+    resets: Array | None = None
