@@ -135,14 +135,18 @@ def test_a_loop_goes_on_while_another_thread_holds_the_gil(njit):
     flags = np.zeros((2, 3), int)
     with tc.MirroredStrategy(2) as strategy, ThreadPoolExecutor(1) as caller:
         call = caller.submit(in_towers, strategy, tower)
-        while not (flags[0, 1] or call.done()):
-            time.sleep(0.01)
-        before = int(flags[0, 1])
-        ctypes.PyDLL(None).usleep(500_000)  # which keeps the GIL
-        steps = flags[0, 1] - before
+        # On a busy machine a tower may sleep in a long wait, for which it needs the GIL.
+        for _ in range(10):
+            start = int(flags[0, 1])
+            while not (flags[0, 1] > start + 100 or call.done()):
+                time.sleep(0.01)
+            before = int(flags[0, 1])
+            ctypes.PyDLL(None).usleep(200_000)  # which keeps the GIL
+            if (steps := flags[0, 1] - before) > 100:
+                break
         flags[:, 2] = 1
         call.result()
-    assert steps > 20
+    assert steps > 100
 
 
 def test_refusals(njit):
