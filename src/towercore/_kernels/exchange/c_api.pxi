@@ -129,6 +129,19 @@ cdef tc_status check_arrays(Layout layout, size_t count, const tc_array *arrays,
     return TC_OK if number == count else TC_INVALID_ARGUMENT
 
 
+cdef tc_status traced_fill(const tc_plan *plan, const tc_array *arrays, uint64_t digest, int steps,
+                           bint adds) noexcept with gil:
+    tower = (<Seat>own_seat).tower
+    try:
+        start = tower.begin_trace()
+        status = fill_for_c(plan, arrays, digest, steps)
+        tower.end_trace("add_back" if adds else "fill", start)
+        return status
+    except BaseException as error:
+        tower.run.fail(error, tower.local)
+        return TC_CANCELLED
+
+
 cdef tc_status use_plan(void *exchange, size_t count, const tc_array *arrays,
                         const tc_dtype *dtypes, bint adds, int steps) noexcept nogil:
     if exchange == NULL or (<PyObject *>exchange).ob_type != EXCHANGE_TYPE:
@@ -144,18 +157,9 @@ cdef tc_status use_plan(void *exchange, size_t count, const tc_array *arrays,
         (<Exchange>exchange).plan.layout, count, arrays, dtypes, adds)
     if status:
         return status
-    if not (<Seat>own_seat).tower.is_watched:
-        return fill_for_c(plan, arrays, digest, steps)
-    with gil:
-        tower = (<Seat>own_seat).tower
-        try:
-            start = tower.begin_trace()
-            status = fill_for_c(plan, arrays, digest, steps)
-            tower.end_trace("add_back" if adds else "fill", start)
-        except BaseException as error:
-            tower.run.fail(error, tower.local)
-            status = TC_CANCELLED
-    return status
+    if (<Seat>own_seat).tower.is_watched:
+        return traced_fill(plan, arrays, digest, steps, adds)
+    return fill_for_c(plan, arrays, digest, steps)
 
 
 cdef tc_status fill_from_c(void *exchange, size_t count, const tc_array *arrays,

@@ -157,6 +157,15 @@ cdef c_bool pass_turn(void *owner) noexcept with gil:
         return False
 
 
+# Cython takes the GIL at the end of any function that has a Python variable, even one for an
+# exception. So the rare parts of the next functions, and of `use_plan`, are functions of their own.
+cdef void hand_to_caller(Tower tower) noexcept with gil:
+    try:
+        tower.run.hand_over(tower.port.tower)
+    except BaseException as error:
+        tower.run.fail(error, tower.local)
+
+
 cdef void hand_over(Tower tower) noexcept nogil:
     """The tower is going on with its own work, so have the caller keep large messages moving."""
     cdef tc_swap *swap = tower.port.swaps if tower.port.is_pending else NULL
@@ -168,11 +177,7 @@ cdef void hand_over(Tower tower) noexcept nogil:
                 nbytes = max(nbytes, b.out_bytes, b.in_bytes)
         swap = swap.next
     if nbytes > MAX_EAGER_BYTES:
-        with gil:
-            try:
-                tower.run.hand_over(tower.port.tower)
-            except BaseException as error:
-                tower.run.fail(error, tower.local)
+        hand_to_caller(tower)
 
 
 cdef int conclude_wait(Tower tower, tc_status status) except -1:
@@ -184,14 +189,17 @@ cdef int conclude_wait(Tower tower, tc_status status) except -1:
     return check_status(status)
 
 
+cdef void fail_after_wait(Tower tower, tc_status status) noexcept with gil:
+    try:
+        conclude_wait(tower, status)
+    except BaseException as error:
+        tower.run.fail(error, tower.local)
+
+
 cdef tc_status conclude_for_c(Tower tower, tc_status status) noexcept nogil:
     if status != TC_TOWER_MISMATCH and status != TC_CANCELLED:
         return status
-    with gil:
-        try:
-            conclude_wait(tower, status)
-        except BaseException as error:
-            tower.run.fail(error, tower.local)
+    fail_after_wait(tower, status)
     return TC_CANCELLED
 
 
