@@ -35,4 +35,7 @@ def test_pipes_are_clean_under_thread_sanitizer(tmp_path):
 def test_shared_memory_is_clean_under_thread_sanitizer(tmp_path):
     options = ['-DTC_ISA_HEADER="isa/portable.h"', '-DTC_DOT_HEADER="dot/portable.h"']
     options.append("-O0")  # which compiles the loops quickly
-    assert_clean(tmp_path, HERE / "link_stress.c", *options, *KERNELS.glob("*/*.c"))
+    options.append("-DWEIGHT_BITS=8")  # and the build compiles the same file again for 16
+    wide = tmp_path / "int16.c"
+    wide.write_text('#undef WEIGHT_BITS\n#define WEIGHT_BITS 16\n#include "simd/integers.c"\n')
+    assert_clean(tmp_path, HERE / "link_stress.c", *options, wide, *KERNELS.glob("*/*.c"))
