@@ -21,6 +21,9 @@ cdef extern from "towercore.h" nogil:
         TC_NOT_IN_TOWER
         TC_TOWER_MISMATCH
         TC_CANCELLED
+        TC_UNREADABLE_FILE
+        TC_DAMAGED_FILE
+        TC_NEWER_FILE
 
     ctypedef enum tc_dtype:
         TC_BOOL
@@ -99,6 +102,13 @@ cdef extern from "towercore.h" nogil:
     ctypedef tc_status (*tc_fill_function)(void *exchange, size_t num_arrays, const tc_array *,
                                            const tc_dtype *) noexcept nogil
 
+    ctypedef struct tc_stream:
+        pass
+
+    ctypedef struct tc_stream_info:
+        size_t num_slots, input_size, output_size
+        tc_dtype input_dtype, output_dtype
+
     ctypedef struct tc_api:
         unsigned version
         const char *(*status_message)(tc_status) noexcept nogil
@@ -118,6 +128,12 @@ cdef extern from "towercore.h" nogil:
         tc_fill_function add_back
         tc_fill_function begin_fill
         tc_fill_function end_fill
+        tc_status (*stream_open)(const char *path, size_t num_slots, tc_stream **) noexcept nogil
+        tc_stream_info (*stream_describe)(const tc_stream *) noexcept nogil
+        tc_status (*stream_step)(tc_stream *, size_t count, const size_t *slots, const void *x,
+                                 void *y) noexcept nogil
+        tc_status (*stream_reset)(tc_stream *, size_t count, const size_t *slots) noexcept nogil
+        void (*stream_close)(tc_stream *) noexcept nogil
 
 
 cdef inline const tc_api *import_towercore() except NULL:

@@ -142,7 +142,7 @@ def test_a_failed_save_leaves_only_the_old_file(path, monkeypatch, step, error):
 
 
 def test_no_oserror_follows_the_rename(path, monkeypatch):
-    sync = "towercore.checkpoint._replacement._sync_folder"
+    sync = "towercore._replacement._sync_folder"
     monkeypatch.setattr(sync, failing(OSError(errno.EACCES, "Permission denied")))
     tc.checkpoint.save(path, None, extra=1)
     assert tc.checkpoint.load(path, None) == 1
@@ -153,7 +153,7 @@ def test_no_oserror_follows_the_rename(path, monkeypatch):
 
 
 def test_an_alarm_while_the_folder_is_synced_reaches_the_caller(path, monkeypatch):
-    monkeypatch.setattr("towercore.checkpoint._replacement._sync_folder", failing(TimeoutError()))
+    monkeypatch.setattr("towercore._replacement._sync_folder", failing(TimeoutError()))
     with pytest.raises(TimeoutError):
         tc.checkpoint.save(path, None, extra=1)
     assert tc.checkpoint.load(path, None) == 1

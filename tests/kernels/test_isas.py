@@ -44,7 +44,9 @@ def test_reductions_have_the_baselines_bits(isa, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["", "tc_madd_32", "tc_stream", "TC_TILE_SUMS", "TC_HALF_LANES"])
+@pytest.mark.parametrize(
+    "name", ["", "tc_madd_32", "tc_bypass_store", "TC_TILE_SUMS", "TC_HALF_LANES"]
+)
 def test_a_header_that_lacks_something_does_not_compile(tmp_path, name):
     header = (KERNELS / "simd/isa/portable.h").read_text()
     (tmp_path / "own.h").write_text(re.sub(rf"\b{name}\b", "renamed", header) if name else header)

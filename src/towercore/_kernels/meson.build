@@ -48,6 +48,7 @@ foreach isa, flags : isas
   loops += static_library(
     'loops_' + isa,
     isa == 'avx512' ? [] : ['simd/copy.c', 'simd/reduce.c'],  # See TC_COPY_ISA.
+    'simd/elementwise.c',
     'simd/float16.c',
     'simd/float32.c',
     'simd/float64.c',

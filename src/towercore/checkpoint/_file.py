@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towercore._quoting import quoted
+from towercore._replacement import replace
 from towercore.checkpoint import _dtypes
-from towercore.checkpoint._replacement import replace
 from towercore.errors import InvalidArgumentError
 
 FORMAT = "towercore"

@@ -1,4 +1,4 @@
-/* towercore's C API: pack, unpack, partition and reduce, with no Python.
+/* towercore's C API: pack, unpack, partition, reduce and saved streams, with no Python.
  *
  * Every function checks its arguments before it writes anything, keeps no pointer after it
  * returns, and may be called from several threads at once. Unless a function says otherwise, its
@@ -24,7 +24,10 @@ typedef enum tc_status {
     TC_NO_MEMORY = 5,
     TC_NOT_IN_TOWER = 6,
     TC_TOWER_MISMATCH = 7,
-    TC_CANCELLED = 8
+    TC_CANCELLED = 8,
+    TC_UNREADABLE_FILE = 9,
+    TC_DAMAGED_FILE = 10,
+    TC_NEWER_FILE = 11
 } tc_status;
 
 /* A view of memory that the caller owns. It need not be aligned. */
@@ -134,12 +137,40 @@ tc_status tc_unpartition(const tc_team *team, const tc_array *whole, int num_axe
 
 tc_status tc_reduce(const tc_team *team, const tc_reduction *reduction);
 
+/* A model from Python's `Stream.save`, and the state of its slots. One thread at a time uses it. */
+typedef struct tc_stream tc_stream;
+
+/* A row has so many items. Several inputs or outputs lie end to end in one row, in the order of a
+ * list, or of their sorted names. Each dtype is float32 or float64, or int64 for input ids. */
+typedef struct tc_stream_info {
+    size_t num_slots, input_size, output_size;
+    tc_dtype input_dtype, output_dtype;
+} tc_stream_info;
+
+/* Reads and checks the file, and takes all the memory that the stream will need. Every slot starts
+ * at the zero state. */
+tc_status tc_stream_open(const char *path, size_t num_slots, tc_stream **stream);
+
+tc_stream_info tc_stream_describe(const tc_stream *stream);
+
+/* Takes `count` distinct slots one step further, or with NULL for `slots` the first `count`. `x`
+ * and `y` have a contiguous, aligned row for each, and an overlap of the two is refused. It runs on
+ * the calling thread, allocates nothing and takes no lock. */
+tc_status tc_stream_step(tc_stream *stream, size_t count, const size_t *slots, const void *x,
+                         void *y);
+
+/* Returns slots, which are given as for a step, to the zero state. */
+tc_status tc_stream_reset(tc_stream *stream, size_t count, const size_t *slots);
+
+/* NULL is allowed. */
+void tc_stream_close(tc_stream *stream);
+
 /* The same functions for Python extensions, which link to nothing: after Python.h,
  *
  *     const tc_api *api = PyCapsule_Import(TC_CAPSULE_NAME, 0);
  *
  * Later versions only append, so any `version >= TC_API_VERSION` serves. */
-#define TC_API_VERSION 4
+#define TC_API_VERSION 5
 #define TC_CAPSULE_NAME "towercore._C_API"
 
 typedef tc_status (*tc_pack_function)(const tc_team *, size_t, const tc_array *, const size_t *,
@@ -192,6 +223,14 @@ typedef struct tc_api {
     tc_fill_function fill, add_back;
     /* The two ends of `filling`. The first reads the arrays, and the second writes them. */
     tc_fill_function begin_fill, end_fill;
+
+    /* Version 5: saved streams. */
+    tc_status (*stream_open)(const char *path, size_t num_slots, tc_stream **stream);
+    tc_stream_info (*stream_describe)(const tc_stream *);
+    tc_status (*stream_step)(tc_stream *, size_t count, const size_t *slots, const void *x,
+                             void *y);
+    tc_status (*stream_reset)(tc_stream *, size_t count, const size_t *slots);
+    void (*stream_close)(tc_stream *);
 } tc_api;
 
 #ifdef __cplusplus

@@ -20,7 +20,7 @@ from towercore.nn.cells import (
     RNNCell,
     StackedCell,
 )
-from towercore.nn.interchange import from_keras, from_onnx, from_torch, to_torch
+from towercore.nn.interchange import from_keras, from_onnx, from_torch, load_onnx, to_torch
 from towercore.nn.serving import Stream, quantize
 
 __all__ = [
@@ -51,6 +51,7 @@ __all__ = [
     "from_keras",
     "from_onnx",
     "from_torch",
+    "load_onnx",
     "mean_squared_error",
     "quantize",
     "softmax_cross_entropy",

@@ -194,7 +194,7 @@ class Map(Layer):
 
     def _append_operations(self, builder: StreamBuilder, x: Any) -> Any:
         x, fn = builder.add(self.layer, x), self._fn
-        return x if builder.is_unfinished else builder.call(lambda x, _: (fn(x), None), x)
+        return x if builder.is_unfinished else builder.call(fn, (), x)
 
 
 def _frozen_copy(leaf: Any) -> Any:

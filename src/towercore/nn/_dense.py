@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from towercore.nn._inputs import FLOAT32, REALS, Shape
 from towercore.nn._layer import Layer, Mode, Pullback
 from towercore.nn._parameters import as_dtype
 from towercore.nn._quantizable import Quantizable
+from towercore.nn.program import _file
+from towercore.nn.program._builder import packing_of
 from towercore.nn.program._stream_builder import StreamBuilder
 
 
@@ -107,8 +110,12 @@ class Embedding(Layer):
     def _append_operations(self, builder: StreamBuilder, x: Any) -> Any:
         if (ids := builder.ids_of(x, self._ids, self.num_embeddings)) is None:
             return builder.call_layer(self, x)
-        shape = (*ids.shape, self.dim)
-        return builder.append(core.LOOK_UP, (ids,), shape, self.dtype, self._table_value())
+        table = self._variable("table", self.dtype, (self.num_embeddings, self.dim), _normal)
+        packing = packing_of(self, {"table": table}, itemgetter("table"), _file.table_record)
+        return builder.append(core.LOOK_UP, (ids,), (*ids.shape, self.dim), self.dtype, packing)
+
+    def _input_row(self) -> tuple[Any, np.dtype[Any]]:
+        return (), np.dtype(np.int64)
 
     def _ids(self, input: Any) -> NDArray[np.int64]:
         """A checked copy of the ids."""
@@ -131,18 +138,8 @@ class Embedding(Layer):
         return self._table_value().take(ids, axis=0, out=output, mode="clip")
 
 
-class _Packed:
-    """One version of a Linear's parameters, as the kernels read them."""
-
-    def __init__(self, activation: str | None, values: dict[str, NDArray[Any]]) -> None:
-        self.values, self.activation, self.kernel = values, activation, values["kernel"]
-        self.panels = Panels(
-            self.kernel, values.get("bias"), activation, values.get("kernel_scale")
-        )
-
-    @cached_property
-    def transposed(self) -> Panels:
-        return Panels(self.kernel.T)
+def _panels(activation: str | None, values: dict[str, NDArray[Any]]) -> Panels:
+    return Panels(values["kernel"], values.get("bias"), activation, values.get("kernel_scale"))
 
 
 # The gradient that passes through each activation, given its result.
@@ -199,17 +196,17 @@ class Linear(Quantizable):
     def forward_without_context(self, input: Any, mode: Mode) -> Any:
         self._refuse_quantized_training(mode)
         x = _read(self, input, "input")
-        panels = self._packed_for(x.shape, x.dtype).panels
+        panels = self._packing_for(x.shape, x.dtype).get()
         output = _product(_rows(x, panels.dtype), panels, x.shape)
         return output if self._float_dtype is None else output.astype(self._float_dtype, copy=False)
 
     def vjp_without_context(self, input: Any, mode: Mode) -> tuple[Any, Pullback]:
         self._refuse_quantized_training(Mode.TRAINING)
         x = _read(self, input, "input")
-        packed = self._packed_for(x.shape, x.dtype)
-        shape, dtype, activation = x.shape, packed.kernel.dtype, packed.activation
+        panels = self._packing_for(x.shape, x.dtype).get()
+        shape, dtype, activation = x.shape, panels.dtype, panels.activation
         rows = _rows(x, dtype, own=True)
-        output = _product(rows, packed.panels, shape)
+        output = _product(rows, panels, shape)
         activated = _rows(output, dtype, own=True) if activation else rows[..., :0]
 
         def pullback(d_output: Any) -> tuple[Any, ...]:
@@ -217,9 +214,11 @@ class Linear(Quantizable):
             inputs, outputs = _without_unused(d_rows, rows, activated)
             if activation:
                 d_rows = _BACKWARD[activation](d_rows, outputs)
-            grads = {name: empty(v.shape, dtype) for name, v in packed.values.items()}
+            grads = {"kernel": empty((panels.depth, panels.cols), dtype)}
+            if panels.has_bias:
+                grads["bias"] = empty((panels.cols,), dtype)
             outer_sums(inputs, d_rows, grads["kernel"], grads.get("bias"))
-            return _product(d_rows, packed.transposed, shape), grads
+            return _product(d_rows, panels.transposed, shape), grads
 
         return output, pullback
 
@@ -227,14 +226,14 @@ class Linear(Quantizable):
         if (rows := builder.rows_of(x, partial(_read, self, label="input"))) is None:
             return builder.call_layer(self, x)
         builder.need_features(rows)
-        panels = self._packed_for(rows.shape, np.dtype(rows.dtype)).panels
-        is_wider = rows.dtype != panels.dtype
+        packing = self._packing_for(rows.shape, np.dtype(rows.dtype))
+        is_wider = self._float_dtype is not None and rows.dtype != FLOAT32
         source = builder.converted(rows, FLOAT32) if is_wider else rows
         shape = (*rows.shape[:-1], self.units)
-        output = builder.append(core.PRODUCT, (source,), shape, panels.dtype, panels)
+        output = builder.append(core.PRODUCT, (source,), shape, source.dtype, packing)
         return builder.converted(output, rows.dtype) if is_wider else output
 
-    def _packed_for(self, shape: Shape, given: np.dtype[Any]) -> _Packed:
+    def _packing_for(self, shape: Shape, given: np.dtype[Any]) -> core.Packing:
         dtype = given if given.isnative else given.newbyteorder("=")
         if dtype not in REALS:
             raise self._error(f"expected an input of float32 or float64, got {given}")
@@ -244,7 +243,11 @@ class Linear(Quantizable):
         if self.use_bias:
             shapes["bias"] = (self.units,)
         variables = self._weight_variables(shapes, dtype)
-        return self._packed_weights(variables, partial(_Packed, self._activation_name))
+        pack = partial(_panels, self._activation_name)
+        return packing_of(self, variables, pack, self._recorder())
+
+    def _recorder(self) -> Callable[[dict[str, Any]], bytes]:
+        return partial(_file.product_record, self._activation_name)
 
 
 def _without_unused(d_rows: NDArray[Any], *saved: NDArray[Any]) -> Sequence[NDArray[Any]]:

@@ -294,8 +294,10 @@ class Layer:
     def _watch_in(self, stamp: Stamp) -> None:
         """A layer replaces its dict of parameters when it gains one."""
         stamp.add(self, ("name", "_parameters", *self._watched_attributes, *self._overridable))
-        for found in self._parameters.values():
-            stamp.add(found.variable, ("_state",))
+
+    def _input_row(self) -> tuple[Any, np.dtype[Any]] | None:
+        """The shape and the dtype of a row of its input, if its own weights tell them."""
+        return None
 
     def _needs(self, keyword: str) -> bool:
         """Whether it must be given a shared keyword, for itself or for a layer inside it."""

@@ -1,19 +1,15 @@
 """What the layers whose matrices can be quantized have in common."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from towercore._kernels.program import core
-from towercore._kernels.runtime.threads import current_node
 from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError
 from towercore.nn._layer import Layer, Mode
 from towercore.nn._parameters import zeros
-
-_Packed = TypeVar("_Packed")
 
 # Each of these parameters can be narrow. Integers have their columns' scales under the same name
 # and "_scale".
@@ -49,17 +45,14 @@ class Quantizable(Layer):
                 variables[f"{name}_scale"] = self._variable(f"{name}_scale", np.float32, shape[1:])
         return variables
 
-    def _packed_weights(
-        self, variables: dict[str, Variable], pack: Callable[[dict[str, Any]], _Packed]
-    ) -> _Packed:
-        """``pack(values)``, kept on each memory node until a weight or an option changes."""
-        packed: _Packed | None = core.cached(self, current_node())
-        if packed is None:
-            # The stamp comes before the values, so a concurrent assignment only causes a repacking.
-            self._watch_in(stamp := core.Stamp(self))
-            packed = pack({name: variable.value for name, variable in variables.items()})
-            core.remember(self, current_node(), stamp, packed)
-        return packed
+    def _input_row(self) -> tuple[Any, np.dtype[Any]] | None:
+        if (kernel := self._parameters.get("kernel")) is None:
+            return None
+        return kernel.variable.shape[:1], self._float_dtype or kernel.variable.dtype
+
+    def _recorder(self) -> Callable[[dict[str, Any]], bytes]:
+        """What writes its part of a saved stream, from the values of its parameters."""
+        raise NotImplementedError
 
     def get_parameter(
         self, name: str, dtype: DTypeLike, shape: Sequence[int], *args: Any, **options: Any

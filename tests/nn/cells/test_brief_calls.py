@@ -12,6 +12,7 @@ import towercore as tc
 from towercore import nn
 from towercore._kernels.program import core as kernels
 from towercore._kernels.runtime import threads
+from towercore.nn.program._sweep import Sweep
 
 CORES = [device for device in tc.list_devices() if "CPU" in device.name][:2]
 X = np.random.default_rng(0).standard_normal((30, 2, 4))
@@ -27,16 +28,8 @@ def places(monkeypatch):
     def note():
         seen.append((threading.get_ident(), current_cpu(), threads.team_threads()))
 
-    class Watched(kernels.Run):
-        def complete(self):
-            note()
-            super().complete()
-
-        def advance(self, *args):
-            note()
-            super().advance(*args)
-
-    monkeypatch.setattr(kernels, "Run", Watched)
+    monkeypatch.setattr(Sweep, "complete", lambda self: note() or kernels.Run.complete(self))
+    monkeypatch.setattr(Sweep, "advance", lambda *a: note() or kernels.Run.advance(*a))
     return seen
 
 

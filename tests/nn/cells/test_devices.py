@@ -231,7 +231,7 @@ def test_a_failing_direction_stops_the_other(other, phase, monkeypatch):
 
         monkeypatch.setattr(core, "CHUNK_PRODUCTS", 1)
         monkeypatch.setattr(core, "SEGMENT_ROWS", 12)
-        monkeypatch.setattr(_schedule, "stop_if_cancelled", check)
+        monkeypatch.setattr(_schedule.Schedule, "between_chunks", staticmethod(check))
     rnn = nn.BidirectionalRNN("rnn", *on_own_devices(Leaky("a", 4, fail), cell))
     with pytest.raises(ZeroDivisionError, match="in a direction"):
         both_ways(rnn, X)

@@ -484,10 +484,10 @@ def test_an_assigned_state_keeps_the_plan():
     model = built(nested())
     stream = nn.Stream(model, 2)
     stream.step(X)
-    planned = stream._plan
+    planned = stream._planner.plan
     stream.state = state = (None, np.ones((2, 6), np.float32))
     assert_same(stream.step(X), model(X[None], initial_state=state).output[0])
-    assert stream._plan is planned
+    assert stream._planner.plan is planned
 
 
 @pytest.mark.parametrize("assigns", [False, True])

@@ -1,6 +1,7 @@
 #include "matmul.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "denormals.h"
 #include "team.h"
@@ -49,6 +50,32 @@ void tc_pack_matrix(const tc_team *team, size_t itemsize, void *panels, const ch
     pack_job job = {
         tc_real(itemsize), panels, matrix, row, col, depth, cols, count_chunks(shares, cols, 128)};
     tc_run_chunks(shares, job.chunks, pack_chunk, &job);
+}
+
+static size_t padded_cols(const tc_matrix *m) {
+    return tc_ceil_div(m->cols, tc_panel_cols(m->itemsize)) * tc_panel_cols(m->itemsize);
+}
+
+size_t tc_packed_bytes(const tc_matrix *m) {
+    return (tc_column_size(m->format, m->depth) + 1) * padded_cols(m) * m->itemsize;
+}
+
+tc_dense tc_pack_dense(const tc_team *team, const tc_matrix *m, char *packed) {
+    const size_t padded = padded_cols(m);
+    char *bias = packed + tc_column_size(m->format, m->depth) * padded * m->itemsize;
+    if (m->format == TC_PLAIN_WEIGHTS)
+        tc_pack_matrix(team, m->itemsize, packed, m->data, m->row, m->col, m->depth, m->cols);
+    else
+        tc_narrow[m->format]->pack(packed, m->data, m->cols, m->scales, m->depth, m->cols, padded);
+    memset(bias, 0, padded * m->itemsize);
+    if (m->bias)
+        memcpy(bias, m->bias, m->cols * m->itemsize);
+    const tc_product product = {.depth = m->depth,
+                                .cols = m->cols,
+                                .panels = packed,
+                                .panel_depth = m->depth,
+                                .bias = m->bias ? bias : NULL};
+    return (tc_dense){.product = product, .format = m->format};
 }
 
 /* Lists the active rows of two sequences; those of the second start at `steps * batch`. The

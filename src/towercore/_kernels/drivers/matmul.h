@@ -62,6 +62,21 @@ typedef struct tc_dense {
     tc_scratch *scratch; /* or NULL */
 } tc_dense;
 
+/* A matrix to be packed, with strides in bytes. A narrow one is contiguous, and `itemsize` is that
+ * of all else. Only integers have `scales`, and `bias` may be NULL. */
+typedef struct tc_matrix {
+    tc_format format;
+    size_t itemsize, depth, cols;
+    const char *data;
+    ptrdiff_t row, col;
+    const float *scales;
+    const void *bias;
+} tc_matrix;
+
+size_t tc_packed_bytes(const tc_matrix *matrix);
+/* `packed` has those bytes, and starts a cache line. */
+tc_dense tc_pack_dense(const tc_team *team, const tc_matrix *matrix, char *packed);
+
 /* Both of these fill in the rows of their last argument from the two sequences, and share it out.
  */
 tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, tc_sequence c,

@@ -31,13 +31,17 @@ collective_drivers = files(
 
 nn_drivers = files(
   'cell_gradients.c',
+  'cell_operations.c',
   'cell_step.c',
   'cell_weights.c',
   'lanes.c',
   'matmul.c',
   'program.c',
+  'program_file.c',
   'program_memory.c',
   'recurrent.c',
   'relay.c',
+  'row_operations.c',
+  'stream.c',
   'training.c',
 )

@@ -2,30 +2,48 @@
 
 #include <string.h>
 
-#include "strided.h"
-#include "system/allocator.h"
+#include "denormals.h"
+#include "team.h"
 
-/* Some steps of some rows, and what works on them. */
-typedef struct piece {
-    const tc_team *team;
-    tc_run *run;
-    tc_scratch *scratch;
-    size_t start, steps, first_row, rows;
-} piece;
+/* A graph takes between so many rows at once: enough to pay for reading its weights, and within
+ * that as many as stay in the cache. Only a huge arena gets fewer. */
+#define MIN_GRAPH_ROWS 6
+#define MAX_GRAPH_ROWS 48
+#define MAX_ARENA_BYTES (16 << 20)
 
-static tc_sequence rows_of(const piece *p, size_t position) {
-    const tc_value *value = p->run->values + position;
-    tc_sequence rows = tc_rows_from(p->run, value, p->start);
-    if (value->is_given && p->first_row)
-        rows.data += (ptrdiff_t)p->first_row * rows.row;
-    return rows;
+static size_t cost_of_cell(const tc_cell *cell) {
+    return tc_cost_of(cell->at.num_gates * cell->at.units * (cell->inputs + cell->units + 32),
+                      cell->format);
 }
 
-static void move_state(const piece *p, bool is_loading) {
+size_t tc_cost_of_operation(const tc_run *run, const tc_operation *op) {
+    const tc_detail *d = &op->detail;
+    switch (op->kind) {
+    case TC_PRODUCT:
+        return tc_cost_of(run->values[op->target].size * d->product.dense.product.depth,
+                          d->product.dense.format);
+    case TC_CELL_FORWARD:
+    case TC_CELL_BACKWARD:
+        return cost_of_cell(d->cell_pass.cell);
+    case TC_INNER_SEQUENCE:
+        return cost_of_cell(d->inner.cell) * d->inner.steps * d->inner.batch;
+    case TC_GRAPH:
+        return d->graph->cost;
+    case TC_GATHER:
+    case TC_MAP:
+    case TC_FOLD:
+        return 8 * run->values[op->target].size * (op->kind == TC_FOLD ? d->taps.taps : 1);
+    default:
+        return 0;
+    }
+}
+
+static void move_state(const tc_piece *p, bool is_loading) {
     const tc_run *run = p->run;
     if (is_loading == run->is_backward ? p->start + p->steps < run->steps : p->start > 0)
         return;
-    for (const tc_carried *c = run->carried; c < run->carried + run->num_carried; c++) {
+    for (size_t leaf = 0; leaf < run->num_carried; leaf++) {
+        const tc_carried *c = run->carried + leaf;
         if (is_loading && c->bytes && (!c->before || c->bytes < c->padded_bytes))
             memset(c->rows, 0, p->rows * c->padded_bytes);
         for (size_t i = 0; (is_loading ? c->before : c->after) && i < p->rows; i++) {
@@ -38,190 +56,150 @@ static void move_state(const piece *p, bool is_loading) {
     }
 }
 
-static void copy_rows(const piece *p, const tc_operation *op) {
-    const tc_value *source = p->run->values + op->source;
-    const tc_sequence from = rows_of(p, op->source), to = rows_of(p, op->target);
-    if (from.data == to.data || !(p->steps && p->rows && source->size))
-        return;
-    tc_strided copy;
-    tc_begin_strided(&copy, to.data, from.data, source->itemsize, 0, false);
-    copy.axes[copy.ndim++] = (tc_axis){(ptrdiff_t)p->steps, to.step, from.step};
-    copy.axes[copy.ndim++] = (tc_axis){(ptrdiff_t)p->rows, to.row, from.row};
-    copy.axes[copy.ndim++] =
-        (tc_axis){(ptrdiff_t)source->size, (ptrdiff_t)source->itemsize, source->item_stride};
-    tc_copy_strided(&copy, 0, 1, 1);
-}
+static tc_status run_graph(const tc_piece *p, const tc_operation *op);
 
-static void convert(void *to, const void *from, size_t size, bool widens) {
-    for (size_t i = 0; widens && i < size; i++)
-        ((double *)to)[i] = ((const float *)from)[i];
-    for (size_t i = 0; !widens && i < size; i++)
-        ((float *)to)[i] = (float)((const double *)from)[i];
-}
-
-static void elementwise(const piece *p, const tc_operation *op) {
-    const tc_run *run = p->run;
-    const size_t size = run->values[op->target].size, itemsize = run->values[op->target].itemsize;
-    const tc_reduce_loops *loops = &tc_active->reduce[itemsize == 4 ? TC_FLOAT32 : TC_FLOAT64];
-    const tc_combine combine = op->kind == TC_ADD_ROWS ? loops->add : loops->multiply;
-    const tc_sequence a = rows_of(p, op->source), b = rows_of(p, op->other);
-    const tc_sequence c = rows_of(p, op->target);
-    for (size_t step = 0; step < p->steps; step++) {
-        for (size_t row = 0; row < p->rows; row++) {
-            char *result = tc_row_at(&c, step, row);
-            if (run->active && !run->active[(p->start + step) * run->batch + row])
-                memset(result, 0, size * itemsize);
-            else if (op->kind == TC_CONVERT_ROWS)
-                convert(result, tc_row_at(&a, step, row), size, itemsize == sizeof(double));
-            else
-                combine(result, tc_row_at(&a, step, row), tc_row_at(&b, step, row), size);
-        }
-    }
-}
-
-static uint64_t id_at(const void *ids, size_t i, size_t itemsize) {
-    return itemsize == 8   ? ((const uint64_t *)ids)[i]
-           : itemsize == 4 ? ((const uint32_t *)ids)[i]
-           : itemsize == 2 ? ((const uint16_t *)ids)[i]
-                           : ((const uint8_t *)ids)[i];
-}
-
-static void look_up(const piece *p, const tc_operation *op) {
-    const tc_value *source = p->run->values + op->source, *target = p->run->values + op->target;
-    const tc_sequence ids = rows_of(p, op->source), vectors = rows_of(p, op->target);
-    const size_t bytes = target->size * target->itemsize / TC_MAX(1, source->size);
-    for (size_t step = 0; step < p->steps; step++) {
-        for (size_t row = 0; row < p->rows; row++) {
-            for (size_t i = 0; i < source->size; i++) {
-                /* Another thread may have written to the ids since they were checked. */
-                const uint64_t id = id_at(tc_row_at(&ids, step, row), i, source->itemsize);
-                memcpy(tc_row_at(&vectors, step, row) + i * bytes,
-                       op->table + TC_MIN(id, op->num_ids - 1) * bytes, bytes);
-            }
-        }
-    }
-}
-
-static tc_status product(const piece *p, const tc_operation *op) {
-    const tc_value *source = p->run->values + op->source;
-    const tc_sequence a = rows_of(p, op->source), c = rows_of(p, op->target);
-    const size_t size = source->itemsize, depth = op->dense.product.depth;
-    tc_dense dense = op->dense;
-    dense.scratch = p->scratch;
-    if (source->size == depth)
-        return tc_matmul(p->team, &(tc_rows){p->steps, p->rows, size, NULL, false}, a, c, dense);
-    /* With several vectors in a row, the rows and their vectors are the product's two axes. */
-    const tc_rows vectors = {p->rows, source->size / depth, size, NULL, false};
-    tc_status status = TC_OK;
-    for (size_t step = 0; step < p->steps && status == TC_OK; step++)
-        status =
-            tc_matmul(p->team, &vectors,
-                      (tc_sequence){tc_row_at(&a, step, 0), a.row, (ptrdiff_t)(depth * size), NULL},
-                      (tc_sequence){tc_row_at(&c, step, 0), c.row,
-                                    (ptrdiff_t)(dense.product.cols * size), NULL},
-                      dense);
-    return status;
-}
-
-/* A cell's pass over the steps from `start` up to `stop`. */
-static tc_unroll unroll_of(const piece *p, const tc_operation *op, size_t start, size_t stop) {
-    const tc_run *run = p->run;
-    const tc_cell_pass *pass = &op->cell_pass;
-    tc_unroll u = pass->whole;
-    u.steps = u.num_slots = stop - start;
-    u.batch = p->rows;
-    u.active = run->active ? run->active + start * run->batch : NULL;
-    u.resets = run->resets ? run->resets + start * run->batch : NULL;
-    u.h = run->carried[pass->first_carried].rows;
-    u.c = pass->cell->kind == TC_LSTM_CELL ? run->carried[pass->first_carried + 1].rows : NULL;
-    if (op->other != op->source)
-        u.h_mask = tc_from_step(run->values[op->other].rows, start);
-    u.x = tc_from_step(u.x, start);
-    if (pass->keeps_records || run->is_backward)
-        u.records = tc_from_step(u.records, start);
-    else
-        u.num_slots = TC_MIN(u.steps, run->ring_steps);
-    u.starts_at_zero &= !start;
-    u.drops_d_state &= !start;
-    u.is_odd_call = run->is_odd_call;
-    u.scratch = p->scratch;
-    return u;
-}
-
-static tc_status cell_forward(const piece *p, tc_operation *op) {
-    tc_cell_pass *pass = &op->cell_pass;
-    tc_unroll u = unroll_of(p, op, p->start, p->start + p->steps);
-    if (!p->start)
-        pass->whole.starts_at_zero = u.starts_at_zero =
-            !u.h_start && tc_is_zero_state(pass->cell, &u);
-    u.x = rows_of(p, op->source);
-    u.y = rows_of(p, op->target);
-    return tc_unroll_forward(p->team, pass->cell, &u);
-}
-
-/* Segments of time start at multiples of their length, wherever the chunks do. */
-static tc_status cell_backward(const piece *p, const tc_operation *op) {
-    const tc_cell_pass *pass = &op->cell_pass;
-    const size_t length = p->run->segment_steps, steps = p->run->steps;
-    for (size_t stop = p->start + p->steps, start;; stop = start) {
-        start = TC_MAX(p->start, (TC_MAX(stop, 1) - 1) / length * length);
-        tc_unroll u = unroll_of(p, op, start, stop);
-        u.y = tc_from_step(rows_of(p, op->source), start - p->start);
-        u.deltas = tc_from_step(u.deltas, start % length);
-        tc_status status = tc_unroll_backward(p->team, pass->cell, &u);
-        if (status == TC_OK && p->run->values[op->target].size)
-            status = tc_input_gradients(p->team, pass->cell, &u,
-                                        tc_from_step(rows_of(p, op->target), start - p->start),
-                                        pass->adds_to_target);
-        if (status == TC_OK && pass->sums.kernel && start % length == 0) {
-            const tc_unroll segment = unroll_of(p, op, start, TC_MIN(steps, start + length));
-            status = tc_weight_gradients(p->team, tc_current_place(), pass->cell, &segment,
-                                         &pass->sums, start + length < steps);
-        }
-        if (status != TC_OK || start == p->start)
-            return status;
-    }
-}
-
-static tc_status operate(const piece *p, tc_operation *op) {
+static tc_status operate(const tc_piece *p, tc_operation *op) {
     switch (op->kind) {
     case TC_LOAD_STATE:
     case TC_STORE_STATE:
         move_state(p, op->kind == TC_LOAD_STATE);
         return TC_OK;
     case TC_COPY_ROWS:
-        copy_rows(p, op);
-        return TC_OK;
-    case TC_CONVERT_ROWS:
-    case TC_ADD_ROWS:
-    case TC_MULTIPLY_ROWS:
-        elementwise(p, op);
-        return TC_OK;
-    case TC_LOOK_UP:
-        look_up(p, op);
+        tc_copy_rows(p, op);
         return TC_OK;
     case TC_PRODUCT:
-        return product(p, op);
+        return tc_multiply_rows(p, op);
     case TC_CELL_FORWARD:
-        return cell_forward(p, op);
+        return tc_cell_forward(p, op);
     case TC_CELL_BACKWARD:
-        return cell_backward(p, op);
-    default:
+        return tc_cell_backward(p, op);
+    case TC_INNER_SEQUENCE:
+        return tc_inner_sequence(p, op);
+    case TC_GRAPH:
+        return run_graph(p, op);
+    case TC_CALL:
         return TC_UNSUPPORTED;
+    default:
+        tc_operate_on_each_row(p, op);
+        return TC_OK;
     }
 }
 
+static tc_status run_list(const tc_piece *p, size_t first, size_t end) {
+    tc_status status = TC_OK;
+    for (size_t i = first; i < end && status == TC_OK; i++)
+        status = operate(p, p->run->operations + i);
+    return status;
+}
+
 tc_status tc_run_chunk(const tc_team *team, tc_run *run, size_t first, size_t end, size_t start,
-                       tc_scratch *scratch) {
-    piece p = {team, run, scratch, start, TC_MIN(run->chunk_steps, run->steps - start), 0, 0};
+                       tc_room *room) {
+    tc_room own = {0};
+    tc_piece p = {.team = team, .run = run, .room = room ? room : &own, .start = start};
+    p.steps = TC_MIN(run->chunk_steps, run->steps - start);
     size_t tiles = run->batch > run->tile_rows ? tc_ceil_div(run->batch, run->tile_rows) : 1;
-    for (; tiles; tiles--, p.first_row += p.rows) {
+    tc_status status = TC_OK;
+    for (; tiles && status == TC_OK; tiles--, p.first_row += p.rows) {
         p.rows = tc_ceil_div(run->batch - p.first_row, tiles);
-        for (size_t i = first; i < end; i++) {
-            const tc_status status = operate(&p, run->operations + i);
-            if (status != TC_OK)
-                return status;
-        }
+        status = run_list(&p, first, end);
     }
-    return TC_OK;
+    if (!room)
+        tc_free_room(&own);
+    return status;
+}
+
+typedef struct graph_job {
+    const tc_piece *outer;
+    const tc_operation *op;
+    size_t num_tiles, tile_rows, row_bytes;
+    char *arenas; /* one for each share */
+    bool is_shared;
+    atomic_int *status;
+} graph_job;
+
+/* Copies one row's input and state into its row of the arena, or its output and state out. */
+static void move_graph_row(const graph_job *j, size_t step, size_t row, float *arena, bool is_in) {
+    const tc_piece *p = j->outer;
+    const tc_graph *graph = j->op->detail.graph;
+    const size_t position = is_in ? j->op->source : j->op->target;
+    const tc_sequence rows = tc_rows_in(p, position);
+    char *outer = tc_row_at(&rows, step, row);
+    memcpy(is_in ? (char *)(arena + graph->input_at) : outer,
+           is_in ? outer : (char *)(arena + graph->output_at),
+           p->run->values[position].size * sizeof(float));
+    const bool is_reset = p->run->resets && p->run->resets[(p->start + step) * p->run->batch + row];
+    for (size_t i = 0; i < j->op->num_carried; i++) {
+        const tc_carried *c = p->run->carried + j->op->first_carried + i;
+        const char *before = is_reset ? c->start : c->rows;
+        if (!is_in)
+            memcpy(c->rows + row * c->bytes, arena + graph->states[i].after_at, c->bytes);
+        else if (before)
+            memcpy(arena + graph->states[i].before_at, before + row * c->bytes, c->bytes);
+        else
+            memset(arena + graph->states[i].before_at, 0, c->bytes);
+    }
+}
+
+/* Takes the active rows of one tile through the graph's list, a step after another. */
+static void run_graph_tile(const void *argument, size_t tile, int share) {
+    const graph_job *j = argument;
+    const tc_piece *outer = j->outer;
+    const tc_run *run = outer->run;
+    const tc_sequence y = tc_rows_in(outer, j->op->target);
+    const size_t first = tc_share_start(outer->rows, tile, j->num_tiles);
+    const size_t end = tc_share_start(outer->rows, tile + 1, j->num_tiles);
+    tc_room own = {0};
+    tc_run list = j->op->detail.graph->list;
+    tc_piece p = {.team = j->is_shared ? NULL : outer->team, .run = &list, .steps = 1};
+    p.room = share ? &own : outer->room;
+    p.arena.data = j->arenas + (size_t)share * j->tile_rows * j->row_bytes;
+    p.arena.row = (ptrdiff_t)j->row_bytes;
+    const unsigned long mode = tc_flush_denormals();
+    for (size_t step = 0; step < outer->steps; step++) {
+        size_t rows[MAX_GRAPH_ROWS];
+        p.rows = 0;
+        for (size_t row = first; row < end; row++) {
+            if (!run->active || run->active[(outer->start + step) * run->batch + row])
+                rows[p.rows++] = row;
+            else
+                memset(tc_row_at(&y, step, row), 0,
+                       run->values[j->op->target].size * sizeof(float));
+        }
+        for (size_t i = 0; i < p.rows; i++)
+            move_graph_row(j, step, rows[i], (float *)tc_row_at(&p.arena, 0, i), true);
+        list.is_odd_call = (step + run->is_odd_call) % 2;
+        const tc_status status = p.rows ? run_list(&p, 0, list.num_operations) : TC_OK;
+        if (status != TC_OK)
+            atomic_store(j->status, status);
+        for (size_t i = 0; i < p.rows; i++)
+            move_graph_row(j, step, rows[i], (float *)tc_row_at(&p.arena, 0, i), false);
+    }
+    tc_restore_denormals(mode);
+    if (share)
+        tc_free_room(&own);
+}
+
+/* Threads share out tiles of rows. A single row leaves the threads to its large products. */
+static tc_status run_graph(const tc_piece *p, const tc_operation *op) {
+    const tc_graph *graph = op->detail.graph;
+    atomic_int status = TC_OK;
+    graph_job j = {.outer = p, .op = op, .status = &status};
+    if (!p->rows || !p->steps)
+        return TC_OK;
+    /* An odd number of cache lines, so that neighbouring rows fall in different cache sets. */
+    j.row_bytes =
+        (tc_ceil_div(graph->arena_size * sizeof(float), TC_LINE_BYTES) | 1) * TC_LINE_BYTES;
+    j.tile_rows = TC_MIN(MAX_GRAPH_ROWS, TC_MAX(MIN_GRAPH_ROWS, tc_l2_bytes / 2 / j.row_bytes));
+    j.tile_rows = TC_MIN(p->rows, TC_MAX(1, TC_MIN(j.tile_rows, MAX_ARENA_BYTES / j.row_bytes)));
+    tc_shares shares = {1, p->team, NULL};
+    if (p->rows > 1)
+        shares =
+            tc_share_out(p->team, graph->cost * p->rows * p->steps, tc_tuning.products_per_thread);
+    const size_t count = TC_MIN((size_t)shares.count, p->rows);
+    shares.count = (int)count;
+    j.is_shared = p->rows > 1;
+    j.num_tiles = TC_MIN(p->rows, tc_ceil_div(p->rows, j.tile_rows * count) * count);
+    j.arenas = tc_reserve(&p->room->arenas, count * j.tile_rows * j.row_bytes);
+    tc_run_chunks(shares, j.arenas ? j.num_tiles : 0, run_graph_tile, &j);
+    return j.arenas ? (tc_status)atomic_load(&status) : TC_NO_MEMORY;
 }

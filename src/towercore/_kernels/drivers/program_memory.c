@@ -56,15 +56,21 @@ static size_t place_scratch(const tc_run *run, tc_cell_pass *pass, char *data) {
     return times(times(steps, run->tile_rows), row_size * cell->itemsize);
 }
 
+static bool is_cell(const tc_operation *op) {
+    return op->kind == TC_CELL_FORWARD || op->kind == TC_CELL_BACKWARD;
+}
+
 size_t tc_lay_out_run(tc_run *run, size_t first, size_t end, char *memory) {
     block b = {(uintptr_t)memory, 0};
     for (tc_value *value = run->values; value < run->values + run->num_values; value++)
         if (!value->is_given && first <= value->made_by && value->made_by < end)
             place_value(run, value, first, &b);
-    for (size_t i = first; i < end; i++) {
-        const tc_cell_pass *pass = &run->operations[i].cell_pass;
-        for (size_t part = 0; pass->cell && part <= (pass->cell->kind == TC_LSTM_CELL); part++) {
-            tc_carried *carried = run->carried + pass->first_carried + part;
+    for (const tc_operation *op = run->operations + first; op < run->operations + end; op++) {
+        for (size_t part = 0; part < op->num_carried; part++) {
+            tc_carried *carried = run->carried + op->first_carried + part;
+            const tc_cell *cell = is_cell(op) ? op->detail.cell_pass.cell : NULL;
+            carried->padded_bytes =
+                cell ? (part ? cell->at.units : cell->at.outputs) * cell->itemsize : carried->bytes;
             carried->rows = take(&b, times(run->tile_rows, carried->padded_bytes));
         }
     }
@@ -73,8 +79,8 @@ size_t tc_lay_out_run(tc_run *run, size_t first, size_t end, char *memory) {
                         run->chunk_steps % run->segment_steps == 0;
     size_t shared_bytes = 0;
     for (size_t i = first; i < end; i++) {
-        tc_cell_pass *pass = &run->operations[i].cell_pass;
-        if (!pass->cell || pass->keeps_records)
+        tc_cell_pass *pass = &run->operations[i].detail.cell_pass;
+        if (!is_cell(run->operations + i) || pass->keeps_records)
             continue;
         const size_t bytes = place_scratch(run, pass, take(&b, 0));
         if (shares)

@@ -21,6 +21,12 @@ const char *tc_status_message(tc_status status) {
         return "another tower refused its arguments, or they do not fit this tower's";
     case TC_CANCELLED:
         return "the call of for_each_tower has failed, and will raise the cause";
+    case TC_UNREADABLE_FILE:
+        return "the file does not exist, is not a regular file, or cannot be read";
+    case TC_DAMAGED_FILE:
+        return "the file is damaged, or is no saved stream";
+    case TC_NEWER_FILE:
+        return "the file was saved by a later version of towercore";
     }
     return "unknown status";
 }

@@ -2,6 +2,8 @@
 
 cdef extern from "Python.h":
     object PyObject_GenericGetDict(object, void *)
+    PyObject *PyDict_GetItemWithError(object, PyObject *)
+    PyObject *find_in_class "_PyType_Lookup"(PyTypeObject *, PyObject *)
 
 cdef enum:
     MAX_ENTRIES = 1024  # which is enough for a tower on every core
@@ -44,9 +46,10 @@ cdef class Stamp:
             attributes = PyObject_GenericGetDict(target, NULL)
             for i in range(len(names)):
                 # Most are the object's own, or methods of its class, which are quickly found.
-                found = PyDict_GetItem(attributes, <object>PyTuple_GET_ITEM(names, i))
-                if found == PyTuple_GET_ITEM(values, i) or (
-                        found == NULL and getattr(type(target), names[i], None) is values[i]):
+                found = PyDict_GetItemWithError(attributes, PyTuple_GET_ITEM(names, i))
+                if found == NULL:
+                    found = find_in_class((<PyObject *>target).ob_type, PyTuple_GET_ITEM(names, i))
+                if found == PyTuple_GET_ITEM(values, i):
                     continue
                 then, now = values[i], value_of(target, names[i])
                 if now is not then and not (isinstance(now, (int, float, str)) and now == then):
@@ -71,21 +74,49 @@ def cached(layer, key):
     return entry[1] if entry is not None and (<Stamp>entry[0]).holds(layer) else None
 
 
-cpdef forget_if_stale(layer):
-    """Free old weights. They age all entries at once, so the oldest speaks for the rest."""
-    cdef Cache cache = layer._compiled_cache
-    if cache is not None:
-        entries = list(cache.entries.values())
-        if entries and (len(entries) > MAX_ENTRIES or not entries[0][0].holds(layer)):
-            layer._compiled_cache = None
-
-
 def remember(layer, key, Stamp stamp not None, value):
-    forget_if_stale(layer)
+    """A change to a layer ages all of its entries, so if the oldest is stale then all go."""
     cdef Cache cache = layer._compiled_cache
-    if cache is None:
+    entries = [] if cache is None else list(cache.entries.values())
+    if not entries or len(entries) > MAX_ENTRIES or not entries[0][0].holds(layer):
         cache = Cache()
         cache.entries = {}
         layer._compiled_cache = cache
     if not stamp.is_void:
         cache.entries[key] = stamp, value
+
+
+@cython.final
+cdef class Packing:
+    """Some variables, in the form that the kernels read. That is made anew after an assignment, so
+    the programs that use it last through training.
+
+    `pack` takes the dict of variables. `record` takes their values, for its part of a saved file.
+    """
+
+    cdef dict variables
+    cdef object pack, write
+    cdef tuple latest  # the variables' states, and what was made of them
+
+    def __cinit__(self, dict variables not None, pack, record):
+        self.variables, self.pack, self.write = variables, pack, record
+
+    cpdef get(self):
+        """Threads that arrive together pack equal copies."""
+        cdef tuple latest = self.latest
+        cdef Py_ssize_t i = 0
+        if latest is not None:
+            for variable in self.variables.values():
+                if variable._state is not (<list>latest[0])[i]:
+                    break
+                i += 1
+            else:
+                return latest[1]
+        # The states come before the values, so a concurrent assignment only causes a repacking.
+        self.latest = latest = None
+        states = [variable._state for variable in self.variables.values()]
+        self.latest = latest = states, self.pack(self.variables)
+        return latest[1]
+
+    def record(self):
+        return self.write({name: variable.value for name, variable in self.variables.items()})

@@ -6,17 +6,17 @@ The layers check what users give them, so most checks here only keep the kernels
 
 cimport cython
 cimport numpy as cnp
-from cpython.dict cimport PyDict_GetItem
+from cpython.contextvars cimport PyContextVar_Reset, PyContextVar_Set
+from cpython.object cimport PyObject, PyTypeObject
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.method cimport PyMethod_Check
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.math cimport INFINITY
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t
-from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
-from towercore cimport TC_MAX_DIMS, tc_status, tc_team
+from towercore cimport TC_MAX_DIMS, TC_NO_MEMORY, tc_status, tc_team
 from towercore._kernels.arrays.convert cimport as_array, check_status
 from towercore._kernels.arrays.dlpack cimport view_of_tensor
 from towercore._kernels.arrays.layout cimport Layout, Plan
@@ -26,6 +26,8 @@ from towercore._kernels.arrays.overlap cimport OverlapSearch, overlap_search
 from towercore._kernels.arrays.trees cimport Structure
 from towercore._kernels.library cimport tc_current_place, tc_current_team, tc_team_size
 from towercore._kernels.program.drivers cimport *  # no-cython-lint
+
+from math import prod
 
 import numpy as np
 
@@ -37,8 +39,10 @@ cnp.import_array()
 include "cache.pxi"
 include "products.pxi"
 include "weights.pxi"
+include "saved.pxi"
 include "listing.pxi"
 include "run.pxi"
+include "calls.pxi"
 include "slots.pxi"
 include "stream_run.pxi"
 include "tensor_layer.pxi"

@@ -1,10 +1,12 @@
 # The C under the programs. The headers document each name.
 
+from libc.stdint cimport int32_t
+
 from towercore cimport tc_status, tc_team
 from towercore._kernels.library cimport tc_place
 
 
-cdef extern from "drivers/program.h" nogil:
+cdef extern from "drivers/program_file.h" nogil:
     ctypedef struct tc_sequence:
         char *data
         ptrdiff_t step, row
@@ -16,17 +18,15 @@ cdef extern from "drivers/program.h" nogil:
         bint flush_denormals
 
     ctypedef struct tc_product:
-        size_t depth, cols, panel_depth
-        const void *panels
-        const void *bias
+        size_t depth, cols
 
     ctypedef struct tc_outer_sum:
         size_t rows, cols, c_row_bytes
         char *c
         void *b_sums
 
-    ctypedef struct tc_scratch:
-        char *data
+    ctypedef struct tc_room:
+        pass
 
     ctypedef enum tc_activation:
         pass
@@ -34,8 +34,13 @@ cdef extern from "drivers/program.h" nogil:
     ctypedef enum tc_format:
         TC_PLAIN_WEIGHTS, TC_FLOAT16_WEIGHTS, TC_INT16_WEIGHTS, TC_INT8_WEIGHTS
 
-    ctypedef struct tc_narrow_loops:
-        void pack(void *, const void *, size_t, const float *, size_t, size_t, size_t)
+    ctypedef struct tc_matrix:
+        tc_format format
+        size_t itemsize, depth, cols
+        const char *data
+        ptrdiff_t row, col
+        const float *scales
+        const void *bias
 
     ctypedef struct tc_dense:
         tc_product product
@@ -43,13 +48,9 @@ cdef extern from "drivers/program.h" nogil:
         tc_activation activation
 
     const void *tc_active
-    const tc_narrow_loops **tc_narrow
     const size_t TC_MAX_INTEGER_DEPTH
-    size_t tc_cost_of(size_t products, tc_format)
-    size_t tc_column_size(tc_format, size_t depth)
-    size_t tc_panel_cols(size_t itemsize)
-    void tc_pack_matrix(const tc_team *, size_t, void *, const char *, ptrdiff_t, ptrdiff_t, size_t,
-                        size_t)
+    size_t tc_packed_bytes(const tc_matrix *)
+    tc_dense tc_pack_dense(const tc_team *, const tc_matrix *, char *)
     tc_status tc_matmul(const tc_team *, const tc_rows *, tc_sequence, tc_sequence, tc_dense)
     tc_status tc_outer_sums(const tc_team *, const tc_place *, const tc_rows *, tc_sequence,
                             tc_sequence, tc_outer_sum)
@@ -84,8 +85,6 @@ cdef extern from "drivers/program.h" nogil:
     void tc_pack_cell(const tc_team *, tc_cell *, const tc_cell_parameters *, bint, char *)
 
     ctypedef struct tc_unroll:
-        const char *h_start
-        const char *c_start
         tc_sequence x, records
         bint starts_at_zero, drops_d_state
 
@@ -96,27 +95,39 @@ cdef extern from "drivers/program.h" nogil:
         ptrdiff_t item_stride
 
     ctypedef struct tc_carried:
-        size_t bytes, padded_bytes
+        size_t bytes
         const char *before
+        const char *start
         char *after
 
     ctypedef enum tc_operation_kind:
         TC_LOAD_STATE, TC_STORE_STATE, TC_COPY_ROWS, TC_CONVERT_ROWS, TC_ADD_ROWS, TC_MULTIPLY_ROWS
-        TC_LOOK_UP, TC_PRODUCT, TC_CELL_FORWARD, TC_CELL_BACKWARD, TC_CALL
+        TC_LOOK_UP, TC_PRODUCT, TC_CELL_FORWARD, TC_CELL_BACKWARD, TC_CALL, TC_GRAPH, TC_GATHER
+        TC_MAP, TC_FOLD, TC_INNER_SEQUENCE
 
     ctypedef struct tc_cell_pass:
         const tc_cell *cell
-        size_t first_carried
         tc_unroll whole
         bint keeps_records, adds_to_target
         tc_cell_parameters sums
 
+    ctypedef struct tc_stretch:
+        int32_t count
+
+    ctypedef struct tc_detail:
+        const char *table "look_up.table"
+        size_t num_ids "look_up.num_ids"
+        tc_dense dense "product.dense"
+        size_t vectors "product.vectors"
+        size_t stride "product.stride"
+        const tc_stretch *stretches "gather.stretches"
+        size_t num_stretches "gather.count"
+        tc_cell_pass cell_pass
+
     ctypedef struct tc_operation:
         tc_operation_kind kind
-        size_t source, other, target, num_ids
-        const char *table
-        tc_dense dense
-        tc_cell_pass cell_pass
+        size_t source, other, target, first_carried, num_carried
+        tc_detail detail
 
     ctypedef struct tc_run:
         tc_operation *operations
@@ -132,4 +143,16 @@ cdef extern from "drivers/program.h" nogil:
     size_t tc_lay_out_run(tc_run *, size_t first, size_t end, char *memory)
     tc_sequence tc_rows_from(const tc_run *, const tc_value *, size_t start)
     tc_status tc_run_chunk(const tc_team *, tc_run *, size_t first, size_t end, size_t start,
-                           tc_scratch *)
+                           tc_room *)
+    size_t tc_cost_of_operation(const tc_run *, const tc_operation *)
+    void tc_free_room(tc_room *)
+    const size_t TC_STEP_ROWS
+
+    ctypedef struct tc_saved_program:
+        tc_run run
+        size_t *outputs
+        size_t num_outputs, num_ids, description_at, description_bytes
+
+    const size_t TC_FILE_VERSION, TC_MAX_FILE_BYTES, TC_MAX_OPERATIONS, TC_MAX_ITEMS
+    tc_status tc_read_program(const char *, size_t, tc_saved_program *, const char **problem)
+    void tc_free_program(tc_saved_program *)

@@ -3,7 +3,9 @@
 LOAD_STATE, STORE_STATE, CALL = <int>TC_LOAD_STATE, <int>TC_STORE_STATE, <int>TC_CALL
 COPY, CONVERT, ADD = <int>TC_COPY_ROWS, <int>TC_CONVERT_ROWS, <int>TC_ADD_ROWS
 MULTIPLY, LOOK_UP, PRODUCT = <int>TC_MULTIPLY_ROWS, <int>TC_LOOK_UP, <int>TC_PRODUCT
-CELL, CELL_BACKWARD = <int>TC_CELL_FORWARD, <int>TC_CELL_BACKWARD
+CELL, CELL_BACKWARD, GRAPH = <int>TC_CELL_FORWARD, <int>TC_CELL_BACKWARD, <int>TC_GRAPH
+GATHER, MAP, FOLD = <int>TC_GATHER, <int>TC_MAP, <int>TC_FOLD
+INNER_SEQUENCE = <int>TC_INNER_SEQUENCE
 
 
 cdef size_t bytes_of(const tc_run *run) noexcept:
@@ -21,43 +23,110 @@ cdef int make_tables(tc_run *run) except -1:
     return 0
 
 
+cdef object new_tuple = tuple.__new__
+
+
+cdef inline list frame_in(scopes):
+    """This thread's innermost device scope, which has its device first and its functions third."""
+    cdef list frames = scopes.frames
+    return frames[len(frames) - 1]
+
+
 cdef inline placement_of(operation):
     device = operation.device
     return None if device is None else device._placement
 
 
+cdef int give_weights(tc_run *run, size_t position, weights, placement) except -1:
+    """`weights` is what an operation's `Packing` has made."""
+    cdef tc_operation *op = run.operations + position
+    cdef const tc_value *source = run.values + op.source
+    cdef cnp.ndarray table
+    if type(weights) is SavedDetail:
+        if (<SavedDetail>weights).saved.loops != tc_active:
+            raise ValueError("the weights were laid out for another instruction set")
+        op.detail = (<SavedDetail>weights).c[0]
+    elif op.kind == TC_PRODUCT:
+        op.detail.dense = (<Panels?>weights).dense_for(source.itemsize)
+        op.detail.stride = op.detail.dense.product.depth
+        op.detail.vectors = source.size // op.detail.stride
+    elif op.kind == TC_LOOK_UP:
+        table = weights
+        op.detail.table = <char *>flat_data(table, cnp.PyArray_SIZE(table),
+                                            run.values[op.target].itemsize)
+        op.detail.num_ids = table.shape[0]
+    else:
+        op.detail.cell_pass.cell = (<Weights?>weights).packed_for(run.is_backward, placement)
+        if op.detail.cell_pass.cell.itemsize != source.itemsize:
+            raise ValueError("the weights are of another dtype")
+    return 0
+
+
+cdef bint add_usual_leaves(outline, state, size_t batch, list leaves) except -1:
+    """Whether the state is tuples of arrays that fit as they are. It then appends them."""
+    cdef cnp.ndarray array
+    cdef Py_ssize_t i
+    if isinstance(outline, tuple):
+        if state is not None and not (isinstance(state, tuple) and len(state) == len(outline)):
+            return False
+        for i in range(len(outline)):
+            if not add_usual_leaves(outline[i], None if state is None else state[i], batch, leaves):
+                return False
+        return True
+    leaves.append(state)
+    if type(state) is not cnp.ndarray:
+        return state is None
+    array = state
+    return (array.ndim == 2 and <size_t>array.shape[0] == batch and array.descr is outline.dtype
+            and array.shape[1] == <Py_ssize_t>outline.shape[0])
+
+
+cdef usual_tree(outline, leaves):
+    if isinstance(outline, tuple):
+        return new_tuple(type(outline), [usual_tree(part, leaves) for part in <tuple>outline])
+    return next(leaves)
+
+
 @cython.final
 cdef class Listing:
     """The second operation copies the input, which is the first value. `outputs` are the values
-    that the caller gets, and `between_chunks` is called to let a long run be stopped."""
+    that the caller gets. The `program` gives the form of the state, and is not kept.
+
+    The `schedule` runs the list wherever that takes more than the calling thread, as it is.
+    """
 
     cdef tc_run c
-    cdef list operations, outputs, placements, leaf_placements, leaf_dtypes
+    cdef list outputs, placements, leaves, weighted
     cdef dict numbers
-    cdef object between_chunks
-    cdef readonly size_t products  # multiply-adds for each row and step
-    cdef bint calls_python
+    cdef object form, structure, usual_outline, device, scopes
+    cdef list traces
+    cdef bint is_placed, calls_python
     cdef bint takes_all_steps  # in one chunk, so that a user's layer is called once
+    cdef readonly list operations
+    cdef readonly object schedule
 
-    def __cinit__(self, list operations not None, list outputs not None, Py_ssize_t num_leaves,
-                  bint is_backward, between_chunks):
+    def __cinit__(self, list operations not None, list outputs not None, program, schedule,
+                  bint is_backward):
         cdef Py_ssize_t i
         cdef dict makers = {}
-        self.operations, self.between_chunks, self.numbers = operations, between_chunks, {}
+        self.operations, self.numbers, self.weighted = operations, {}, []
+        self.form, self.structure, self.leaves = program.form, program.structure, program.leaves
+        self.usual_outline = program.usual_outline
+        self.schedule, self.device, self.is_placed = schedule, schedule.device, schedule.placements
+        self.scopes, self.traces = schedule.scopes, schedule.traces
         for i, operation in enumerate(operations):
             for value in operation.inputs + operation.outputs:
                 if value is not None and value not in makers:
                     self.numbers[value], makers[value] = len(makers), i
         self.outputs = [self.numbers[value] for value in outputs]
         self.c.num_operations, self.c.num_values = len(operations), len(makers)
-        self.c.num_carried, self.c.is_backward = num_leaves, is_backward
+        self.c.num_carried, self.c.is_backward = len(self.leaves), is_backward
         make_tables(&self.c)
         for i, value in enumerate(makers):
             self.c.values[i].size, self.c.values[i].made_by = value.size, makers[value]
             self.c.values[i].last_read_by = makers[value]
             self.c.values[i].itemsize = 0 if value.dtype is None else value.dtype.itemsize
         self.placements = [placement_of(operation) for operation in operations]
-        self.leaf_placements, self.leaf_dtypes = [None] * num_leaves, [None] * num_leaves
         for i, operation in enumerate(operations):
             self.describe(i, operation)
 
@@ -77,19 +146,39 @@ cdef class Listing:
         if op.kind == TC_CALL:
             self.calls_python = True
             self.takes_all_steps |= detail is not None
-        elif op.kind == TC_LOOK_UP:
-            op.table = <char *>flat_data(detail, detail.size, detail.itemsize)
-            op.num_ids = len(detail)
-        elif op.kind == TC_PRODUCT:
-            op.dense = (<Panels?>detail).dense_for(self.c.values[op.source].itemsize)
-            self.products += tc_cost_of(self.c.values[op.source].size * op.dense.product.cols,
-                                        op.dense.format)
-        elif op.kind in (TC_CELL_FORWARD, TC_CELL_BACKWARD):
-            placement, leaves = self.placements[position], operation.leaves
-            op.cell_pass.cell = (<Weights?>detail).packed_for(self.c.is_backward, placement)
-            op.cell_pass.first_carried = leaves.start
-            carry(self.c.carried + op.cell_pass.first_carried, op.cell_pass.cell)
-            self.products += (<Weights>detail).products()
-            for number in range(leaves.start, leaves.stop):
-                self.leaf_placements[number], self.leaf_dtypes[number] = placement, detail.dtype
+        elif type(detail) is Packing:
+            self.weighted.append((position, detail, operation.origin))
+            op.first_carried = operation.leaves.start
+            op.num_carried = operation.leaves.stop - operation.leaves.start
+            for number in range(operation.leaves.start, operation.leaves.stop):
+                leaf = self.leaves[number]
+                self.c.carried[number].bytes = prod(leaf.shape) * leaf.dtype.itemsize
+        elif op.kind == TC_GATHER:
+            op.detail.stretches = <tc_stretch *>(<cnp.ndarray?>detail).data
+            op.detail.num_stretches = len(detail)
         return 0
+
+    def present_weights(self):
+        cdef list weights = [None] * len(self.operations)
+        for position, packing, _origin in self.weighted:
+            weights[position] = packing.get()
+        return weights
+
+    cdef list leaves_of(self, state, course, size_t batch):
+        cdef list leaves = []
+        if self.usual_outline is not None and add_usual_leaves(self.usual_outline, state, batch,
+                                                               leaves):
+            return leaves
+        return self.form.leaves(state, course, self.c.is_backward)
+
+    cdef tree_of(self, list leaves):
+        if self.usual_outline is None:
+            return self.structure.rebuild(leaves)
+        return usual_tree(self.usual_outline, iter(leaves))
+
+    cdef bint runs_here(self) except -1:
+        """Whether it needs no other device than the calling thread's, and no trace."""
+        if self.traces:
+            return False
+        return not self.is_placed or (self.device is not None
+                                      and self.device is frame_in(self.scopes)[0])

@@ -73,41 +73,44 @@ cdef class Panels:
     A matrix of integers has `scales`, one for each column. With a narrow one, all else is float32.
     """
 
-    cdef cnp.ndarray values, bias
+    cdef cnp.ndarray values, matrix
+    cdef Panels turned
+    cdef readonly object activation
+    cdef readonly bint has_bias
     cdef const void *loops
     cdef tc_dense dense
     cdef readonly Py_ssize_t depth, cols
 
     def __cinit__(self, cnp.ndarray matrix not None, bias=None, activation=None, scales=None):
-        cdef tc_format format = format_of(matrix)
-        cdef cnp.dtype dtype = FLOAT32 if format else matrix.descr
-        cdef Py_ssize_t itemsize = dtype.itemsize, panel = tc_panel_cols(itemsize)
         cdef tc_team team = tc_current_team()
-        if matrix.ndim != 2 or not (format or is_real(matrix, itemsize)):
+        cdef tc_matrix m
+        m.format = format_of(matrix)
+        cdef cnp.dtype dtype = FLOAT32 if m.format else matrix.descr
+        m.itemsize = dtype.itemsize
+        if matrix.ndim != 2 or not (m.format or is_real(matrix, m.itemsize)):
             raise ValueError("expected a matrix of weights")
-        self.depth, self.cols, self.loops = matrix.shape[0], matrix.shape[1], tc_active
-        cdef Py_ssize_t padded = (self.cols + panel - 1) // panel * panel
-        self.values = new_array(dtype, 1, tc_column_size(format, self.depth) * padded, 1, 1, True)
-        if format:
-            tc_narrow[<int>format].pack(
-                self.values.data, flat_data(matrix, self.depth * self.cols, itemsize, format),
-                self.cols, scales_of(scales, self.cols, format), self.depth, self.cols, padded)
-        else:
-            with nogil:
-                tc_pack_matrix(&team, itemsize, self.values.data, matrix.data, matrix.strides[0],
-                               matrix.strides[1], self.depth, self.cols)
-        if bias is not None:
-            self.bias = cnp.PyArray_ZEROS(1, <cnp.npy_intp *>&padded, dtype.type_num, False)
-            self.bias[:self.cols] = bias
-            self.dense.product.bias = self.bias.data
-        self.dense.product.depth = self.dense.product.panel_depth = self.depth
-        self.dense.product.cols, self.dense.product.panels = self.cols, self.values.data
-        self.dense.format = format
+        m.depth, m.cols = self.depth, self.cols = matrix.shape[0], matrix.shape[1]
+        m.data, m.row, m.col = matrix.data, matrix.strides[0], matrix.strides[1]
+        if m.format:
+            flat_data(matrix, m.depth * m.cols, m.itemsize, m.format)
+        m.scales, m.bias = scales_of(scales, m.cols, m.format), flat_data(bias, m.cols, m.itemsize)
+        self.values = new_array(dtype, 1, tc_packed_bytes(&m) // m.itemsize, 1, 1, True)
+        with nogil:
+            self.dense = tc_pack_dense(&team, &m, self.values.data)
         self.dense.activation = <tc_activation><int>ACTIVATIONS.index(activation)
+        self.loops, self.matrix = tc_active, matrix
+        self.activation, self.has_bias = activation, bias is not None
 
     @property
     def dtype(self):
         return self.values.descr
+
+    @property
+    def transposed(self):
+        """For the backward pass, with no bias or activation."""
+        if self.turned is None:
+            self.turned = Panels(self.matrix.T)
+        return self.turned
 
     cdef tc_dense dense_for(self, Py_ssize_t itemsize) except *:
         if not is_real(self.values, itemsize) or self.loops != tc_active:

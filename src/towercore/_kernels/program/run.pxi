@@ -31,48 +31,59 @@ cdef bint has_dense_rows(cnp.ndarray array, int axes) noexcept:
 
 
 cdef class Run:
-    """`state` has the leaves of the final state, or going backward those of its gradient.
+    """`first_state` has the leaves that were given, and `state` those of the final state. Going
+    backward they are gradients.
 
     Python's operations keep theirs up to date. Each is called with the run and the chunk's first
-    step: the one in `calls` at its position, or else its `detail`. `results` is theirs to use.
+    step: its `detail`, or else the one in `calls` at its position. `results` is theirs to use.
     """
 
     cdef tc_run c
-    cdef Listing listing
+    cdef readonly Listing listing
     cdef cnp.dtype dtype
-    cdef tc_scratch scratch
+    cdef tc_room room
     cdef Block workspace
     cdef size_t workspace_bytes
-    cdef list held, kept, copies
+    cdef list held, kept, copies, weights
     cdef dict sums
-    cdef readonly list state
+    cdef readonly list state, first_state
     cdef public list results
     cdef public dict calls
 
-    def __cinit__(self, Listing listing not None, *rest):
+    cdef int attach(self, Listing listing) except -1:
+        if self.listing is not None:
+            raise ValueError("the run has begun already")
         self.listing, self.c = listing, listing.c
         self.c.operations = NULL
-        make_tables(&self.c)
+        return make_tables(&self.c)
 
     def __dealloc__(self):
         PyMem_Free(self.c.operations)
-        free(self.scratch.data)
+        tc_free_room(&self.room)
 
     @property
-    def batch(self):
-        return self.c.batch
+    def cost(self):
+        """About how many multiply-adds would take as long as one row's step."""
+        return self.row_cost()
 
-    cdef int clear(self, size_t steps, size_t batch, cnp.dtype dtype) except -1:
+    cdef size_t row_cost(self) noexcept:
+        cdef size_t i, total = 0
+        for i in range(self.c.num_operations):
+            total += tc_cost_of_operation(&self.c, self.c.operations + i)
+        return total
+
+    cdef int clear(self, size_t steps, size_t batch, cnp.dtype dtype, list weights) except -1:
+        """Begin a call with the present weights, or with those of an earlier time."""
         cdef size_t i
         memcpy(self.c.operations, self.listing.c.operations, bytes_of(&self.c))
         self.c.steps, self.c.batch, self.dtype = steps, batch, dtype
         self.c.is_odd_call = self.listing.c.is_odd_call = not self.listing.c.is_odd_call
         for i in range(self.c.num_values):
             self.c.values[i].itemsize = self.c.values[i].itemsize or dtype.itemsize
-        for i in range(self.c.num_operations):
-            cell = self.c.operations[i].cell_pass.cell
-            if cell and cell.itemsize != self.c.values[self.c.operations[i].source].itemsize:
-                raise ValueError("the weights are of another dtype")
+        self.weights = [None] * len(self.listing.operations)
+        for i, packing, origin in self.listing.weighted:
+            self.weights[i] = (<Packing>packing).get() if weights is None else weights[origin or i]
+            give_weights(&self.c, i, self.weights[i], self.listing.placements[i])
         self.held, self.copies, self.state = [], [], [None] * <Py_ssize_t>self.c.num_carried
         set_lengths(&self.c)
         return 0
@@ -119,14 +130,20 @@ cdef class Run:
         self.held.append(array)
         return array.data
 
-    def begin(self, course, cnp.ndarray source not None, list targets not None,
-              list state not None, Run forward=None, bint gives_state=True):
-        """A backward run has its `forward` one. None among the `state` stands for zeros."""
-        cdef Listing listing = self.listing
+    def begin(self, Listing listing not None, course, cnp.ndarray source not None,
+              list targets not None, int axes, state, list weights=None, Run forward=None,
+              bint gives_state=True):
+        """The arrays' first `axes` axes are time and batch, or only the batch. `weights` is
+        from the listing's `present_weights`. A backward run has its `forward` one."""
+        cdef cnp.npy_intp sizes[TC_MAX_DIMS]
+        cdef Allocator allocator
         cdef tc_carried *carried
         cdef size_t i
-        steps, batch, dtype, keep, active, resets = course
-        self.clear(steps, batch, dtype)
+        cdef Py_ssize_t d
+        steps, batch, dtype, keep, active, resets, _fields = course
+        cdef list leaves = listing.leaves_of(state, course, batch)
+        self.attach(listing)
+        self.clear(steps, batch, dtype, weights if forward is None else forward.weights)
         if active is not None or resets is not None:
             self.held += [active, resets]
             self.c.active = mask_data(active, steps, batch)
@@ -136,51 +153,53 @@ cdef class Run:
                 self.keep_records(i)
             elif self.c.operations[i].kind == TC_CELL_BACKWARD:
                 self.follow(i, forward, gives_state)
-        self.read(source, 2)
-        for number, target in zip(listing.outputs, targets):
-            self.write(number, <cnp.ndarray?>target, 2, False)
+        self.read(source, axes)
+        for d in range(len(listing.outputs)):
+            self.write(listing.outputs[d], <cnp.ndarray?>targets[d], axes, False)
+        self.first_state, sizes[0] = leaves, batch
         for i in range(self.c.num_carried):
-            carried, dtype = self.c.carried + i, listing.leaf_dtypes[i]
+            carried, leaf = self.c.carried + i, listing.leaves[i]
             if not carried.bytes:
-                self.state[i] = state[i]
+                self.state[i] = leaves[i]
                 continue
-            carried.before = self.rows_of_state(i, state[i], self.c.batch)
+            carried.before = self.rows_of_state(i, leaves[i], self.c.batch)
             if gives_state:
-                width = carried.bytes // <size_t>(<cnp.dtype>dtype).itemsize
-                self.state[i] = new_array(dtype, 2, batch, width, 1, False,
-                                          listing.leaf_placements[i])
+                shape = leaf.shape
+                for d in range(len(shape)):
+                    sizes[1 + d] = shape[d]
+                allocator = allocator_for(placement_of(leaf))
+                self.state[i] = allocator.new(leaf.dtype, 1 + len(shape), sizes, NULL)
                 carried.after = self.rows_of_state(i, self.state[i], self.c.batch)
 
     cdef int keep_records(self, size_t position) except -1:
         """Give a cell's inputs and records arrays for all steps, which the backward pass reads."""
         cdef tc_operation *op = self.c.operations + position
-        cdef const tc_cell *cell = op.cell_pass.cell
+        cdef const tc_cell *cell = op.detail.cell_pass.cell
         cdef size_t steps = self.c.steps, batch = self.c.batch
-        dtype = self.listing.operations[position].detail.dtype
-        placement = self.listing.placements[position]
+        dtype, placement = self.weights[position].dtype, self.listing.placements[position]
         inputs = new_array(dtype, 3, steps, batch, cell.inputs, True, placement)
         records = new_array(dtype, 3, steps, batch, cell.at.record_size, True, placement)
         self.kept = (self.kept or []) + [inputs, records]
         self.bind(op.source, inputs, 2)
-        op.cell_pass.keeps_records = True
-        op.cell_pass.whole.records = sequence_of(records, steps, batch, cell.at.record_size,
-                                                 cell.itemsize)
+        op.detail.cell_pass.keeps_records = True
+        op.detail.cell_pass.whole.records = sequence_of(records, steps, batch, cell.at.record_size,
+                                                        cell.itemsize)
         return 0
 
     cdef int follow(self, size_t position, Run forward, bint gives_state) except -1:
         """Give a cell's backward pass what its forward pass kept, and room for its gradients."""
-        operation = self.listing.operations[position]
-        cdef const tc_operation *origin = forward.c.operations + <size_t>operation.origin
-        cdef tc_cell_pass *own = &self.c.operations[position].cell_pass
-        if not origin.cell_pass.keeps_records:
+        cdef size_t number = self.listing.operations[position].origin
+        cdef const tc_cell_pass *origin = &forward.c.operations[number].detail.cell_pass
+        cdef tc_cell_pass *own = &self.c.operations[position].detail.cell_pass
+        if not origin.keeps_records:
             raise ValueError("the forward run has kept no records")
         self.held.append(forward)
-        own.whole.x = forward.c.values[origin.source].rows
-        own.whole.records = origin.cell_pass.whole.records
-        own.whole.starts_at_zero = origin.cell_pass.whole.starts_at_zero
+        own.whole.x = forward.c.values[forward.c.operations[number].source].rows
+        own.whole.records = origin.whole.records
+        own.whole.starts_at_zero = origin.whole.starts_at_zero
         own.whole.drops_d_state = not gives_state
         self.sums = self.sums or {}
-        self.sums[position] = (<Weights>operation.detail).new_gradients(
+        self.sums[position] = (<Weights>self.weights[position]).new_gradients(
             &own.sums, self.listing.placements[position])
         return 0
 
@@ -190,17 +209,12 @@ cdef class Run:
 
     def restart_from(self, list starts not None):
         """Provide the leaves of the state that a reset gives. None stands for zeros."""
-        cdef tc_cell_pass *each
-        cdef size_t i, h
-        for i in range(self.c.num_operations):
-            each = &self.c.operations[i].cell_pass
-            if each.cell:
-                h = each.first_carried
-                each.whole.h_start = self.rows_of_state(h, starts[h], self.c.batch)
-                if each.cell.kind == TC_LSTM_CELL:
-                    each.whole.c_start = self.rows_of_state(h + 1, starts[h + 1], self.c.batch)
+        cdef size_t i
+        for i in range(self.c.num_carried):
+            if self.c.carried[i].bytes:
+                self.c.carried[i].start = self.rows_of_state(i, starts[i], self.c.batch)
 
-    def view(self, value, size_t start):
+    cpdef cnp.ndarray view(self, value, size_t start):
         """The rows of a value in the chunk that begins at `start`, as (steps, batch, ...)."""
         cdef tc_sequence rows = tc_rows_from(
             &self.c, self.c.values + <size_t>self.listing.numbers[value], start)
@@ -226,7 +240,7 @@ cdef class Run:
         elif not chunk_steps and self.c.is_backward:
             chunk_steps = self.c.segment_steps
         elif not chunk_steps and steps > 1:
-            chunk_steps = <size_t>CHUNK_PRODUCTS // (self.listing.products or 1) // rows
+            chunk_steps = <size_t>CHUNK_PRODUCTS // (self.row_cost() or 1) // rows
             for i in range(self.c.num_values):
                 if not self.c.values[i].is_given:
                     chunk_steps = min(chunk_steps, <size_t>CHUNK_ROWS // rows)
@@ -260,15 +274,15 @@ cdef class Run:
     cdef int store_python_state(self) except -1:
         return 0
 
-    cdef int run_chunk(self, size_t first, size_t end, size_t start, tc_scratch *scratch) except -1:
+    cdef int run_chunk(self, size_t first, size_t end, size_t start, tc_room *room) except -1:
         cdef tc_team team = tc_current_team()
         cdef tc_status status
         cdef size_t stop, store = self.c.num_operations - 1
         while first < end:
             stop = first + 1 if self.listing.calls_python else end
             if self.c.operations[first].kind == TC_CALL:
-                call = self.calls and self.calls.get(first) or self.listing.operations[first].detail
-                call(self, start)
+                call = self.listing.operations[first].detail
+                (self.calls[first] if call is None else call)(self, start)
             else:
                 while stop < min(end, store) and self.c.operations[stop].kind != TC_CALL:
                     stop += 1
@@ -276,7 +290,7 @@ cdef class Run:
                 if first == store and start + self.c.chunk_steps >= self.c.steps:
                     self.store_python_state()
                 with nogil:
-                    status = tc_run_chunk(&team, &self.c, first, stop, start, scratch)
+                    status = tc_run_chunk(&team, &self.c, first, stop, start, room)
                 check_status(status)
             first = stop
         return 0
@@ -285,7 +299,7 @@ cdef class Run:
         """After `lay_out`, run some of the operations on one chunk."""
         self.run_chunk(first, end, start, NULL)
 
-    def complete(self):
+    cpdef complete(self):
         """Run all operations on all chunks, on this thread."""
         cdef size_t i, length = self.cut(0, 1)
         cdef size_t count = ((self.c.steps or 1) - 1) // length + 1
@@ -293,23 +307,30 @@ cdef class Run:
         self.room_for(0, self.c.num_operations, None)
         for i in range(count):
             if i:
-                self.listing.between_chunks()
+                self.listing.schedule.between_chunks()
             self.run_chunk(0, self.c.num_operations,
-                           (count - 1 - i if self.c.is_backward else i) * length, &self.scratch)
+                           (count - 1 - i if self.c.is_backward else i) * length, &self.room)
+
+    cpdef drive(self):
+        """Take a run that has begun through all of its operations and chunks, on their devices."""
+        if self.listing.runs_here():
+            self.complete()
+        else:
+            self.listing.schedule.drive(self, self.c.steps, self.c.batch)
 
     cdef int write_late(self) except -1:
         for target, rows in self.copies:
             cnp.PyArray_CopyInto(target, rows)
-        self.held = self.copies = self.results = self.calls = None
+        self.held = self.copies = self.results = self.calls = self.first_state = None
         return 0
 
     def finish(self):
-        """Return `state`, and let go of all that a backward run will not read."""
+        """Return the final state, and let go of all that a backward run will not read."""
         state, self.state, self.workspace = self.state, None, None
         self.write_late()
-        return state
+        return self.listing.tree_of(state)
 
     def gradients(self, size_t position):
         """Those of the built-in cell at this position."""
-        cdef Weights weights = self.listing.operations[position].detail
+        cdef Weights weights = self.weights[position]
         return {name: self.sums[position][name] for name in weights.values}

@@ -14,6 +14,8 @@ cdef class Slots:
     cdef ptrdiff_t[::1] every, listed
     cdef unsigned char[::1] seen  # all zeros between calls
     cdef char is_taken
+    cdef public list tables  # of the state, with a row for each slot; None before there are any
+    cdef public object form  # which the tables have
 
     def __cinit__(self, Py_ssize_t total):
         self.total = total
@@ -21,13 +23,17 @@ cdef class Slots:
         self.seen = np.zeros(total, np.uint8)
 
     def __enter__(self):
+        self.take()
+
+    cdef int take(self) except -1:
         if exchange(&self.is_taken, True, SEQUENTIAL):
             raise ContextError("this Stream is in use: give each thread a Stream of its own")
+        return 0
 
     def __exit__(self, kind, error, traceback):
         exchange(&self.is_taken, False, SEQUENTIAL)
 
-    def choose(self, slots):
+    cpdef choose(self, slots):
         """Check and keep distinct integers, or None for all."""
         cdef Py_ssize_t i, slot, count = 0
         cdef cnp.ndarray array = None

@@ -1,8 +1,6 @@
 # The run that a stream uses again for each call, on the chosen rows of its tables of state.
 
-# A step takes about this many rows for each thread through all operations. That pays for reading
-# the weights, and the buffers stay in the cache however many slots there are.
-TILE_ROWS = 96
+TILE_ROWS = TC_STEP_ROWS
 
 cdef enum:
     MAX_KEPT_BYTES = 16 << 20  # of memory that waits for the next call
@@ -10,24 +8,29 @@ cdef enum:
 
 @cython.final
 cdef class StreamRun(Run):
-    """`outputs` has a value, or None, for each leaf of `structure`. Input ids are below `num_ids`,
-    unless that is 0."""
+    """nn/serving/_planning.py describes the attributes of the `plan`."""
 
     cdef Slots slots
+    cdef object plan, device, fields, bind_again
+    cdef Stamp stamp
     cdef Structure structure
     cdef Layout layout  # of the last `out`
     cdef Plan overlaps
-    cdef list outputs, tables
+    cdef list outputs, tables, is_users
     cdef tuple row_shape
     cdef cnp.dtype input_dtype
     cdef int64_t num_ids
 
-    def __cinit__(self, Listing listing, Slots slots not None, source, list outputs not None,
-                  Structure structure not None, int64_t num_ids):
-        self.slots, self.structure, self.overlaps = slots, structure, Plan.__new__(Plan)
-        self.outputs = [value and (listing.numbers[value], value.shape, value.dtype)
-                        for value in outputs]
-        self.row_shape, self.input_dtype, self.num_ids = source.shape, source.dtype, num_ids
+    def __cinit__(self, Slots slots not None, plan):
+        self.attach(plan.program.forward)
+        self.slots, self.plan, self.overlaps = slots, plan, Plan.__new__(Plan)
+        self.structure, self.stamp, self.device = plan.structure, plan.stamp, plan.device
+        self.outputs = [value and (self.listing.numbers[value], value.shape, value.dtype)
+                        for value in plan.outputs]
+        self.row_shape, self.input_dtype = plan.source.shape, plan.source.dtype
+        self.fields, self.num_ids = plan.source.fields, plan.num_ids
+        self.bind_again = plan.program.bind_again if plan.program.parts.bindings else None
+        self.is_users = [not self.listing.c.carried[i].bytes for i in range(self.c.num_carried)]
 
     cdef bint fits(self, cnp.ndarray array, int axes, tuple shape, cnp.dtype dtype) except -1:
         cdef int d
@@ -38,7 +41,7 @@ cdef class StreamRun(Run):
                 return False
         return array.descr is dtype or array.descr == dtype
 
-    def takes(self, cnp.ndarray x not None, int axes):
+    cdef bint takes(self, cnp.ndarray x, int axes) except -1:
         """Whether `x` has a valid row for each chosen slot. With two `axes`, time comes first."""
         cdef Py_ssize_t i
         if not self.fits(x, axes, self.row_shape, self.input_dtype):
@@ -52,6 +55,15 @@ cdef class StreamRun(Run):
                 if not 0 <= integer_at(x, i) < self.num_ids:
                     return False
         return True
+
+    cdef list cells_for(self, model, cnp.ndarray x, int axes, fields):
+        """The users' bound cells for a call on `x`, or None if that needs another plan."""
+        cdef list frame = frame_in(self.listing.scopes)
+        if frame[2] or not (frame[0] is self.device or frame[0] == self.device):
+            return None
+        if not (fields == self.fields and self.takes(x, axes) and self.stamp.holds(model)):
+            return None
+        return [] if self.bind_again is None else self.bind_again()
 
     cdef list new_outputs(self, cnp.ndarray x, int axes):
         cdef cnp.npy_intp sizes[TC_MAX_DIMS]
@@ -97,22 +109,30 @@ cdef class StreamRun(Run):
             self.write(number, target, axes, is_late)
         return 0
 
-    def open(self, cnp.ndarray x not None, int axes, out, list tables not None):
-        """Begin a call on an `x` that it `takes`. Return `out`, or else the new outputs."""
+    cdef call(self, cnp.ndarray x, int axes, out, list cells, list results):
+        """Advance the chosen slots. Return `out`, or else the new outputs."""
         cdef size_t i
-        self.clear(x.shape[0] if axes == 2 else 1, self.slots.count, self.input_dtype)
+        cdef list tables = self.slots.tables
+        self.clear(x.shape[0] if axes == 2 else 1, self.slots.count, self.input_dtype, None)
         self.read(x if has_dense_rows(x, axes) else x.copy(), axes)
         if out is None:
             out = self.structure.rebuild(self.new_outputs(x, axes))
         else:
             self.take_outputs(out, x, axes)
-        self.c.slots, self.tables = self.slots.chosen, tables
+        self.c.slots, self.tables, self.results = self.slots.chosen, tables, results
         for i in range(self.c.num_carried):
             if self.c.carried[i].bytes:
                 self.c.carried[i].after = self.rows_of_state(i, tables[i], self.slots.total)
                 self.c.carried[i].before = self.c.carried[i].after
             else:
                 self.state[i] = self.slots.rows_in(tables[i])
+        if cells:
+            self.plan.begin_cells(self, cells, self.c.steps, self.c.batch)
+        self.drive()
+        self.write_late()
+        self.tables = self.state = self.weights = None
+        if self.workspace_bytes > MAX_KEPT_BYTES:
+            self.workspace = None
         return out
 
     cdef int choose_tiles(self) except -1:
@@ -124,14 +144,52 @@ cdef class StreamRun(Run):
         return 0
 
     cdef int store_python_state(self) except -1:
-        cdef list own = [dtype is None for dtype in self.listing.leaf_dtypes]
-        if True in own:
-            leaves = [is_own and rows for is_own, rows in zip(own, self.state)]
-            self.slots.store(self.tables, leaves, own)
+        if True in self.is_users:
+            leaves = [is_own and rows for is_own, rows in zip(self.is_users, self.state)]
+            self.slots.store(self.tables, leaves, self.is_users)
         return 0
 
-    def close(self):
-        self.write_late()
-        self.tables = self.state = None
-        if self.workspace_bytes > MAX_KEPT_BYTES:
-            self.workspace = None
+
+@cython.final
+cdef class Server:
+    """The way of each call of a stream. It asks the `planner` only for what is out of the ordinary:
+    to read an input that is no plain array, to make a plan, or to fit the tables to one."""
+
+    cdef Slots slots
+    cdef object planner, model
+    cdef StreamRun run
+
+    def __cinit__(self, Slots slots not None, planner):
+        self.slots, self.planner, self.model = slots, planner, planner.model
+
+    def advance(self, x, int axes, slots, out):
+        """With two `axes`, time comes before the rows."""
+        cdef list cells, results = []
+        fields = None
+        if type(x) is not cnp.ndarray or cnp.PyArray_ISBYTESWAPPED(<cnp.ndarray>x):
+            x, fields = self.planner.read(x, axes)
+        self.slots.take()
+        try:
+            self.slots.choose(slots)
+            cells = None if self.run is None else self.run.cells_for(self.model, x, axes, fields)
+            if cells is not None:
+                try:
+                    return self.call(x, axes, out, cells, results)
+                except ReshapedError:
+                    pass
+            plan, cells = self.planner.plan_for(x, axes, fields, results)
+            self.run = StreamRun(self.slots, plan)
+            return self.call(x, axes, out, cells, results)
+        finally:
+            exchange(&self.slots.is_taken, False, SEQUENTIAL)
+
+    cdef call(self, x, int axes, out, list cells, list results):
+        cdef StreamRun run = self.run
+        if self.slots.form is not run.listing.form:
+            self.planner.states.adopt(run.listing.form)
+        try:
+            return run.call(x, axes, out, cells, results)
+        except BaseException:
+            self.run = None  # A stage that was left behind may still use this run.
+            self.run = StreamRun(self.slots, run.plan)
+            raise

@@ -164,17 +164,19 @@ cdef class TensorLayer:
         p.cell = self.cell
         p.cell.is_unpacked = self.steps <= UNPACKED_STEPS or self.rows <= UNPACKED_ROWS
         p.run.operations, p.run.values, p.run.carried = p.operations, p.values, p.carried
-        p.run.num_operations, p.run.num_values, p.run.num_carried = 3, 2, 2
+        p.run.num_operations, p.run.num_values = 3, 2
         p.run.steps = p.run.chunk_steps = p.run.buffer_steps = self.steps
         p.run.batch = p.run.tile_rows = self.batch
         p.run.is_backward = is_backward
         set_lengths(&p.run)
         p.operations[0].kind, p.operations[2].kind = TC_LOAD_STATE, TC_STORE_STATE
         p.operations[1].kind = TC_CELL_BACKWARD if is_backward else TC_CELL_FORWARD
-        p.operations[1].target, p.operations[1].cell_pass.cell = 1, &p.cell
-        p.operations[1].cell_pass.keeps_records = keep
+        p.operations[1].target, p.operations[1].detail.cell_pass.cell = 1, &p.cell
+        p.operations[1].detail.cell_pass.keeps_records = keep
         p.values[0].is_given = p.values[1].is_given = True
-        carry(p.carried, &p.cell)
+        p.operations[1].num_carried = p.run.num_carried = 1 + (p.cell.kind == TC_LSTM_CELL)
+        p.carried[0].bytes = p.cell.outputs * p.cell.itemsize
+        p.carried[1].bytes = p.cell.units * p.cell.itemsize
         cdef size_t size = p.cell.itemsize, packed = tc_packed_size(&p.cell, is_backward)
         cdef cnp.ndarray memory = new_array(
             self.dtype, 1, packed + tc_lay_out_run(&p.run, 0, 3, NULL) // size, 1, 1, True)
@@ -186,8 +188,8 @@ cdef class TensorLayer:
         cdef tc_cell_parameters values = self.parameters(weights, direction)
         cdef tc_team team = limited_team(max_threads)
         cdef tc_status status
-        cdef int i
-        for i in range(1 + (p.cell.kind == TC_LSTM_CELL)):
+        cdef size_t i
+        for i in range(p.run.num_carried):
             p.carried[i].before = part_of(before[i], direction)
             p.carried[i].after = part_of(after[i], direction)
         p.run.active = &self.active[direction, 0, 0] if self.is_ragged else NULL
@@ -216,7 +218,7 @@ cdef class TensorLayer:
         records = self.new_sequence(self.directions * record_size) if keep else None
         cdef OneCell p
         cdef cnp.ndarray memory = self.prepare(&p, False, keep)
-        cdef tc_unroll *whole = &p.operations[1].cell_pass.whole
+        cdef tc_unroll *whole = &p.operations[1].detail.cell_pass.whole
         for direction in range(self.directions):
             p.values[0].rows = self.in_order(inputs, direction)
             p.values[1].rows = self.in_order(y, direction, direction * self.cell.outputs)
@@ -249,7 +251,7 @@ cdef class TensorLayer:
         cdef list grads = self.new_gradients(arrays) if wrt_weights else [None] * len(arrays)
         cdef OneCell p
         cdef cnp.ndarray memory = self.prepare(&p, True, False)
-        cdef tc_cell_pass *own = &p.operations[1].cell_pass
+        cdef tc_cell_pass *own = &p.operations[1].detail.cell_pass
         cdef int direction
         for direction in range(self.directions):
             p.values[0].rows = self.in_order(d_output, direction, direction * self.cell.outputs)

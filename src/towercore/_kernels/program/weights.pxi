@@ -19,15 +19,6 @@ cdef tc_cell_parameters parameters_of(const tc_cell *cell, dict arrays) except *
                   format if cell.projected else TC_PLAIN_WEIGHTS))
 
 
-cdef void carry(tc_carried *carried, const tc_cell *cell) noexcept:
-    """Give the sizes of h, and of any c after it."""
-    carried[0].bytes = cell.outputs * cell.itemsize
-    carried[0].padded_bytes = cell.at.outputs * cell.itemsize
-    if cell.kind == TC_LSTM_CELL:
-        carried[1].bytes = cell.units * cell.itemsize
-        carried[1].padded_bytes = cell.at.units * cell.itemsize
-
-
 @cython.final
 cdef class Packed:
     cdef tc_cell cell
@@ -64,16 +55,6 @@ cdef class Weights:
         self.loops = tc_active
         tc_lay_out_cell(cell)
         self.packed_for(False, None)
-
-    @property
-    def is_quantized(self):
-        return self.cell.format != TC_PLAIN_WEIGHTS
-
-    cdef size_t products(self) noexcept:
-        """About how many multiply-adds of floats would take as long as one row's step."""
-        cdef const tc_cell *cell = &self.cell
-        return tc_cost_of(cell.at.num_gates * cell.at.units * (cell.inputs + cell.units + 32),
-                          cell.format)
 
     cdef const tc_cell *packed_for(self, bint backward, placement) except NULL:
         """Threads that arrive together pack equal copies, and all use the first."""

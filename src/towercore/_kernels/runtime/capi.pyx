@@ -2,11 +2,21 @@
 
 from cpython.pycapsule cimport PyCapsule_New
 
-from towercore cimport TC_API_VERSION, TC_CAPSULE_NAME, tc_api
+from towercore cimport (
+    TC_API_VERSION, TC_CAPSULE_NAME, tc_api, tc_status, tc_stream, tc_stream_info
+)
 from towercore._kernels.exchange.core cimport fill_in_tower_functions
 from towercore._kernels.library cimport (
     tc_exported_team, tc_pack, tc_partition, tc_reduce, tc_status_message, tc_unpack, tc_unpartition
 )
+
+
+cdef extern from "towercore.h" nogil:
+    tc_status tc_stream_open(const char *, size_t, tc_stream **)
+    tc_stream_info tc_stream_describe(const tc_stream *)
+    tc_status tc_stream_step(tc_stream *, size_t, const size_t *, const void *, void *)
+    tc_status tc_stream_reset(tc_stream *, size_t, const size_t *)
+    void tc_stream_close(tc_stream *)
 
 cdef tc_api api
 api.version = TC_API_VERSION
@@ -16,6 +26,9 @@ api.pack, api.unpack = tc_pack, tc_unpack
 api.partition, api.unpartition = tc_partition, tc_unpartition
 api.reduce = tc_reduce
 fill_in_tower_functions(&api)
+api.stream_open, api.stream_describe = tc_stream_open, tc_stream_describe
+api.stream_step, api.stream_reset = tc_stream_step, tc_stream_reset
+api.stream_close = tc_stream_close
 
 capsule = PyCapsule_New(&api, TC_CAPSULE_NAME, NULL)
 

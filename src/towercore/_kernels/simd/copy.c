@@ -42,7 +42,7 @@ static void stream_run(char *dst, const char *src, size_t bytes) {
     if (done)
         memcpy(dst, src, done);
     for (; done + TC_LINE_BYTES <= bytes; done += TC_LINE_BYTES)
-        tc_stream_line(dst + done, src + done);
+        tc_bypass_line(dst + done, src + done);
     if (done < bytes)
         memcpy(dst + done, src + done, bytes - done);
 }
@@ -318,6 +318,6 @@ static void copy_block(const tc_block *b) {
         copy_row(b, b->dst + i * b->dst_row, b->src + i * b->src_row);
 }
 
-static void fence(void) { tc_stream_fence(); }
+static void fence(void) { tc_bypass_fence(); }
 
 const tc_copy_loops TC_FOR_ISA(tc_copy) = {copy_run, copy_block, tc_transpose, split, join, fence};

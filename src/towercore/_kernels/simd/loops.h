@@ -236,6 +236,51 @@ typedef struct tc_real_loops {
     void (*update)(const tc_update *update, size_t begin, size_t end);
 } tc_real_loops;
 
+/* Saved streams hold these numbers, so new functions go at the end. */
+typedef enum tc_function {
+    TC_A_PLUS_B,
+    TC_A_MINUS_B,
+    TC_A_TIMES_B,
+    TC_A_OVER_B,
+    TC_A_TO_THE_B,
+    TC_LESSER,
+    TC_GREATER,
+    TC_A_EXCEEDS_B, /* 1 or 0 */
+    TC_B_WHERE_A,   /* and 0 where a is 0 */
+    TC_B_UNLESS_A,
+    TC_LEAKY_RELU, /* b is the slope below 0 */
+    TC_ELU,        /* b is the limit's magnitude */
+    TC_ABS_OF_A,
+    TC_ROOT_OF_A,
+    TC_EXP_OF_A,
+    TC_LOG_OF_A,
+    TC_ERF_OF_A,
+    TC_SIGMOID_OF_A,
+    TC_TANH_OF_A,
+    TC_NUM_FUNCTIONS
+} tc_function;
+
+/* c[i] = function(a[i * a_step], b[i * b_step]), with steps of 0 or 1. `c` overlaps neither. */
+typedef struct tc_mapping {
+    tc_function function;
+    float *c;
+    const float *a, *b;
+    size_t size, a_step, b_step;
+} tc_mapping;
+
+/* c[r][i] is the sum, or the maximum, over k of a[table[r][k] + i], for i below `width`. A negative
+ * entry is left out. Any `weights`, [r * weight_step][k][i], multiply the terms of a sum. */
+typedef struct tc_taps {
+    const int32_t *table;
+    size_t rows, taps, width, weight_step;
+    bool is_maximum;
+} tc_taps;
+
+typedef struct tc_elementwise_loops {
+    void (*map)(const tc_mapping *mapping);
+    void (*fold)(const tc_taps *taps, float *c, const float *a, const float *weights);
+} tc_elementwise_loops;
+
 typedef struct tc_loops {
     const char *isa;
     const tc_copy_loops *copy;
@@ -245,6 +290,7 @@ typedef struct tc_loops {
     const tc_reduce_loops *reduce; /* indexed by tc_dtype */
     const tc_real_loops *float32, *float64;
     const tc_narrow_loops *float16;
+    const tc_elementwise_loops *elementwise;
 } tc_loops;
 
 /* The table in use: the best that this CPU runs, until tc_select_isa chooses another. */

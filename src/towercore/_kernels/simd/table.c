@@ -11,5 +11,6 @@ const tc_loops TC_FOR_ISA(tc_loops) = {
     .reduce = TC_PASTE(tc_reduce, TC_COPY_ISA),
     .float32 = &TC_FOR_ISA(tc_float32),
     .float64 = &TC_FOR_ISA(tc_float64),
+    .elementwise = &TC_FOR_ISA(tc_elementwise),
     .float16 = &TC_FOR_ISA(tc_float16),
 };

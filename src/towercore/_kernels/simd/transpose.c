@@ -116,7 +116,7 @@ static void stream_rows(const band *b, size_t done, size_t bytes, bool is_last) 
             memcpy(dst, from, (size_t)at);
         }
         for (; at + TC_LINE_BYTES <= (ptrdiff_t)bytes; at += TC_LINE_BYTES)
-            tc_stream_line(dst + at, from + at);
+            tc_bypass_line(dst + at, from + at);
         if (is_last)
             memcpy(dst + at, from + at, (size_t)((ptrdiff_t)bytes - at));
         else if (at < (ptrdiff_t)bytes)

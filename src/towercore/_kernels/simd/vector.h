@@ -13,8 +13,8 @@
  *   TC_FETCH_STEPS       how many steps ahead a tile fetches B into L1; 0 if B stays there
  *   tc_madd_32, _64      a * b + c, with one rounding if the instruction set has FMA
  *   tc_min_32, tc_max_32, _64   which give NaN where x is NaN
- *   tc_stream            an aligned store that does not read the line into the cache
- *   tc_stream_fence      orders those stores before later ones
+ *   tc_bypass_store      an aligned store that does not read the line into the cache
+ *   tc_bypass_fence      orders those stores before later ones
  *   tc_zip               interleaves the low halves of each quad of 16 bytes, and the high halves
  *   tc_load_quad         loads the first quad of a vector
  *   tc_store_quads       stores the first quad, or all of them `step` bytes apart
@@ -49,10 +49,10 @@
 #include TC_ISA_HEADER
 
 /* Copies one cache line to an aligned `dst` without reading `dst` into the cache. */
-TC_INLINE void tc_stream_line(char *dst, const char *src) {
+TC_INLINE void tc_bypass_line(char *dst, const char *src) {
     TC_UNROLL
     for (size_t i = 0; i < TC_LINE_BYTES; i += TC_VECTOR_BYTES)
-        tc_stream(dst + i, *(const tc_bytes *)(src + i));
+        tc_bypass_store(dst + i, *(const tc_bytes *)(src + i));
 }
 
 /* A prefetch past the end of an array is harmless, but forming its pointer in C is not. */
@@ -64,5 +64,6 @@ extern const tc_copy_loops TC_PASTE(tc_copy, TC_COPY_ISA);
 extern const tc_reduce_loops TC_PASTE(tc_reduce, TC_COPY_ISA)[];
 extern const tc_real_loops TC_FOR_ISA(tc_float32), TC_FOR_ISA(tc_float64);
 extern const tc_narrow_loops TC_FOR_ISA(tc_float16);
+extern const tc_elementwise_loops TC_FOR_ISA(tc_elementwise);
 
 #endif

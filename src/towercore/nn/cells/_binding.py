@@ -25,6 +25,7 @@ class _Binding:
         self._layer, self._arguments = weakref.ref(layer), (mode, shape)
         self._path_and_dtype, self._device = current_frame.get()[1:], current()
         self.form: object = None
+        self.tree: Any = None  # of the state, which is not worked out again
 
     def bind(self, layer: Any) -> tuple[ProgramCell | UsersCell, object]:
         """The cell that a subclass gives may be a built-in one's, such as its base class's."""
@@ -41,7 +42,10 @@ class _Binding:
             cell, form = self.bind(layer)
         if form != self.form:
             return None
-        return cell.cells if isinstance(cell, ProgramCell) else [cell]
+        if isinstance(cell, ProgramCell):
+            return cell.cells
+        cell.form = self.tree
+        return [cell]
 
 
 def append_users_cell(builder: Builder, layer: Layer, x: Value) -> Value:
@@ -49,12 +53,10 @@ def append_users_cell(builder: Builder, layer: Layer, x: Value) -> Value:
     binding = _Binding(layer, builder.mode, x.shape)
     cell, binding.form = binding.bind(layer)
     builder.bindings.append(binding)
-    # New weights end the program at once, so that the cell is not bound once more to find that out.
     if isinstance(cell, ProgramCell):
-        for _, inner in layer._walk():
-            inner._watch_in(builder.stamp)
         cell.check_input(x.shape, input_dtype())
         builder.cells += cell.cells
         return builder.splice(cell.program.parts, x, cell.program.outputs[0], cell.name)
     builder.cells.append(cell)
+    binding.tree = cell.form
     return builder.append_cell(core.CALL, x, cell.output_shape, None, cell.form, cell.form.parts)

@@ -8,8 +8,7 @@ from towercore.errors import InvalidArgumentError
 from towercore.nn import _inputs
 from towercore.nn._inputs import Array, Shape
 from towercore.nn.program._operations import Course, Gradients, new_tuple
-from towercore.nn.program._program import Program
-from towercore.nn.program._sweep import BackwardSweep, Sweep
+from towercore.nn.program._sweep import BackwardSweep, Bound, Sweep
 
 
 class BoundCell(ABC):
@@ -51,40 +50,38 @@ class BoundCell(ABC):
         )
 
 
-def new_rows(program: Program, shape: Shape, dtype: Any) -> Array:
-    """An array for a program's results, on its device if it has just one."""
-    device = program.forward.device
-    return empty(shape, dtype, None if device is None else device._placement, len(shape) > 2)
-
-
-def take_step(
-    program: Program, cells: list[Any], x: Array, state: Any, keep: bool
-) -> tuple[Array, Any, Sweep]:
+def take_step(bound: Bound, x: Array, state: Any, keep: bool) -> tuple[Any, Any, Sweep]:
     """A step is a sequence of length one."""
-    course = new_tuple(Course, (1, len(x), x.dtype, keep, None, None))
-    output = new_rows(program, (len(x), *program.outputs[0].shape), x.dtype)
-    sweep = Sweep(program, cells, course, x[None], [output[None]], state)
-    program.forward.drive(sweep.run, 1, len(x))
-    return output, sweep.finish(), sweep
+    program, batch, dtype = bound[0], len(x), x.dtype
+    course = new_tuple(Course, (1, batch, dtype, keep, None, None, None))
+    value, device = program.outputs[0], program.device
+    output = empty((batch, *value.shape), dtype, None if device is None else device._placement)
+    sweep = Sweep(bound, course, x, [output], state, 1)
+    sweep.drive()
+    state = sweep.finish()
+    return output if value.fields is None else value.fields.split(output), state, sweep
 
 
 def take_step_back(
     forward: Sweep, d_output: Any, d_state: Any, label: str, name: str | None
 ) -> tuple[Array, Any, Gradients]:
     program, (_, batch, dtype, *_) = forward.program, forward.course
+    device = program.backward.schedule.device
     shape = (batch, *program.outputs[0].shape)
     d_output = _inputs.gradient(d_output, shape, dtype, label, "d_output")
-    dx = new_rows(program, (batch, *program.parts.source.shape), dtype)
+    dx = empty((batch, *program.parts.source.shape), dtype, device and device._placement)
     sweep = BackwardSweep(forward, d_output[None], dx[None], d_state, True)
     sweep.drive()
-    return dx, *sweep.finish(name)
+    return dx, *sweep.all_gradients(name)
 
 
 class ProgramCell(BoundCell):
     """A program, and the users' bound `cells` in it. `name` leads the paths of its gradients."""
 
-    def __init__(self, program: Program, cells: list[Any], label: str, name: str | None) -> None:
-        self.program, self.cells, self.label, self.name = program, cells, label, name
+    def __init__(self, bound: Bound, label: str, name: str | None) -> None:
+        program, self.cells, _ = bound
+        self.program, self.label, self.name = program, label, name
+        self._bound = program, self.cells, program.forward.present_weights()
         self.output_shape, self.state_shape = program.outputs[0].shape, program.form.shape
 
     def check_input(self, shape: Shape, dtype: Any) -> None:
@@ -100,7 +97,7 @@ class ProgramCell(BoundCell):
     def step(self, x: Array, state: Any) -> tuple[Array, Any, Any]:
         x = _inputs.real_input(x, lambda: self.label, ("batch",))
         self.check_input(x.shape[1:], x.dtype)
-        return take_step(self.program, self.cells, x, state, True)
+        return take_step(self._bound, x, state, True)
 
     def step_backward(
         self, saved: Any, d_output: Array, d_state: Any

@@ -2,6 +2,8 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,8 @@ from towercore.nn._layer import input_dtype
 from towercore.nn._quantizable import Quantizable
 from towercore.nn._tuples import LSTMState
 from towercore.nn.cells._cell import RNNCell
-from towercore.nn.program._builder import Builder
+from towercore.nn.program import _file
+from towercore.nn.program._builder import Builder, packing_of
 from towercore.nn.program._forms import Form, Group, Leaf
 from towercore.nn.program._operations import Value
 
@@ -83,21 +86,28 @@ class _BuiltInCell(RNNCell, Quantizable):
         builder.need_features(x)
         variables, label = self._variables(x.shape, input_dtype()), self._label()
         self._watch_in(builder.stamp)
-        weights = self._packed_weights(variables, lambda v: core.Weights(v, *self._options()))
-        dtype, shapes = self._float_dtype or weights.dtype, self._state_shape()
+        options = self._options()
+        packing = packing_of(self, variables, lambda v: core.Weights(v, *options), self._recorder())
+        dtype, shapes = self._float_dtype or variables["kernel"].dtype, self._state_shape()
+        own = dtype if self._float_dtype is None else _inputs.FLOAT32
+        if self._float_dtype is not None:
+            builder.without_gradients = f"{label}: quantized weights have no gradients"
         builder.dtypes.append((dtype, label))
         is_pair = isinstance(shapes, LSTMState)
         named = zip("hc", shapes if is_pair else [shapes], strict=False)
-        leaves = [Leaf(label, name, shape, weights.dtype) for name, shape in named]
-        is_wider = dtype != weights.dtype  # A quantized cell computes in float32.
+        leaves = [Leaf(label, name, shape, own) for name, shape in named]
+        is_wider = dtype != own  # A quantized cell computes in float32.
         for leaf in leaves:
             leaf.narrows, leaf.is_memory = is_wider, leaf.name == "c"
         form: Form = leaves[0]
         if is_pair:
             form = Group(label, "an LSTMState(h, c)", [*leaves], LSTMState)
-        source = builder.converted(x, weights.dtype) if is_wider else x
-        output = builder.append_cell(core.CELL, source, leaves[0].shape, weights, form, leaves)
+        source = builder.converted(x, own) if is_wider else x
+        output = builder.append_cell(core.CELL, source, leaves[0].shape, packing, form, leaves)
         return builder.converted(output, x.dtype) if is_wider else output
+
+    def _recorder(self) -> Callable[[dict[str, Any]], bytes]:
+        return partial(_file.cell_record, self._options())
 
     def _variables(self, input_shape: Shape, given: np.dtype[Any] | None) -> dict[str, Variable]:
         if len(input_shape) != 1 or input_shape[0] < 1:

@@ -1,7 +1,7 @@
 """The base class of recurrent cells."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,11 @@ from towercore._kernels.arrays.trees import map_leaves
 from towercore._kernels.program import core
 from towercore._kernels.runtime.threads import current_node
 from towercore._quoting import quoted
-from towercore.devices._scope import current, has_device_function
+from towercore.devices import _scope
+from towercore.devices._scope import has_device_function
 from towercore.errors import InvalidArgumentError
 from towercore.nn import _inputs
+from towercore.nn._fields import Fields, joined
 from towercore.nn._frames import current_frame
 from towercore.nn._inputs import Shape
 from towercore.nn._layer import Layer, Mode, Pullback, input_dtype
@@ -26,7 +28,7 @@ from towercore.nn.program._builder import Builder, is_built_in
 from towercore.nn.program._forms import Started, Tree
 from towercore.nn.program._operations import Value, new_tuple
 from towercore.nn.program._program import Program
-from towercore.nn.program._sweep import Sweep
+from towercore.nn.program._sweep import Bound, Sweep
 
 
 class RNNCell(Layer):
@@ -52,13 +54,15 @@ class RNNCell(Layer):
 
     # The state's shapes, as of the last time that the cell was bound.
     _known_state: tuple[Any] | None = None
+    # Whether its input may be a dict of arrays.
+    _takes_dicts = False
 
     def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
         """Get the parameters and return a `BoundCell`. `create_cell` runs this in the scope."""
         if not hasattr(self, "_append_operations"):
             raise NotImplementedError(f"{self.layer_type} must define create_cell_without_context")
-        program, cells = self._bound_program(mode, tuple(input_shape), input_dtype(), True)
-        return ProgramCell(program, cells, self._label(), None)
+        bound = self._bound_program(mode, tuple(input_shape), input_dtype(), True)
+        return ProgramCell(bound, self._label(), None)
 
     def create_cell(
         self, mode: Mode, input_shape: Sequence[int], dtype: DTypeLike | None = None
@@ -79,7 +83,7 @@ class RNNCell(Layer):
             raise self._error(f"mode must be a tc.nn.Mode, got {quoted(mode)}")
         shape = _inputs.as_shape(input_shape, f"{label}: a size in input_shape")
         given = input_dtype() if dtype is None else _inputs.real_dtype(dtype, label)
-        return ProgramCell(*self._bound_program(mode, shape, given), label, self.name)
+        return ProgramCell(self._bound_program(mode, shape, given), label, self.name)
 
     def zero_state(self, batch_size: int, dtype: DTypeLike | None = None) -> Any:
         """A state of zeros. `dtype` defaults to that of the parameters, or else float32."""
@@ -128,14 +132,21 @@ class RNNCell(Layer):
                     "to run a cell over a sequence, put it in a tc.nn.RNN"
                 )
             input = _inputs.parts(input, 2, self._label(), "an RNNTuple(input, state)")
-        x = _inputs.real_input(input[0], self._label, ("batch",))
-        program, cells = self._bound_program(mode, x.shape[1:], x.dtype)
-        output, state, sweep = take_step(program, cells, x, input[1], keep)
+        x, fields = input[0], None
+        if type(x) is not np.ndarray and isinstance(x, Mapping):
+            x, fields = joined(x, 1, f"{self._label()}: the input")
+        x = _inputs.real_input(x, self._label, ("batch",))
+        bound = self._bound_program(mode, fields or x.shape[1:], x.dtype)
+        output, state, sweep = take_step(bound, x, input[1], keep)
         return new_tuple(RNNTuple, (output, state)), sweep
 
     def _bound_program(
-        self, mode: Mode, shape: Shape, dtype: np.dtype[Any] | None, as_built_in: bool = False
-    ) -> tuple[Program, list[Any]]:
+        self,
+        mode: Mode,
+        shape: Shape | Fields,
+        dtype: np.dtype[Any] | None,
+        as_built_in: bool = False,
+    ) -> Bound:
         """The cell's program, and the users' cells in it, bound to their parameters as they are.
 
         With `as_built_in`, a subclass's own `create_cell_without_context` is left aside.
@@ -143,18 +154,18 @@ class RNNCell(Layer):
         running, path, _ = current_frame.get()
         # All else that building reads. The path has the cell's name only if it is `running`, and a
         # mode's id is quicker to hash than the mode. A shallow copy of the cell shares its cache.
-        place = (running is self, path, current(), current_node())
-        key = (id(self), id(mode), shape, dtype, as_built_in, place)
-        program = None if has_device_function() else core.cached(self, key)
+        device, _, functions, _, _ = _scope._state.frames[-1]
+        key = (id(self), id(mode), shape, dtype, as_built_in, running is self, path, device)
+        program = None if functions else core.cached(self, (key, current_node()))
         if program is not None:
             cells = program.bind_again() if program.parts.bindings else []
             if cells is not None:
-                return program, cells
+                return program, cells, None
         builder = Builder(self, mode, shape, None)
         output, cells = self._append_to(builder, builder.input, dtype, as_built_in), builder.cells
         program = Program(builder, [output])
-        core.remember(self, key, builder.stamp, program)
-        return program, cells
+        core.remember(self, (key, current_node()), builder.stamp, program)
+        return program, cells, None
 
     def _append_to(
         self,
@@ -166,7 +177,10 @@ class RNNCell(Layer):
         """Append the cell, and leave the form of its state last among the builder's."""
         with builder.inside(self, dtype):
             builder.stamp.add(self, ("name", "create_cell_without_context", "zero_state"))
-            if as_built_in or is_built_in(self, "create_cell_without_context"):
+            is_own = as_built_in or is_built_in(self, "create_cell_without_context")
+            if x.fields is not None and not (is_own and self._takes_dicts):
+                raise self._error("expected an array for its input, got a dict")
+            if is_own:
                 output: Value = self._append_operations(builder, x)  # type: ignore[attr-defined]
             else:
                 output = append_users_cell(builder, self, x)

@@ -65,6 +65,8 @@ class DeviceWrapper(Wrapper):
     ((2, 8), 'DeviceWrapper', 'pinned/lstm/kernel')
     """
 
+    _takes_dicts = True
+
     def __init__(
         self,
         name: str | None,

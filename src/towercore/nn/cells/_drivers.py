@@ -1,5 +1,6 @@
 """Layers that run cells over sequences."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,9 @@ from towercore import _checks
 from towercore._kernels.arrays.memory import empty
 from towercore._kernels.runtime.threads import visit
 from towercore.devices._device import Device
+from towercore.errors import InvalidArgumentError
 from towercore.nn import _inputs
+from towercore.nn._fields import joined
 from towercore.nn._gradients import add_gradients
 from towercore.nn._inputs import Array, Shape
 from towercore.nn._layer import Layer, Mode, Pullback
@@ -122,6 +125,9 @@ class _Driver(Layer):
 
     def _course(self, input: Any, lengths: Any, resets: Any, keep: bool) -> tuple[Array, Course]:
         axes = ("batch", "time") if self.batch_first else ("time", "batch")
+        fields = None
+        if type(input) is not np.ndarray and isinstance(input, Mapping):
+            input, fields = joined(input, 2, f"{self._label()}: the input")
         given = _inputs.real_input(input, self._label, axes)
         x = given.swapaxes(0, 1) if self.batch_first else given
         steps, batch = x.shape[:2]
@@ -144,7 +150,7 @@ class _Driver(Layer):
             resets = self._by_time(resets).astype(bool, order="C")
             if active is not None:
                 resets &= active
-        return x, new_tuple(Course, (steps, batch, x.dtype, keep, active, resets))
+        return x, new_tuple(Course, (steps, batch, x.dtype, keep, active, resets, fields))
 
 
 class RNN(_Driver):
@@ -192,25 +198,31 @@ class RNN(_Driver):
     def _unroll(
         self, x: Array, mode: Mode, course: Course, state: Any
     ) -> tuple[RNNTuple, Pullback]:
-        program, cells = self.cell._bound_program(mode, x.shape[2:], course.dtype)
-        output, y = self._result(x, program.outputs[0].shape, program.forward.device)
-        sweep = Sweep(program, cells, course, x, [y], state, self.reverse)
-        program.forward.drive(sweep.run, course.steps, course.batch)
-        result = new_tuple(RNNTuple, (output, sweep.finish()))
+        bound = self.cell._bound_program(mode, course.fields or x.shape[2:], course.dtype)
+        program, value = bound[0], bound[0].outputs[0]
+        if course.keep and value.fields:
+            raise InvalidArgumentError(program.parts.without_gradients)
+        output, y = self._result(x, value.shape, program.device)
+        sweep = Sweep(bound, course, x, [y], state, 2, self.reverse)
+        sweep.drive()
+        state = sweep.final_state()
+        result = new_tuple(
+            RNNTuple, (value.fields.split(output) if value.fields else output, state)
+        )
         return result, partial(self._sweep_back, sweep, self.cell.name)
 
     def _sweep_back(
         self, forward: Sweep, name: str | None, d_output: Array, d_state: Any, wrt_state: bool
     ) -> tuple[Any, ...]:
         program = forward.program
-        dx, target = self._result(d_output, program.parts.source.shape, program.forward.device)
+        dx, target = self._result(d_output, program.parts.source.shape, program.device)
         sweep = BackwardSweep(forward, d_output, target, d_state, wrt_state)
         sweep.drive()
-        d_state, grads = sweep.finish(name)
+        d_state, grads = sweep.all_gradients(name)
         return dx, grads, d_state
 
     def _append_operations(self, builder: StreamBuilder, x: Any) -> Any:
-        rows = builder.rows_of(x, lambda value: _inputs.real_input(value, self._label, ()))
+        rows = builder.rows_of(x, lambda value: _inputs.real_input(value, self._label, ()), True)
         if rows is None:
             raise builder.lost_axes(f"but {self._label()} gets no such array")
         dtype = _inputs.real_dtype(rows.dtype, f"{self._label()}: the input")
@@ -263,15 +275,18 @@ class BidirectionalRNN(_Driver):
         label = self._label()
         states = _inputs.parts(state, 2, label, "a pair of states")
         layers, shape = (self.forward_cell, self.backward_cell), x.shape[2:]
-        bound = [cell._bound_program(mode, shape, course.dtype) for cell in layers]
-        first, second = (program.outputs[0].shape for program, _ in bound)
+        bound = [cell._bound_program(mode, course.fields or shape, course.dtype) for cell in layers]
+        values = [program.outputs[0] for program, _, _ in bound]
+        if any(value.fields for value in values):
+            raise self._error("cannot join outputs that are dicts")
+        first, second = (value.shape for value in values)
         if not first or not second or first[:-1] != second[:-1]:
             raise self._error(f"cannot join the last axes of outputs of {first} and {second}")
         split, names = first[-1], [cell.name for cell in layers]
         output, y = self._result(x, (*first[:-1], split + second[-1]), None)
-        ahead = Sweep(*bound[0], course, x, [y[..., :split]], states[0])
-        back = Sweep(*bound[1], course, x, [y[..., split:]], states[1], reverse=True)
-        _drive_both(ahead, back)
+        ahead = Sweep(bound[0], course, x, [y[..., :split]], states[0])
+        back = Sweep(bound[1], course, x, [y[..., split:]], states[1], reverse=True)
+        _drive_both(course, ahead, back)
 
         def backward(dy: Array, d_state: Any, wrt_state: bool) -> tuple[Any, ...]:
             d_ahead, d_back = _inputs.parts(d_state, 2, label, "a pair of states' gradients")
@@ -280,22 +295,22 @@ class BidirectionalRNN(_Driver):
                 BackwardSweep(ahead, dy[..., :split], first, d_ahead, wrt_state),
                 BackwardSweep(back, dy[..., split:], second, d_back, wrt_state),
             )
-            _drive_both(*sweeps)
-            (d_ahead, grads), (d_back, more_grads) = map(BackwardSweep.finish, sweeps, names)
+            _drive_both(course, *sweeps)
+            (d_ahead, grads), (d_back, more_grads) = map(BackwardSweep.all_gradients, sweeps, names)
             dx += more
             return dx, add_gradients(grads, more_grads), (d_ahead, d_back)
 
-        return RNNTuple(output, (ahead.finish(), back.finish())), backward
+        return RNNTuple(output, (ahead.final_state(), back.final_state())), backward
 
 
-def _drive_both(*sweeps: Sweep | BackwardSweep) -> None:
-    (one, other), (steps, batch, *_) = (sweep.schedule for sweep in sweeps), sweeps[0].course
-    placements = one.placements + other.placements
-    if placements and is_brief(placements, one.products + other.products, steps, batch):
+def _drive_both(course: Course, *sweeps: Sweep | BackwardSweep) -> None:
+    one, other = (sweep.listing.schedule for sweep in sweeps)
+    placements, cost = one.placements + other.placements, one.cost_of(sweeps[0])
+    if placements and is_brief(placements, cost + other.cost_of(sweeps[1]), *course[:2]):
         for sweep in sweeps:
-            visit(placements, sweep.run.complete)
+            visit(placements, sweep.complete)
     elif one.devices and other.devices and set(one.devices) != set(other.devices):
-        run_together([(sweep.schedule.device, sweep.drive) for sweep in sweeps])
+        run_together([(one.device, sweeps[0].drive), (other.device, sweeps[1].drive)])
     else:
         for sweep in sweeps:
             sweep.drive()

@@ -26,6 +26,8 @@ class StackedCell(RNNCell):
     ((10, 2, 4), (2, 8), (2, 4))
     """
 
+    _takes_dicts = True
+
     def __init__(self, name: str | None, cells: Iterable[RNNCell]) -> None:
         super().__init__(name)
         if not isinstance(cells, Iterable):

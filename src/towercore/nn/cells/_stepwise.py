@@ -65,7 +65,7 @@ class UsersCell:
         op: Operation,
         course: Course,
         state: list[Any],
-        masks: dict[Value, Array],
+        masks: Mapping[Value, Array],
         starts: list[Any],
     ) -> "_Forward":
         course = course._replace(dtype=op.inputs[0].dtype or course.dtype)
@@ -115,10 +115,15 @@ class _Stepper:
 
     def _returned(self, result: Any, method: str, count: int, what: str) -> tuple[Any, Any, Any]:
         """The three values from a step, of which the second becomes checked leaves."""
-        label, course = self.users.label, Course(1, count, self.course.dtype)
-        expected = f"three values from {method}"
-        first, state, last = _inputs.parts(() if result is None else result, 3, label, expected)
-        return first, self._filled(self.form.leaves(state, course, what=what), count), last
+        if type(result) is not tuple or len(result) != 3:
+            expected = f"three values from {method}"
+            result = _inputs.parts(() if result is None else result, 3, self.users.label, expected)
+        course = self.course if count == self.course.batch else self.course._replace(batch=count)
+        return (
+            result[0],
+            self._filled(self.form.leaves(result[1], course, what=what), count),
+            result[2],
+        )
 
 
 class _Forward(_Stepper):

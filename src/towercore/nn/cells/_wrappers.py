@@ -36,7 +36,7 @@ class ResidualWrapper(Wrapper):
     def _append_operations(self, builder: Builder, x: Value) -> Value:
         builder.stamp.add(self, ("cell",))
         y = self.cell._append_to(builder, x)
-        if y.shape != x.shape:
+        if y.shape != x.shape or y.fields:
             raise self._error(f"expected an input of the output's shape {y.shape}, got {x.shape}")
         return builder.append(core.ADD, (y, x), x.shape, x.dtype)
 
@@ -63,6 +63,8 @@ class DropoutWrapper(Wrapper):
     >>> bool(rnn(x).output.all()), bool(rnn(x, tc.nn.Mode.TRAINING).output.all())
     (True, False)
     """
+
+    _takes_dicts = True
 
     def __init__(
         self,

@@ -1,7 +1,8 @@
-"""Recurrent weights to and from other frameworks, as NumPy arrays. No framework is imported."""
+"""Models and weights from and to other frameworks. Only `load_onnx` imports one, when called."""
 
 from towercore.nn.interchange._keras import from_keras
 from towercore.nn.interchange._onnx import from_onnx
 from towercore.nn.interchange._torch import from_torch, to_torch
+from towercore.nn.interchange.onnx import load_onnx
 
-__all__ = ["from_keras", "from_onnx", "from_torch", "to_torch"]
+__all__ = ["from_keras", "from_onnx", "from_torch", "load_onnx", "to_torch"]

@@ -2,17 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from towercore._kernels.program import core
+from towercore._kernels.runtime.threads import current_node
+from towercore.devices._device import Device
 from towercore.devices._scope import current, has_device_function
+from towercore.distribute._variable import Variable
+from towercore.nn._fields import Fields
 from towercore.nn._frames import join
 from towercore.nn._inputs import Shape
 from towercore.nn._layer import Layer, Mode
 from towercore.nn.program._forms import Form, Leaf
 from towercore.nn.program._operations import Dropout, Operation, Value
+from towercore.nn.program._schedule import on_device
 
 # Binds a user's cell anew, and returns what `Builder.cells` had for it, or None if that no longer
 # fits the program.
@@ -33,13 +39,36 @@ def is_built_in(layer: Layer, *methods: str) -> bool:
     return True
 
 
+def packing_of(
+    layer: Layer,
+    variables: dict[Any, Variable],
+    pack: Callable[[dict[Any, Any]], object],
+    record: Callable[[dict[Any, Any]], bytes],
+) -> core.Packing:
+    """The layer's one packing on this memory node. Both functions take the variables' values."""
+    packing: core.Packing | None = core.cached(layer, current_node())
+    if packing is None:
+        device = current() if current_node() >= 0 else None
+        packing = core.Packing(variables, partial(_pack_on, device, pack), record)
+        layer._watch_in(stamp := core.Stamp(layer))
+        core.remember(layer, current_node(), stamp, packing)
+    return packing
+
+
+def _pack_on(device: Device | None, pack: Callable[[Any], object], variables: Any) -> object:
+    with on_device(device):
+        return pack({name: variable.value for name, variable in variables.items()})
+
+
 class Builder:
     """A built-in layer's ``_append_operations(builder, x)`` returns the value of its output.
 
     `root` will keep the program. A cell's program leaves `dtype` open, as None.
     """
 
-    def __init__(self, root: Layer, mode: Mode, shape: Shape, dtype: np.dtype[Any] | None) -> None:
+    def __init__(
+        self, root: Layer, mode: Mode, shape: Shape | Fields, dtype: np.dtype[Any] | None
+    ) -> None:
         self.root, self.mode, self.stamp = root, mode, core.Stamp(root)
         self.stamp.is_void = (
             has_device_function()
@@ -50,6 +79,7 @@ class Builder:
         self.leaves: list[Leaf | None] = []  # of the state, in the order of their operations
         self.forms: list[Form] = []  # A layer replaces those of the layers inside it with its own.
         self.starts_at_zero = True
+        self.without_gradients: str | None = None  # why there is no backward pass
         self.dropouts: list[Dropout] = []
         self.open_dropouts: list[Dropout] = []
         self.dtypes: list[tuple[np.dtype[Any], str]] = []  # which layers need of the input
@@ -65,7 +95,6 @@ class Builder:
         self.labels += (scope.label,) if scope.label else ()
         self.path = self.path if layer is self.root else join(self.path, layer.name)
         scope.label = None
-        core.forget_if_stale(layer)  # It may not be called alone again, to free the old weights.
         with scope:
             yield
         self.labels, self.path = outer
@@ -74,7 +103,7 @@ class Builder:
         self,
         kind: int,
         inputs: tuple[Any, ...],
-        shape: Shape,
+        shape: Shape | Fields,
         dtype: np.dtype[Any] | None,
         detail: Any = None,
     ) -> Value:
@@ -90,7 +119,7 @@ class Builder:
         self.operations.append(operation)
 
     def append_cell(
-        self, kind: int, x: Value, shape: Shape, detail: Any, form: Form, leaves: list[Any]
+        self, kind: int, x: Value, shape: Shape | Fields, detail: Any, form: Form, leaves: list[Any]
     ) -> Value:
         """Append an operation with a state, on the current device, and return its output."""
         output, part = (
@@ -127,7 +156,7 @@ class Builder:
 
         def rename(value: Value) -> Value:
             if value not in renamed:
-                renamed[value] = Value(value.shape, value.dtype or x.dtype)
+                renamed[value] = Value(value.fields or value.shape, value.dtype or x.dtype)
             result: Value = renamed[value]
             return result
 
@@ -152,4 +181,5 @@ class Builder:
         self.forms += other.forms
         self.dtypes += other.dtypes
         self.starts_at_zero &= other.starts_at_zero
+        self.without_gradients = self.without_gradients or other.without_gradients
         return rename(output)

@@ -114,7 +114,12 @@ class Tree:
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{error}{state_advice(state)}") from None
         for index, (leaf, value) in enumerate(zip(self.parts, values, strict=True)):
-            if value is None:
+            if value is None or (
+                type(value) is np.ndarray
+                and leaf is not None
+                and value.shape == (course.batch, *leaf.shape)
+                and (leaf.is_open or value.dtype is leaf.dtype)
+            ):
                 continue
             name = self.structure.name(what, index)
             if leaf is None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from towercore.devices._device import Device
+from towercore.nn._fields import Fields
 from towercore.nn._inputs import Array, Shape
 
 Gradients = dict[str, Any]
@@ -17,13 +18,15 @@ new_tuple = tuple.__new__
 class Value:
     """What passes between operations: an array of `shape` for each step and each row.
 
-    A `dtype` of None is that of the call's input.
+    A `dtype` of None is that of the call's input. With `Fields` for a shape, a row is flat.
     """
 
-    __slots__ = ("dtype", "shape", "size")
+    __slots__ = ("dtype", "fields", "shape", "size")
 
-    def __init__(self, shape: Shape, dtype: np.dtype[Any] | None) -> None:
-        self.shape, self.dtype, self.size = shape, dtype, math.prod(shape)
+    def __init__(self, shape: Shape | Fields, dtype: np.dtype[Any] | None) -> None:
+        self.fields = shape if isinstance(shape, Fields) else None
+        self.shape: Shape = (shape.size,) if isinstance(shape, Fields) else shape
+        self.dtype, self.size = dtype, math.prod(self.shape)
 
 
 class Operation(NamedTuple):
@@ -35,7 +38,7 @@ class Operation(NamedTuple):
     kind: int
     inputs: tuple[Any, ...] = ()
     outputs: tuple[Value, ...] = ()
-    detail: Any = None  # the packed weights, the table, or what calls Python
+    detail: Any = None  # the `Packing` of its weights, a gather's stretches, or what calls Python
     labels: tuple[str, ...] = ()  # of the layers that it is inside, for a trace
     is_placed: bool = False  # If not, it runs wherever the operation before it does.
     device: Device | None = None
@@ -61,3 +64,4 @@ class Course(NamedTuple):
     keep: bool = False  # whether a backward pass may follow
     active: Array | None = None
     resets: Array | None = None
+    fields: Fields | None = None  # of the input, if that was a dict

@@ -5,11 +5,18 @@ from typing import Any
 
 from towercore._kernels.arrays.trees import flatten
 from towercore._kernels.program import core
+from towercore.devices._device import Device
 from towercore.errors import InvalidArgumentError
 from towercore.nn.program._builder import Builder
-from towercore.nn.program._forms import Tree
+from towercore.nn.program._forms import Leaf, Tree
 from towercore.nn.program._operations import Operation, Value
 from towercore.nn.program._schedule import Schedule
+
+
+def _has_only_vectors(outline: Any) -> bool:
+    if isinstance(outline, tuple):
+        return all(map(_has_only_vectors, outline))
+    return isinstance(outline, Leaf) and not outline.is_open and len(outline.shape) == 1
 
 
 class Program:
@@ -19,12 +26,20 @@ class Program:
         self.parts, self.outputs = builder, outputs
         self.form = builder.forms[0] if builder.forms else Tree("", None)
         self.structure = flatten(self.form.outline)[1]
-        self.has_users_cells = bool(builder.cells)
-        operations = [*builder.operations, Operation(core.STORE_STATE)]
-        self.forward = Schedule(
-            operations, outputs, len(builder.leaves), False, bool(builder.cells)
-        )
+        self.leaves, self._has_users_cells = builder.leaves, bool(builder.cells)
+        # A state that is tuples of the built-in cells' arrays needs no checks in Python.
+        is_usual = builder.starts_at_zero and _has_only_vectors(self.form.outline)
+        self.usual_outline = self.form.outline if is_usual else None
+        self.forward = self._listing(builder.operations, outputs, False)
+        self.device: Device | None = self.forward.schedule.device
         del builder.root, builder.cells
+
+    def _listing(
+        self, operations: list[Operation], outputs: list[Value], is_backward: bool
+    ) -> core.Listing:
+        operations = [*operations, Operation(core.STORE_STATE)]
+        schedule = Schedule(operations, self._has_users_cells)
+        return core.Listing(operations, outputs, self, schedule, is_backward)
 
     def bind_again(self) -> list[Any] | None:
         """The users' cells, bound to their present parameters; None if one has changed its form."""
@@ -36,8 +51,10 @@ class Program:
         return cells
 
     @cached_property
-    def backward(self) -> Schedule:
+    def backward(self) -> core.Listing:
         """For a cell's program. A value's gradient is the sum of a term from each reader."""
+        if self.parts.without_gradients:
+            raise InvalidArgumentError(self.parts.without_gradients)
         (output,), operations = self.outputs, [Operation(core.LOAD_STATE)]
 
         def append(model: Operation, like: Value, *inputs: Any) -> Value:
@@ -53,8 +70,6 @@ class Program:
 
         terms = {output: [append(Operation(core.COPY), output, Value(output.shape, None))]}
         for origin, op in reversed(list(enumerate(self.parts.operations))[2:]):
-            if op.kind == core.CELL and op.detail.is_quantized:
-                raise InvalidArgumentError("a quantized model's weights have no gradients")
             gradient, (x, *others) = total(op.outputs[0]), op.inputs
             if op.kind == core.ADD:
                 terms.setdefault(others[0], []).append(gradient)
@@ -65,6 +80,4 @@ class Program:
                     op._replace(kind=kind, labels=labels, origin=origin), x, gradient, *others
                 )
             terms.setdefault(x, []).append(gradient)
-        result = total(self.parts.input)
-        operations.append(Operation(core.STORE_STATE))
-        return Schedule(operations, [result], len(self.parts.leaves), True, self.has_users_cells)
+        return self._listing(operations, [total(self.parts.input)], True)

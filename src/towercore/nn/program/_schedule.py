@@ -16,7 +16,7 @@ from towercore.devices import _scope
 from towercore.devices._device import Device
 from towercore.devices._worker import run_stages
 from towercore.distribute._context import is_cancelled
-from towercore.nn.program._operations import Operation, Value
+from towercore.nn.program._operations import Operation
 
 # With n chunks, two equal stages are both busy for n of every n + 1 turns.
 _PIPELINE_CHUNKS = 24
@@ -81,15 +81,11 @@ class Stage(NamedTuple):
 class Schedule:
     """`device` is the one that all of the list runs on, if there is one."""
 
-    def __init__(
-        self,
-        operations: list[Operation],
-        outputs: list[Value],
-        num_leaves: int,
-        is_backward: bool,
-        has_users_cells: bool,
-    ) -> None:
-        self.listing = core.Listing(operations, outputs, num_leaves, is_backward, stop_if_cancelled)
+    # What the compiled run looks at, to see whether it needs `drive`, and calls in a long run.
+    scopes, traces = _scope._state, tracing._active
+    between_chunks = staticmethod(stop_if_cancelled)
+
+    def __init__(self, operations: list[Operation], has_users_cells: bool) -> None:
         self.operations, stages = operations, list[Stage]()
         for position, op in enumerate(operations):
             if op.is_placed and not (stages and stages[-1].device == op.device):
@@ -99,16 +95,18 @@ class Schedule:
         self.devices = [*dict.fromkeys(stage.device for stage in stages if stage.device)]
         self.device = stages[0].device if len(stages) == 1 else None
         self.placements = tuple([device._placement for device in self.devices])
-        self.products = math.inf if has_users_cells else self.listing.products  # for each row
+        self._has_users_cells = has_users_cells
+
+    def cost_of(self, run: core.Run) -> float:
+        """The multiply-adds of one row's step, which are unknown for a user's cell."""
+        return math.inf if self._has_users_cells else run.cost
 
     def drive(self, run: core.Run, steps: int, batch: int) -> None:
-        """Take a run that has begun through all of its operations and chunks."""
+        """Take a run through its chunks, under a trace or on other devices than this one."""
         device, placements = self.device, self.placements
         if tracing._active:
             self._run_in_stages(run, steps, batch)
-        elif not placements or (device is not None and device is _scope.current()):
-            run.complete()
-        elif is_brief(placements, self.products, steps, batch):
+        elif is_brief(placements, self.cost_of(run), steps, batch):
             visit(placements, run.complete)
         elif device is None:
             self._run_in_stages(run, steps, batch)

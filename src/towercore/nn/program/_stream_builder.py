@@ -1,6 +1,8 @@
 """The builder of a stream's program, which has whole layers in it as well as cells."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,14 +11,36 @@ from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.trees import flatten, map_leaves
 from towercore._kernels.program import core
 from towercore.errors import InvalidArgumentError
-from towercore.nn._inputs import Array
+from towercore.nn._fields import Fields, joined
+from towercore.nn._frames import current_frame
+from towercore.nn._inputs import FLOAT32, Array
 from towercore.nn._layer import Layer, Mode
 from towercore.nn.program._builder import Builder, is_built_in
-from towercore.nn.program._calls import Call, Carrying, ReshapedError, Result, Take
 from towercore.nn.program._forms import Started, Tree, Unreached
-from towercore.nn.program._operations import Operation, Value
+from towercore.nn.program._operations import Course, Operation, Value
 
 _METHODS = ("__call__", "forward", "forward_without_context")
+
+
+class Result:
+    """What a call of Python returns, which need be no array unless a built-in layer reads it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class _Carrying:
+    """The state of a user's recurrent layer, which has these `leaves` of a run's."""
+
+    def __init__(self, tree: Tree, leaves: slice) -> None:
+        self._tree, self._leaves = tree, leaves
+
+    def call(self, function: Callable[[Any, Any], Any], x: Any, state: list[Any]) -> Any:
+        output, after = function(x, self._tree.structure.rebuild(state[self._leaves]))
+        return output, after
+
+    def keep(self, after: Any, state: list[Any], batch: int) -> None:
+        state[self._leaves] = self._tree.leaves(after, Course(1, batch, FLOAT32))
 
 
 class StreamBuilder(Builder):
@@ -28,9 +52,15 @@ class StreamBuilder(Builder):
     """
 
     def __init__(
-        self, model: Layer, x: Array, axes: int, batch_first: bool, results: list[Any]
+        self,
+        model: Layer,
+        x: Array,
+        axes: int,
+        fields: Fields | None,
+        batch_first: bool,
+        results: list[Any],
     ) -> None:
-        super().__init__(model, Mode.INFERENCE, x.shape[axes:], x.dtype)
+        super().__init__(model, Mode.INFERENCE, fields or x.shape[axes:], x.dtype)
         self._x, self._axes, self._batch_first, self._results = x, axes, batch_first, results
         self._outer = (len(x) if axes == 2 else 1, x.shape[axes - 1])[:: -1 if batch_first else 1]
         self.num_calls, self.num_ids, self.is_unfinished = 0, 0, False
@@ -64,7 +94,7 @@ class StreamBuilder(Builder):
         has_matrix = any(len(variable.shape) > 1 for variable in layer.parameters().values())
         if has_matrix and type(x) is Value and np.dtype(x.dtype).kind == "f":
             self.need_features(x)
-        return self.call(lambda x, _: (function(x, Mode.INFERENCE), None), x)
+        return self.call(function, (Mode.INFERENCE,), x)
 
     def call_with_state(self, layer: Any, function: Callable[[Any, Any], Any], x: Any) -> Result:
         tree = Tree.like(layer._label(), layer._starting_state(1), True)
@@ -73,25 +103,37 @@ class StreamBuilder(Builder):
         self.leaves += tree.parts
         self.forms.append(form)
         self.starts_at_zero = False
-        return self.call(function, x, Carrying(form, part))
+        return self.call(function, (), x, _Carrying(tree, part))
 
     def call(
-        self, function: Callable[[Any, Any], Any], x: Any, carrying: Carrying | None = None
+        self, function: Callable[..., Any], rest: tuple[Any, ...], x: Any, carrying: Any = None
     ) -> Result:
-        call = Call(function, x, self.num_calls, self._batch_first, carrying)
-        inputs = tuple([each for each in call.arguments if type(each) is Value])
+        """Append ``function(x, *rest)``, which runs in the frame of the present layer."""
+        leaves, structure = flatten(x)
+        arguments = [leaf.number if type(leaf) is Result else leaf for leaf in leaves]
+        number, self.num_calls = self.num_calls, self.num_calls + 1
+        call = core.Call(
+            function, rest, arguments, structure, number, self._batch_first, current_frame, carrying
+        )
+        inputs = tuple([leaf for leaf in leaves if type(leaf) is Value])
         self.append_as_placed(Operation(core.CALL, inputs, (), call, self.labels))
-        self.num_calls += 1
         self.is_unfinished = self.num_calls > len(self._results)
-        return Result(self.num_calls - 1)
+        return Result(number)
 
-    def rows_of(self, x: Any, convert: Callable[[Any], Array]) -> Value | None:
+    def rows_of(
+        self, x: Any, convert: Callable[[Any], Array], takes_dicts: bool = False
+    ) -> Value | None:
         """`x` as a value, or None if what `convert` makes of it lacks the time and batch axes."""
         if type(x) is not Result:
-            return x if type(x) is Value else None
-        if not self._has_rows(convert(self._results[x.number][0])):
+            return x if type(x) is Value and (takes_dicts or x.fields is None) else None
+        example, fields = self._results[x.number][0], None
+        if takes_dicts and isinstance(example, Mapping):
+            fields = joined(example, 2, label := self.labels[-1])[1]
+            convert = partial(_joined_as, fields, label)
+        if not self._has_rows(convert(example)):
             return None
-        value: Value = self._take(x, lambda result: [convert(result)])[0]
+        value: Value = self._take(x, lambda result: [convert(result)], fields is None)[0]
+        value.fields = fields
         return value
 
     def ids_of(self, x: Any, check: Callable[[Any], Array], num_ids: int) -> Value | None:
@@ -99,9 +141,10 @@ class StreamBuilder(Builder):
         if x is self.input:
             check(self._x)
             self.num_ids = min(self.num_ids or num_ids, num_ids)
-        elif type(x) is Value:
-            return None
-        return self.rows_of(x, check)
+        elif type(x) is Result and self._has_rows(check(self._results[x.number][0])):
+            value: Value = self._take(x, lambda result: [check(result)], False)[0]
+            return value
+        return x if x is self.input and x.fields is None else None
 
     def need_features(self, x: Value) -> None:
         """Otherwise the slots would be taken for the features."""
@@ -121,30 +164,54 @@ class StreamBuilder(Builder):
 
     def outputs_of(self, x: Any) -> Any:
         """The model's output as a tree of values."""
-        return map_leaves(lambda leaf: self._output(leaf) if type(leaf) is Result else leaf, x)
+        return map_leaves(
+            lambda leaf: self._output(leaf) if type(leaf) is Result else self._split(leaf), x
+        )
+
+    def _split(self, x: Value) -> Any:
+        if x.fields is None:
+            return x
+        parts, start = {}, 0
+        for name, shape in x.fields:
+            stretch = np.array([[0, start, 1, size := math.prod(shape)]], np.int32)
+            parts[name], start = (
+                self.append(core.GATHER, (x,), shape, x.dtype, stretch),
+                start + size,
+            )
+        return parts
 
     def _output(self, result: Result) -> Any:
-        structure = flatten(self._results[result.number][0])[1]
+        example = self._results[result.number][0]
+        structure, is_one_array = flatten(example)[1], type(example) is np.ndarray
 
         def split(tree: Any) -> list[Any]:
-            leaves = structure.flatten(tree, "", ReshapedError)
+            leaves = structure.flatten(tree, "", core.ReshapedError)
             return [x if x is None else as_array(x, "Stream: the model's output") for x in leaves]
 
-        for array in split(self._results[result.number][0]):
+        for array in split(example):
             if array is not None and not self._has_rows(array):
                 raise self.lost_axes(f"got an output of shape {array.shape}")
-        return structure.rebuild(list(self._take(result, split)))
+        return structure.rebuild(list(self._take(result, split, is_one_array)))
 
     def _has_rows(self, array: Array) -> bool:
         return array.shape[:2] == self._outer and not array.dtype.hasobject
 
-    def _take(self, result: Result, split: Callable[[Any], list[Any]]) -> list[Any]:
+    def _take(
+        self, result: Result, split: Callable[[Any], list[Any]], is_one_array: bool
+    ) -> list[Any]:
         arrays = split(self._results[result.number][0])
         values = [a if a is None else Value(a.shape[2:], a.dtype.newbyteorder("=")) for a in arrays]
-        take = Take(result, split, values, self._batch_first)
+        take = core.Take(result.number, split, values, self._batch_first, is_one_array)
         outputs = tuple([value for value in values if value is not None])
         self.operations.append(Operation(core.CALL, (), outputs, take, self.labels))
         return values
+
+
+def _joined_as(fields: Fields, label: str, result: Any) -> Array:
+    rows, found = joined(result, 2, label) if isinstance(result, Mapping) else (result, None)
+    if found != fields:
+        raise core.ReshapedError
+    return rows
 
 
 def _is_replaced(layer: Layer, name: str) -> bool:

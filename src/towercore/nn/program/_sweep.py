@@ -1,5 +1,7 @@
 """Sweeps: one call of a program over a sequence, forward or backward."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -14,18 +16,22 @@ from towercore.nn.program._program import Program
 from towercore.nn.program._resets import directed
 from towercore.strategies import current_strategy
 
+# A program, the users' bound cells in it, and its weights as they once were or else None.
+Bound = tuple[Program, list[Any], list[Any] | None]
+
 
 def begin_users_cells(
-    program: Program,
-    cells: list[Any],
     run: core.Run,
+    cells: list[Any],
     course: Course,
-    masks: dict[Value, Array],
-    starts: list[Any],
+    masks: Mapping[Value, Array],
+    starts: list[Any] | None,
 ) -> dict[int, Any]:
     """Give the run a stepper for each of the users' bound cells, by its operation's position."""
-    operations = enumerate(program.forward.operations)
-    own = [(position, op) for position, op in operations if op.kind == core.CALL and not op.detail]
+    operations, starts = enumerate(run.listing.operations), starts or [None] * len(run.state)
+    own = [
+        (position, op) for position, op in operations if op.kind == core.CALL and op.detail is None
+    ]
     run.calls = {
         position: cell.begin(op, course, run.state, masks, starts[op.leaves])
         for (position, op), cell in zip(own, cells, strict=True)
@@ -54,93 +60,84 @@ def _draw_masks(program: Program, course: Course, state: list[Any]) -> dict[Valu
     return masks
 
 
-class Sweep:
+class Sweep(core.Run):
     """It is begun on the calling thread, which checks the state and draws any random numbers.
 
-    `x` and the `targets` are (steps, batch, ...). `drive` may be called on another thread.
+    The first `axes` axes of `x` and the `targets` are time and batch, or for a step only the batch.
+    `drive` may be called on another thread.
     """
 
-    _ended_rows: Array | None = None  # those whose final state is to be reset
-    _masks: dict[Value, Array] = {}  # noqa: RUF012
-    _steppers: dict[int, Any] = {}  # noqa: RUF012
+    reverse = False
+    ended_rows: Array | None = None  # those whose final state is to be reset
+    masks: Mapping[Value, Array] = MappingProxyType({})
+    steppers: Mapping[int, Any] = MappingProxyType({})
+    _starts: list[Any] | None = None
 
     def __init__(
         self,
-        program: Program,
-        cells: list[Any],
+        bound: Bound,
         course: Course,
         x: Array,
         targets: list[Array],
         state: Any,
+        axes: int = 2,
         reverse: bool = False,
     ) -> None:
         if reverse or course.resets is not None:
-            course, self._ended_rows = directed(course, reverse)
-        if reverse:
-            x, targets = x[::-1], [y[::-1] for y in targets]
-        self.program, self.course, self._reverse = program, course, reverse
-        self.schedule, leaves = program.forward, program.form.leaves(state, course)
-        self.run = run = core.Run(program.forward.listing)
-        run.begin(course, x, targets, leaves)
-        self._starts: list[Any] = [None] * len(leaves)
-        if course.resets is not None and (course.resets.any() or self._ended_rows is not None):
-            self._starts = leaves if state is None else program.form.leaves(None, course)
-            run.restart_from(self._starts)
+            self.reverse, (course, self.ended_rows) = reverse, directed(course, reverse)
+            if reverse:
+                x, targets = x[::-1], [y[::-1] for y in targets]
+        program, cells, weights = bound
+        self.program, self.course = program, course
+        self.begin(program.forward, course, x, targets, axes, state, weights)
+        if course.resets is not None and (course.resets.any() or self.ended_rows is not None):
+            self._starts = self.first_state if state is None else program.form.leaves(None, course)
+            self.restart_from(self._starts)
         if program.parts.dropouts:
-            self._masks = _draw_masks(program, course, leaves)
-            for value, mask in self._masks.items():
-                run.give(value, mask)
+            self.masks = _draw_masks(program, course, self.first_state)
+            for value, mask in self.masks.items():
+                self.give(value, mask)
         if cells:
-            self._steppers = begin_users_cells(
-                program, cells, run, course, self._masks, self._starts
-            )
+            self.steppers = begin_users_cells(self, cells, course, self.masks, self._starts)
 
-    def drive(self) -> None:
-        self.schedule.drive(self.run, self.course.steps, self.course.batch)
-
-    def finish(self) -> Any:
-        """The final state."""
-        leaves, rows = self.run.finish(), self._ended_rows
-        if rows is not None:
-            for leaf, start in zip(leaves, self._starts, strict=True):
+    def final_state(self) -> Any:
+        if self.ended_rows is not None:
+            for leaf, start in zip(self.state, self._starts or (), strict=True):
                 if leaf is not None:
-                    leaf[rows] = 0 if start is None else start[rows]
-        return self.program.structure.rebuild(leaves)
+                    leaf[self.ended_rows] = 0 if start is None else start[self.ended_rows]
+        return self.finish()
 
 
-class BackwardSweep:
+class BackwardSweep(core.Run):
     """It fills `dx`, and leaves the `forward` sweep as it is, so that another may follow."""
 
     def __init__(self, forward: Sweep, dy: Array, dx: Array, d_state: Any, wrt_state: bool) -> None:
-        self.program, self.course = program, course = forward.program, forward.course
-        if forward._reverse:
+        program, course, listing = forward.program, forward.course, forward.program.backward
+        if forward.reverse:
             dy, dx = dy[::-1], dx[::-1]
-        self.schedule, leaves = program.backward, program.form.leaves(d_state, course, True)
-        if (rows := forward._ended_rows) is not None:  # Nothing passes back through these.
+        if (rows := forward.ended_rows) is not None:  # Nothing passes back through these.
+            leaves = program.form.leaves(d_state, course, True)
             leaves = [leaf if leaf is None else leaf.copy() for leaf in leaves]
             for leaf in leaves:
                 if leaf is not None:
                     leaf[rows] = 0
-        self.run = run = core.Run(self.schedule.listing)
-        run.begin(course, dy, [dx], leaves, forward.run, wrt_state)
-        for value, mask in forward._masks.items():
-            run.give(value, mask)
-        run.calls = self._steppers = {
-            position: forward._steppers[op.origin].reverse(op, run.state)
-            for position, op in enumerate(self.schedule.operations)
+            d_state = program.structure.rebuild(leaves)
+        self.begin(listing, course, dy, [dx], 2, d_state, None, forward, wrt_state)
+        for value, mask in forward.masks.items():
+            self.give(value, mask)
+        self.calls = {
+            position: forward.steppers[op.origin].reverse(op, self.state)
+            for position, op in enumerate(listing.operations if forward.steppers else ())
             if op.kind == core.CALL
         }
 
-    def drive(self) -> None:
-        self.schedule.drive(self.run, self.course.steps, self.course.batch)
-
-    def finish(self, name: str | None) -> tuple[Any, Gradients]:
-        """The gradients of the initial state and of the weights, whose paths `name` leads."""
+    def all_gradients(self, name: str | None) -> tuple[Any, Gradients]:
+        """Those of the initial state and of the weights, whose paths `name` leads."""
         grads: Gradients = {}
-        for position, op in reversed(list(enumerate(self.schedule.operations))):
+        for position, op in reversed(list(enumerate(self.listing.operations))):
             if op.kind in (core.CALL, core.CELL_BACKWARD):
                 is_users = op.kind == core.CALL
-                own = self._steppers[position].grads if is_users else self.run.gradients(position)
-                path = join(name or "", op.path)
-                add_gradients(grads, {join(path, key): value for key, value in own.items()})
-        return self.program.structure.rebuild(self.run.finish()), grads
+                own = self.calls[position].grads if is_users else self.gradients(position)
+                prefix = f"{path}/" if (path := join(name or "", op.path)) else ""
+                add_gradients(grads, {prefix + key: value for key, value in own.items()})
+        return self.finish(), grads

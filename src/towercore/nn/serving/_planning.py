@@ -1,23 +1,29 @@
 """Turns a model into the program of a stream."""
 
+from collections.abc import Mapping
+from contextvars import Context, copy_context
 from typing import Any
 
 import numpy as np
 
+from towercore._kernels.arrays.convert import as_array
 from towercore._kernels.arrays.trees import flatten
 from towercore._kernels.program import core
-from towercore.devices._scope import current, has_device_function
+from towercore.devices._scope import current
 from towercore.errors import InvalidArgumentError
 from towercore.nn import _inputs
 from towercore.nn._combinators import Sequential
+from towercore.nn._fields import Fields, joined
 from towercore.nn._inputs import Array
 from towercore.nn._layer import Layer
+from towercore.nn._parameters import is_serving
 from towercore.nn._tuples import RNNTuple
 from towercore.nn.cells import RNN, RNNCell
 from towercore.nn.program._operations import Course
 from towercore.nn.program._program import Program
 from towercore.nn.program._stream_builder import StreamBuilder
 from towercore.nn.program._sweep import Sweep, begin_users_cells
+from towercore.nn.serving._saved import SavedModel
 from towercore.nn.serving._states import States
 
 _CELL_METHODS = ("__call__", "forward", "forward_without_context")
@@ -41,11 +47,11 @@ def is_batch_first(model: Layer) -> bool:
     return True in layouts
 
 
-def _carried(layer: Layer) -> list[RNN]:
+def _carried(layer: Layer) -> list[RNN | SavedModel]:
     """The RNNs whose state goes in and out of `layer`."""
     if isinstance(layer, Sequential):
         return [rnn for member in layer.layers for rnn in _carried(member)]
-    if isinstance(layer, RNN) and not layer.reverse:
+    if isinstance(layer, SavedModel) or (isinstance(layer, RNN) and not layer.reverse):
         return [layer]
     if layer._recurrent:
         raise InvalidArgumentError(
@@ -61,7 +67,14 @@ def _carried(layer: Layer) -> list[RNN]:
     return []
 
 
-def _append_model(builder: StreamBuilder, model: Layer) -> Any:
+def serving_context() -> Context:
+    """A copy of the present context, in which a parameter that is missing is refused."""
+    context = copy_context()
+    context.run(is_serving.set, True)
+    return context
+
+
+def append_model(builder: StreamBuilder, model: Layer) -> Any:
     if not isinstance(model, RNNCell):
         return builder.add(model, builder.input)
     builder.stamp.add(model, _CELL_METHODS)
@@ -83,57 +96,68 @@ def _append_model(builder: StreamBuilder, model: Layer) -> Any:
 
 
 class Plan:
-    """A model's program, for inputs like `x` on this device, and the run that each call uses.
+    """A model's program for inputs like `source`, on `device`, for as long as `stamp` holds.
 
-    The users' layers are called to see what they return, and `results` gets that. `cells` has the
-    users' bound cells for the first call.
+    `outputs` has a value, or None, for each leaf of `structure`. Unless `num_ids` is 0, the input
+    is of ids below it.
     """
 
-    def __init__(
-        self, model: Layer, x: Array, axes: int, states: States, results: list[Any]
-    ) -> None:
-        self.device, batch_first = current(), is_batch_first(model)
-        by_time = x if axes == 2 else x[None]
+    def __init__(self, builder: StreamBuilder, output: Any) -> None:
+        self.outputs, self.structure = flatten(builder.outputs_of(output))
+        builder.forget_examples()
+        self.program = Program(builder, [value for value in self.outputs if value is not None])
+        self.source, self.num_ids = builder.source, builder.num_ids
+        self.stamp, self.device = builder.stamp, current()
+
+    def begin_cells(self, run: core.Run, cells: list[Any], steps: int, rows: int) -> None:
+        begin_users_cells(run, cells, Course(steps, rows, np.dtype(self.source.dtype)), {}, None)
+
+
+class Planner:
+    """Does for a stream's compiled calls all that is out of the ordinary."""
+
+    def __init__(self, model: Layer, states: States) -> None:
+        self.model, self.states = model, states
+        self.plan: Plan | None = None
+
+    def read(self, x: Any, axes: int) -> tuple[Array, Fields | None]:
+        if isinstance(x, Mapping):
+            return joined(x, axes, "Stream: x")
+        array = as_array(x, "Stream: x")
+        return array.astype(array.dtype.newbyteorder("="), copy=False), None
+
+    def plan_for(
+        self, x: Array, axes: int, fields: Fields | None, results: list[Any]
+    ) -> tuple[Plan, list[Any]]:
+        """The plan, and the users' bound cells for its first call.
+
+        The users' layers are called to see what they return, and `results` gets that.
+        """
+        rows = self.states.slots.count
+        if x.ndim < axes or x.shape[axes - 1] != rows or x.dtype.hasobject:
+            raise InvalidArgumentError(
+                f"Stream: expected x {'by time, ' * (axes - 1)}with one row for each of {rows} "
+                f"slots, got shape {x.shape} of {x.dtype}"
+            )
+        return serving_context().run(self._plan, x, axes, fields, results)
+
+    def _plan(
+        self, x: Array, axes: int, fields: Fields | None, results: list[Any]
+    ) -> tuple[Plan, list[Any]]:
+        course = Course(len(x) if axes == 2 else 1, x.shape[axes - 1], x.dtype)
         while True:
-            builder = StreamBuilder(model, x, axes, batch_first, results)
-            output, self.cells = _append_model(builder, model), builder.cells
+            builder = StreamBuilder(
+                self.model, x, axes, fields, is_batch_first(self.model), results
+            )
+            output, cells = append_model(builder, self.model), builder.cells
             if not builder.is_unfinished:
                 break
-            program, course = Program(builder, []), Course(len(by_time), by_time.shape[1], x.dtype)
-            sweep = Sweep(program, self.cells, course, by_time, [], states.start_for(program.form))
-            sweep.run.results = results
+            program = Program(builder, [])
+            state = self.states.start_for(program.form)
+            sweep = Sweep((program, cells, None), course, x, [], state, axes)
+            sweep.results = results
             sweep.drive()
-        values, structure = flatten(builder.outputs_of(output))
-        builder.forget_examples()
-        self.program = Program(builder, [value for value in values if value is not None])
-        self.stamp, self._slots = builder.stamp, states.slots
-        self._arguments = builder.source, values, structure, builder.num_ids
-        self._run = self._new_run()
-
-    def _new_run(self) -> core.StreamRun:
-        return core.StreamRun(self.program.forward.listing, self._slots, *self._arguments)
-
-    def cells_for(self, model: Layer, x: Array, axes: int) -> list[Any] | None:
-        """The users' cells for a call on `x`, or None if that needs another plan."""
-        here = current()
-        if not (here is self.device or here == self.device) or has_device_function():
-            return None
-        if not (self._run.takes(x, axes) and self.stamp.holds(model)):
-            return None
-        return self.program.bind_again() if self.program.parts.bindings else []
-
-    def advance(
-        self, x: Array, axes: int, out: Any, tables: list[Any], cells: list[Any], results: list[Any]
-    ) -> Any:
-        run, steps, rows = self._run, len(x) if axes == 2 else 1, self._slots.count
-        try:
-            out, run.results = run.open(x, axes, out, tables), results
-            if cells:
-                course = Course(steps, rows, x.dtype)
-                begin_users_cells(self.program, cells, run, course, {}, [None] * len(tables))
-            self.program.forward.drive(run, steps, rows)
-            run.close()
-        except BaseException:
-            self._run = self._new_run()  # A stage that was left behind may still use the old one.
-            raise
-        return out
+        plan = Plan(builder, output)
+        self.states.adopt(plan.program.form, is_placed=self.plan is None)
+        self.plan = plan
+        return plan, cells

@@ -59,8 +59,6 @@ class States:
 
     def __init__(self, total: int) -> None:
         self.slots = core.Slots(total)
-        self.tables: list[Any] | None = None
-        self._form: Form | None = None
         self._structure: Any = None
         self._widens: list[bool] = []
 
@@ -72,13 +70,13 @@ class States:
         try:
             return self._leaves(form, state, rows)
         except InvalidArgumentError as error:
-            if self.tables is None:
+            if self.slots.tables is None:
                 raise
             raise InvalidArgumentError(f"{_CHANGED} ({error})") from None
 
     def start_for(self, form: Form) -> Any:
         """The chosen slots' state, once it is known to fit `form`. None before there are tables."""
-        if self.tables is None:
+        if self.slots.tables is None:
             return None
         self._fitted(form, state := self.read(None), self.slots.count)
         return state
@@ -86,10 +84,10 @@ class States:
     def adopt(self, form: Form, is_placed: bool = False) -> list[Any]:
         """Have tables of this form. Those that already fit it stay, unless they are yet to be
         `is_placed` on the devices of their cells."""
-        if form is self._form and self.tables is not None:
-            return self.tables
-        old = self.tables or []
-        state = None if self.tables is None else self._structure.rebuild(list(old))
+        if form is self.slots.form and self.slots.tables is not None:
+            return self.slots.tables
+        old = self.slots.tables or []
+        state = None if self.slots.tables is None else self._structure.rebuild(list(old))
         values, (parts, structure) = (
             self._fitted(form, state, self.slots.total),
             flatten(form.outline),
@@ -104,13 +102,18 @@ class States:
                     value = np.array(value, order="C")
             tables.append(value)
         widens = [leaf is not None and leaf.is_open for leaf in parts]
-        self._form, self.tables, self._structure, self._widens = form, tables, structure, widens
+        self._hold(form, tables, structure, widens)
         return tables
+
+    def _hold(self, form: Form, tables: Any, structure: Any, widens: list[bool]) -> None:
+        """No signal comes between these, since nothing is called."""
+        self._structure, self._widens = structure, widens
+        self.slots.form, self.slots.tables = form, tables
 
     def read(self, form: Form | None) -> Any:
         """A copy of the chosen slots' state. If there are no tables, `form` gives their start."""
         if form is None:
-            return self._structure.rebuild([self.slots.rows_in(t) for t in self.tables or ()])
+            return self._structure.rebuild([self.slots.rows_in(t) for t in self.slots.tables or ()])
         fresh = States(max(1, self.slots.count))
         leaves = [leaf if leaf is None else leaf[: self.slots.count] for leaf in fresh.adopt(form)]
         return fresh._structure.rebuild(leaves)
@@ -118,8 +121,8 @@ class States:
     def write(self, form: Form, is_zero: bool, state: Any) -> None:
         """Replace the chosen slots' state, or none. If `is_zero`, None needs no `zero_state`."""
         slots = self.slots
-        if state is None and is_zero and form is self._form and self.tables is not None:
-            slots.store(self.tables, [None] * len(self.tables), self._widens)
+        if state is None and is_zero and form is self.slots.form and self.slots.tables is not None:
+            slots.store(self.slots.tables, [None] * len(self.slots.tables), self._widens)
             return
         try:
             leaves = self._leaves(form, state, slots.count)
@@ -131,4 +134,4 @@ class States:
             return
         fresh = States(slots.total)  # All slots are replaced, so the old ones need not fit.
         slots.store(fresh.adopt(form), leaves, fresh._widens)
-        vars(self).update(vars(fresh), slots=slots)
+        self._hold(form, fresh.slots.tables, fresh._structure, fresh._widens)

@@ -1,19 +1,16 @@
 """Independent sequences that are served a step or a block of steps at a time."""
 
-from contextvars import copy_context
-from typing import Any
-
-import numpy as np
+import os
+from typing import Any, Self
 
 from towercore import _checks
-from towercore._kernels.arrays.convert import as_array
-from towercore.errors import InvalidArgumentError
-from towercore.nn._inputs import Array
+from towercore._kernels.program import core
+from towercore._replacement import replace
 from towercore.nn._layer import Layer
-from towercore.nn._parameters import is_serving
-from towercore.nn.program._calls import ReshapedError
 from towercore.nn.program._forms import Form
-from towercore.nn.serving._planning import Plan, as_layer, is_batch_first
+from towercore.nn.serving._planning import Planner, as_layer, is_batch_first
+from towercore.nn.serving._saved import SavedModel
+from towercore.nn.serving._saving import file_of
 from towercore.nn.serving._states import Foreseen, States
 
 _MOST_SLOTS = 1 << 24
@@ -51,11 +48,12 @@ class Stream:
         self._model = model
         self._states = States(_checks.between(slots, 1, _MOST_SLOTS, "Stream: slots"))
         self._slots = self._states.slots
-        self._plan: Plan | None = None
+        self._planner = Planner(model, self._states)
+        self._server = core.Server(self._slots, self._planner)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy goes on from the same state, by itself."""
-        state = None if self._states.tables is None else self.state
+        state = None if self._slots.tables is None else self.state
         return type(self), (self._model, self._slots.total), {"state": state}
 
     def __setstate__(self, kept: dict[str, Any]) -> None:
@@ -70,13 +68,14 @@ class Stream:
         Parameters
         ----------
         x : array of shape (len(slots), features)
-            For a model that starts with an `Embedding`, ids of shape (len(slots),).
+            For a model that starts with an `Embedding`, ids of shape (len(slots),). For one from
+            `load_onnx` with several inputs, a dict of arrays.
         slots : distinct integers, optional
             The slot of each row of `x`. By default all of them, in order.
         out : array, or list of arrays, optional
             Takes the output, whose form, shape and dtype it must have.
         """
-        return self._advance(x, 1, slots, out)
+        return self._server.advance(x, 1, slots, out)
 
     def run(self, x: Any, slots: Any = None, out: Any = None) -> Any:
         """As `step`, for several steps in one call, with the same bits.
@@ -89,7 +88,7 @@ class Stream:
         >>> tc.nn.Stream(tc.nn.RNN("rnn", tc.nn.GRUCell("gru", 8)).build(block)).run(block).shape
         (64, 1, 8)
         """
-        return self._advance(x, 2, slots, out)
+        return self._server.advance(x, 2, slots, out)
 
     def reset(self, slots: Any = None) -> None:
         """Start new sequences in some slots, or by default in all."""
@@ -110,13 +109,13 @@ class Stream:
         """
         with self._slots:
             self._slots.choose(slots)
-            return self._states.read(self._form()[0] if self._states.tables is None else None)
+            return self._states.read(self._form()[0] if self._slots.tables is None else None)
 
     def set_state(self, slots: Any, state: Any) -> None:
         """Replace some slots' state with one from `get_state`. None, for it or a part, resets."""
         with self._slots:
             self._slots.choose(slots)
-            if state is not None or self._states.tables is not None:
+            if state is not None or self._slots.tables is not None:
                 self._states.write(*self._form(), state)
 
     @property
@@ -128,38 +127,40 @@ class Stream:
     def state(self, state: Any) -> None:
         self.set_state(None, state)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model's program and weights to one file, for `load` or the C library.
+
+        The slots' state and the devices are not saved. The file is replaced atomically. A model
+        with a layer, a cell or a `zero_state` of your own is refused.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> x = np.ones((1, 3), np.float32)
+        >>> stream = tc.nn.Stream(tc.nn.RNN("rnn", tc.nn.GRUCell("gru", 8)).build(x[None]))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     stream.save(f"{folder}/model.stream")
+        ...     loaded = tc.nn.Stream.load(f"{folder}/model.stream")
+        >>> np.array_equal(loaded.step(x), stream.step(x))
+        True
+        """
+        name, contents = _checks.file_name(path, "Stream.save: path"), file_of(self._planner)
+        replace(name, lambda file: file.writelines([contents]))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], slots: int = 1) -> Self:
+        """A stream of the model that `save` wrote, which needs neither its code nor `onnx`.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If the file is damaged, or was saved by a later version.
+        """
+        return cls(SavedModel.read(_checks.file_name(path, "Stream.load: path")), slots)
+
     def _form(self) -> tuple[Form, bool]:
         """The form of the model's state as it is now, and whether that starts as plain zeros."""
-        plan = self._plan
+        plan = self._planner.plan
         if plan is None or plan.program.parts.bindings or not plan.stamp.holds(self._model):
             return Foreseen(self._model), False
         return plan.program.form, plan.program.parts.starts_at_zero
-
-    def _advance(self, x: Any, axes: int, slots: Any, out: Any) -> Any:
-        """With two `axes`, time comes before the rows."""
-        if type(x) is not np.ndarray or not x.dtype.isnative:
-            x = as_array(x, "Stream: x")
-            x = x.astype(x.dtype.newbyteorder("="), copy=False)
-        with self._slots:
-            self._slots.choose(slots)
-            plan = self._plan
-            results: list[Any] = []
-            if plan is not None and (cells := plan.cells_for(self._model, x, axes)) is not None:
-                try:
-                    tables = self._states.adopt(plan.program.form)
-                    return plan.advance(x, axes, out, tables, cells, results)
-                except ReshapedError:
-                    pass
-            plan, tables = copy_context().run(self._make_plan, x, axes, results)
-            cells, plan.cells, self._plan = plan.cells, [], plan
-            return plan.advance(x, axes, out, tables, cells, results)
-
-    def _make_plan(self, x: Array, axes: int, results: list[Any]) -> tuple[Plan, list[Any]]:
-        if x.ndim < axes or x.shape[axes - 1] != self._slots.count or x.dtype.hasobject:
-            raise InvalidArgumentError(
-                f"Stream: expected x {'by time, ' * (axes - 1)}with one row for each of "
-                f"{self._slots.count} slots, got shape {x.shape} of {x.dtype}"
-            )
-        is_serving.set(True)
-        plan = Plan(self._model, x, axes, self._states, results)
-        return plan, self._states.adopt(plan.program.form, is_placed=self._plan is None)

@@ -20,11 +20,11 @@ TC_INLINE tc_f64 tc_min_64(tc_f64 limit, tc_f64 x) { return _mm256_min_pd(limit,
 TC_INLINE tc_f32 tc_max_32(tc_f32 limit, tc_f32 x) { return _mm256_max_ps(limit, x); }
 TC_INLINE tc_f64 tc_max_64(tc_f64 limit, tc_f64 x) { return _mm256_max_pd(limit, x); }
 
-TC_INLINE void tc_stream(char *dst, tc_bytes value) {
+TC_INLINE void tc_bypass_store(char *dst, tc_bytes value) {
     _mm256_stream_si256((void *)dst, (__m256i)value);
 }
 
-TC_INLINE void tc_stream_fence(void) { _mm_sfence(); }
+TC_INLINE void tc_bypass_fence(void) { _mm_sfence(); }
 
 TC_INLINE void tc_zip(tc_bytes a, tc_bytes b, size_t size, tc_bytes *low, tc_bytes *high) {
     const __m256i x = (__m256i)a, y = (__m256i)b;

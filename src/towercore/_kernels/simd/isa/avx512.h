@@ -27,7 +27,7 @@ TC_INLINE tc_f64 tc_min_64(tc_f64 limit, tc_f64 x) { return _mm512_min_pd(limit,
 TC_INLINE tc_f32 tc_max_32(tc_f32 limit, tc_f32 x) { return _mm512_max_ps(limit, x); }
 TC_INLINE tc_f64 tc_max_64(tc_f64 limit, tc_f64 x) { return _mm512_max_pd(limit, x); }
 
-TC_INLINE void tc_stream(char *dst, tc_bytes value) {
+TC_INLINE void tc_bypass_store(char *dst, tc_bytes value) {
 #ifdef TC_SIMDE /* which lacks the streaming store */
     _mm512_store_si512((void *)dst, (__m512i)value);
 #else
@@ -35,7 +35,7 @@ TC_INLINE void tc_stream(char *dst, tc_bytes value) {
 #endif
 }
 
-TC_INLINE void tc_stream_fence(void) { _mm_sfence(); }
+TC_INLINE void tc_bypass_fence(void) { _mm_sfence(); }
 
 TC_INLINE void tc_zip(tc_bytes a, tc_bytes b, size_t size, tc_bytes *low, tc_bytes *high) {
     const __m512i x = (__m512i)a, y = (__m512i)b;

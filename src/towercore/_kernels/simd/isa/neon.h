@@ -20,9 +20,9 @@ TC_INLINE tc_f32 tc_max_32(tc_f32 limit, tc_f32 x) { return vmaxq_f32(limit, x);
 TC_INLINE tc_f64 tc_max_64(tc_f64 limit, tc_f64 x) { return vmaxq_f64(limit, x); }
 
 /* These cores bypass the cache by themselves once they see whole lines being written. */
-TC_INLINE void tc_stream(char *dst, tc_bytes value) { *(tc_bytes *)dst = value; }
+TC_INLINE void tc_bypass_store(char *dst, tc_bytes value) { *(tc_bytes *)dst = value; }
 
-TC_INLINE void tc_stream_fence(void) {}
+TC_INLINE void tc_bypass_fence(void) {}
 
 TC_INLINE void tc_zip(tc_bytes a, tc_bytes b, size_t size, tc_bytes *low, tc_bytes *high) {
     *low = size == 1   ? (tc_bytes)vzip1q_u8((uint8x16_t)a, (uint8x16_t)b)

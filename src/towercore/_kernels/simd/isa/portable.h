@@ -29,9 +29,9 @@ TC_INLINE tc_f64 tc_max_64(tc_f64 limit, tc_f64 x) {
     return TC_SELECT(tc_f64, x < limit, limit, x);
 }
 
-TC_INLINE void tc_stream(char *dst, tc_bytes value) { *(tc_bytes *)dst = value; }
+TC_INLINE void tc_bypass_store(char *dst, tc_bytes value) { *(tc_bytes *)dst = value; }
 
-TC_INLINE void tc_stream_fence(void) {}
+TC_INLINE void tc_bypass_fence(void) {}
 
 TC_INLINE void tc_zip(tc_bytes a, tc_bytes b, size_t size, tc_bytes *low, tc_bytes *high) {
     TC_UNROLL

@@ -19,11 +19,11 @@ TC_INLINE tc_f64 tc_min_64(tc_f64 limit, tc_f64 x) { return _mm_min_pd(limit, x)
 TC_INLINE tc_f32 tc_max_32(tc_f32 limit, tc_f32 x) { return _mm_max_ps(limit, x); }
 TC_INLINE tc_f64 tc_max_64(tc_f64 limit, tc_f64 x) { return _mm_max_pd(limit, x); }
 
-TC_INLINE void tc_stream(char *dst, tc_bytes value) {
+TC_INLINE void tc_bypass_store(char *dst, tc_bytes value) {
     _mm_stream_si128((void *)dst, (__m128i)value);
 }
 
-TC_INLINE void tc_stream_fence(void) { _mm_sfence(); }
+TC_INLINE void tc_bypass_fence(void) { _mm_sfence(); }
 
 TC_INLINE void tc_zip(tc_bytes a, tc_bytes b, size_t size, tc_bytes *low, tc_bytes *high) {
     const __m128i x = (__m128i)a, y = (__m128i)b;

@@ -1,0 +1,28 @@
+/* Reads a saved stream, and trusts nothing in it. nn/program/_file.py writes one, and describes the
+ * format. */
+#ifndef TC_PROGRAM_FILE_H
+#define TC_PROGRAM_FILE_H
+
+#include "program.h"
+
+#define TC_FILE_VERSION 1
+#define TC_MAX_FILE_BYTES ((size_t)1 << 31)
+#define TC_MAX_OPERATIONS ((size_t)1 << 18) /* in one list */
+#define TC_MAX_ITEMS ((size_t)1 << 24)      /* in one row of a value or of an arena */
+
+typedef struct tc_saved_program {
+    tc_run run; /* with only its three tables. The first value is the input. */
+    size_t *outputs, num_outputs;
+    size_t num_ids;        /* If this is not 0, the input is of int64 ids below it. */
+    size_t description_at; /* where in the file the text for Python is */
+    size_t description_bytes;
+    struct tc_owned *memory;
+} tc_saved_program;
+
+/* `file` is aligned to 8 bytes, and is not needed afterwards. On a failure `problem` says what is
+ * wrong, and there is nothing to free. */
+tc_status tc_read_program(const char *file, size_t bytes, tc_saved_program *program,
+                          const char **problem);
+void tc_free_program(tc_saved_program *program);
+
+#endif

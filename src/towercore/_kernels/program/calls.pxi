@@ -1,0 +1,86 @@
+# The operations that call a user's layer in a stream, and that take its result as arrays.
+#
+# A run's `results` has a pair of an output and a state for each such call so far. If the list is
+# not empty at the start, those calls have already been made for this step, and are not made again.
+
+
+class ReshapedError(Exception):
+    """A user's layer has returned something of another form than the program was built for."""
+
+
+cdef inline cnp.ndarray as_layers_see(Run run, value, bint batch_first):
+    cdef cnp.ndarray rows = run.view(value, 0)
+    return cnp.PyArray_SwapAxes(rows, 0, 1) if batch_first else rows
+
+
+@cython.final
+cdef class Call:
+    """Calls ``function(x, *rest)``, with the context variable `frames` as it is now.
+
+    `x` has the `structure`, and for each of the `arguments` a value or the number of a result. A
+    layer with a state has `carrying`, whose `call` makes the pair, and whose `keep` stores it.
+    """
+
+    cdef object function, frames, frame, carrying
+    cdef tuple rest
+    cdef Structure structure
+    cdef list arguments
+    cdef Py_ssize_t number
+    cdef bint batch_first
+
+    def __cinit__(self, function, tuple rest not None, list arguments not None,
+                  Structure structure not None, Py_ssize_t number, bint batch_first, frames,
+                  carrying):
+        self.function, self.rest, self.number, self.carrying = function, rest, number, carrying
+        self.arguments, self.structure, self.batch_first = arguments, structure, batch_first
+        self.frames, self.frame = frames, frames.get()
+
+    cdef argument(self, Run run, each):
+        if type(each) is int:
+            return run.results[each][0]
+        rows = cnp.PyArray_NewCopy(as_layers_see(run, each, self.batch_first), cnp.NPY_CORDER)
+        return rows if each.fields is None else each.fields.split(rows)
+
+    def __call__(self, Run run not None, start):
+        if len(run.results) == self.number:
+            x = self.structure.rebuild([self.argument(run, each) for each in self.arguments])
+            token = PyContextVar_Set(self.frames, self.frame)
+            try:
+                run.results.append((self.function(x, *self.rest), None) if self.carrying is None
+                                   else self.carrying.call(self.function, x, run.state))
+            finally:
+                PyContextVar_Reset(self.frames, token)
+        if self.carrying is not None:
+            self.carrying.keep(run.results[self.number][1], run.state, run.c.batch)
+
+
+@cython.final
+cdef class Take:
+    """Copies the arrays in a result to `values`. `split` lists them, unless the result is one."""
+
+    cdef Py_ssize_t number
+    cdef object split
+    cdef list values
+    cdef bint batch_first, is_one_array
+
+    def __cinit__(self, Py_ssize_t number, split, list values not None, bint batch_first,
+                  bint is_one_array):
+        self.number, self.split, self.values = number, split, values
+        self.batch_first, self.is_one_array = batch_first, is_one_array
+
+    def __call__(self, Run run not None, start):
+        cdef cnp.ndarray array, target
+        cdef Py_ssize_t i
+        result = run.results[self.number][0]
+        is_usual = self.is_one_array and type(result) is cnp.ndarray
+        cdef list arrays = [result] if is_usual else self.split(result)
+        for i in range(len(self.values)):
+            array, value = arrays[i], self.values[i]
+            if value is None and array is None:
+                continue
+            target = None if value is None else as_layers_see(run, value, self.batch_first)
+            if (array is None or target is None or not cnp.PyArray_SAMESHAPE(array, target)
+                    or array.descr is not target.descr
+                    and (<object>array).dtype.newbyteorder("=") != target.descr):
+                raise ReshapedError
+            cnp.PyArray_CopyInto(target, array)

@@ -1,0 +1,42 @@
+"""What a file may ask for, and the error for what it may not."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from towercore._kernels.program import core
+from towercore.errors import InvalidArgumentError
+
+MAX_FILE_BYTES = 1 << 30
+MAX_NODES = 20_000  # with those of all branches and functions
+MAX_DEPTH = 16  # of branches and functions inside each other
+MAX_AXES = 16
+MAX_ITEMS = core.MAX_ITEMS  # in one tensor, and in all that one caller's step holds at once
+MAX_TOTAL_ITEMS = 1 << 26  # in all weights, tensors and tables of addresses together
+
+
+class LimitError(InvalidArgumentError):
+    """It ends the loading at once."""
+
+
+class UnsupportedError(Exception):
+    """A node cannot be lowered. `needed`, unless None, is an input that must be constant."""
+
+    def __init__(self, reason: str, needed: Any = None) -> None:
+        super().__init__(reason)
+        self.needed = needed
+
+
+def refuse_past(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise LimitError(f"it has more than {limit:,} {what}")
+
+
+def checked_size(shape: Iterable[Any]) -> int:
+    """The number of items, for a shape that is about to be allocated."""
+    sizes = [int(size) for size in shape]
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"the shape {tuple(sizes)} has a negative size")
+    refuse_past(len(sizes), MAX_AXES, "axes in a tensor")
+    refuse_past(math.prod(max(size, 1) for size in sizes), MAX_ITEMS, "items in a tensor")
+    return math.prod(sizes)

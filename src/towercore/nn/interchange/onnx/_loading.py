@@ -1,0 +1,298 @@
+"""Decides what each of a file's inputs and outputs is, and makes the cell."""
+
+import math
+import os
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from towercore import _checks
+from towercore._quoting import quoted
+from towercore.errors import InvalidArgumentError
+from towercore.nn._fields import Fields
+from towercore.nn._inputs import FLOAT32, Shape, as_shape
+from towercore.nn.cells import RNNCell
+from towercore.nn.cells._graph import GraphCell
+from towercore.nn.interchange.onnx._arena import Arena, Tensor, Window, spread
+from towercore.nn.interchange.onnx._evaluation import Evaluation, Problem, Unknown, problems_in
+from towercore.nn.interchange.onnx._limits import checked_size
+from towercore.nn.interchange.onnx._linking import Linker
+from towercore.nn.interchange.onnx._reading import read_model
+
+_OPSETS = range(11, 24)
+_MOST_LISTED = 100
+
+
+def load_onnx(
+    path: str | os.PathLike[str],
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    state: Mapping[str, str] | None = None,
+) -> RNNCell:
+    """A cell, for inference, that computes one step of a streaming ONNX model for many callers.
+
+    The file describes one caller. In the cell, each input, output and state has an axis of rows in
+    place of a leading 1, or else in front. Several inputs or outputs are a dict by name, and the
+    state always is. The cell is named after the file. It needs the `onnx` extra.
+
+    Parameters
+    ----------
+    path : str or path
+        Weights that lie beside the file must be in its folder.
+    shapes : dict, optional
+        One caller's shape for each input that has an open dimension. Only an input's first
+        dimension, and those of a state, default to 1.
+    constants : dict, optional
+        The values of inputs that never change, such as a sample rate.
+    state : dict, optional
+        For each input that is a state, the output that has its next value. By default the first
+        float input and the first output are data, and the rest pair in order. With ``{}``, all are
+        data.
+
+    Raises
+    ------
+    InvalidArgumentError
+        Listing all that is not supported or is ambiguous, each with any argument that settles it.
+
+    Examples
+    --------
+    >>> shapes, constants = {"input": (1, 576)}, {"sr": 16000}
+    >>> vad = tc.nn.load_onnx("silero.onnx", shapes=shapes, constants=constants)  # doctest: +SKIP
+    >>> tc.nn.Stream(vad, slots=500).step(np.zeros((500, 576), np.float32)).shape  # doctest: +SKIP
+    (500, 1)
+    """
+    name = _checks.file_name(path, "load_onnx: path")
+    for label, given in {"shapes": shapes, "constants": constants, "state": state}.items():
+        if not isinstance(given, Mapping | None):
+            raise InvalidArgumentError(
+                f"load_onnx: {label} must be a dict by input, got {quoted(given)}"
+            )
+    try:
+        return _Loader(name, shapes or {}, constants or {}, state).cell()
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"load_onnx: cannot load {name}: {error}") from None
+
+
+def _row(shape: Shape) -> Shape:
+    return shape[1:] if shape[:1] == (1,) else shape
+
+
+def _listed(problems: list[Problem]) -> str:
+    places: dict[tuple[str, str], dict[str, None]] = {}
+    for subject, reason, place in problems:
+        places.setdefault((subject, reason), {})[place] = None
+    lines = []
+    for (subject, reason), (first, *others) in places.items():
+        where = f" ({quoted(first)}{f' and {len(others)} more' if others else ''})" if first else ""
+        lines.append(f"\n- {subject}{where}: {reason}")
+    more = len(lines) - _MOST_LISTED
+    return "".join(lines[:_MOST_LISTED]) + f"\n- and {more} more" * (more > 0)
+
+
+class _Loader:
+    def __init__(
+        self, path: str, shapes: Mapping[str, Any], constants: Mapping[str, Any], state: Any
+    ) -> None:
+        self._path, self._shapes, self._constants = path, shapes, constants
+        self._model = model = read_model(path)
+        self._problems: list[Problem] = []
+        stored = {tensor.name for tensor in model.graph.initializer}
+        self._declared = {each.name: each.type.tensor_type for each in model.graph.input}
+        free = [name for name in self._declared if name not in stored and name not in constants]
+        self._free, self._outputs = free, [each.name for each in model.graph.output]
+        self._floats = [name for name in free if self._dtype(name).kind == "f"]
+        self._check_names("shapes", shapes, self._floats, "float input")
+        self._check_names("constants", constants, list(self._declared), "input")
+        self._state = self._paired(state)
+
+    def _refuse(self, subject: str, reason: str) -> None:
+        self._problems.append(Problem(subject, reason))
+
+    def _check_names(self, argument: str, names: Any, known: list[str], what: str) -> None:
+        for name in names:
+            if name not in known:
+                listed = ", ".join(map(quoted, known[:20]))
+                self._refuse(f"{argument}=", f"there is no {what} {quoted(name)}, only {listed}")
+
+    def _dtype(self, name: str) -> np.dtype[Any]:
+        from onnx import helper
+
+        kind = self._declared[name].elem_type
+        is_known = kind in helper.get_all_tensor_dtypes()
+        return np.dtype(helper.tensor_dtype_to_np_dtype(kind) if is_known else object)
+
+    def _paired(self, state: Any) -> dict[str, str]:
+        if state is not None:
+            self._check_names("state", state, self._floats, "float input")
+            self._check_names("state", state.values(), self._outputs, "output")
+            return {k: v for k, v in state.items() if k in self._floats and v in self._outputs}
+        inputs, outputs = self._floats[1:], self._outputs[1:]
+        if len(inputs) == len(outputs):
+            return dict(zip(inputs, outputs, strict=True))
+        self._refuse(
+            "the state",
+            f"the inputs {inputs} and the outputs {outputs} do not pair; give "
+            "state={input: output}, or state={} if all are data",
+        )
+        return {}
+
+    def _dimensions(self, name: str) -> list[Any] | None:
+        """An open dimension is its name, or "?". It is None if even the rank is open."""
+        if not self._declared[name].HasField("shape"):
+            return None
+        dims = self._declared[name].shape.dim
+        return [
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?"
+            for d in dims
+        ]
+
+    def _fits(self, name: str, shape: Shape) -> bool:
+        dims = self._dimensions(name)
+        return dims is None or (
+            len(dims) == len(shape)
+            and all(
+                isinstance(dim, str) or dim == size for dim, size in zip(dims, shape, strict=True)
+            )
+        )
+
+    def _shape(self, name: str) -> Shape | str:
+        """One caller's shape of a float input, or why there is none."""
+        dims = self._dimensions(name)
+        if self._dtype(name) != FLOAT32:
+            return f"it is {self._dtype(name)}, and only float32 is supported"
+        if name in self._shapes:
+            shape = as_shape(self._shapes[name], f"a size in shapes[{quoted(name)}]")
+            if not self._fits(name, shape):
+                return f"shapes= gives {shape}, and the file has {dims}"
+        elif dims is None or (
+            name not in self._state and any(isinstance(d, str) for d in dims[1:])
+        ):
+            remedy = f"give one caller's as shapes={{{quoted(name)}: (...)}}"
+            return f"its shape {'' if dims is None else f'{dims} '}is open; {remedy}"
+        else:
+            shape = tuple(1 if isinstance(dim, str) else dim for dim in dims)
+        return shape if checked_size(shape) else "it has no items"
+
+    def _constant(self, name: str) -> Any:
+        given, dtype, dims = (
+            np.asarray(self._constants[name]),
+            self._dtype(name),
+            self._dimensions(name),
+        )
+        if given.dtype.kind not in "biuf" or dtype.kind not in "biuf":
+            return self._unknown(name, f"constants= gives {given.dtype}, and the file has {dtype}")
+        with np.errstate(all="ignore"):
+            value = given.astype(dtype)
+        if value.size == 1 and dims is not None:
+            value = value.reshape((1,) * len(dims))
+        if not self._fits(name, value.shape) or (dtype.kind != "f" and (value != given).any()):
+            found = f"{given.shape} of {given.dtype}"
+            return self._unknown(
+                name, f"constants= gives {found}, and the file has {dims} of {dtype}"
+            )
+        return value
+
+    def _unknown(self, name: str, reason: str, varies: bool = False) -> Unknown:
+        return Unknown((Problem(f"the input {quoted(name)}", reason),), varies)
+
+    def _opset(self) -> int:
+        versions = [
+            each.version for each in self._model.opset_import if each.domain in ("", "ai.onnx")
+        ]
+        opset: int = max(versions, default=0)
+        if opset not in _OPSETS:
+            self._refuse(
+                f"opset {opset}", "only 11 to 23 are supported; onnx.version_converter changes it"
+            )
+        return opset
+
+    def cell(self) -> GraphCell:
+        arena = Arena(self._opset())
+        scope = {name: self._constant(name) for name in self._constants if name in self._declared}
+        self._problems += problems_in(list(scope.values()))
+        shapes: dict[str, Shape] = {}
+        for name in self._free:
+            remedy = (
+                f"it is {self._dtype(name)}; give its value as constants={{{quoted(name)}: ...}}"
+            )
+            shape = self._shape(name) if name in self._floats else remedy
+            if isinstance(shape, str):
+                scope[name] = self._unknown(name, shape, name in self._floats)
+                self._problems += problems_in([scope[name]] * (name in self._floats))
+            else:
+                shapes[name] = shape
+        data, states = (
+            sorted(n for n in shapes if (n in self._state) == each) for each in (False, True)
+        )
+        # All of the data is one block, since a row holds it end to end.
+        inputs = [
+            arena.new(sum(math.prod(shapes[n]) for n in names)) for names in (data, *zip(states))
+        ]
+        addresses = np.concatenate([spread(window) for window in inputs])
+        for name in data + states:
+            own, addresses = np.split(addresses, [math.prod(shapes[name])])
+            scope[name] = Tensor(own.reshape(shapes[name]))
+        folder = os.path.realpath(os.path.dirname(os.path.abspath(self._path)))
+        values = Evaluation(arena, folder, list(shapes)).run(self._model.graph, ChainMap(scope))
+        self._problems += problems_in(values)
+        results = dict(zip(self._outputs, values, strict=True))
+        produced = sorted(set(results) - set(self._state.values()))
+        self._check_outputs(results, shapes, produced)
+        if self._problems:
+            raise InvalidArgumentError(_listed(self._problems))
+        groups = [produced, *[[self._state[name]] for name in states]]
+        outputs = [
+            arena.window(np.concatenate([arena.addresses(results[name]).ravel() for name in names]))
+            for names in groups
+        ]
+        rows = {name: _row(shape) for name, shape in shapes.items()}
+        return self._linked(
+            arena,
+            inputs,
+            outputs,
+            {name: rows[name] for name in data},
+            {name: _row(results[name].shape) for name in produced},
+            {name: rows[name] for name in states},
+        )
+
+    def _check_outputs(
+        self, results: dict[str, Any], shapes: dict[str, Shape], produced: list[str]
+    ) -> None:
+        if not produced or not set(self._floats) - set(self._state):
+            self._refuse("the data", "a cell needs a float input and an output that are not state")
+        for name, value in results.items():
+            if isinstance(value, list) or not (
+                isinstance(value, Unknown) or value.dtype == FLOAT32
+            ):
+                kind = "a sequence" if isinstance(value, list) else value.dtype
+                self._refuse(
+                    f"the output {quoted(name)}", f"it is {kind}, and only float32 is supported"
+                )
+            elif not isinstance(value, Unknown) and not value.size:
+                self._refuse(f"the output {quoted(name)}", "it has no items")
+        for name, output in self._state.items():
+            if (
+                name in shapes
+                and (found := getattr(results[output], "shape", shapes[name])) != shapes[name]
+            ):
+                self._refuse(
+                    f"the state {quoted(name)}",
+                    f"it is {shapes[name]}, and the output {quoted(output)} is {found}; give "
+                    "state={input: output}, or its shape in shapes=",
+                )
+
+    def _linked(
+        self, arena: Arena, inputs: list[Window], outputs: list[Window], *named: dict[str, Shape]
+    ) -> GraphCell:
+        linker = Linker(arena, inputs, outputs)
+        ports = [linker.place_of(inputs[0]), linker.place_of(outputs[0]), len(inputs) - 1]
+        for before, after in zip(inputs[1:], outputs[1:], strict=True):
+            ports += [before.size, linker.place_of(before), linker.place_of(after)]
+        data, produced = (
+            Fields.of(each) if len(each) > 1 else next(iter(each.values())) for each in named[:2]
+        )
+        name = os.path.splitext(os.path.basename(self._path))[0] or "model"
+        return GraphCell(name, (data, produced, Fields.of(named[2])), *linker.finish(ports))
