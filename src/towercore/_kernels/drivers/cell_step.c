@@ -61,11 +61,13 @@ static void run_stage(const worker *w, tc_cell_stage stage) {
     const tc_cell *cell = w->cell;
     const tc_cell_layout *at = &w->cell->at;
     const size_t first = w->units.first * w->size;
+    /* Whole vectors of padding are left as they are. */
+    const size_t count = TC_MIN(w->units.count, cell->units - TC_MIN(cell->units, w->units.first));
     for (size_t row = w->rows.first, i = 0; i < w->count; row++) {
         if (!is_active(w->u, w->step, row))
             continue;
         char *record = w->records[i] + first, *deltas = w->backward ? w->deltas[i] + first : NULL;
-        tc_cell_row r = {w->units.count, at->units, record, deltas, record + at->h_in * w->size,
+        tc_cell_row r = {count,          at->units, record, deltas, record + at->h_in * w->size,
                          NULL,           NULL,      NULL,   NULL,   cell->cell_clip,
                          cell->uses_relu};
         if (!cell->projected)

@@ -157,6 +157,10 @@ class Run:
     @property
     def listing(self) -> Listing: ...
     @property
+    def program(self) -> Any: ...
+    @property
+    def course(self) -> Any: ...
+    @property
     def cost(self) -> int: ...
     @property
     def state(self) -> list[Any]: ...
@@ -164,7 +168,7 @@ class Run:
     def first_state(self) -> list[Any]: ...
     def begin(
         self,
-        listing: Listing,
+        program: Any,
         course: tuple[Any, ...],
         source: NDArray[Any],
         targets: list[NDArray[Any]],

@@ -40,6 +40,7 @@ cdef class Run:
 
     cdef tc_run c
     cdef readonly Listing listing
+    cdef readonly object program, course
     cdef cnp.dtype dtype
     cdef tc_room room
     cdef Block workspace
@@ -130,7 +131,7 @@ cdef class Run:
         self.held.append(array)
         return array.data
 
-    def begin(self, Listing listing not None, course, cnp.ndarray source not None,
+    def begin(self, program, course, cnp.ndarray source not None,
               list targets not None, int axes, state, list weights=None, Run forward=None,
               bint gives_state=True):
         """The arrays' first `axes` axes are time and batch, or only the batch. `weights` is
@@ -141,7 +142,9 @@ cdef class Run:
         cdef size_t i
         cdef Py_ssize_t d
         steps, batch, dtype, keep, active, resets, _fields = course
+        cdef Listing listing = <Listing?>(program.forward if forward is None else program.backward)
         cdef list leaves = listing.leaves_of(state, course, batch)
+        self.program, self.course = program, course
         self.attach(listing)
         self.clear(steps, batch, dtype, weights if forward is None else forward.weights)
         if active is not None or resets is not None:

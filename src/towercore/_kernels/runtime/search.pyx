@@ -68,7 +68,9 @@ cdef inline bint is_skipped(Pass *state, PyObject *item) noexcept:
 cpdef dict attributes_of(instance):
     """What an object holds in its dict and in its slots. The caller must not change the result."""
     cdef dict own = getattr(instance, "__dict__", None) or {}
-    names = [name for name in copyreg._slotnames(type(instance)) if hasattr(instance, name)]
+    slots = type(instance).__dict__.get("__slotnames__")  # where copyreg keeps its answer
+    slots = copyreg._slotnames(type(instance)) if slots is None else slots
+    names = [name for name in slots if hasattr(instance, name)]
     return {**own, **{name: getattr(instance, name) for name in names}} if names else own
 
 

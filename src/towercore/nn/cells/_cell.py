@@ -151,12 +151,12 @@ class RNNCell(Layer):
 
         With `as_built_in`, a subclass's own `create_cell_without_context` is left aside.
         """
-        running, path, _ = current_frame.get()
+        (running, path, _), node = current_frame.get(), current_node()
         # All else that building reads. The path has the cell's name only if it is `running`, and a
         # mode's id is quicker to hash than the mode. A shallow copy of the cell shares its cache.
         device, _, functions, _, _ = _scope._state.frames[-1]
-        key = (id(self), id(mode), shape, dtype, as_built_in, running is self, path, device)
-        program = None if functions else core.cached(self, (key, current_node()))
+        key = (id(self), id(mode), shape, dtype, as_built_in, running is self, path, device, node)
+        program = None if functions else core.cached(self, key)
         if program is not None:
             cells = program.bind_again() if program.parts.bindings else []
             if cells is not None:
@@ -164,7 +164,7 @@ class RNNCell(Layer):
         builder = Builder(self, mode, shape, None)
         output, cells = self._append_to(builder, builder.input, dtype, as_built_in), builder.cells
         program = Program(builder, [output])
-        core.remember(self, (key, current_node()), builder.stamp, program)
+        core.remember(self, key, builder.stamp, program)
         return program, cells, None
 
     def _append_to(

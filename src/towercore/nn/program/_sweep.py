@@ -88,8 +88,7 @@ class Sweep(core.Run):
             if reverse:
                 x, targets = x[::-1], [y[::-1] for y in targets]
         program, cells, weights = bound
-        self.program, self.course = program, course
-        self.begin(program.forward, course, x, targets, axes, state, weights)
+        self.begin(program, course, x, targets, axes, state, weights)
         if course.resets is not None and (course.resets.any() or self.ended_rows is not None):
             self._starts = self.first_state if state is None else program.form.leaves(None, course)
             self.restart_from(self._starts)
@@ -122,7 +121,7 @@ class BackwardSweep(core.Run):
                 if leaf is not None:
                     leaf[rows] = 0
             d_state = program.structure.rebuild(leaves)
-        self.begin(listing, course, dy, [dx], 2, d_state, None, forward, wrt_state)
+        self.begin(program, course, dy, [dx], 2, d_state, None, forward, wrt_state)
         for value, mask in forward.masks.items():
             self.give(value, mask)
         self.calls = {
@@ -139,5 +138,6 @@ class BackwardSweep(core.Run):
                 is_users = op.kind == core.CALL
                 own = self.calls[position].grads if is_users else self.gradients(position)
                 prefix = f"{path}/" if (path := join(name or "", op.path)) else ""
-                add_gradients(grads, {prefix + key: value for key, value in own.items()})
+                own = {prefix + key: value for key, value in own.items()}
+                grads = add_gradients(grads, own) if grads else own
         return self.finish(), grads

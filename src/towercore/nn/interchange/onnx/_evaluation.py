@@ -4,7 +4,7 @@ import inspect
 from collections import ChainMap
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -230,7 +230,7 @@ class Evaluation:
             each.name
             for each in node.attribute
             if each.name not in defined
-            or each.type != defined[each.name].type.value
+            or each.type != int(cast(Any, defined[each.name].type))
             or not (each.name in parameters or "attributes" in parameters)
         ]
         if wrong:
