@@ -14,6 +14,7 @@ from bench import (
     meetings,
     memory,
     plans,
+    published,
     recurrent,
     serving,
     simulations,
@@ -89,6 +90,18 @@ def serving_rows() -> Iterator[Row]:
     for label, steps in {"T=50": 50, "one step": None}.items():
         name = f"two layers on two devices, {label} B=1 H=128"
         yield Row(name, partial(serving.two_devices, steps, 128), 0.9)
+
+
+def published_rows() -> Iterator[Row]:
+    targets = [(2.5, 2.5), (2, 5), (2, 5), (6, 7), (3, 1.3)]
+    for name, pair in zip(published.MODELS, targets, strict=True):
+        for callers, target in zip((1, 64), pair, strict=True):
+            if name in published.available():
+                setup = partial(published.step, name, callers)
+                yield Row(f"ONNX file, {name}, callers={callers}", setup, target, p99=True)
+    if (name := "DTLN, first half") in published.available():
+        setup = partial(published.step, name, 64, True)
+        yield Row(f"ONNX file, {name}, callers=64, batched by hand for the peer", setup, p99=True)
 
 
 def cold_and_busy() -> Iterator[Row]:
@@ -290,6 +303,7 @@ def main():
     yield Row("training step, 1 tower on all cores", partial(training.training_step, 1))
     yield from torch_rows()
     yield from serving_rows()
+    yield from published_rows()
     yield from cold_and_busy()
     for dtype, shape in TRANSPOSED:
         name = f"partition transposed {dimensions(shape)} {dtype} in 4, axis 1, out="

@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import towercore as tc
-from bench import grids, meetings, plans, serving, simulations, torch_modules, workloads
+from bench import grids, meetings, plans, published, serving, simulations, torch_modules, workloads
 from bench import trees as tree_contests
 from bench.contest import compare
 
@@ -262,6 +263,33 @@ def test_stream_calls(benchmark: Callable, work: str) -> None:
     compare(contest)
     benchmark.group = "other calls of a stream"
     benchmark(contest.ours.run)
+
+
+@pytest.mark.parametrize("name", published.available())
+@pytest.mark.parametrize("callers", [1, 64])
+def test_onnx_step(benchmark: Callable, name: str, callers: int) -> None:
+    contest = published.step(name, callers)
+    compare(contest)
+    benchmark.group = f"a step of an ONNX file, callers={callers}"
+    with contest.ours.ready():
+        benchmark(contest.ours.run)
+
+
+@pytest.mark.parametrize("name", published.available())
+@pytest.mark.parametrize("work", ["load_onnx", "save", "load"])
+def test_model_files(benchmark: Callable, name: str, work: str, tmp_path: Path) -> None:
+    model, path = published.MODELS[name], tmp_path / "model.stream"
+    contents = published.contents_of(model)
+    (stream := tc.nn.Stream(published.loaded(contents, model))).save(path)
+    benchmark.group = f"files of models: {work}"
+    calls = {
+        "load_onnx": lambda: published.loaded(contents, model),
+        "save": lambda: stream.save(path),
+        "load": lambda: tc.nn.Stream.load(path),
+    }
+    benchmark(calls[work])
+    x = workloads.array((1, *model.frame))
+    assert np.array_equal(tc.nn.Stream.load(path).step(x), stream.step(x))
 
 
 def test_mean_squared_error(benchmark: Callable) -> None:
