@@ -13,13 +13,15 @@ from typing import Any
 
 # For each module that is gone, the present "module:name" of each name that pickles take from it.
 MOVED = {
-    "towercore._kernels.plans": {"_restore": "towercore._kernels.ops.pack_plan:_restore"},
+    "towercore._kernels.arrays.sparse": {"IndexedSlices": "towercore:IndexedSlices"},
+    "towercore._kernels.arrays.trees": {"_structure_of": "towercore._kernels.arrays:_structure_of"},
+    "towercore._kernels.ops": {},
+    "towercore._kernels.ops.pack_plan": {"_restore": "towercore._kernels.arrays:_restore"},
+    "towercore._kernels.plans": {"_restore": "towercore._kernels.arrays:_restore"},
     "towercore._kernels.sparse": {"IndexedSlices": "towercore:IndexedSlices"},
-    "towercore._kernels.trees": {"_structure_of": "towercore._kernels.arrays.trees:_structure_of"},
+    "towercore._kernels.trees": {"_structure_of": "towercore._kernels.arrays:_structure_of"},
     "towercore.distribute._mirrored": {"MirroredStrategy": "towercore:MirroredStrategy"},
-    "towercore.distribute._mismatch": {
-        "_unpickle": "towercore._kernels.exchange.mismatch:_unpickle"
-    },
+    "towercore.distribute._mismatch": {"_unpickle": "towercore.protocol.mismatch:_unpickle"},
     "towercore.distribute._strategy": {
         "DistributionStrategy": "towercore:DistributionStrategy",
         "_unpickle": "towercore.strategies._strategy:_unpickle",

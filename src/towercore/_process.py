@@ -9,15 +9,34 @@ import atexit
 import builtins
 import contextlib
 import functools
+import importlib
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from towercore import _old_names
-from towercore._kernels.runtime import launcher
+
+_T = TypeVar("_T")
+
+
+def keeping_mask(function: Callable[[], _T]) -> _T:
+    """Call `function`, and restore this thread's affinity mask if an OpenMP runtime changes it."""
+    mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    try:
+        return function()
+    finally:
+        if mask is not None and os.sched_getaffinity(0) != mask:
+            os.sched_setaffinity(0, mask)
+
+
+if TYPE_CHECKING:
+    from towercore._kernels import runtime
+else:
+    # With OMP_PROC_BIND, OMP_PLACES or GOMP_CPU_AFFINITY set, loading libgomp binds this thread.
+    runtime = keeping_mask(lambda: importlib.import_module("towercore._kernels.runtime"))
 
 RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 """An MPI launcher sets one of these in each rank."""
@@ -29,6 +48,11 @@ _abort_statuses: list[int] = []
 
 def set_up() -> None:
     """Called once, by ``import towercore``."""
+    if isa := os.environ.get("TOWERCORE_ISA"):
+        try:
+            runtime.select_isa(isa.strip().lower())
+        except ValueError as error:
+            raise ImportError(f"TOWERCORE_ISA: {error}") from None
     sys.meta_path.append(_old_names.Finder())
     if not any(name in os.environ for name in RANK_VARIABLES):
         return
@@ -38,7 +62,7 @@ def set_up() -> None:
     for name in {"exit", "quit"} & vars(builtins).keys():
         setattr(builtins, name, _watched(getattr(builtins, name)))
     if os.environ.get("PMI_FD", "").isdecimal() and os.environ.get("PMI_SIZE") != "1":
-        launcher.watch(int(os.environ["PMI_FD"]))
+        runtime.watch_launcher(int(os.environ["PMI_FD"]))
 
 
 def _running_job() -> Any:
@@ -57,7 +81,7 @@ def abort() -> None:
     if mpi := _running_job():
         time.sleep(_REPORT_SECONDS)
         mpi.COMM_WORLD.Abort(1)
-    launcher.ask_to_abort(1)
+    runtime.ask_launcher_to_abort(1)
 
 
 class _ExceptHook:

@@ -20,7 +20,18 @@ py.install_sources(
   subdir: 'towercore',
 )
 
-foreach folder : ['checkpoint', 'devices', 'distribute', 'grids', 'include', 'nn', 'strategies', 'torch']
+foreach folder : [
+  'checkpoint',
+  'devices',
+  'distribute',
+  'foreign',
+  'grids',
+  'include',
+  'nn',
+  'protocol',
+  'strategies',
+  'torch',
+]
   install_subdir(
     folder,
     install_dir: py.get_install_dir() / 'towercore',

@@ -128,43 +128,26 @@ cython_args = [
   '-X', 'boundscheck=@0@'.format(get_option('bounds_checks') ? 'True' : 'False'),
   '-X', 'wraparound=False,cdivision=True,initializedcheck=False,auto_pickle=False',
   '-X', 'freethreading_compatible=True',
-  '--shared', 'towercore._kernels._cython',
 ]
 
-extension = {
-  'c_args': [
-    '-isystem', numpy_include,
-    '-DNPY_NO_DEPRECATED_API=NPY_2_0_API_VERSION',
-    '-DNPY_TARGET_VERSION=NPY_2_0_API_VERSION',
-  ],
-  'cython_args': cython_args,
-  'include_directories': kernel_includes,
-  'link_with': libtowercore,
-  'override_options': ['optimization=2'],
-  'install': true,
-  'install_rpath': host_machine.system() == 'darwin' ? '@loader_path/..' : '$ORIGIN/..',
-}
-
-# One module holds the code of typed memoryviews, which would otherwise be most of each.
-cython_runtime = custom_target(
-  output: '_cython.c',
-  command: [
-    meson.get_compiler('cython').cmd_array(),
-    '-3',
-    '-X', 'freethreading_compatible=True',
-    '--generate-shared', '@OUTPUT@',
-  ],
-)
-py.extension_module(
-  '_cython',
-  cython_runtime,
-  override_options: extension['override_options'],
-  install: true,
-  subdir: 'towercore/_kernels',
-)
-
-foreach folder : ['arrays', 'exchange', 'ops', 'program', 'runtime']
-  subdir(folder)
+foreach name : ['exchange', 'arrays', 'program', 'runtime']
+  py.extension_module(
+    name,
+    name + '.pyx',
+    c_args: [
+      '-isystem', numpy_include,
+      '-DNPY_NO_DEPRECATED_API=NPY_2_0_API_VERSION',
+      '-DNPY_TARGET_VERSION=NPY_2_0_API_VERSION',
+    ],
+    cython_args: cython_args,
+    include_directories: kernel_includes,
+    link_with: libtowercore,
+    override_options: ['optimization=2'],
+    install: true,
+    install_rpath: host_machine.system() == 'darwin' ? '@loader_path' : '$ORIGIN',
+    subdir: 'towercore/_kernels',
+  )
+  py.install_sources(name + '.pyi', subdir: 'towercore/_kernels')
 endforeach
 
 py.install_sources('__init__.py', subdir: 'towercore/_kernels')

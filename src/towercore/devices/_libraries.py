@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from towercore._kernels import keeping_mask
+from towercore._process import keeping_mask
 from towercore.devices import _imports, _numba
 
 

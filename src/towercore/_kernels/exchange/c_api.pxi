@@ -180,11 +180,3 @@ cdef tc_status begin_fill_from_c(void *exchange, size_t count, const tc_array *a
 cdef tc_status end_fill_from_c(void *exchange, size_t count, const tc_array *arrays,
                                const tc_dtype *dtypes) noexcept nogil:
     return use_plan(exchange, count, arrays, dtypes, False, END)
-
-
-cdef void fill_in_tower_functions(tc_api *api) noexcept:
-    api.tower_id, api.num_towers = tower_id, num_towers
-    api.barrier, api.all_reduce, api.shift = barrier_from_c, all_reduce_from_c, shift_from_c
-    api.exchange_halo = exchange_halo_from_c
-    api.fill, api.add_back = fill_from_c, add_back_from_c
-    api.begin_fill, api.end_fill = begin_fill_from_c, end_fill_from_c

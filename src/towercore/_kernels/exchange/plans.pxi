@@ -308,7 +308,7 @@ cdef class Exchange:
 
     @property
     def _numba_type_(self):
-        from towercore._kernels.exchange.numba_type import EXCHANGE
+        from towercore.protocol.numba_type import EXCHANGE
         return EXCHANGE
 
     def __reduce__(self):

@@ -1,1 +1,0 @@
-"""Trees of arrays: reading them, describing them and allocating them."""

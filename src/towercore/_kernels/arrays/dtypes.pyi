@@ -1,6 +1,0 @@
-from typing import Any
-
-import numpy as np
-
-def native(dtype: np.dtype[Any]) -> np.dtype[Any]: ...
-def code_of(dtype: np.dtype[Any]) -> int: ...

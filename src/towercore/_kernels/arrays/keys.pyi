@@ -1,3 +1,0 @@
-from typing import Any
-
-def literal_key(key: object) -> Any: ...

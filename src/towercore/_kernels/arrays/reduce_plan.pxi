@@ -1,0 +1,116 @@
+# The plan of a reduction: whether the inputs fit each other, and the dtypes of the result.
+# It uses dtypes and layout.
+
+OPS = ("sum", "mean", "min", "max", "prod")  # in the order of tc_op
+
+
+@cython.final
+cdef class ReducePlan(Plan):
+    pass
+
+
+cdef tuple dtypes_of_stages(int op, cnp.dtype dtype):
+    """Of the inputs, of a first stage's result, and of the last result."""
+    cdef int code = code_of(dtype)
+    if code < 0:
+        raise InvalidArgumentError(f"expected numbers or bools, got dtype {dtype}")
+    if code == TC_BOOL and op == TC_SUM:
+        raise InvalidArgumentError(
+            "a sum of bools is ambiguous; convert them to integers, or use 'max' for any")
+    if code >= TC_COMPLEX64 and (op == TC_MIN or op == TC_MAX):
+        raise InvalidArgumentError(f"complex numbers have no {OPS[op]}")
+    dtype = native(dtype)
+    result = np.dtype(np.float64) if code <= TC_UINT64 and op == TC_MEAN else dtype
+    return dtype, np.dtype(np.float32) if code in (TC_FLOAT16, TC_BFLOAT16) else result, result
+
+
+cdef Py_ssize_t choose_model(list layouts, tuple counted, Py_ssize_t leaf) except -2:
+    """The input that sets a leaf's shape and dtype: the first that has it, and counts if any does.
+    """
+    cdef Py_ssize_t i, model = -1
+    for i in range(len(layouts)):
+        if (<Layout>layouts[i]).kind_at(leaf) != ABSENT:
+            if counted is None or counted[i]:
+                return i
+            model = i if model < 0 else model
+    return model
+
+
+cdef str misfit(Layout own, Layout model, Py_ssize_t leaf, bint counts):
+    cdef bint same_dtype = not counts or same_values(own.dtype_at(leaf), model.dtype_at(leaf))
+    if own.same_shape(leaf, model, leaf) and same_dtype:
+        return None
+    if SPARSE in (own.kind_at(leaf), model.kind_at(leaf)):
+        return (f"expected shape {model.shape(leaf)} and dtype {model.dtype_at(leaf)}, "
+                f"got {own.shape(leaf)} and {own.dtype_at(leaf)}")
+    if not own.same_shape(leaf, model, leaf):
+        return f"expected shape {model.shape(leaf)}, got {own.shape(leaf)}"
+    return f"expected dtype {model.dtype_at(leaf)}, got {own.dtype_at(leaf)}"
+
+
+cdef ReducePlan new_reduce_plan(int op, list layouts, tuple counted, name, mismatch):
+    cdef ReducePlan plan = ReducePlan.__new__(ReducePlan)
+    cdef Draft common = new_draft(), staged = new_draft()
+    cdef Draft result = new_draft()
+    cdef Layout own, model, first = layouts[0]
+    cdef Py_ssize_t i, leaf, chosen
+    cdef bint has_dense, has_sparse
+    cdef tuple stages = None
+    plan.sparse, plan.first_integer, known = [], -1, None
+    for leaf in range(first.count):
+        chosen = choose_model(layouts, counted, leaf)
+        if chosen < 0:
+            common.add_absent()
+            staged.add_absent()
+            result.add_absent()
+            continue
+        model, has_dense, has_sparse = layouts[chosen], False, False
+        if model.dtype_at(leaf) is not known:
+            known = model.dtype_at(leaf)
+            try:
+                stages = dtypes_of_stages(op, known)
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"{name(chosen, leaf)}: {error}") from None
+        for i in range(len(layouts)):
+            own = layouts[i]
+            has_dense |= own.kind_at(leaf) == DENSE
+            has_sparse |= own.kind_at(leaf) == SPARSE
+            if own.kind_at(leaf) == ABSENT and op > TC_MEAN:
+                raise mismatch(f"{name(i, leaf)}: None counts as zeros only in a sum or a mean, "
+                               f"not in {OPS[op]!r}")
+            if own is not model and own.kind_at(leaf) != ABSENT:
+                problem = misfit(own, model, leaf, counted is None or counted[i])
+                if problem is not None:
+                    raise mismatch(f"{name(i, leaf)}: {problem}")
+        common.add_like(SPARSE if has_sparse else DENSE, stages[0], model, leaf)
+        staged.add_like(DENSE if has_dense else SPARSE, stages[1], model, leaf)
+        result.add_like(DENSE if has_dense else SPARSE, stages[2], model, leaf)
+        if has_sparse:
+            plan.sparse.append(leaf)
+        if plan.first_integer < 0 and model.codes[leaf] <= TC_UINT64:
+            plan.first_integer = leaf
+    plan.common = common.finish(first.structure, first)
+    plan.result = result.finish(first.structure, plan.common)
+    plan.first_stage = staged.finish(first.structure, plan.result)
+    return plan
+
+
+cpdef ReducePlan reduce_plan(int op, list layouts, tuple counted, name, mismatch):
+    """The plan for inputs of one structure.
+
+    `counted` says which have a weight other than 0, or is None if all do. ``name(input, leaf)`` is
+    for messages, and `mismatch` is what inputs that do not fit each other raise.
+    """
+    cdef Layout first = layouts[0]
+    key = op
+    for layout in layouts:
+        if layout is not first:
+            key = (op, counted, *layouts)
+            break
+    else:
+        layouts, counted = [first], None
+    cdef ReducePlan plan = <ReducePlan>first.find(key)
+    if plan is None:
+        plan = new_reduce_plan(op, layouts, counted, name, mismatch)
+        first.keep(key, plan, first.count * len(set(layouts)) + len(layouts))
+    return plan

@@ -1,1 +1,0 @@
-"""The collectives: how towers meet, and how their trees reach each other."""

@@ -1,1 +1,0 @@
-"""Pack, copy, partition and reduce, on trees that have been read."""

@@ -1,1 +1,0 @@
-"""A model's operations and their loop, the losses, and the optimizers' update."""

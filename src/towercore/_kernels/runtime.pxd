@@ -1,0 +1,44 @@
+cimport cython
+
+from towercore cimport tc_team
+from towercore._kernels.library cimport tc_place
+
+# threads.pxi
+
+cdef class Placement:
+    cdef tc_team team
+    cdef tc_place place
+    cdef const int[::1] cpus
+    cdef readonly int cpu_error, memory_error
+
+
+cdef bint is_brief(tuple placements, double products) except -1
+cdef object bind_nearest(tuple placements, bint loosely)
+cdef void move_onto(const tc_team *team) noexcept nogil
+
+
+# sync.pxi
+
+cdef extern from "system/event.h" nogil:
+    ctypedef struct tc_event:
+        pass
+
+
+@cython.final
+cdef class Event:
+    cdef tc_event event
+
+    cdef unsigned read(self) noexcept
+    cpdef void post(self) noexcept
+    cpdef bint wait(self, unsigned seen, double spin_seconds, double timeout=*,
+                    tuple to_wake=*) noexcept
+
+
+@cython.final
+cdef class Jobs:
+    cdef tc_event bell, given  # on which the thread waits; and a count of the jobs
+    cdef object queue
+    cdef unsigned long float_mode
+
+    cdef int put(self, job) except -1
+    cpdef void wake(self) noexcept

@@ -1,1 +1,0 @@
-"""Threads, meetings and the C API's capsule."""

@@ -1,2 +1,0 @@
-capsule: object
-addresses: dict[str, int]

@@ -1,0 +1,9 @@
+# Tells cheaply whether threads may have started. system/census.h has the details.
+
+
+cdef extern from "system/census.h":
+    uint64_t tc_sign_of_threads()
+
+
+def sign_of_threads():
+    return tc_sign_of_threads()

@@ -1,0 +1,1 @@
+"""What towercore knows of values that are no plain arrays, such as masks, labels and units."""

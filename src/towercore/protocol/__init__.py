@@ -1,0 +1,1 @@
+"""The rules by which the towers' values must fit each other, and the errors when they do not."""
