@@ -8,11 +8,8 @@ from towercore._kernels.library cimport tc_layout, tc_place, tc_site, tc_span
 
 # dtypes.pxi
 
-cdef bint interchangeable(cnp.dtype a, cnp.dtype b) except -1
 cdef bint same_values(cnp.dtype a, cnp.dtype b) except -1
 cpdef cnp.dtype native(cnp.dtype dtype)
-cdef int swap_bytes(cnp.dtype dtype) noexcept
-cpdef int code_of(cnp.dtype dtype) except -2
 
 
 # memory.pxi
@@ -57,7 +54,6 @@ cdef struct Tensor:
     cnp.npy_intp strides[TC_MAX_DIMS]
 
 
-cdef cnp.dtype describe_tensor(value, Tensor *tensor, list storages=*)
 cdef cnp.ndarray view_of_tensor(value)
 
 
@@ -68,7 +64,6 @@ cdef enum:
     GIL_BYTES = 512 << 10
 
 
-cdef cnp.ndarray to_ndarray(value)
 cpdef cnp.ndarray as_array(value, str name)
 cdef int check_status(tc_status status) except -1
 
@@ -80,11 +75,6 @@ cdef class KeyOrder:
     cdef Py_ssize_t[::1] rank, by_rank
     cdef bint is_literal
     cdef uint64_t code
-
-
-cdef KeyOrder append_sorted(dict node, list nodes)
-cdef bint append_values(dict node, KeyOrder order, list nodes) except -1
-cdef bint same_keys(KeyOrder a, KeyOrder b) except -1
 
 
 # trees.pxi
@@ -127,7 +117,6 @@ cdef Structure leaf_structure()
 # columns.pxi
 
 cpdef bint is_column(node) except -1
-cpdef bint is_batch_leaf(container) except -1
 
 
 # layout.pxi
@@ -323,8 +312,6 @@ cpdef bint might_overlap(list targets, list sources) except -1
 # results.pxi
 
 cpdef Leaves allocate(Layout layout, placement=*, list models=*)
-cdef Leaves allocate_together(Layout layout, Py_ssize_t count, bint holds_aggregates=*)
-cdef Leaves allocate_each(Layout layout, list placements)
 cdef Leaves allocate_scratch(Layout layout)
 cdef Leaves blank(Layout layout)
 
@@ -355,7 +342,6 @@ cdef class PackInformation(Plan):
     cdef tuple state(self)
 
 
-cdef PackInformation tree_plan(Layout layout)
 cpdef PackInformation packer_plan(Layout layout, Py_ssize_t max_bytes, Py_ssize_t max_groups)
 
 
@@ -376,8 +362,6 @@ cdef class Grid(Plan):
 
 
 cdef Grid cutting_plan(Layout whole, num_splits, axis, uneven)
-cdef Grid joining_plan(Layout parts, num_splits, axis, shape, label)
-cdef Grid copying_plan(Layout whole, count)
 
 
 # reduce_plan.pxi
@@ -390,9 +374,6 @@ cdef class ReducePlan(Plan):
     cdef readonly Layout result, first_stage
     cdef readonly list sparse  # the positions of the leaves that are sparse in `common`
     cdef Py_ssize_t first_integer  # the position of a leaf of integers, or -1
-
-
-cpdef ReducePlan reduce_plan(int op, list layouts, tuple counted, name, mismatch)
 
 
 # reduce.pxi

@@ -12,11 +12,6 @@ cdef class Placement:
     cdef readonly int cpu_error, memory_error
 
 
-cdef bint is_brief(tuple placements, double products) except -1
-cdef object bind_nearest(tuple placements, bint loosely)
-cdef void move_onto(const tc_team *team) noexcept nogil
-
-
 # sync.pxi
 
 cdef extern from "system/event.h" nogil:

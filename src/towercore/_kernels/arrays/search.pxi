@@ -5,7 +5,6 @@
 
 
 cdef extern from "Python.h":
-    PyObject *type_at "(PyObject *)Py_TYPE"(PyObject *)
     bint PyObject_GC_IsTracked(object)
     PyObject *list_item "PyList_GET_ITEM"(object, Py_ssize_t)
     PyObject *tuple_item "PyTuple_GET_ITEM"(object, Py_ssize_t)
