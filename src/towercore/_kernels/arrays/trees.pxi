@@ -6,7 +6,7 @@
 
 
 cdef extern from *:
-    void *type_at "Py_TYPE"(PyObject *)
+    PyObject *type_at "(PyObject *)Py_TYPE"(PyObject *)
 
 cdef enum:
     LEAF, LIST, TUPLE, NAMED, MAPPING, SLICES, RECORD
