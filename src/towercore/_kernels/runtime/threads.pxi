@@ -157,14 +157,6 @@ cdef class Binding:
             PyDataMem_SetHandler(self.allocator)
 
 
-cdef void move_onto(const tc_team *team) noexcept nogil:
-    """Give this thread the team's CPUs, if it has any. A `Binding` must undo that."""
-    cdef tc_cpu_mask mask
-    if team.num_cpus:
-        tc_mask_of(&mask, team.cpus, team.num_cpus)
-        tc_set_affinity(&mask)
-
-
 cdef bint is_brief(tuple placements, double products) except -1:
     """Whether so many multiply-adds on these devices are done sooner on any one of them."""
     cdef Placement placement
