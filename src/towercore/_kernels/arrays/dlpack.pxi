@@ -84,15 +84,15 @@ cdef class Reader:
                 self.table = NULL  # A subclass may stand for other values than its memory has.
 
 
-cdef Reader latest = Reader(type(None))
-cdef list dtypes = [None] * (NUM_CODES * NUM_SIZES)  # by type code and number of bytes, once used
+cdef Reader latest_reader = Reader(type(None))
+cdef list tensor_dtypes = [None] * (NUM_CODES * NUM_SIZES)  # by type code and number of bytes, once used
 
 
 cdef inline Reader reader_of(kind):
-    global latest
+    global latest_reader
     cdef Reader reader
     with cython.critical_section(readers):
-        reader = latest
+        reader = latest_reader
     if reader.kind is kind:
         return reader
     reader = readers.get(kind)
@@ -101,15 +101,15 @@ cdef inline Reader reader_of(kind):
             readers.clear()
         reader = readers[kind] = Reader(kind)
     with cython.critical_section(readers):
-        latest = reader
+        latest_reader = reader
     return reader
 
 
 cdef cnp.dtype dtype_of(const tc_dl_tensor *found):
     cdef int code = found.type_code, bits = found.type_bits
     cdef bint is_usual = found.type_lanes == 1 and code < NUM_CODES and bits <= 128 and not bits % 8
-    with cython.critical_section(dtypes):
-        dtype = dtypes[code * NUM_SIZES + bits // 8] if is_usual else None
+    with cython.critical_section(tensor_dtypes):
+        dtype = tensor_dtypes[code * NUM_SIZES + bits // 8] if is_usual else None
     if dtype is not None:
         return <cnp.dtype>dtype
     name = DTYPE_NAMES.get((code, bits)) if is_usual else None
@@ -120,8 +120,8 @@ cdef cnp.dtype dtype_of(const tc_dl_tensor *found):
     except (AttributeError, ImportError):
         raise InvalidArgumentError(f"{name} needs the ml_dtypes package") from None
     dtype = np.dtype(dtype)
-    with cython.critical_section(dtypes):
-        dtypes[code * NUM_SIZES + bits // 8] = dtype
+    with cython.critical_section(tensor_dtypes):
+        tensor_dtypes[code * NUM_SIZES + bits // 8] = dtype
     return dtype
 
 

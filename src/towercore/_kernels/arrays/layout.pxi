@@ -21,28 +21,28 @@ cdef enum:
 Form = namedtuple("Form", ["shape", "dtype", "is_sparse"])
 
 # A layout is in the slot that its hash names, or in the one beside it.
-cdef list cache = [None] * NUM_SLOTS
-cdef Py_ssize_t total_bytes = 0, next_to_go = 0
+cdef list layout_cache = [None] * NUM_SLOTS
+cdef Py_ssize_t cache_bytes = 0, next_to_go = 0
 cdef Draft spare_draft = None
 
 
 cdef int charge(Layout layout, Py_ssize_t nbytes) except -1:
     """Count `nbytes` more for a layout, and empty slots in turn until the cache is in bounds."""
-    global total_bytes, next_to_go
+    global cache_bytes, next_to_go
     layout.cached_bytes += nbytes
-    total_bytes += nbytes
-    while total_bytes > MAX_CACHED_BYTES:
+    cache_bytes += nbytes
+    while cache_bytes > MAX_CACHED_BYTES:
         next_to_go = (next_to_go + 1) % NUM_SLOTS
         put(next_to_go, None)
     return 0
 
 
 cdef int put(Py_ssize_t slot, Layout layout) except -1:
-    global total_bytes
-    cdef Layout old = cache[slot]
-    cache[slot] = layout
+    global cache_bytes
+    cdef Layout old = layout_cache[slot]
+    layout_cache[slot] = layout
     if old is not None:
-        total_bytes -= old.cached_bytes
+        cache_bytes -= old.cached_bytes
         old.is_cached = False
         old.plans.clear()  # They refer to it, and to other layouts.
     return 0
@@ -59,15 +59,15 @@ cdef int remember(Layout layout) except -1:
     if layout.structure.is_literal and nbytes < MAX_CACHED_BYTES:
         layout.plans, layout.is_cached = {}, True
         with cython.critical_section(cache):
-            if cache[slot] is not None:  # The one that was there moves over.
-                cache[slot], cache[slot ^ 1] = cache[slot ^ 1], cache[slot]
+            if layout_cache[slot] is not None:  # The one that was there moves over.
+                layout_cache[slot], layout_cache[slot ^ 1] = layout_cache[slot ^ 1], layout_cache[slot]
             put(slot, layout)
             charge(layout, nbytes)
     return 0
 
 
 def cached_bytes():
-    return total_bytes
+    return cache_bytes
 
 
 def digest_of(str text not None):
@@ -246,7 +246,7 @@ cdef class Draft:
             code = self.hash(structure)
             for way in range(2):
                 with cython.critical_section(cache):
-                    layout = <Layout>cache[code % NUM_SLOTS ^ way]
+                    layout = <Layout>layout_cache[code % NUM_SLOTS ^ way]
                 if (layout is not None and layout.code == code and self.is_draft_of(layout)
                         and structure.same(layout.structure)):
                     break

@@ -212,7 +212,7 @@ cdef class Structure:
         cdef list nodes = cut_from(leaves, first)
         for i in range(self.size):
             try:
-                (leaf if self.children is None else <Structure>self.children[i]).collect(
+                (LONE_LEAF if self.children is None else <Structure>self.children[i]).collect(
                     nodes[i], leaves, lenient, spreads)
             except _Mismatch as found:
                 found.path = self.key_at(i) + found.path
@@ -285,7 +285,7 @@ cdef class Structure:
         if self.kind == LEAF:
             return ""
         position, index = self.locate(index)
-        cdef Structure child = leaf if self.children is None else self.children[position]
+        cdef Structure child = LONE_LEAF if self.children is None else self.children[position]
         return self.key_at(position) + child.path(index)
 
     def keys(self, Py_ssize_t index):
@@ -299,7 +299,7 @@ cdef class Structure:
             keys.append(node.order.keys[node.order.by_rank[position]] if node.kind == MAPPING else
                         fields_of(node.detail, RECORD)[position] if node.kind == RECORD else
                         position)
-            node = leaf if node.children is None else node.children[position]
+            node = LONE_LEAF if node.children is None else node.children[position]
         return tuple(keys)
 
     cpdef str name(self, label, Py_ssize_t index):
@@ -353,13 +353,13 @@ cdef Structure new_structure(int kind, Py_ssize_t size):
     return structure
 
 
-cdef Structure leaf = new_structure(LEAF, 0)
-leaf.num_leaves = 1
+cdef Structure LONE_LEAF = new_structure(LEAF, 0)
+LONE_LEAF.num_leaves = 1
 cdef tuple short_lists = tuple([new_structure(LIST, size) for size in range(64)])
 
 
 cdef Structure leaf_structure():
-    return leaf
+    return LONE_LEAF
 
 
 cdef Structure list_structure(Py_ssize_t size):
@@ -379,7 +379,7 @@ cdef Structure walk(node, list leaves, Walk *state, is_leaf, dict large, int dep
         kind = SLICES
     if kind == LEAF or is_leaf is not None and is_leaf(node):
         leaves.append(node)
-        return leaf
+        return LONE_LEAF
     for d in range(depth):
         if state.ancestors[d] == <PyObject *>node:
             raise InvalidArgumentError(
@@ -430,7 +430,7 @@ cdef Structure walk(node, list leaves, Walk *state, is_leaf, dict large, int dep
     large = {} if large is None else large
     for i in range(len(children)):
         children[i] = child = walk(children[i], leaves, state, is_leaf, large, depth + 1)
-        if child is not leaf:
+        if child is not LONE_LEAF:
             structure.children = children
             structure.code = mix(structure.code, child.code + i)
             structure.is_literal &= child.is_literal
