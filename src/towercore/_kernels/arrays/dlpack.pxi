@@ -85,7 +85,7 @@ cdef class Reader:
 
 
 cdef Reader latest_reader = Reader(type(None))
-cdef list tensor_dtypes = [None] * (NUM_CODES * NUM_SIZES)  # by type code and number of bytes, once used
+cdef list tensor_dtypes = [None] * (NUM_CODES * NUM_SIZES)  # by type code and size, once used
 
 
 cdef inline Reader reader_of(kind):

@@ -21,7 +21,7 @@ cdef enum:
 Form = namedtuple("Form", ["shape", "dtype", "is_sparse"])
 
 # A layout is in the slot that its hash names, or in the one beside it.
-cdef list layout_cache = [None] * NUM_SLOTS
+cdef list remembered = [None] * NUM_SLOTS
 cdef Py_ssize_t cache_bytes = 0, next_to_go = 0
 cdef Draft spare_draft = None
 
@@ -39,8 +39,8 @@ cdef int charge(Layout layout, Py_ssize_t nbytes) except -1:
 
 cdef int put(Py_ssize_t slot, Layout layout) except -1:
     global cache_bytes
-    cdef Layout old = layout_cache[slot]
-    layout_cache[slot] = layout
+    cdef Layout old = remembered[slot]
+    remembered[slot] = layout
     if old is not None:
         cache_bytes -= old.cached_bytes
         old.is_cached = False
@@ -58,9 +58,9 @@ cdef int remember(Layout layout) except -1:
             return 0
     if layout.structure.is_literal and nbytes < MAX_CACHED_BYTES:
         layout.plans, layout.is_cached = {}, True
-        with cython.critical_section(cache):
-            if layout_cache[slot] is not None:  # The one that was there moves over.
-                layout_cache[slot], layout_cache[slot ^ 1] = layout_cache[slot ^ 1], layout_cache[slot]
+        with cython.critical_section(remembered):
+            if remembered[slot] is not None:  # The one that was there moves over.
+                remembered[slot], remembered[slot ^ 1] = remembered[slot ^ 1], remembered[slot]
             put(slot, layout)
             charge(layout, nbytes)
     return 0
@@ -92,7 +92,7 @@ cdef class Layout:
 
     cdef Plan keep(self, key, Plan plan, Py_ssize_t num_leaves):
         """Keep a plan for as long as this layout is cached. It describes `num_leaves` leaves."""
-        with cython.critical_section(cache):
+        with cython.critical_section(remembered):
             if self.is_cached:
                 self.plans[key] = plan
                 charge(self, PLAN_BYTES + num_leaves * PLANNED_LEAF_BYTES)
@@ -245,8 +245,8 @@ cdef class Draft:
         if like is None or like.structure is not structure or not self.is_draft_of(like):
             code = self.hash(structure)
             for way in range(2):
-                with cython.critical_section(cache):
-                    layout = <Layout>layout_cache[code % NUM_SLOTS ^ way]
+                with cython.critical_section(remembered):
+                    layout = <Layout>remembered[code % NUM_SLOTS ^ way]
                 if (layout is not None and layout.code == code and self.is_draft_of(layout)
                         and structure.same(layout.structure)):
                     break
@@ -258,7 +258,7 @@ cdef class Draft:
         if self.room <= MAX_SPARE_WORDS:
             self.used = self.count = self.dtypes_code = 0
             self.first_dtype, self.dtype, self.numbers = None, None, None
-            with cython.critical_section(cache):
+            with cython.critical_section(remembered):
                 spare_draft = self
         return layout
 
@@ -267,7 +267,7 @@ cdef Draft new_draft():
     """The last one that was finished, if no one else has taken it."""
     global spare_draft
     cdef Draft draft
-    with cython.critical_section(cache):
+    with cython.critical_section(remembered):
         draft, spare_draft = spare_draft, None
     return Draft.__new__(Draft) if draft is None else draft
 

@@ -1,11 +1,12 @@
 # Reads a tree once: the one way by which arrays reach the kernels for trees.
 #
-# NumPy's arrays are read through its C API, and tensors through DLPack's. A memoryview of each would
-# cost several times as much as moving a small leaf, and cannot show every dtype. The few flat
+# NumPy's arrays are read through its C API, and tensors through DLPack's. A memoryview of each
+# would cost several times as much as moving a small leaf, and cannot show every dtype. The few flat
 # buffers that hold many values or parts cross into C as memoryviews of their bytes.
 #
-# A label is what messages call a tree's leaves. It is a function of the leaf's position, or a format
-# with the fields `{0}` for that position, `{n}` for the tree's number and `{at}` for the leaf's path.
+# A label is what messages call a tree's leaves. It is a function of the leaf's position, or a
+# format with the fields `{0}` for that position, `{n}` for the tree's number and `{at}` for the
+# leaf's path.
 # It uses convert, dlpack, dtypes, layout, sparse and trees.
 
 

@@ -176,7 +176,9 @@ def plan_of(tree):
 cpdef PackInformation packer_plan(Layout layout, Py_ssize_t max_bytes, Py_ssize_t max_groups):
     key = ("packer", max_bytes, max_groups)
     plan = layout.find(key)
-    return new_pack_plan(key, layout, max_bytes, max_groups) if plan is None else <PackInformation>plan
+    if plan is None:
+        return new_pack_plan(key, layout, max_bytes, max_groups)
+    return <PackInformation>plan
 
 
 @cython.boundscheck(True)

@@ -1,8 +1,8 @@
 # Clean-ups that a signal cannot cut short.
 #
 # Python runs a signal's handler on entering any Python function, and after any call that one makes.
-# So no `finally` block or `__exit__` that is written in Python is sure to finish. The functions here
-# are compiled, and no handler runs between their own steps.
+# So no `finally` block or `__exit__` that is written in Python is sure to finish. The functions
+# here are compiled, and no handler runs between their own steps.
 
 cdef enum:
     MAX_ATTEMPTS = 4
