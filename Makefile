@@ -11,7 +11,7 @@ SOURCES := pyproject.toml meson.build meson.options \
 C_FILES := $(shell find src tests bench examples -name '*.[ch]')
 CYTHON_FILES := $(shell find src examples -name '*.pyx' -o -name '*.px[di]')
 
-.PHONY: demo test test-slow test-peers bench lint format dist check-all clean
+.PHONY: demo test test-slow test-peers bench lint format reference dist check-all clean
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-demo
@@ -41,6 +41,9 @@ lint: $(VENV)/.with-lint
 format: $(VENV)/.with-lint
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(C_FILES)
+
+reference: $(VENV)/.with-peers $(VENV)/.with-test
+	$(BIN)/python docs/reference/generate.py
 
 # The sdist holds what is committed, and the wheel is built from the sdist.
 dist: $(VENV)/.tools

@@ -1,4 +1,8 @@
-"""Runs the code in the README, the manual and the docstrings."""
+"""Runs the programs in the README and the manual, and the examples in the docstrings.
+
+Each block of `python` is a whole program, and the block of `text` that follows it is what it prints,
+where `...` stands for anything. A first line of `# mpiexec -n 2 python program.py` runs it on ranks.
+"""
 
 import doctest
 import importlib
@@ -11,39 +15,71 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.ranks import launch
 
 import towercore as tc
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    *MANUAL,
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *ROOT.glob("docs/reference/*.md"),
+]
+PROGRAM = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+WITHOUT_PEERS = {*sys.stdlib_module_names, "mpi4py", "numpy", "safetensors", "scipy", "towercore"}
+MODELS = os.environ.get("TOWERCORE_TEST_MODELS")
 
 
-def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def programs():
+    for page in MANUAL:
+        for number, (code, output) in enumerate(PROGRAM.findall(page.read_text()), 1):
+            imported = set(re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE))
+            needs_peers = imported - WITHOUT_PEERS or "load_onnx" in code
+            marks = [pytest.mark.peer if needs_peers else pytest.mark.slow]
+            if "silero_vad" in code and not MODELS:
+                marks.append(pytest.mark.skip("needs the published models"))
+            yield pytest.param(code, output, marks=marks, id=f"{page.stem}-{number}")
 
 
-def with_marks(page):
-    needs_peers = page.stem in ("embedding", "pytorch")
-    return pytest.param(page, marks=[pytest.mark.peer] * needs_peers, id=page.name)
-
-
-@pytest.mark.parametrize("page", [with_marks(p) for p in PAGES if python_blocks(p)])
-def test_the_code_of_a_page_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(python_blocks(page)))
-    command = [sys.executable, "page.py"]
+def run(code, folder):
+    (folder / "program.py").write_text(code)
+    for model in Path(MODELS).iterdir() if MODELS else ():
+        (folder / model.name).symlink_to(model)
+    if ranks := re.match(r"# mpiexec -n (\d+) ", code):
+        status, output = launch(int(ranks[1]), "program.py", cwd=folder)
+        assert status == 0, output
+        return output
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(
-        command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=100
-    )
-    assert result.returncode == 0, result.stderr
+    command = [sys.executable, "program.py"]
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=100)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+@pytest.mark.parametrize(("code", "expected"), list(programs()))
+def test_a_program_prints_what_its_page_says(code, expected, tmp_path):
+    assert expected, "show what the program prints"
+    printed = run(code, tmp_path)
+    assert doctest.OutputChecker().check_output(expected, printed, doctest.ELLIPSIS), printed
+
+
+def test_every_environment_variable_is_in_the_manual():
+    sources = [path for path in (ROOT / "src").rglob("*") if path.suffix in (".py", ".pxi", ".c")]
+    text = "".join(path.read_text() for path in sources)
+    names = set(re.findall(r'"((?:TOWERCORE|G?OMP|KMP|PMIX?|OMPI|SLURM|MKL|NUMBA)_[A-Z_]+)"', text))
+    listed = (ROOT / "docs" / "troubleshooting.md").read_text()
+    assert "TOWERCORE_ISA" in names
+    assert [name for name in sorted(names) if f"`{name}`" not in listed] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: str(p.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(`+).*?\1", "", page.read_text(), flags=re.DOTALL)
     for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", prose):
         target = page.parent / name if name else page
-        assert target.exists()
+        assert target.exists(), name
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]

@@ -8,7 +8,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 KERNELS = ROOT / "src" / "towercore" / "_kernels"
-CONTRACT = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]
+CONTRACT = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"][
+    "contracts"
+][0]
 FLOORS = [layer.split(" | ") for layer in CONTRACT["layers"]]
 MODULES = sorted(path.stem for path in KERNELS.glob("*.pyx"))
 # The compiled modules are in `_kernels`, and each is just under the floor that is named here.

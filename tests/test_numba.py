@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.api_page import PAGE, section
 from support.ranks import launch
 from support.strategy_suite import in_towers
 
@@ -58,8 +57,7 @@ def njit():
     return numba.njit
 
 
-def test_the_functions_are_the_documented_ones():
-    assert section("tc.numba") in PAGE.read_text()
+def test_docstring_examples():
     failed, attempted = doctest.testmod(tc.numba, extraglobs={"tc": tc, "np": np})
     assert (failed, attempted > 0) == (0, True)
 

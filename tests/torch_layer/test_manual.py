@@ -1,4 +1,4 @@
-"""The example, the docstrings and the part of the API reference that need PyTorch."""
+"""The example and the docstrings that need PyTorch."""
 
 import doctest
 import importlib
@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.api_page import PAGE, section
 from support.torchrun import run, torchrun
 
 import towercore as tc
@@ -36,7 +35,3 @@ def test_docstring_examples():
     results = [doctest.testmod(importlib.import_module(n), extraglobs={"tc": tc}) for n in names]
     assert sum(result.failed for result in results) == 0
     assert sum(result.attempted for result in results) > 3
-
-
-def test_the_public_names_are_the_documented_ones():
-    assert PAGE.read_text().endswith(section("tc.torch"))
