@@ -1,7 +1,8 @@
 """Runs the programs in the README and the manual, and the examples in the docstrings.
 
-Each block of `python` is a whole program, and the block of `text` that follows it is what it prints,
-where `...` stands for anything. A first line of `# mpiexec -n 2 python program.py` runs it on ranks.
+Each block of `python` is a whole program, and the block of `text` that follows it is what it
+prints, where `...` stands for anything. A first line of `# mpiexec -n 2 python program.py` runs it
+on ranks.
 """
 
 import doctest

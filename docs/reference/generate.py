@@ -16,9 +16,9 @@ FOLDER = Path(__file__).parent
 PAGES = ["towercore", "nn", "checkpoint", "mpi", "numba", "torch"]
 OPERATORS = {"__add__", "__call__", "__enter__", "__getitem__", "__len__", "__rshift__"}
 LISTS = {"Parameters", "Attributes", "Returns", "Yields", "Raises", "Warns"}
-INTRODUCTION = """This page is generated from the docstrings, which `help()` also shows. The examples assume
-`import numpy as np` and `import towercore as tc`. A class lists what it adds to its base, and
-anything that is not listed is private."""
+INTRODUCTION = """This page is generated from the docstrings, which `help()` also shows. The
+examples assume `import numpy as np` and `import towercore as tc`. A class lists what it adds to
+its base, and anything that is not listed is private."""
 
 
 class Default:

@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.timeout(120),
 ]
 
-KERNELS = Path(__file__).parents[2] / "src" / "towercore" / "_kernels"
+KERNELS = Path(__file__).parents[3] / "src" / "towercore" / "_kernels"
 
 EVERY_KERNEL = """
 def every_kernel():

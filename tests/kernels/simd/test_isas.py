@@ -12,7 +12,7 @@ import pytest
 import towercore as tc
 from towercore._kernels.runtime import threads
 
-KERNELS = Path(__file__).parents[2] / "src" / "towercore" / "_kernels"
+KERNELS = Path(__file__).parents[3] / "src" / "towercore" / "_kernels"
 
 
 def test_the_widest_set_that_linux_reports_is_available():

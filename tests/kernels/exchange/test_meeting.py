@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-KERNELS = HERE.parents[1] / "src" / "towercore" / "_kernels"
+KERNELS = HERE.parents[2] / "src" / "towercore" / "_kernels"
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
