@@ -1,4 +1,4 @@
-"""Counts what each collective sends between hosts, against the table in docs/performance.md."""
+"""Counts what each collective sends between hosts, against the table in CONTRIBUTING.md."""
 
 import math
 from pathlib import Path
