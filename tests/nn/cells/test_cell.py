@@ -78,6 +78,40 @@ def test_a_cells_own_zero_state_is_used():
     assert (state.tolist(), state.dtype.kind) == ([13, 11], "i")
 
 
+def test_a_zero_state_has_the_shape_of_the_latest_input():
+    cell = Lambda(delay)
+    for features in 3, 5, 3:
+        cell((np.ones((2, features)), None))
+        assert cell.zero_state(2).shape == (2, features)
+
+
+def test_a_zero_state_may_be_replaced_on_one_cell():
+    rnn, x = nn.RNN(None, nn.GRUCell("gru", 4)), np.ones((3, 2, 5), np.float32)
+    rnn.build(x).cell.zero_state = lambda batch_size, dtype=None: np.ones((batch_size, 4), "f")
+    expected = rnn(x, initial_state=np.ones((2, 4), np.float32))
+    assert_same(rnn(x), expected)
+    assert_same(nn.Stream(rnn, 2).run(x), expected.output)
+
+
+def test_a_cell_that_a_subclass_has_bound_keeps_the_weights_of_that_moment():
+    class Halved(nn.GRUCell):
+        def create_cell_without_context(self, mode, input_shape):
+            super().create_cell_without_context(mode, input_shape)
+            kernel = self.parameters()["gru/kernel"]
+            kernel.assign(kernel.value / 2)
+            bound = super().create_cell_without_context(mode, input_shape)
+            kernel.assign(kernel.value * 2)
+            return bound
+
+    x, halved = np.ones((3, 2, 5)), nn.RNN(None, Halved("gru", 4))
+    plain = nn.RNN(None, nn.GRUCell("gru", 4)).build(x)
+    kernel = plain.parameters()["gru/kernel"]
+    kernel.assign(kernel.value / 2)
+    for _ in range(2):
+        assert_close(both_ways(halved, x), both_ways(plain, x))
+    assert_close(nn.Stream(halved, 2).run(x), plain(x).output)
+
+
 def test_a_users_wrapper_can_step_a_built_in_cell():
     def describe(cell, shape):
         inner = cell.inner.create_cell(nn.Mode.TRAINING, shape)

@@ -221,6 +221,13 @@ def test_int16_sums_do_not_overflow_where_a_row_equals_a_column(depth, isa):
     assert (abs(small(x) - x @ kernel) < sizes * (1e-4 + depth**0.5 / 40000)).all()
 
 
+def test_assigned_int16_weights_whose_sums_would_overflow_are_refused():
+    small = nn.quantize(linear_of(np.ones((3, 1))), "int16")
+    small.parameters()["kernel"].assign(np.full((3, 1), 32767, np.int16))
+    with pytest.raises(tc.InvalidArgumentError, match="kernel: expected columns with an L2 norm"):
+        small(np.ones((1, 3), np.float32))
+
+
 def test_by_default_a_resonator_falls_silent():
     """The third unit is a large constant, which would set the scale of a quantized state."""
     c, s = 0.99 * np.cos(0.9), 0.99 * np.sin(0.9)

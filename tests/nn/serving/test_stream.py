@@ -1,6 +1,10 @@
 import contextlib
 import copy
+import functools
+import inspect
+import itertools
 import pickle
+import sys
 import threading
 import tracemalloc
 
@@ -612,6 +616,120 @@ def test_a_users_layers_pass_each_other_anything_and_may_change_their_minds():
         assert_same(stream.step(X), map_leaves(lambda y: y[0], expected))
         assert_same(stream.state, state)
         assert end.calls == 1
+
+
+class Stepping(nn.RNNCell):
+    """A cell whose state and output are both ``function(x, state)``."""
+
+    def __init__(self, function, dtype=None):
+        super().__init__("stepping")
+        self.function, self.dtype = function, dtype
+
+    def create_cell_without_context(self, mode, input_shape):
+        if self.dtype:
+            self.get_parameter("unused", self.dtype, ())
+
+        class Bound(nn.BoundCell):
+            output_shape = state_shape = input_shape
+
+            def step(_, x, state):
+                return (h := self.function(x, state)), h, None
+
+        return Bound()
+
+
+def test_a_users_cell_steps_once_even_when_the_program_is_rebuilt():
+    rng, widths = np.random.default_rng(0), iter([5, 5, 4, 5])
+    cell = Stepping(lambda x, state: rng.random(x.shape, np.float32))
+    head = Doubled(None).map(lambda y: y[..., : next(widths)])
+    stream = nn.Stream(nn.Sequential(None, [rnn_of(cell), head]), 2)
+    for draw in np.random.default_rng(0).random((4, 2, 5), np.float32):
+        output = stream.step(X)
+        assert_same((output, stream.state), (2 * draw[:, : output.shape[1]], draw))
+
+
+def test_a_users_layer_may_write_to_an_array_that_earlier_layers_have_read():
+    def in_place(y):
+        y *= 3
+        return y[..., :width]
+
+    identity, width = nn.Layer(None), 5
+    identity.forward_without_context = lambda input, mode: input
+    model = built(Doubled(None) >> nn.Linear("reader", 2) + identity.map(in_place))
+    stream = nn.Stream(model, 2)
+    for width in 5, 5, 4:  # noqa: B007
+        assert_same(stream.step(X), model(X))
+
+
+@pytest.mark.parametrize(("dtype", "of_weights"), [("f8", None), ("f4", "f8")])
+@pytest.mark.parametrize("slots", [None, [0]])
+def test_a_reset_and_a_copy_keep_the_dtype_of_a_users_state(dtype, of_weights, slots):
+    model = rnn_of(Stepping(lambda x, state: (state + x).astype(state.dtype), of_weights))
+    x = np.random.default_rng(0).random((9, 2, 5)).astype(dtype)
+    stream = nn.Stream(model.build(x), 2)
+    stream.step(0 * x[0])
+    stream.reset(slots)
+    for each in copy.copy(stream), stream:
+        assert_same(each.run(x), model(x).output)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_cell_that_overrides_forward_may_take_and_give_dicts(steps):
+    class Named(nn.GRUCell):
+        def forward(self, input, mode=nn.Mode.INFERENCE):
+            output, state = super().forward((input[0]["x"], input[1]), mode)
+            return nn.RNNTuple({"all": output, "first": output[:, 0], "none": None}, state)
+
+    cell, x = Named("gru", 4).build(({"x": X}, None)), np.ones((steps, 2, 5), np.float32)
+    stream, (output, state) = nn.Stream(cell, 2), rnn_of(cell)(x)
+    assert_same(stream.run({"x": x}), {"all": output, "first": output[..., 0], "none": None})
+    assert_same(stream.state, state)
+
+
+@pytest.mark.parametrize("method", ["forward", "forward_without_context"])
+def test_a_decorator_on_a_built_in_class_is_called(method, monkeypatch):
+    model = built(heads())
+    stream, owner = nn.Stream(model, 2), nn.Layer if method == "forward" else nn.Linear
+    stream.step(X)
+    original, names = getattr(owner, method), []
+
+    @functools.wraps(original)
+    def decorated(self, *args, **options):
+        names.append(self.name)
+        return original(self, *args, **options)
+
+    monkeypatch.setattr(owner, method, decorated)
+    stream.step(X)
+    assert {"in", "gains"} <= set(names)
+    assert method != "forward" or "model" in names
+
+
+def test_an_input_of_objects_is_refused_for_its_dtype():
+    with pytest.raises(tc.InvalidArgumentError, match="Stream: x: expected a fixed-size dtype"):
+        nn.Stream(Doubled(None), 2).step(X.astype(object))
+
+
+def test_ctrl_c_in_a_first_step_leaves_a_whole_state_and_no_scope_open():
+    model = built(nn.Sequential("model", [rnn_of(nn.GRUCell("g", 3)), Doubled(None)]))
+    after = model(X[None]).state
+
+    def interrupt(frame, event, argument):
+        is_call = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if is_call and next(calls) == point:
+            raise KeyboardInterrupt
+
+    for point in itertools.count():
+        stream, calls = nn.Stream(model, 2), itertools.count()
+        try:
+            sys.setprofile(interrupt)
+            stream.step(X)
+            break
+        except KeyboardInterrupt:
+            assert nn.Linear("new", 1).build(X).parameters()["new/bias"].name == "new/bias", point
+        finally:
+            sys.setprofile(None)
+        assert not stream.state.any() or np.array_equal(stream.state, after)
+    assert point > 100
 
 
 @pytest.mark.parametrize("after", [[], [rnn_of(nn.GRUCell("g", 3))]], ids=["output", "rnn"])

@@ -10,9 +10,9 @@ cdef enum:
 
 
 cdef inline value_of(target, name):
-    """A method counts as its function."""
+    """A method of the target counts as its function."""
     value = getattr(target, name)
-    return value.__func__ if PyMethod_Check(value) else value
+    return value.__func__ if PyMethod_Check(value) and value.__self__ is target else value
 
 
 @cython.final
@@ -75,7 +75,7 @@ def cached(layer, key):
 
 
 def remember(layer, key, Stamp stamp not None, value):
-    """A change to a layer ages all of its entries, so if the oldest is stale then all go."""
+    """If the oldest entry is stale then the layer has changed, and all entries are dropped."""
     cdef Cache cache = layer._compiled_cache
     entries = [] if cache is None else list(cache.entries.values())
     if not entries or len(entries) > MAX_ENTRIES or not entries[0][0].holds(layer):
@@ -94,7 +94,7 @@ cdef class Packing:
     `pack` takes the dict of variables. `record` takes their values, for its part of a saved file.
     """
 
-    cdef dict variables
+    cdef readonly dict variables
     cdef object pack, write
     cdef tuple latest  # the variables' states, and what was made of them
 

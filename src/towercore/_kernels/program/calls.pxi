@@ -1,7 +1,8 @@
 # The operations that call a user's layer in a stream, and that take its result as arrays.
 #
-# A run's `results` has a pair of an output and a state for each such call so far. If the list is
-# not empty at the start, those calls have already been made for this step, and are not made again.
+# Only a call shows what a user's layer returns, so a stream may have to extend or rebuild its
+# program in the middle of a step, and then runs it again from the start. A run's `results` has what
+# each of Python's operations has given in this step, by its position, so none is done twice.
 
 
 class ReshapedError(Exception):
@@ -17,21 +18,20 @@ cdef inline cnp.ndarray as_layers_see(Run run, value, bint batch_first):
 cdef class Call:
     """Calls ``function(x, *rest)``, with the context variable `frames` as it is now.
 
-    `x` has the `structure`, and for each of the `arguments` a value or the number of a result. A
-    layer with a state has `carrying`, whose `call` makes the pair, and whose `keep` stores it.
+    `x` has the `structure`, and for each of the `arguments` a value or the position of an earlier
+    call. Its result is a pair of an output and a state. A layer with a state has `carrying`, whose
+    `call` makes the pair, and whose `keep` stores it.
     """
 
-    cdef object function, frames, frame, carrying
+    cdef object function, position, frames, frame, carrying
     cdef tuple rest
     cdef Structure structure
     cdef list arguments
-    cdef Py_ssize_t number
     cdef bint batch_first
 
     def __cinit__(self, function, tuple rest not None, list arguments not None,
-                  Structure structure not None, Py_ssize_t number, bint batch_first, frames,
-                  carrying):
-        self.function, self.rest, self.number, self.carrying = function, rest, number, carrying
+                  Structure structure not None, position, bint batch_first, frames, carrying):
+        self.function, self.rest, self.position, self.carrying = function, rest, position, carrying
         self.arguments, self.structure, self.batch_first = arguments, structure, batch_first
         self.frames, self.frame = frames, frames.get()
 
@@ -42,38 +42,42 @@ cdef class Call:
         return rows if each.fields is None else each.fields.split(rows)
 
     def __call__(self, Run run not None, start):
-        if len(run.results) == self.number:
+        if self.position not in run.results:
             x = self.structure.rebuild([self.argument(run, each) for each in self.arguments])
             token = PyContextVar_Set(self.frames, self.frame)
             try:
-                run.results.append((self.function(x, *self.rest), None) if self.carrying is None
-                                   else self.carrying.call(self.function, x, run.state))
+                run.results[self.position] = (
+                    (self.function(x, *self.rest), None) if self.carrying is None
+                    else self.carrying.call(self.function, x, run.state))
             finally:
                 PyContextVar_Reset(self.frames, token)
         if self.carrying is not None:
-            self.carrying.keep(run.results[self.number][1], run.state, run.c.batch)
+            self.carrying.keep(run.results[self.position][1], run.state, run.c.batch)
 
 
 @cython.final
 cdef class Take:
-    """Copies the arrays in a result to `values`. `split` lists them, unless the result is one."""
+    """Copies the arrays in the output of the `call` at an earlier position to `values`. `split`
+    lists them, unless the output is one array."""
 
-    cdef Py_ssize_t number
-    cdef object split
+    cdef Py_ssize_t position
+    cdef object call, split
     cdef list values
     cdef bint batch_first, is_one_array
 
-    def __cinit__(self, Py_ssize_t number, split, list values not None, bint batch_first,
+    def __cinit__(self, Py_ssize_t position, call, split, list values not None, bint batch_first,
                   bint is_one_array):
-        self.number, self.split, self.values = number, split, values
+        self.position, self.call, self.split, self.values = position, call, split, values
         self.batch_first, self.is_one_array = batch_first, is_one_array
 
     def __call__(self, Run run not None, start):
         cdef cnp.ndarray array, target
         cdef Py_ssize_t i
-        result = run.results[self.number][0]
-        is_usual = self.is_one_array and type(result) is cnp.ndarray
-        cdef list arrays = [result] if is_usual else self.split(result)
+        cdef list arrays = run.results.get(self.position)
+        if arrays is None:
+            output = run.results[self.call][0]
+            is_usual = self.is_one_array and type(output) is cnp.ndarray
+            arrays = [output] if is_usual else self.split(output)
         for i in range(len(self.values)):
             array, value = arrays[i], self.values[i]
             if value is None and array is None:
@@ -84,3 +88,5 @@ cdef class Take:
                     and (<object>array).dtype.newbyteorder("=") != target.descr):
                 raise ReshapedError
             cnp.PyArray_CopyInto(target, array)
+        if self.position < run.listing.last_layer_call:  # which may write to these arrays
+            run.results[self.position] = [each if each is None else each.copy() for each in arrays]

@@ -58,6 +58,8 @@ class Packing:
         pack: Callable[[dict[Any, Any]], object],
         record: Callable[[dict[Any, Any]], bytes],
     ) -> None: ...
+    @property
+    def variables(self) -> dict[Any, Any]: ...
     def get(self) -> Any: ...
     def record(self) -> bytes: ...
 
@@ -149,10 +151,12 @@ class Listing:
     def operations(self) -> list[Any]: ...
     @property
     def schedule(self) -> Any: ...
+    @property
+    def last_layer_call(self) -> int: ...
     def present_weights(self) -> list[Any]: ...
 
 class Run:
-    results: list[Any]
+    results: dict[int, Any]
     calls: dict[int, Any]
     @property
     def listing(self) -> Listing: ...
@@ -198,7 +202,7 @@ class Call:
         rest: tuple[Any, ...],
         arguments: list[Any],
         structure: Structure,
-        number: int,
+        position: int,
         batch_first: bool,
         frames: object,
         carrying: object,
@@ -208,7 +212,8 @@ class Call:
 class Take:
     def __init__(
         self,
-        number: int,
+        position: int,
+        call: int,
         split: Callable[[Any], list[Any]],
         values: list[Any],
         batch_first: bool,

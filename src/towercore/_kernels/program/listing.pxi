@@ -101,7 +101,7 @@ cdef class Listing:
     cdef object form, structure, usual_outline, device, scopes
     cdef list traces
     cdef bint is_placed, calls_python
-    cdef bint takes_all_steps  # in one chunk, so that a user's layer is called once
+    cdef readonly Py_ssize_t last_layer_call  # the position of the last `Call`, or else 0
     cdef readonly list operations
     cdef readonly object schedule
 
@@ -145,7 +145,8 @@ cdef class Listing:
             op.target = self.numbers[operation.outputs[0]]
         if op.kind == TC_CALL:
             self.calls_python = True
-            self.takes_all_steps |= detail is not None
+            if type(detail) is Call:
+                self.last_layer_call = position
         elif type(detail) is Packing:
             self.weighted.append((position, detail, operation.origin))
             op.first_carried = operation.leaves.start

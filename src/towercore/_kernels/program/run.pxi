@@ -48,8 +48,7 @@ cdef class Run:
     cdef list held, kept, copies, weights
     cdef dict sums
     cdef readonly list state, first_state
-    cdef public list results
-    cdef public dict calls
+    cdef public dict results, calls
 
     cdef int attach(self, Listing listing) except -1:
         if self.listing is not None:
@@ -238,7 +237,7 @@ cdef class Run:
     cdef size_t cut(self, size_t chunk_steps, size_t depth):
         """Set the length of a chunk, or with 0 choose it. Buffers hold `depth` chunks."""
         cdef size_t i, rows = self.c.batch or 1, steps = self.c.steps or 1
-        if self.listing.takes_all_steps:
+        if self.listing.last_layer_call:  # A user's layer is called once, for all steps.
             chunk_steps = steps
         elif not chunk_steps and self.c.is_backward:
             chunk_steps = self.c.segment_steps

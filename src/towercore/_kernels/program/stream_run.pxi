@@ -109,7 +109,7 @@ cdef class StreamRun(Run):
             self.write(number, target, axes, is_late)
         return 0
 
-    cdef call(self, cnp.ndarray x, int axes, out, list cells, list results):
+    cdef call(self, cnp.ndarray x, int axes, out, list cells, dict results):
         """Advance the chosen slots. Return `out`, or else the new outputs."""
         cdef size_t i
         cdef list tables = self.slots.tables
@@ -152,8 +152,8 @@ cdef class StreamRun(Run):
 
 @cython.final
 cdef class Server:
-    """The way of each call of a stream. It asks the `planner` only for what is out of the ordinary:
-    to read an input that is no plain array, to make a plan, or to fit the tables to one."""
+    """Carries out a stream's `step` and `run`. It calls the `planner`, which is Python, only to
+    read an input that is no plain array, to make a plan, or to fit the tables of state to one."""
 
     cdef Slots slots
     cdef object planner, model
@@ -164,7 +164,8 @@ cdef class Server:
 
     def advance(self, x, int axes, slots, out):
         """With two `axes`, time comes before the rows."""
-        cdef list cells, results = []
+        cdef list cells
+        cdef dict results = {}
         fields = None
         if type(x) is not cnp.ndarray or cnp.PyArray_ISBYTESWAPPED(<cnp.ndarray>x):
             x, fields = self.planner.read(x, axes)
@@ -183,7 +184,7 @@ cdef class Server:
         finally:
             exchange(&self.slots.is_taken, False, SEQUENTIAL)
 
-    cdef call(self, x, int axes, out, list cells, list results):
+    cdef call(self, x, int axes, out, list cells, dict results):
         cdef StreamRun run = self.run
         if self.slots.form is not run.listing.form:
             self.planner.states.adopt(run.listing.form)

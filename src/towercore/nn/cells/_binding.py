@@ -21,16 +21,19 @@ class _Binding:
     The cell keeps the program that holds this, so the reference to it is weak.
     """
 
-    def __init__(self, layer: Layer, mode: Mode, shape: Shape) -> None:
+    def __init__(self, layer: Any, mode: Mode, shape: Shape) -> None:
         self._layer, self._arguments = weakref.ref(layer), (mode, shape)
         self._path_and_dtype, self._device = current_frame.get()[1:], current()
         self.form: object = None
         self.tree: Any = None  # of the state, which is not worked out again
 
     def bind(self, layer: Any) -> tuple[ProgramCell | UsersCell, object]:
-        """The cell that a subclass gives may be a built-in one's, such as its base class's."""
+        """The cell that a subclass gives may be a built-in one's, such as its base class's.
+
+        Its operations would read the present weights, so if it has others it is called as it is.
+        """
         cell = layer.create_cell_without_context(*self._arguments)
-        if isinstance(cell, ProgramCell):
+        if isinstance(cell, ProgramCell) and cell.has_present_weights():
             return cell, (cell.program, cell.name)
         users = UsersCell(layer._label(), cell)
         return users, (users.output_shape, cell.state_shape)
@@ -43,8 +46,9 @@ class _Binding:
         if form != self.form:
             return None
         if isinstance(cell, ProgramCell):
+            layer._known_state = (cell.state_shape,)
             return cell.cells
-        cell.form = self.tree
+        cell.form, layer._known_state = self.tree, (self.tree.shape,)
         return [cell]
 
 

@@ -1,6 +1,7 @@
 """Cells that are bound to their parameters and to an input shape."""
 
 from abc import ABC, abstractmethod
+from operator import attrgetter, is_
 from typing import Any
 
 from towercore._kernels.arrays.memory import empty
@@ -9,6 +10,8 @@ from towercore.nn import _inputs
 from towercore.nn._inputs import Array, Shape
 from towercore.nn.program._operations import Course, Gradients, new_tuple
 from towercore.nn.program._sweep import BackwardSweep, Bound, Sweep
+
+_version = attrgetter("_state")  # which each assignment to a variable replaces
 
 
 class BoundCell(ABC):
@@ -81,8 +84,13 @@ class ProgramCell(BoundCell):
     def __init__(self, bound: Bound, label: str, name: str | None) -> None:
         program, self.cells, _ = bound
         self.program, self.label, self.name = program, label, name
+        self._versions = list(map(_version, program.variables))
         self._bound = program, self.cells, program.forward.present_weights()
         self.output_shape, self.state_shape = program.outputs[0].shape, program.form.shape
+
+    def has_present_weights(self) -> bool:
+        """Whether no weight has been assigned since it was bound."""
+        return all(map(is_, self._versions, map(_version, self.program.variables)))
 
     def check_input(self, shape: Shape, dtype: Any) -> None:
         """Refuse rows of another shape than it was bound to, or another dtype than its weights'."""

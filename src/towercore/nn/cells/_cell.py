@@ -24,7 +24,7 @@ from towercore.nn._parameters import creation
 from towercore.nn._tuples import RNNTuple
 from towercore.nn.cells._binding import append_users_cell
 from towercore.nn.cells._bound import BoundCell, ProgramCell, take_step, take_step_back
-from towercore.nn.program._builder import Builder, is_built_in
+from towercore.nn.program._builder import Builder, is_built_in, is_replaced
 from towercore.nn.program._forms import Started, Tree
 from towercore.nn.program._operations import Value, new_tuple
 from towercore.nn.program._program import Program
@@ -175,7 +175,7 @@ class RNNCell(Layer):
         as_built_in: bool = False,
     ) -> Value:
         """Append the cell, and leave the form of its state last among the builder's."""
-        with builder.inside(self, dtype):
+        with builder.inside(self, scope := self._scope(dtype)), scope:
             builder.stamp.add(self, ("name", "create_cell_without_context", "zero_state"))
             is_own = as_built_in or is_built_in(self, "create_cell_without_context")
             if x.fields is not None and not (is_own and self._takes_dicts):
@@ -185,7 +185,7 @@ class RNNCell(Layer):
             else:
                 output = append_users_cell(builder, self, x)
             self._known_state = (builder.forms[-1].shape,)
-            if type(self).zero_state is not RNNCell.zero_state and not as_built_in:
+            if is_replaced(self, "zero_state") and not as_built_in:
                 builder.forms[-1] = Started(builder.forms[-1], self.zero_state, input_dtype())
                 builder.starts_at_zero = False
         return output

@@ -75,6 +75,8 @@ class UsersCell:
 class _Stepper:
     """What the two passes share. Each keeps its leaves of the run's state up to date."""
 
+    direction = 1  # of time
+
     def __init__(self, users: UsersCell, op: Operation, course: Course, state: list[Any]) -> None:
         self.users, self.op, self.course, self.form = users, op, course, users.form
         self.state = state[op.leaves] = _copies(self._filled(state[op.leaves], course.batch))
@@ -82,7 +84,7 @@ class _Stepper:
     def __call__(self, run: core.Run, start: int) -> None:
         source, target = run.view(self.op.inputs[0], start), run.view(self.op.outputs[0], start)
         with Scope(self.users.frame, None, None):
-            for index in self.order(len(source)):
+            for index in range(len(source))[:: self.direction]:
                 stop_if_cancelled()
                 rows, count = self._rows(start + index)
                 if rows is not _ALL:
@@ -92,9 +94,6 @@ class _Stepper:
                     target[index, rows] = self.step(start + index, source[index, rows].copy(), rows)
         stop_if_cancelled()
         run.state[self.op.leaves] = _copies(self.state)
-
-    def order(self, steps: int) -> range:
-        raise NotImplementedError
 
     def step(self, step: int, source: Array, rows: Rows) -> Array:
         raise NotImplementedError
@@ -140,9 +139,6 @@ class _Forward(_Stepper):
         self._masks, self._starts = masks, starts
         self.saved: dict[int, Any] = {}
 
-    def order(self, steps: int) -> range:
-        return range(steps)
-
     def masked(self, leaves: list[Any], step: int, rows: Rows, starts: list[Any]) -> list[Any]:
         """Apply a step's resets and dropout to rows of the state, or of its gradient."""
         resets = self.course.resets
@@ -171,13 +167,12 @@ class _Forward(_Stepper):
 
 
 class _Backward(_Stepper):
+    direction = -1
+
     def __init__(self, forward: _Forward, op: Operation, d_state: list[Any]) -> None:
         super().__init__(forward.users, op, forward.course, d_state)
         self._forward = forward
         self.grads: Gradients = {}
-
-    def order(self, steps: int) -> range:
-        return range(steps)[::-1]
 
     def step(self, step: int, source: Array, rows: Rows) -> Array:
         forward, users, count = self._forward, self.users, len(source)

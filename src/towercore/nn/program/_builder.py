@@ -12,9 +12,10 @@ from towercore._kernels.runtime.threads import current_node
 from towercore.devices._device import Device
 from towercore.devices._scope import current, has_device_function
 from towercore.distribute._variable import Variable
+from towercore.errors import InvalidArgumentError
 from towercore.nn._fields import Fields
-from towercore.nn._frames import join
-from towercore.nn._inputs import Shape
+from towercore.nn._frames import Scope, join
+from towercore.nn._inputs import Array, Shape
 from towercore.nn._layer import Layer, Mode
 from towercore.nn.program._forms import Form, Leaf
 from towercore.nn.program._operations import Dropout, Operation, Value
@@ -25,18 +26,20 @@ from towercore.nn.program._schedule import on_device
 Binding = Callable[[], list[Any] | None]
 
 
+def is_replaced(layer: Layer, *methods: str) -> bool:
+    """Whether a user has replaced one of these methods, in a class or on the layer itself."""
+    for name in methods:
+        method = getattr(layer, name)
+        # A decorator copies `__module__` to its wrapper, so the globals must tell whose it is.
+        module = getattr(method, "__globals__", {}).get("__name__", "")
+        if getattr(method, "__self__", None) is not layer or not module.startswith("towercore."):
+            return True
+    return False
+
+
 def is_built_in(layer: Layer, *methods: str) -> bool:
     """Whether the layer can append its own operations, and no user has replaced these methods."""
-    author = next(
-        (kind for kind in type(layer).__mro__ if "_append_operations" in vars(kind)), None
-    )
-    for name in methods:
-        method = getattr(getattr(layer, name), "__func__", None)
-        if method is None or method is not getattr(author, name, None):
-            return False
-        if not method.__module__.startswith("towercore."):
-            return False
-    return True
+    return hasattr(layer, "_append_operations") and not is_replaced(layer, *methods)
 
 
 def packing_of(
@@ -57,7 +60,18 @@ def packing_of(
 
 def _pack_on(device: Device | None, pack: Callable[[Any], object], variables: Any) -> object:
     with on_device(device):
-        return pack({name: variable.value for name, variable in variables.items()})
+        return pack({name: _summable(variable) for name, variable in variables.items()})
+
+
+def _summable(variable: Variable) -> Array:
+    """Its value. `quantize` scales int16 so that sums fit int32, but an assigned one may not."""
+    value = variable.value
+    if value.dtype == np.int16 and np.einsum("i...,i...", value, value, dtype=int).max() >= 2**31:
+        raise InvalidArgumentError(
+            f"{variable.name}: expected columns with an L2 norm of at most 46,340, since their "
+            "sums would overflow: make the integers smaller, and their scales larger"
+        )
+    return value
 
 
 class Builder:
@@ -70,9 +84,8 @@ class Builder:
         self, root: Layer, mode: Mode, shape: Shape | Fields, dtype: np.dtype[Any] | None
     ) -> None:
         self.root, self.mode, self.stamp = root, mode, core.Stamp(root)
-        self.stamp.is_void = (
-            has_device_function()
-        )  # It must be asked about each layer in each call.
+        # A device function is asked about each layer in each call, so the program is not kept.
+        self.stamp.is_void = has_device_function()
         self.labels: tuple[str, ...] = ()
         self.path = ""
         self.operations = [Operation(core.LOAD_STATE)]
@@ -89,14 +102,16 @@ class Builder:
         self.input = self.append(core.COPY, (self.source,), shape, dtype)
 
     @contextmanager
-    def inside(self, layer: Layer, dtype: np.dtype[Any] | None = None) -> Iterator[None]:
-        """The layer's scope, which asks any device function. A trace will show its operations."""
-        scope, outer = layer._scope(dtype), (self.labels, self.path)
+    def inside(self, layer: Layer, scope: Scope) -> Iterator[None]:
+        """Label the operations that the layer appends, so that a trace shows them and not `scope`.
+
+        The caller enters `scope` itself. After Ctrl-C, a generator might leave it much later.
+        """
+        outer = self.labels, self.path
         self.labels += (scope.label,) if scope.label else ()
         self.path = self.path if layer is self.root else join(self.path, layer.name)
         scope.label = None
-        with scope:
-            yield
+        yield
         self.labels, self.path = outer
 
     def append(
@@ -122,10 +137,8 @@ class Builder:
         self, kind: int, x: Value, shape: Shape | Fields, detail: Any, form: Form, leaves: list[Any]
     ) -> Value:
         """Append an operation with a state, on the current device, and return its output."""
-        output, part = (
-            Value(shape, x.dtype),
-            slice(len(self.leaves), len(self.leaves) + len(leaves)),
-        )
+        output = Value(shape, x.dtype)
+        part = slice(len(self.leaves), len(self.leaves) + len(leaves))
         inputs = (x, *[self._masked(leaf, None) for leaf in leaves])
         self.operations.append(
             Operation(
@@ -148,7 +161,7 @@ class Builder:
         return self.append(core.CONVERT, (x,), x.shape, dtype)
 
     def need_features(self, x: Value) -> None:
-        """A builder may say why `x` has none, before the layer refuses it."""
+        """A stream's builder refuses rows that are single numbers, in its own terms."""
 
     def splice(self, other: "Builder", x: Value, output: Value, name: str | None) -> Value:
         """Append what another builder has, with `x` for its input and `name` before its paths."""

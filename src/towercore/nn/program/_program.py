@@ -51,6 +51,12 @@ class Program:
         return cells
 
     @cached_property
+    def variables(self) -> list[Any]:
+        """Those that the built-in layers read."""
+        details = [op.detail for op in self.parts.operations if type(op.detail) is core.Packing]
+        return [variable for packing in details for variable in packing.variables.values()]
+
+    @cached_property
     def backward(self) -> core.Listing:
         """For a cell's program. A value's gradient is the sum of a term from each reader."""
         if self.parts.without_gradients:

@@ -15,18 +15,19 @@ from towercore.nn._fields import Fields, joined
 from towercore.nn._frames import current_frame
 from towercore.nn._inputs import FLOAT32, Array
 from towercore.nn._layer import Layer, Mode
-from towercore.nn.program._builder import Builder, is_built_in
+from towercore.nn.program._builder import Builder, is_built_in, is_replaced
 from towercore.nn.program._forms import Started, Tree, Unreached
 from towercore.nn.program._operations import Course, Operation, Value
 
-_METHODS = ("__call__", "forward", "forward_without_context")
+# Each of these calls the next.
+CALL_METHODS = ("__call__", "forward", "forward_without_context")
 
 
 class Result:
     """What a call of Python returns, which need be no array unless a built-in layer reads it."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self, position: int) -> None:
+        self.position = position  # of that call among the operations
 
 
 class _Carrying:
@@ -58,12 +59,12 @@ class StreamBuilder(Builder):
         axes: int,
         fields: Fields | None,
         batch_first: bool,
-        results: list[Any],
+        results: Any,
     ) -> None:
         super().__init__(model, Mode.INFERENCE, fields or x.shape[axes:], x.dtype)
         self._x, self._axes, self._batch_first, self._results = x, axes, batch_first, results
         self._outer = (len(x) if axes == 2 else 1, x.shape[axes - 1])[:: -1 if batch_first else 1]
-        self.num_calls, self.num_ids, self.is_unfinished = 0, 0, False
+        self.num_ids, self.is_unfinished = 0, False
 
     def forget_examples(self) -> None:
         del self._x, self._results
@@ -73,20 +74,20 @@ class StreamBuilder(Builder):
         if self.is_unfinished:
             self.forms += [Unreached()] * layer._recurrent
             return x
-        with self.inside(layer):
-            self.stamp.add(layer, _METHODS)
-            if is_built_in(layer, *_METHODS, *layer._overridable):
+        with self.inside(layer, scope := layer._scope()), scope:
+            self.stamp.add(layer, CALL_METHODS)
+            if is_built_in(layer, *CALL_METHODS, *layer._overridable):
                 layer._watch_in(self.stamp)
                 return layer._append_operations(self, x)  # type: ignore[attr-defined]
             return self.call_layer(layer, x)
 
     def call_layer(self, layer: Layer, x: Any) -> Result:
-        """Its scope is entered already, so it is spared the methods that would enter it."""
-        method = next(
-            (name for name in _METHODS[layer is not self.root : 2] if _is_replaced(layer, name)),
-            _METHODS[2],
+        """Call the first method that a user has replaced. Those before it only enter the scope."""
+        # The combinators call a layer's `forward`, so only the model's own `__call__` counts.
+        outer = CALL_METHODS[0 if layer is self.root else 1 : -1]
+        function = getattr(
+            layer, next((n for n in outer if is_replaced(layer, n)), CALL_METHODS[-1])
         )
-        function = getattr(layer, method)
         if layer._recurrent:
             return self.call_with_state(
                 layer, lambda x, state: function(x, Mode.INFERENCE, initial_state=state), x
@@ -110,15 +111,15 @@ class StreamBuilder(Builder):
     ) -> Result:
         """Append ``function(x, *rest)``, which runs in the frame of the present layer."""
         leaves, structure = flatten(x)
-        arguments = [leaf.number if type(leaf) is Result else leaf for leaf in leaves]
-        number, self.num_calls = self.num_calls, self.num_calls + 1
+        arguments = [leaf.position if type(leaf) is Result else leaf for leaf in leaves]
+        at = len(self.operations)
         call = core.Call(
-            function, rest, arguments, structure, number, self._batch_first, current_frame, carrying
+            function, rest, arguments, structure, at, self._batch_first, current_frame, carrying
         )
         inputs = tuple([leaf for leaf in leaves if type(leaf) is Value])
         self.append_as_placed(Operation(core.CALL, inputs, (), call, self.labels))
-        self.is_unfinished = self.num_calls > len(self._results)
-        return Result(number)
+        self.is_unfinished = at not in self._results
+        return Result(at)
 
     def rows_of(
         self, x: Any, convert: Callable[[Any], Array], takes_dicts: bool = False
@@ -126,7 +127,7 @@ class StreamBuilder(Builder):
         """`x` as a value, or None if what `convert` makes of it lacks the time and batch axes."""
         if type(x) is not Result:
             return x if type(x) is Value and (takes_dicts or x.fields is None) else None
-        example, fields = self._results[x.number][0], None
+        example, fields = self._results[x.position][0], None
         if takes_dicts and isinstance(example, Mapping):
             fields = joined(example, 2, label := self.labels[-1])[1]
             convert = partial(_joined_as, fields, label)
@@ -141,7 +142,7 @@ class StreamBuilder(Builder):
         if x is self.input:
             check(self._x)
             self.num_ids = min(self.num_ids or num_ids, num_ids)
-        elif type(x) is Result and self._has_rows(check(self._results[x.number][0])):
+        elif type(x) is Result and self._has_rows(check(self._results[x.position][0])):
             value: Value = self._take(x, lambda result: [check(result)], False)[0]
             return value
         return x if x is self.input and x.fields is None else None
@@ -174,14 +175,12 @@ class StreamBuilder(Builder):
         parts, start = {}, 0
         for name, shape in x.fields:
             stretch = np.array([[0, start, 1, size := math.prod(shape)]], np.int32)
-            parts[name], start = (
-                self.append(core.GATHER, (x,), shape, x.dtype, stretch),
-                start + size,
-            )
+            parts[name] = self.append(core.GATHER, (x,), shape, x.dtype, stretch)
+            start += size
         return parts
 
     def _output(self, result: Result) -> Any:
-        example = self._results[result.number][0]
+        example = self._results[result.position][0]
         structure, is_one_array = flatten(example)[1], type(example) is np.ndarray
 
         def split(tree: Any) -> list[Any]:
@@ -199,9 +198,11 @@ class StreamBuilder(Builder):
     def _take(
         self, result: Result, split: Callable[[Any], list[Any]], is_one_array: bool
     ) -> list[Any]:
-        arrays = split(self._results[result.number][0])
+        arrays = split(self._results[result.position][0])
         values = [a if a is None else Value(a.shape[2:], a.dtype.newbyteorder("=")) for a in arrays]
-        take = core.Take(result.number, split, values, self._batch_first, is_one_array)
+        take = core.Take(
+            len(self.operations), result.position, split, values, self._batch_first, is_one_array
+        )
         outputs = tuple([value for value in values if value is not None])
         self.operations.append(Operation(core.CALL, (), outputs, take, self.labels))
         return values
@@ -212,7 +213,3 @@ def _joined_as(fields: Fields, label: str, result: Any) -> Array:
     if found != fields:
         raise core.ReshapedError
     return rows
-
-
-def _is_replaced(layer: Layer, name: str) -> bool:
-    return getattr(getattr(layer, name), "__func__", None) is not getattr(Layer, name)

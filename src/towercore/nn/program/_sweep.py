@@ -1,6 +1,7 @@
 """Sweeps: one call of a program over a sequence, forward or backward."""
 
 from collections.abc import Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -28,15 +29,24 @@ def begin_users_cells(
     starts: list[Any] | None,
 ) -> dict[int, Any]:
     """Give the run a stepper for each of the users' bound cells, by its operation's position."""
-    operations, starts = enumerate(run.listing.operations), starts or [None] * len(run.state)
-    own = [
-        (position, op) for position, op in operations if op.kind == core.CALL and op.detail is None
-    ]
-    run.calls = {
-        position: cell.begin(op, course, run.state, masks, starts[op.leaves])
-        for (position, op), cell in zip(own, cells, strict=True)
-    }
+    listing, starts = run.listing, starts or [None] * len(run.state)
+    run.calls, remaining = {}, iter(cells)
+    for position, op in enumerate(listing.operations):
+        if op.kind == core.CALL and op.detail is None:
+            stepper = next(remaining).begin(op, course, run.state, masks, starts[op.leaves])
+            may_repeat = position < listing.last_layer_call
+            run.calls[position] = partial(_step_once, stepper, position) if may_repeat else stepper
     return run.calls
+
+
+def _step_once(stepper: Any, position: int, run: core.Run, start: int) -> None:
+    """A stream that runs its program again in one call reuses what a user's cell gave before."""
+    output, leaves = run.view(stepper.op.outputs[0], start), stepper.op.leaves
+    if position in run.results:
+        output[...], run.state[leaves] = run.results[position]
+    else:
+        stepper(run, start)
+        run.results[position] = output.copy(), run.state[leaves]
 
 
 def _draw_masks(program: Program, course: Course, state: list[Any]) -> dict[Value, Array]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from contextvars import Context, copy_context
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.trees import flatten
+from towercore._kernels.arrays.trees import flatten, map_leaves
 from towercore._kernels.program import core
 from towercore.devices._scope import current
 from towercore.errors import InvalidArgumentError
@@ -19,14 +21,13 @@ from towercore.nn._layer import Layer
 from towercore.nn._parameters import is_serving
 from towercore.nn._tuples import RNNTuple
 from towercore.nn.cells import RNN, RNNCell
+from towercore.nn.program._builder import is_replaced
 from towercore.nn.program._operations import Course
 from towercore.nn.program._program import Program
-from towercore.nn.program._stream_builder import StreamBuilder
+from towercore.nn.program._stream_builder import CALL_METHODS, StreamBuilder
 from towercore.nn.program._sweep import Sweep, begin_users_cells
 from towercore.nn.serving._saved import SavedModel
 from towercore.nn.serving._states import States
-
-_CELL_METHODS = ("__call__", "forward", "forward_without_context")
 
 
 def as_layer(model: object, caller: str) -> Layer:
@@ -77,22 +78,25 @@ def serving_context() -> Context:
 def append_model(builder: StreamBuilder, model: Layer) -> Any:
     if not isinstance(model, RNNCell):
         return builder.add(model, builder.input)
-    builder.stamp.add(model, _CELL_METHODS)
-    if all(
-        getattr(getattr(model, name), "__func__", None) is getattr(RNNCell, name)
-        for name in _CELL_METHODS
-    ):
-        dtype = _inputs.real_dtype(builder.input.dtype, f"{model._label()}: the input")
-        return model._append_to(builder, builder.input, dtype)
+    builder.stamp.add(model, CALL_METHODS)
+    if is_replaced(model, *CALL_METHODS):
+        return builder.call_with_state(model, partial(_call_steps, model), builder.input)
+    dtype = _inputs.real_dtype(builder.input.dtype, f"{model._label()}: the input")
+    return model._append_to(builder, builder.input, dtype)
 
-    def call_steps(sequence: Array, state: Any) -> tuple[Any, Any]:
-        outputs = []
-        for x in sequence:
-            output, state = model(RNNTuple(x, state))
-            outputs.append(output)
-        return np.array(outputs), state
 
-    return builder.call_with_state(model, call_steps, builder.input)
+def _call_steps(cell: RNNCell, sequence: Any, state: Any) -> tuple[Any, Any]:
+    """Call a cell once for each step. Inputs and outputs may be trees of arrays."""
+    steps, outputs = len(flatten(sequence)[0][0]), []
+    if not steps:  # A step on zeros, whose state is dropped, shows the form of the output.
+        zeros = map_leaves(lambda x: np.zeros(x.shape[1:], x.dtype), sequence)
+        return map_leaves(lambda y: np.array([y])[:0], cell(RNNTuple(zeros, state))[0]), state
+    for step in range(steps):
+        output, state = cell(RNNTuple(map_leaves(itemgetter(step), sequence), state))
+        leaves, structure = flatten(output)
+        outputs.append([leaf if leaf is None else np.array(leaf) for leaf in leaves])
+    columns = zip(*outputs, strict=True)
+    return structure.rebuild([None if c[0] is None else np.stack(c) for c in columns]), state
 
 
 class Plan:
@@ -114,7 +118,7 @@ class Plan:
 
 
 class Planner:
-    """Does for a stream's compiled calls all that is out of the ordinary."""
+    """The Python that a stream's compiled calls need for a new plan or an unusual input."""
 
     def __init__(self, model: Layer, states: States) -> None:
         self.model, self.states = model, states
@@ -127,22 +131,22 @@ class Planner:
         return array.astype(array.dtype.newbyteorder("="), copy=False), None
 
     def plan_for(
-        self, x: Array, axes: int, fields: Fields | None, results: list[Any]
+        self, x: Array, axes: int, fields: Fields | None, results: dict[int, Any]
     ) -> tuple[Plan, list[Any]]:
         """The plan, and the users' bound cells for its first call.
 
         The users' layers are called to see what they return, and `results` gets that.
         """
-        rows = self.states.slots.count
-        if x.ndim < axes or x.shape[axes - 1] != rows or x.dtype.hasobject:
+        x, rows = as_array(x, "Stream: x"), self.states.slots.count
+        if x.ndim < axes or x.shape[axes - 1] != rows:
             raise InvalidArgumentError(
                 f"Stream: expected x {'by time, ' * (axes - 1)}with one row for each of {rows} "
-                f"slots, got shape {x.shape} of {x.dtype}"
+                f"slots, got shape {x.shape}"
             )
         return serving_context().run(self._plan, x, axes, fields, results)
 
     def _plan(
-        self, x: Array, axes: int, fields: Fields | None, results: list[Any]
+        self, x: Array, axes: int, fields: Fields | None, results: dict[int, Any]
     ) -> tuple[Plan, list[Any]]:
         course = Course(len(x) if axes == 2 else 1, x.shape[axes - 1], x.dtype)
         while True:
@@ -158,6 +162,6 @@ class Planner:
             sweep.results = results
             sweep.drive()
         plan = Plan(builder, output)
-        self.states.adopt(plan.program.form, is_placed=self.plan is None)
+        self.states.adopt(plan.program.form, moved=self.plan is None)
         self.plan = plan
         return plan, cells

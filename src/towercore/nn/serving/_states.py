@@ -81,18 +81,16 @@ class States:
         self._fitted(form, state := self.read(None), self.slots.count)
         return state
 
-    def adopt(self, form: Form, is_placed: bool = False) -> list[Any]:
-        """Have tables of this form. Those that already fit it stay, unless they are yet to be
-        `is_placed` on the devices of their cells."""
+    def adopt(self, form: Form, moved: bool = False) -> list[Any]:
+        """Return tables of this form. Those that already fit it are kept, unless they are to be
+        `moved` to the devices of their cells."""
         if form is self.slots.form and self.slots.tables is not None:
             return self.slots.tables
         old = self.slots.tables or []
         state = None if self.slots.tables is None else self._structure.rebuild(list(old))
-        values, (parts, structure) = (
-            self._fitted(form, state, self.slots.total),
-            flatten(form.outline),
-        )
-        kept = set() if is_placed else set(map(id, old))
+        values = self._fitted(form, state, self.slots.total)
+        parts, structure = flatten(form.outline)
+        kept = set() if moved else set(map(id, old))
         tables = []
         for leaf, value in zip(parts, values, strict=True):
             with on_device(leaf and leaf.device):
@@ -106,7 +104,7 @@ class States:
         return tables
 
     def _hold(self, form: Form, tables: Any, structure: Any, widens: list[bool]) -> None:
-        """No signal comes between these, since nothing is called."""
+        """Ctrl-C cannot part these assignments, since no function is called between them."""
         self._structure, self._widens = structure, widens
         self.slots.form, self.slots.tables = form, tables
 
@@ -133,5 +131,9 @@ class States:
             slots.store(self.adopt(form), leaves, self._widens)
             return
         fresh = States(slots.total)  # All slots are replaced, so the old ones need not fit.
-        slots.store(fresh.adopt(form), leaves, fresh._widens)
-        self._hold(form, fresh.slots.tables, fresh._structure, fresh._widens)
+        tables = fresh.adopt(form)
+        for index, leaf in enumerate(leaves):
+            if leaf is not None and fresh._widens[index]:  # A user's state keeps its own dtype.
+                tables[index] = tables[index].astype(leaf.dtype, copy=False)
+        slots.store(tables, leaves, fresh._widens)
+        self._hold(form, tables, fresh._structure, fresh._widens)

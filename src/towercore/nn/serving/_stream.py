@@ -161,6 +161,7 @@ class Stream:
     def _form(self) -> tuple[Form, bool]:
         """The form of the model's state as it is now, and whether that starts as plain zeros."""
         plan = self._planner.plan
-        if plan is None or plan.program.parts.bindings or not plan.stamp.holds(self._model):
+        if plan is None or not plan.stamp.holds(self._model) or plan.program.bind_again() is None:
             return Foreseen(self._model), False
-        return plan.program.form, plan.program.parts.starts_at_zero
+        parts = plan.program.parts  # A user's cell may have widened the dtype of its zeros.
+        return plan.program.form, parts.starts_at_zero and not parts.bindings
