@@ -4,6 +4,8 @@
 
 #define MAGIC "TCSTREAM"
 #define HEADER_BYTES 24
+/* The integer kernels' sums stay within 32 bits only if a column of int16 has at most this norm. */
+#define MAX_INT16_NORM 46340
 
 /* The cache line before each allocation, by which the program frees them all. */
 typedef struct tc_owned {
@@ -34,6 +36,10 @@ static bool require(reader *r, bool condition, const char *problem) {
     return condition ? r->status == TC_OK : fail(r, TC_DAMAGED_FILE, problem);
 }
 
+static bool limit(reader *r, size_t count, size_t most, const char *problem) {
+    return count <= most ? r->status == TC_OK : fail(r, TC_TOO_LARGE, problem);
+}
+
 static void *allocate(reader *r, size_t bytes) {
     const size_t rounded = (tc_ceil_div(bytes, TC_LINE_BYTES) + 1) * TC_LINE_BYTES;
     tc_owned *block = r->status == TC_OK ? aligned_alloc(TC_LINE_BYTES, rounded) : NULL;
@@ -62,6 +68,16 @@ static size_t number(reader *r, size_t least, size_t most) {
     if (at)
         memcpy(&word, at, sizeof word);
     return require(r, least <= word && word <= most, "a number is out of range") ? word : 0;
+}
+
+static size_t size_of_row(reader *r) {
+    const size_t size = number(r, 1, SIZE_MAX);
+    return limit(r, size, TC_MAX_ITEMS, "a row has more than 2^24 items") ? size : 0;
+}
+
+static void add_slot_items(reader *r, size_t count) {
+    limit(r, r->program->slot_items += count, TC_MAX_SLOT_ITEMS,
+          "one slot's values and state have more than 2^26 items");
 }
 
 static double real_number(reader *r) {
@@ -102,7 +118,7 @@ static size_t operand(reader *r, size_t position, bool is_target) {
     tc_run *run = r->run;
     const size_t place = r->graph ? number(r, IN_ARENA, is_target ? IN_ARENA : IN_CONSTANTS)
                                   : number(r, IN_LIST, IN_LIST);
-    tc_value value = {.size = number(r, 1, TC_MAX_ITEMS), .made_by = position};
+    tc_value value = {.size = size_of_row(r), .made_by = position};
     value.itemsize = number(r, 4, r->graph ? 4 : 8);
     require(r, value.itemsize % 4 == 0, "a value has no known type");
     if (place == IN_ARENA) {
@@ -114,6 +130,7 @@ static size_t operand(reader *r, size_t position, bool is_target) {
         value.rows.data = value.is_given ? r->constants + at * sizeof(float) : NULL;
     } else if (is_target) {
         number(r, run->num_values, run->num_values);
+        add_slot_items(r, value.size);
     } else {
         const size_t earlier = number(r, 0, run->num_values - 1);
         tc_value *found = run->values + earlier;
@@ -127,8 +144,9 @@ static size_t operand(reader *r, size_t position, bool is_target) {
     return run->num_values++;
 }
 
-static void carry(reader *r, tc_operation *op, size_t bytes) {
+static void carry(reader *r, tc_operation *op, size_t size, size_t itemsize) {
     tc_run *run = &r->program->run;
+    add_slot_items(r, size);
     if (run->num_carried == r->carried_room) {
         tc_carried *more = allocate(r, (r->carried_room = 2 * r->carried_room + 8) * sizeof *more);
         if (more && run->num_carried)
@@ -138,18 +156,37 @@ static void carry(reader *r, tc_operation *op, size_t bytes) {
     if (r->status != TC_OK)
         return;
     op->first_carried = run->num_carried - op->num_carried++;
-    run->carried[run->num_carried++].bytes = bytes;
+    run->carried[run->num_carried++].bytes = size * itemsize;
 }
 
 /* Reads the format of some weights, which the values that they meet must suit. */
-static tc_format format_of(reader *r, size_t itemsize, size_t *weight_size) {
-    const tc_format format = (tc_format)number(r, 0, itemsize == 4 ? TC_NUM_FORMATS - 1 : 0);
-    *weight_size = tc_weight_size(format, itemsize);
-    return format;
+static tc_format format_of(reader *r, size_t itemsize) {
+    return (tc_format)number(r, 0, itemsize == 4 ? TC_NUM_FORMATS - 1 : 0);
 }
 
 static size_t depth_of(reader *r, tc_format format) {
     return number(r, 1, tc_is_integer(format) ? TC_MAX_INTEGER_DEPTH : TC_MAX_ITEMS);
+}
+
+static void check_norms(reader *r, const int16_t *weights, size_t depth, size_t cols) {
+    enum { BLOCK = 64 }; /* columns at a time, so that whole cache lines are read */
+    for (size_t first = 0; first < cols; first += BLOCK) {
+        int64_t squares[BLOCK] = {0};
+        for (size_t k = 0; k < depth; k++)
+            for (size_t j = first; j < TC_MIN(cols, first + BLOCK); j++)
+                squares[j - first] += weights[k * cols + j] * weights[k * cols + j];
+        for (size_t j = 0; j < BLOCK; j++)
+            require(r, squares[j] <= MAX_INT16_NORM * MAX_INT16_NORM,
+                    "a column of int16 weights is too large for sums in 32 bits");
+    }
+}
+
+static char *matrix_of(reader *r, tc_format format, size_t itemsize, size_t depth, size_t cols,
+                       bool may_lack) {
+    const char *found = array(r, depth * cols * tc_weight_size(format, itemsize), may_lack);
+    if (found && format == TC_INT16_WEIGHTS)
+        check_norms(r, (const int16_t *)found, depth, cols);
+    return (char *)found;
 }
 
 static const float *scales_of(reader *r, tc_format format, size_t cols) {
@@ -161,12 +198,11 @@ static void read_product(reader *r, tc_detail *d, const tc_value *source, const 
     const size_t stride = d->product.stride = number(r, 0, TC_MAX_ITEMS);
     const tc_activation activation = (tc_activation)number(r, TC_NO_ACTIVATION, TC_SIGMOID);
     tc_matrix m = {.itemsize = source->itemsize};
-    size_t weight_size;
-    m.format = format_of(r, m.itemsize, &weight_size);
+    m.format = format_of(r, m.itemsize);
     m.depth = depth_of(r, m.format);
     m.cols = number(r, 1, TC_MAX_ITEMS);
-    m.data = array(r, m.depth * m.cols * weight_size, false);
-    m.col = (ptrdiff_t)weight_size, m.row = (ptrdiff_t)(m.cols * weight_size);
+    m.data = matrix_of(r, m.format, m.itemsize, m.depth, m.cols, false);
+    m.col = (ptrdiff_t)tc_weight_size(m.format, m.itemsize), m.row = (ptrdiff_t)m.cols * m.col;
     m.scales = scales_of(r, m.format, m.cols);
     m.bias = array(r, m.cols * m.itemsize, true);
     require(r, source->size == (vectors - 1) * stride + m.depth && target->size == vectors * m.cols,
@@ -181,23 +217,22 @@ static void read_product(reader *r, tc_detail *d, const tc_value *source, const 
 static const tc_cell *read_cell(reader *r, size_t itemsize) {
     tc_cell c = {.itemsize = itemsize};
     tc_cell_parameters w = {0};
-    size_t weight_size;
     c.kind = (tc_cell_kind)number(r, TC_BASIC_CELL, TC_GRU_BEFORE_CELL);
     c.uses_relu = number(r, 0, 1);
-    c.format = format_of(r, itemsize, &weight_size);
+    c.format = format_of(r, itemsize);
     c.inputs = depth_of(r, c.format);
     c.outputs = depth_of(r, c.format);
-    c.units = number(r, 1, TC_MAX_ITEMS);
+    c.units = depth_of(r, c.format);
     c.forget_bias = real_number(r);
     c.cell_clip = real_number(r);
     c.projection_clip = real_number(r);
     tc_lay_out_cell(&c);
     const size_t gates = c.at.num_gates * c.units;
-    w.kernel = (char *)array(r, c.inputs * gates * weight_size, false);
+    w.kernel = matrix_of(r, c.format, itemsize, c.inputs, gates, false);
     w.kernel_scales = scales_of(r, c.format, gates);
-    w.recurrent = (char *)array(r, c.outputs * gates * weight_size, false);
+    w.recurrent = matrix_of(r, c.format, itemsize, c.outputs, gates, false);
     w.recurrent_scales = scales_of(r, c.format, gates);
-    w.projection = (char *)array(r, c.units * c.outputs * weight_size, true);
+    w.projection = matrix_of(r, c.format, itemsize, c.units, c.outputs, true);
     w.projection_scales = scales_of(r, c.format, w.projection ? c.outputs : 0);
     w.bias = (char *)array(r, gates * itemsize, true);
     w.recurrent_bias = (char *)array(r, gates * itemsize, true);
@@ -263,6 +298,69 @@ static void read_inner_sequence(reader *r, tc_detail *d, const tc_value *const o
                 operands[1]->size == state &&
                 operands[2]->size == steps * batch * cell->units + state,
             "a cell does not fit its values");
+    /* The kernels keep a dozen rows of padded units for each row of this batch. */
+    limit(r, cell ? batch * (cell->units + 32) : 0, TC_MAX_ITEMS / 4,
+          "a recurrent node's batch, times 32 more than its units, is more than 2^22");
+}
+
+static bool is_written(const char *written, const tc_value *value, size_t first, size_t count) {
+    return !value->is_in_arena ||
+           !memchr(written + value->offset / sizeof(float) + first, 0, count);
+}
+
+static bool reads_only_written(const char *written, const tc_run *list, const tc_operation *op) {
+    const tc_value *a = list->values + op->source, *b = list->values + op->other;
+    const tc_detail *d = &op->detail;
+    bool all = true;
+    if (op->kind == TC_GATHER) {
+        for (const tc_stretch *s = d->gather.stretches; s < d->gather.stretches + d->gather.count;
+             s++)
+            for (ptrdiff_t i = 0; i < s->count; i++)
+                all &=
+                    is_written(written, s->is_other ? b : a, (size_t)(s->start + i * s->stride), 1);
+        return all;
+    }
+    if (op->kind == TC_PRODUCT) {
+        for (size_t i = 0; i < d->product.vectors; i++)
+            all &= is_written(written, a, i * d->product.stride, d->product.dense.product.depth);
+        return all;
+    }
+    if (op->kind != TC_FOLD)
+        return is_written(written, a, 0, a->size) && is_written(written, b, 0, b->size);
+    for (size_t i = 0; i < d->taps.rows * d->taps.taps; i++)
+        all &=
+            d->taps.table[i] < 0 || is_written(written, a, (size_t)d->taps.table[i], d->taps.width);
+    return all && (a == b || is_written(written, b, 0, b->size));
+}
+
+/* An arena starts with whatever was in its memory, such as another slot's values. So a step may
+ * read only what it has written, and an operation may not read its own target. */
+static void check_order(reader *r, const tc_operation *outer, size_t input_size,
+                        size_t output_size) {
+    const tc_graph *graph = outer->detail.graph;
+    const tc_carried *states = r->program->run.carried;
+    char *written = calloc(graph->arena_size, 1);
+    if (!written) {
+        fail(r, TC_NO_MEMORY, "there is not enough memory for it");
+        return;
+    }
+    memset(written + graph->input_at, true, input_size);
+    for (size_t i = 0; i < outer->num_carried; i++)
+        memset(written + graph->states[i].before_at, true,
+               states[outer->first_carried + i].bytes / sizeof(float));
+    bool all = true;
+    for (size_t i = 0; i < graph->list.num_operations; i++) {
+        const tc_value *target = graph->list.values + graph->list.operations[i].target;
+        memset(written + target->offset / sizeof(float), false, target->size);
+        all &= reads_only_written(written, &graph->list, graph->list.operations + i);
+        memset(written + target->offset / sizeof(float), true, target->size);
+    }
+    for (size_t i = 0; i < outer->num_carried; i++)
+        all &= !memchr(written + graph->states[i].after_at, 0,
+                       states[outer->first_carried + i].bytes / sizeof(float));
+    require(r, all && !memchr(written + graph->output_at, 0, output_size),
+            "a graph reads an item that it has not written");
+    free(written);
 }
 
 static void read_list(reader *r, size_t input_size, size_t input_itemsize);
@@ -272,7 +370,7 @@ static void read_graph(reader *r, tc_operation *op, size_t input_size, size_t ou
     if (!graph)
         return;
     op->detail.graph = r->graph = graph;
-    graph->arena_size = number(r, 1, TC_MAX_ITEMS);
+    graph->arena_size = size_of_row(r);
     graph->input_at = place_in_arena(r, input_size);
     graph->output_at = place_in_arena(r, output_size);
     const size_t num_states = count_of(r, 24, TC_MAX_OPERATIONS);
@@ -281,7 +379,7 @@ static void read_graph(reader *r, tc_operation *op, size_t input_size, size_t ou
         const size_t size = number(r, 1, TC_MAX_ITEMS);
         graph->states[i].before_at = place_in_arena(r, size);
         graph->states[i].after_at = place_in_arena(r, size);
-        carry(r, op, size * sizeof(float));
+        carry(r, op, size, sizeof(float));
         graph->cost += 8 * size;
     }
     r->num_constants = number(r, 0, TC_MAX_ITEMS);
@@ -291,6 +389,8 @@ static void read_graph(reader *r, tc_operation *op, size_t input_size, size_t ou
     for (size_t i = 0; i < graph->list.num_operations && r->status == TC_OK; i++)
         graph->cost += tc_cost_of_operation(&graph->list, graph->list.operations + i);
     r->run = &r->program->run, r->graph = NULL;
+    if (r->status == TC_OK)
+        check_order(r, op, input_size, output_size);
 }
 
 static bool is_allowed(size_t kind, bool is_in_graph) {
@@ -334,7 +434,7 @@ static void read_operation(reader *r, size_t position) {
         const tc_cell *cell = d->cell_pass.cell = read_cell(r, a->itemsize);
         fits = cell && a == b && a->size == cell->inputs && c->size == cell->outputs;
         for (int part = 0; fits && part <= (cell->kind == TC_LSTM_CELL); part++)
-            carry(r, op, (part ? cell->units : cell->outputs) * cell->itemsize);
+            carry(r, op, part ? cell->units : cell->outputs, cell->itemsize);
     } else if (op->kind == TC_PRODUCT) {
         read_product(r, d, a, c);
     } else if (op->kind == TC_GATHER) {
@@ -346,7 +446,14 @@ static void read_operation(reader *r, size_t position) {
     } else {
         read_graph(r, op, a->size, c->size);
     }
-    require(r, fits, "an operation does not fit its values");
+    if (!require(r, fits, "an operation does not fit its values"))
+        return;
+    /* A graph's operations have been counted, but not its arena. The cheapest writes its target. */
+    r->program->step_cost +=
+        8 * c->size +
+        (op->kind == TC_GRAPH ? d->graph->arena_size : tc_cost_of_operation(r->run, op));
+    limit(r, r->program->step_cost, TC_MAX_STEP_COST,
+          "one slot's step takes more than 2^33 multiply-adds");
 }
 
 /* The outer list has an input, and begins and ends with the operations that move the state. */
@@ -359,12 +466,23 @@ static void read_list(reader *r, size_t input_size, size_t input_itemsize) {
         return;
     if (is_outer) {
         run->values[run->num_values++] = (tc_value){.size = input_size, .itemsize = input_itemsize};
+        add_slot_items(r, input_size);
         run->operations[0].kind = TC_LOAD_STATE;
         run->operations[count + 1].kind = TC_STORE_STATE;
     }
     for (size_t i = 0; i < count && r->status == TC_OK; i++)
         read_operation(r, is_outer + i);
     run->num_operations = count + 2 * is_outer;
+}
+
+/* Python passes ids in any integer type, so they must not be read as floats too. */
+static void check_use_of_ids(reader *r) {
+    const tc_run *run = &r->program->run;
+    for (size_t i = 1; r->program->num_ids && r->status == TC_OK && i + 1 < run->num_operations;
+         i++) {
+        const tc_operation *op = run->operations + i;
+        require(r, op->kind == TC_LOOK_UP || (op->source && op->other), "ids are read as floats");
+    }
 }
 
 /* The CRC-32 of zlib and of PNG. */
@@ -382,15 +500,17 @@ static uint32_t checksum(const char *bytes, size_t count) {
 
 static void read_header(reader *r, const char *file, size_t bytes) {
     uint32_t fields[2] = {0}; /* the version and the checksum */
-    if (!require(r, bytes >= HEADER_BYTES && !memcmp(file, MAGIC, 8), "it is no saved stream"))
+    if (!require(r, bytes >= HEADER_BYTES && !memcmp(file, MAGIC, 8),
+                 "it does not start with " MAGIC))
         return;
     memcpy(fields, take(r, 16) + 8, sizeof fields);
     if (fields[0] > TC_FILE_VERSION)
         fail(r, TC_NEWER_FILE, "it was saved by a later version of towercore");
-    require(r, number(r, 0, TC_MAX_FILE_BYTES) == bytes,
-            "it has another length than it was saved with");
-    require(r, fields[0] && fields[1] == checksum(file + HEADER_BYTES, bytes - HEADER_BYTES),
-            "its checksum is wrong");
+    limit(r, bytes, TC_MAX_FILE_BYTES, "it has more than 2 GiB");
+    require(r, fields[0] > 0, "its version is 0");
+    if (require(r, number(r, 0, SIZE_MAX) == bytes, "it has another length than it was saved with"))
+        require(r, fields[1] == checksum(file + HEADER_BYTES, bytes - HEADER_BYTES),
+                "its checksum is wrong");
 }
 
 tc_status tc_read_program(const char *file, size_t bytes, tc_saved_program *program,
@@ -398,9 +518,10 @@ tc_status tc_read_program(const char *file, size_t bytes, tc_saved_program *prog
     *program = (tc_saved_program){0};
     reader r = {.next = file, .end = file + bytes, .program = program, .run = &program->run};
     read_header(&r, file, bytes);
-    const size_t input_size = number(&r, 1, TC_MAX_ITEMS), input_itemsize = number(&r, 4, 8);
+    const size_t input_size = size_of_row(&r), input_itemsize = number(&r, 4, 8);
     require(&r, input_itemsize % 4 == 0, "the input has no known type");
     read_list(&r, input_size, input_itemsize);
+    check_use_of_ids(&r);
     program->num_outputs = count_of(&r, 8, program->run.num_values);
     require(&r, program->num_outputs > 0, "it has no output");
     program->outputs = allocate(&r, program->num_outputs * sizeof *program->outputs);

@@ -9,6 +9,8 @@
 #define TC_MAX_FILE_BYTES ((size_t)1 << 31)
 #define TC_MAX_OPERATIONS ((size_t)1 << 18) /* in one list */
 #define TC_MAX_ITEMS ((size_t)1 << 24)      /* in one row of a value or of an arena */
+#define TC_MAX_SLOT_ITEMS ((size_t)1 << 26) /* in all of one slot's values and state */
+#define TC_MAX_STEP_COST ((size_t)1 << 33)  /* of one slot, as tc_cost_of_operation counts it */
 
 typedef struct tc_saved_program {
     tc_run run; /* with only its three tables. The first value is the input. */
@@ -16,6 +18,7 @@ typedef struct tc_saved_program {
     size_t num_ids;        /* If this is not 0, the input is of int64 ids below it. */
     size_t description_at; /* where in the file the text for Python is */
     size_t description_bytes;
+    size_t slot_items, step_cost; /* which the last two limits above bound */
     struct tc_owned *memory;
 } tc_saved_program;
 

@@ -8,6 +8,7 @@
 #include "program_file.h"
 
 #define MAX_SLOTS ((size_t)1 << 24)
+#define MAX_TILE_ROWS 48
 
 struct tc_stream {
     tc_saved_program program;
@@ -53,20 +54,28 @@ static size_t bytes_in(const tc_stream *s, bool is_output) {
                      : s->info.input_size * values[0].itemsize;
 }
 
-/* The kernels take their scratch memory as they first need it. One step of a whole tile finds how
- * much that is, and fewer rows, which are cut up in other ways, need less than four times as much.
- */
+/* Enough rows to pay for reading the weights. Only a huge model gets fewer, which bounds its
+ * buffers and the work of warm_up. */
+static size_t tile_rows_of(const tc_saved_program *program, size_t num_slots) {
+    size_t rows = TC_MIN(num_slots, MAX_TILE_ROWS);
+    while (rows > 1 && (rows * program->slot_items > TC_MAX_SLOT_ITEMS ||
+                        rows * (rows + 1) / 2 * program->step_cost > 4 * TC_MAX_STEP_COST))
+        rows--;
+    return rows;
+}
+
+/* The kernels take scratch memory as they first need it, and keep it. How much they need depends
+ * only on the number of rows in a tile, though fewer rows may need more. So after a step with each
+ * such number, no step allocates. */
 static tc_status warm_up(tc_stream *s) {
-    const size_t rows = s->program.run.tile_rows;
-    char *x = calloc(rows, bytes_in(s, false)), *y = calloc(rows, bytes_in(s, true));
-    tc_status status = x && y ? tc_stream_step(s, rows, NULL, x, y) : TC_NO_MEMORY;
+    const size_t most = s->program.run.tile_rows;
+    char *x = calloc(most, bytes_in(s, false)), *y = calloc(most, bytes_in(s, true));
+    tc_status status = x && y ? TC_OK : TC_NO_MEMORY;
+    for (size_t rows = most; rows && status == TC_OK; rows--)
+        status = tc_stream_step(s, rows, NULL, x, y);
     free(x);
     free(y);
-    tc_scratch *scratches[] = {&s->room.kernels, &s->room.inner_cells};
-    for (size_t i = 0; i < 2 && status == TC_OK; i++)
-        if (!tc_reserve(scratches[i], 4 * scratches[i]->bytes + (16 << 10)))
-            status = TC_NO_MEMORY;
-    return status == TC_OK ? tc_stream_reset(s, rows, NULL) : status;
+    return status == TC_OK ? tc_stream_reset(s, most, NULL) : status;
 }
 
 static tc_status prepare(tc_stream *s, size_t num_slots) {
@@ -83,7 +92,7 @@ static tc_status prepare(tc_stream *s, size_t num_slots) {
             return TC_NO_MEMORY;
     }
     run->steps = run->chunk_steps = run->buffer_steps = run->ring_steps = run->segment_steps = 1;
-    run->tile_rows = TC_MIN(num_slots, TC_STEP_ROWS);
+    run->tile_rows = tile_rows_of(program, num_slots);
     run->slots = s->slots = malloc(num_slots * sizeof *s->slots);
     s->seen = calloc(num_slots, 1);
     const size_t bytes = tc_lay_out_run(run, 0, run->num_operations, NULL);

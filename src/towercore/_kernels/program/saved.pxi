@@ -1,5 +1,7 @@
 # A program that the C library has read from the bytes of a saved stream.
 
+from towercore cimport TC_DAMAGED_FILE
+
 FILE_VERSION, MAX_FILE_BYTES = TC_FILE_VERSION, TC_MAX_FILE_BYTES
 MAX_OPERATIONS, MAX_ITEMS = TC_MAX_OPERATIONS, TC_MAX_ITEMS
 
@@ -24,6 +26,8 @@ cdef class Saved:
             status = tc_read_program(data, nbytes, &self.c, &problem)
         if status == TC_NO_MEMORY:
             raise MemoryError()
+        if status == TC_DAMAGED_FILE:
+            raise InvalidArgumentError(f"it is damaged, or is no saved stream: {problem.decode()}")
         if status:
             raise InvalidArgumentError(problem.decode())
         cdef const tc_run *run = &self.c.run

@@ -1,17 +1,63 @@
-"""Writes the format of saved streams, which drivers/program_file.c reads.
+"""Writes the format of saved streams, which drivers/program_file.c reads. This is version 1.
 
-A file is a header and then a series of 64-bit numbers and arrays, all little-endian. An array is
-its count of bytes, those bytes, and zeros up to a multiple of 8; an absent one has no bytes.
+Every later release must open it, and tests/nn/serving/stored has files that hold it to that.
 
-    header      "TCSTREAM", the version and the CRC-32 of all after the header in 32 bits each, and
-                the file's length
-    input       the items in a row, and the size of each
-    operations  their count, and for each its kind, three operands, and its details
+All is little-endian. A number is 64 bits without a sign. An array is its count of bytes, those
+bytes in C order, and zeros up to a multiple of 8; one in [brackets] may be absent, with no bytes.
+
+    header      "TCSTREAM"; the version, and zlib's CRC-32 of all after the header, in 32 bits each;
+                and the file's length
+    input       the items in a row, and the bytes in an item: 4 or 8 for floats, and 8 for ids
+    list        the count of operations, and for each its kind, source, other, target and details
     outputs     their count, and the position of each among the values
-    description an array of JSON, with the names and shapes that only Python needs
+    description an array of JSON, which only Python reads
 
-An operand is its place, its count of items, the size of each, and its position in that place. Each
-kind's details are in the order in which the functions here, and interchange/onnx, write them.
+Source, other and target are operands: a place, a count of items, the bytes in each, and a position.
+In the file's own list the place is 0, and the position is among the values: the input is value 0,
+and each target is the next. In a graph's list the place is 1 for the arena or 2 for the constants,
+and the position is of the first item there. An operation with one operand has it as both.
+
+These are the kinds and their details. Kinds 3 to 11, but for 7, are only in the file's own list,
+and 13 to 15 only in a graph's. From 11 on, all values are float32.
+
+    3 convert   nothing; it turns float32 into float64, or the reverse
+    4 add       nothing
+    6 look up   the count of ids, and the table; the source is the input, which is then of ids
+    7 product   the count of vectors in the source, the items from one to the next, the activation
+                (none, relu, tanh, sigmoid), the format, depth, columns, a matrix, and [the bias]
+    8 cell      a cell; its state is h, and then an LSTM's c
+    11 graph    the arena's items; the positions of the input and the output in it; the count of
+                states, and for each its items and its positions before and after a step; the count
+                of constants, and their array; and a list; a step writes each item of the arena before
+                it reads it, and no operation reads its own target
+    12 gather   the count of stretches, and an array with four int32 for each: whether it reads the
+                other operand, its start, its stride and its count; they fill the target in order
+    13 map      the function, as tc_function in simd/loops.h numbers them
+    14 fold     whether it is a maximum and not a sum, whether the other operand has weights, rows,
+                taps, width, and a table of int32, as tc_taps in simd/loops.h defines them; weights
+                are (taps, width) or (rows, taps, width)
+    15 sequence steps, batch, whether time is reversed, and a cell with no projection; the source is
+                (steps, batch, inputs), the other is h and any c, and the target is all the outputs
+                and then the final h and any c
+
+Choices in parentheses count from 0. A format is (the values' own type, float16, int16, int8). A
+matrix is two arrays: its (depth, columns) weights, and for integers a float32 scale for each
+column, or else no bytes. A column of int16 has a norm of at most 46,340.
+
+A cell is its kind (basic, LSTM, GRU that resets after the product, GRU that resets before), whether
+it has relu for tanh, the format, inputs, outputs and units; forget_bias, cell_clip and
+projection_clip as float64, with infinity for no clip; the matrices kernel, recurrent_kernel and
+[projection]; and [bias], [recurrent_bias] and [peepholes]. They are laid out as the parameters of
+those names are. Vectors and tables have the values' type.
+
+The description has a tree under each of "input", "outputs" and "state". A tree is null for no
+state; ["array", a row's shape, bytes in an item]; ["narrowed", shape, 4] for a float32 state that
+may be assigned float64; ["fields", {name: shape}] for float32 inputs that lie end to end in the
+order of their names; ["dict", {name: tree}]; ["list", [trees]] for outputs; or for a state
+["tuple", [trees]] or ["LSTMState", [h, c]]. Its leaves, with a dict's in the order of their names,
+are the outputs, or the operations' states.
+
+program_file.h has the limits on sizes and on work.
 """
 
 import math

@@ -21,10 +21,11 @@ from towercore.nn.program._stream_builder import StreamBuilder
 
 _FLOATS: dict[int, np.dtype[Any]] = {4: np.dtype(np.float32), 8: np.dtype(np.float64)}
 _MOST_AXES = 32
+_MOST_LEVELS = 64  # of containers inside each other
 
 
 def described(tree: Any) -> Any:
-    """A tree of values or of a state's leaves, as JSON holds it. `_rebuilt` is the inverse."""
+    """A tree of values or of a state's leaves, as the description in a file holds it."""
     if isinstance(tree, dict):
         return ["dict", {name: described(part) for name, part in tree.items()}]
     if isinstance(tree, list | tuple):
@@ -33,7 +34,8 @@ def described(tree: Any) -> Any:
         return None
     if getattr(tree, "fields", None):
         return ["fields", dict(tree.fields)]
-    return ["array", tree.shape, tree.dtype.itemsize]
+    kind = "narrowed" if getattr(tree, "narrows", False) else "array"
+    return [kind, tree.shape, tree.dtype.itemsize]
 
 
 def _shape(sizes: Any) -> tuple[int, ...]:
@@ -42,29 +44,39 @@ def _shape(sizes: Any) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _rebuilt(node: Any) -> Any:
-    if node is None:
-        return None
+def _tree_of_values(node: Any, levels: int = _MOST_LEVELS) -> Any:
     kind, parts, *rest = node
+    if not levels:
+        raise ValueError
     if kind == "array":
         return Value(_shape(parts), _FLOATS[rest[0]])
     if kind == "fields":
         return Value(Fields.of({name: _shape(shape) for name, shape in parts.items()}), _FLOATS[4])
     if kind == "dict":
-        return {name: _rebuilt(part) for name, part in parts.items()}
-    made = [_rebuilt(part) for part in parts]
-    return LSTMState(*made) if kind == "LSTMState" else {"list": list, "tuple": tuple}[kind](made)
+        return {name: _tree_of_values(part, levels - 1) for name, part in parts.items()}
+    return {"list": list}[kind](_tree_of_values(part, levels - 1) for part in parts)
 
 
-def _form(tree: Any, name: str) -> Form:
-    if isinstance(tree, Value):
-        return Leaf("Stream", name, tree.shape, tree.dtype)
-    if isinstance(tree, tuple):
-        parts = [
-            _form(part, "hc"[i] if type(tree) is LSTMState else "h") for i, part in enumerate(tree)
-        ]
-        return Group("Stream", f"a tuple of {len(tree)} states", parts, type(tree))
-    return Tree("Stream", tree and {key: _form(part, key) for key, part in tree.items()})
+def _leaf(node: Any, name: str) -> Leaf:
+    kind, shape, itemsize = node
+    leaf = Leaf("Stream", name, _shape(shape), _FLOATS[itemsize])
+    leaf.narrows = {"array": False, "narrowed": True}[kind]
+    return leaf
+
+
+def _form(node: Any, levels: int = _MOST_LEVELS) -> Form:
+    kind, parts, *_ = node
+    if not levels:
+        raise ValueError
+    if kind == "dict":
+        return Tree("Stream", {name: _leaf(part, name) for name, part in parts.items()})
+    if kind == "LSTMState":
+        pair: list[Form] = [_leaf(part, name) for name, part in zip("hc", parts, strict=True)]
+        return Group("Stream", "an LSTMState(h, c)", pair, LSTMState)
+    if kind == "tuple":
+        forms = [_form(part, levels - 1) for part in parts]
+        return Group("Stream", f"a tuple of {len(forms)} states", forms)
+    return _leaf(node, "h")
 
 
 class SavedModel(Layer):
@@ -77,19 +89,23 @@ class SavedModel(Layer):
         self.contents = contents
         saved = self._saved()
         try:
-            source, outputs, state = self._trees()
-            sizes = [(value.size, value.dtype.itemsize) for value in (source, *flatten(outputs)[0])]
-            leaves = [] if state is None else flatten(_form(state, "h").outline)[0]
-            is_right = sizes == [
-                saved.values[i] for i in (0, *saved.outputs)
-            ] and saved.leaf_bytes == [
-                math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves
-            ]
+            source, outputs, form = self._trees()
+            values: list[Any] = [source, *flatten(outputs)[0]]
+            leaves = [] if form is None else flatten(form.outline)[0]
+            found = [(math.prod(each.shape), each.dtype.itemsize) for each in values + leaves]
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-            is_right = False
-        if not is_right:
-            raise InvalidArgumentError("its description does not fit its program")
-        self._recurrent = state is not None
+            found = None
+        # An operation's state has the type of its target.
+        itemsizes = [
+            itemsize
+            for (*_, count), (_, itemsize) in zip(saved.operations, saved.values[1:], strict=True)
+            for _ in range(count)
+        ]
+        expected = [saved.values[i] for i in (0, *saved.outputs)]
+        expected += [(n // size, size) for n, size in zip(saved.leaf_bytes, itemsizes, strict=True)]
+        if found != expected or len(leaves) != len(itemsizes):
+            raise InvalidArgumentError("it is damaged: its description does not fit its program")
+        self._recurrent = form is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SavedModel, (self.contents,)
@@ -112,13 +128,19 @@ class SavedModel(Layer):
             core.remember(self, current_node(), stamp, saved)
         return saved
 
-    def _trees(self) -> list[Any]:
-        """The input, the outputs and the state, with a new `Value` for each array."""
+    def _trees(self) -> tuple[Value, Any, Form | None]:
+        """New values for the input and the outputs, and a new form of the state."""
         description = json.loads(self._saved().description)
-        return [_rebuilt(description[key]) for key in ("input", "outputs", "state")]
+        source, outputs, state = (description[key] for key in ("input", "outputs", "state"))
+        return (
+            _tree_of_values(source),
+            _tree_of_values(outputs),
+            None if state is None else _form(state),
+        )
 
     def _starting_state(self, rows: int) -> Any:
-        return map_leaves(lambda v: np.zeros((rows, *v.shape), v.dtype), self._trees()[2])
+        form = self._trees()[2]
+        return form and map_leaves(lambda v: np.zeros((rows, *v.shape), v.dtype), form.outline)
 
     def _checked_ids(self, given: Any) -> Any:
         limit = self._saved().num_ids
@@ -127,7 +149,7 @@ class SavedModel(Layer):
         return given
 
     def _append_operations(self, builder: StreamBuilder, x: Value) -> Any:
-        saved, (source, outputs, state) = self._saved(), self._trees()
+        saved, (source, outputs, form) = self._saved(), self._trees()
         if saved.num_ids:
             builder.ids_of(x, self._checked_ids, saved.num_ids)
         found, expected = (each.fields or each.shape for each in (x, source))
@@ -139,14 +161,14 @@ class SavedModel(Layer):
         values = [x, *[Value((size,), _FLOATS[itemsize]) for size, itemsize in saved.values[1:]]]
         for position, value in zip(saved.outputs, flatten(outputs)[0], strict=True):
             values[position] = value
-        if state is not None:
-            builder.forms.append(form := _form(state, "h"))
+        if form is not None:
+            builder.forms.append(form)
             builder.leaves += flatten(form.outline)[0]
         first = 0
-        for index, (kind, source, other, count) in enumerate(saved.operations):
+        for index, (kind, one, other, count) in enumerate(saved.operations):
             detail = saved.detail(index)
             packing = core.Packing({}, lambda _, detail=detail: detail, lambda _: b"")  # type: ignore[misc]
-            inputs, leaves = (values[source], values[other]), slice(first, first := first + count)
+            inputs, leaves = (values[one], values[other]), slice(first, first := first + count)
             builder.operations.append(
                 Operation(
                     kind, inputs, (values[index + 1],), packing, builder.labels, leaves=leaves

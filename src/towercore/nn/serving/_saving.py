@@ -1,7 +1,7 @@
 """Turns a stream's program into the bytes of a saved stream."""
 
 import json
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -10,30 +10,48 @@ from towercore._kernels.program import core
 from towercore.errors import InvalidArgumentError
 from towercore.nn._fields import Fields
 from towercore.nn._layer import Layer
+from towercore.nn.cells import RNNCell
 from towercore.nn.program import _file
+from towercore.nn.program._builder import is_built_in
 from towercore.nn.program._operations import Operation, Value
 from towercore.nn.program._stream_builder import StreamBuilder
 from towercore.nn.serving._planning import Planner, append_model, is_batch_first, serving_context
 from towercore.nn.serving._saved import SavedModel, described
 
 
-def _input_row(planner: Planner) -> tuple[Any, np.dtype[Any]]:
-    """That of the latest call, or else what the model's first weights take."""
-    if (plan := planner.plan) is not None:
-        dtype = np.dtype(np.int64 if plan.num_ids else plan.source.dtype)
-        return plan.source.fields or plan.source.shape, dtype
-    rows = (layer._input_row() for _, layer in planner.model._walk())
+def _refuse_python(culprit: str) -> NoReturn:
+    raise InvalidArgumentError(
+        f"Stream.save: {culprit} runs your own Python, which a file cannot hold; pickle the stream "
+        "instead"
+    )
+
+
+def _first_row(model: Layer) -> tuple[Any, np.dtype[Any]]:
+    """The shape and the dtype of a row, as the model's first weights tell them."""
+    rows = (layer._input_row() for _, layer in model._walk())
     return next(filter(None, rows), ((1,), np.dtype(np.float32)))
 
 
-def _refuse_python(builder: StreamBuilder) -> None:
-    call = next((op for op in builder.operations if op.kind == core.CALL), None)
-    if call is not None or not builder.starts_at_zero:
-        culprit = "a zero_state" if call is None else (call.labels or ["the model"])[-1]
+def _built_for(model: Layer, shape: Any, dtype: np.dtype[Any]) -> tuple[StreamBuilder, Any]:
+    """A builder that has the model's operations for such rows, and the model's output."""
+    fields = shape if isinstance(shape, Fields) else None
+    x = np.zeros((0, *Value(shape, dtype).shape), dtype)
+    builder = StreamBuilder(model, x, 1, fields, is_batch_first(model), [])
+    return builder, serving_context().run(append_model, builder, model)
+
+
+def _built(planner: Planner) -> tuple[StreamBuilder, Any]:
+    """For rows like those of the latest call, if there has been one."""
+    if (plan := planner.plan) is not None:
+        dtype = np.dtype(np.int64 if plan.num_ids else plan.source.dtype)
+        return _built_for(planner.model, plan.source.fields or plan.source.shape, dtype)
+    try:
+        return _built_for(planner.model, *_first_row(planner.model))
+    except InvalidArgumentError as error:
         raise InvalidArgumentError(
-            f"Stream.save: {culprit} runs your own Python, which a file cannot hold; pickle the "
-            "stream instead"
-        )
+            "Stream.save: the model's weights do not tell its input, so build it and take a step "
+            f"first ({error})"
+        ) from None
 
 
 def _details(op: Operation) -> bytes:
@@ -46,12 +64,11 @@ def _details(op: Operation) -> bytes:
     return b"" if op.detail is None else op.detail.record()
 
 
-def _contents(model: Layer, shape: Any, dtype: np.dtype[Any]) -> bytes:
-    fields = shape if isinstance(shape, Fields) else None
-    x = np.zeros((0, *Value(shape, dtype).shape), dtype)
-    builder = StreamBuilder(model, x, 1, fields, is_batch_first(model), [])
-    output = append_model(builder, model)
-    _refuse_python(builder)
+def _contents(builder: StreamBuilder, output: Any) -> bytes:
+    if call := next((op for op in builder.operations if op.kind == core.CALL), None):
+        _refuse_python((call.labels or ["the model"])[-1])
+    if not builder.starts_at_zero:
+        _refuse_python("a zero_state")
     outputs = builder.outputs_of(output)
     positions = {builder.input: 0}
 
@@ -68,14 +85,18 @@ def _contents(model: Layer, shape: Any, dtype: np.dtype[Any]) -> bytes:
     trees = {"input": builder.input, "outputs": outputs, "state": state}
     description = json.dumps({key: described(tree) for key, tree in trees.items()}).encode()
     listed = [positions[value] for value in flatten(outputs)[0]]
-    return _file.whole_file((builder.input.size, dtype.itemsize), records, listed, description)
+    return _file.whole_file(operand(builder.input)[1:3], records, listed, description)
 
 
 def file_of(planner: Planner) -> bytes:
     """The bytes have been read back, so that no file is written that could not be loaded."""
     if isinstance(planner.model, SavedModel):
         return planner.model.contents
-    contents = serving_context().run(_contents, planner.model, *_input_row(planner))
+    # A user's cell would be bound while the program is built, to an input that may be a guess.
+    for _, layer in planner.model._walk():
+        if isinstance(layer, RNNCell) and not is_built_in(layer, "create_cell_without_context"):
+            _refuse_python(layer._label())
+    contents = _contents(*_built(planner))
     try:
         SavedModel(contents)
     except InvalidArgumentError as error:
