@@ -1,17 +1,36 @@
-"""Version 1 of the C API, called as an extension that was built against it does."""
+"""Version 1 of the C API, and its streams, called as an extension that was built then does."""
 
 import ctypes
 import os
+import platform
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import CFUNCTYPE, byref, c_double, c_int, c_size_t, c_void_p
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support.c_api import DTYPES, OK, OPS, SHAPE_MISMATCH, Reduction, Team, describe, import_table
+from support.c_api import (
+    DTYPES,
+    INVALID_ARGUMENT,
+    OK,
+    OPS,
+    SHAPE_MISMATCH,
+    TOO_LARGE,
+    UNREADABLE_FILE,
+    CStream,
+    Reduction,
+    Team,
+    describe,
+    import_table,
+)
+from support.cells import BUILT_IN
+from support.saved_streams import NUM_IDS, STORED, built, end_to_end, frames, stored_cell
 from threadpoolctl import ThreadpoolController, threadpool_limits
 
 import towercore as tc
+from towercore import nn
 from towercore._kernels.runtime import threads
 
 
@@ -110,3 +129,102 @@ def test_a_zeroed_team_stays_within_openmps_limit(api):
 
     with ThreadPoolExecutor(1) as fresh:
         assert list(fresh.map(new_threads, [1, 2], timeout=30)) == [0, 1]
+
+
+# tests/nn/serving compares the streams' bits with Python's, and gives them damaged files.
+@pytest.mark.parametrize(
+    ("name", "sizes", "dtypes"),
+    [
+        ("cells", (1, 7), (np.int64, np.float64)),
+        ("quantized", (3, 3), (np.float64, np.float64)),
+        ("graph", (15, 18), (np.float32, np.float32)),
+    ],
+)
+def test_a_stream_describes_its_rows(name, sizes, dtypes):
+    with CStream(STORED / f"{name}.stream", 9) as stream:
+        info = stream.info
+    assert (info.num_slots, info.input_size, info.output_size) == (9, *sizes)
+    assert (DTYPES[info.input_dtype], DTYPES[info.output_dtype]) == dtypes
+
+
+def test_a_stream_that_cannot_be_opened(tmp_path):
+    api, handle, good = import_table(5), c_void_p(8), os.fsencode(STORED / "cells.stream")
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path, tmp_path / "missing", tmp_path / "pipe"):
+        assert api.stream_open(os.fsencode(path), 1, byref(handle)) == UNREADABLE_FILE
+    assert api.stream_open(None, 1, byref(handle)) == INVALID_ARGUMENT
+    assert api.stream_open(good, 0, byref(handle)) == INVALID_ARGUMENT
+    assert api.stream_open(good, 1, None) == INVALID_ARGUMENT
+    assert api.stream_open(good, 2**24 + 1, byref(handle)) == TOO_LARGE
+    assert handle.value == 8
+    assert api.stream_describe(None).num_slots == 0
+    assert api.stream_step(None, 0, None, None, None) == INVALID_ARGUMENT
+    assert api.stream_reset(None, 0, None) == INVALID_ARGUMENT
+    api.stream_close(None)
+    assert len({api.status_message(status) for status in range(13)}) == 13
+
+
+def test_a_refused_call_on_a_stream_changes_nothing():
+    path, ids, y = STORED / "cells.stream", np.zeros(8, np.int64), np.zeros((4, 7))
+    x_at, y_at = ids.ctypes.data, y.ctypes.data
+    with CStream(path, 3) as stream, CStream(path, 3) as untouched:
+        for each in (stream, untouched):
+            each.step([1, 2, 3])
+        api, handle = stream.api, stream.handle
+        for count, slots in [
+            (4, None),
+            (2**64 - 1, None),
+            (2, [0, 3]),
+            (2, [0, -1]),
+            (3, [1, 0, 1]),
+        ]:
+            chosen = slots and (c_size_t * count)(*slots)
+            assert api.stream_step(handle, count, chosen, x_at, y_at) == INVALID_ARGUMENT
+            assert api.stream_reset(handle, count, chosen) == INVALID_ARGUMENT
+        absent, unaligned = [(None, y_at), (x_at, None)], [(x_at + 4, y_at), (x_at, y_at + 4)]
+        for rows in [*absent, *unaligned, (y_at, y_at + 16), (y_at + 160, y_at)]:
+            assert api.stream_step(handle, 3, None, *rows) == INVALID_ARGUMENT
+        for ids[2] in (NUM_IDS, -1, 2**32):
+            assert api.stream_step(handle, 3, None, x_at, y_at) == INVALID_ARGUMENT
+        assert api.stream_step(handle, 0, None, None, None) == OK
+        assert api.stream_reset(handle, 0, None) == OK
+        assert not y.any()
+        np.testing.assert_array_equal(stream.step([4, 0, 2]), untouched.step([4, 0, 2]))
+
+
+def test_no_list_of_slots_means_the_first_ones():
+    with CStream(STORED / "cells.stream", 3) as stream:
+        first = stream.step([1, 1, 1])
+        assert stream.api.stream_reset(stream.handle, 2, None) == OK
+        assert (stream.step([1, 1, 1]) == first).all(axis=1).tolist() == [True, True, False]
+
+
+def test_each_thread_has_its_own_stream():
+    def serve(_):
+        with CStream(STORED / "graph.stream", 60) as stream:
+            return [stream.step(x) for x in end_to_end(frames("graph", 30, 60), 2)]
+
+    with ThreadPoolExecutor(2) as pool:
+        np.testing.assert_array_equal(list(pool.map(serve, range(2))), [serve(0)] * 2)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it wraps glibc's allocator")
+def test_a_step_allocates_nothing_takes_no_lock_and_starts_no_thread(tmp_path):
+    cells = [BUILT_IN[kind](kind, 130) for kind in ("lstm_full", "gru_before")]
+    layers = [nn.RNN("rnn", nn.StackedCell("stack", cells)), nn.Linear("out", 200)]
+    wide = built(nn.Sequential("model", layers), np.ones((1, 70), np.float32))
+    paths = sorted(STORED.glob("*.stream"))
+    for model in (wide, stored_cell()):
+        for narrow in (None, "float16", "int16", "int8"):
+            paths.append(tmp_path / f"{len(paths)}.stream")
+            nn.Stream(nn.quantize(model, narrow) if narrow else model).save(paths[-1])
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    library = next(line[line.index("/") :] for line in maps if line.endswith("/libtowercore.so"))
+    source, program = Path(__file__).with_name("watch_steps.c"), tmp_path / "watch_steps"
+    flags = ["-I", tc.get_include(), library, f"-Wl,-rpath,{os.path.dirname(library)}"]
+    subprocess.run(["cc", source, *flags, "-o", program], check=True)
+    for num_slots in ("1", "7", "100"):
+        lines = subprocess.check_output([program, num_slots, *paths], text=True).splitlines()
+        counts = np.array([line.split() for line in lines], int)
+        assert (counts[:, 0] > 0).all()
+        assert counts[:, 1].tolist() == [0] * len(paths)

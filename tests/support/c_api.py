@@ -4,13 +4,15 @@ Each version's declarations are those of its release, and must never follow a ch
 """
 
 import ctypes
+import os
 from ctypes import CFUNCTYPE, POINTER, Structure, c_double, c_int, c_size_t, c_void_p
 
 import ml_dtypes
 import numpy as np
 
 OK, INVALID_ARGUMENT, SHAPE_MISMATCH, UNSUPPORTED = range(4)
-NOT_IN_TOWER, TOWER_MISMATCH, CANCELLED = range(6, 9)
+TOO_LARGE, NO_MEMORY, NOT_IN_TOWER, TOWER_MISMATCH, CANCELLED = range(4, 9)
+UNREADABLE_FILE, DAMAGED_FILE, NEWER_FILE = range(9, 12)
 OPS = [np.sum, np.mean, np.min, np.max, np.prod]
 DTYPES = [
     *(np.bool_, np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64),
@@ -103,8 +105,25 @@ class Table4(Table3):
     _fields_ = tuple((name, Fill) for name in ("fill", "add_back", "begin_fill", "end_fill"))
 
 
+class StreamInfo(Structure):
+    _fields_ = (
+        *((name, c_size_t) for name in ("num_slots", "input_size", "output_size")),
+        *((name, c_int) for name in ("input_dtype", "output_dtype")),
+    )
+
+
+class Table5(Table4):
+    _fields_ = (
+        ("stream_open", CFUNCTYPE(c_int, ctypes.c_char_p, c_size_t, c_void_p)),
+        ("stream_describe", CFUNCTYPE(StreamInfo, c_void_p)),
+        ("stream_step", CFUNCTYPE(c_int, c_void_p, c_size_t, c_void_p, c_void_p, c_void_p)),
+        ("stream_reset", CFUNCTYPE(c_int, c_void_p, c_size_t, c_void_p)),
+        ("stream_close", CFUNCTYPE(None, c_void_p)),
+    )
+
+
 def import_table(version):
-    kind = [Table, Table2, Table3, Table4][version - 1]
+    kind = [Table, Table2, Table3, Table4, Table5][version - 1]
     signature = ctypes.PYFUNCTYPE(POINTER(kind), ctypes.c_char_p, c_int)
     table = signature(("PyCapsule_Import", ctypes.pythonapi))(b"towercore._C_API", 0).contents
     assert table.version >= version
@@ -118,3 +137,30 @@ def describe(*arrays):
             for a in arrays
         )
     )
+
+
+class CStream:
+    """A saved stream, through the capsule. Unless `status` is OK, it did not open."""
+
+    def __init__(self, path, slots):
+        self.api, self.handle = import_table(5), c_void_p()
+        self.status = self.api.stream_open(os.fsencode(path), slots, ctypes.byref(self.handle))
+        self.info = self.api.stream_describe(self.handle)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.api.stream_close(self.handle)
+
+    def step(self, x, slots=None):
+        x = np.ascontiguousarray(x, DTYPES[self.info.input_dtype])
+        assert x.size == len(x) * self.info.input_size
+        y = np.empty((len(x), self.info.output_size), DTYPES[self.info.output_dtype])
+        chosen = None if slots is None else (c_size_t * len(x))(*slots)
+        assert self.api.stream_step(self.handle, len(x), chosen, x.ctypes.data, y.ctypes.data) == OK
+        return y
+
+    def reset(self, slots):
+        chosen = (c_size_t * len(slots))(*slots)
+        assert self.api.stream_reset(self.handle, len(slots), chosen) == OK
