@@ -223,7 +223,8 @@ def test_a_step_allocates_nothing_takes_no_lock_and_starts_no_thread(tmp_path):
     source, program = Path(__file__).with_name("watch_steps.c"), tmp_path / "watch_steps"
     flags = ["-I", tc.get_include(), library, f"-Wl,-rpath,{os.path.dirname(library)}"]
     subprocess.run(["cc", source, *flags, "-o", program], check=True)
-    for num_slots in ("1", "7", "100"):
+    # With 20 slots, some smaller counts need more scratch memory than all of them do.
+    for num_slots in ("1", "20", "100"):
         lines = subprocess.check_output([program, num_slots, *paths], text=True).splitlines()
         counts = np.array([line.split() for line in lines], int)
         assert (counts[:, 0] > 0).all()

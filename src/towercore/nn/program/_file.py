@@ -28,8 +28,8 @@ and 13 to 15 only in a graph's. From 11 on, all values are float32.
     8 cell      a cell; its state is h, and then an LSTM's c
     11 graph    the arena's items; the positions of the input and the output in it; the count of
                 states, and for each its items and its positions before and after a step; the count
-                of constants, and their array; and a list; a step writes each item of the arena before
-                it reads it, and no operation reads its own target
+                of constants, and their array; and a list. A step writes each item of the arena
+                before it reads it, and no operation reads its own target.
     12 gather   the count of stretches, and an array with four int32 for each: whether it reads the
                 other operand, its start, its stride and its count; they fill the target in order
     13 map      the function, as tc_function in simd/loops.h numbers them
