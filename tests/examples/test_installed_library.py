@@ -8,7 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from support.saved_streams import STORED, end_to_end, frames
 
 import towercore as tc
 
@@ -62,6 +64,38 @@ def test_the_c_program_against_an_installed_copy(
     run("cc", ROOT / "examples/c_program/channels.c", *flags, *link_flags, cwd=tmp_path)
     search = str(prefix / "lib") if kind == "shared" else ""
     assert run("./a.out", cwd=tmp_path, LD_LIBRARY_PATH=search).startswith("red 1 4, grey 3 6\n")
+
+
+def test_the_c_stream_example(build, tmp_path):
+    run(
+        "meson",
+        "configure",
+        f"--prefix={tmp_path}",
+        "--libdir=lib",
+        "-Ddefault_library=static",
+        cwd=build,
+    )
+    run("meson", "install", cwd=build)
+    search = str(tmp_path / "lib/pkgconfig")
+    run(
+        "meson",
+        "setup",
+        "example",
+        ROOT / "examples/c_stream",
+        cwd=tmp_path,
+        PKG_CONFIG_PATH=search,
+    )
+    run("meson", "compile", "-C", "example", cwd=tmp_path)
+    path, xs = STORED / "graph.stream", frames("graph", 5, 1)
+    command = [tmp_path / "example/filter", path]
+    lines = subprocess.check_output(command, input=end_to_end(xs, 2).tobytes()).splitlines()
+    expected = end_to_end(tc.nn.Stream.load(path).run(xs), 2)[:, 0]
+    np.testing.assert_array_equal(np.loadtxt(lines, np.float32), expected)
+    refused = subprocess.run([command[0], __file__], capture_output=True, text=True)
+    assert (refused.returncode, refused.stderr) == (
+        1,
+        "filter: the file is damaged, or is no saved stream\n",
+    )
 
 
 def test_a_subproject_installs_nothing(tmp_path):
