@@ -66,10 +66,10 @@ TC_INLINE vec apply(const tc_function function, vec a, vec b) {
         return IF(a != a, a, tc_max_32(a, b));
     case TC_A_EXCEEDS_B:
         return IF(a > b, splat(1), splat(0));
-    case TC_B_WHERE_A:
-        return IF(a != 0, b, splat(0));
+    case TC_B_WHERE_A: /* Adding -0 changes no value, so the sum of these two is a choice. */
+        return IF(a != 0, b, -splat(0));
     case TC_B_UNLESS_A:
-        return IF(a != 0, splat(0), b);
+        return IF(a != 0, -splat(0), b);
     case TC_LEAKY_RELU:
         return IF(a < 0, a * b, a);
     case TC_ELU:

@@ -9,7 +9,7 @@ import math
 import re
 from bisect import bisect_right
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -18,11 +18,14 @@ from towercore.nn._dense import Linear
 from towercore.nn._inputs import FLOAT32, Array, Shape
 from towercore.nn._quantizable import Quantizable
 from towercore.nn.interchange.onnx._limits import (
+    MAX_PARTS,
     MAX_TOTAL_ITEMS,
-    UnsupportedError,
     checked_size,
     refuse_past,
 )
+
+# Marks an operator's input that must not depend on the data. It is an array, or None if absent.
+Constant = Annotated[Any, "constant"]
 
 ZERO = -1  # the address of the constant 0
 ABSENT = np.iinfo(np.int32).min  # in a fold's table
@@ -62,13 +65,6 @@ class Tensor:
         self.dtype = np.dtype(bool) if is_bool else FLOAT32
 
 
-def known(value: Any, what: str) -> Array:
-    """`value`, which must not depend on the inputs."""
-    if isinstance(value, Tensor):
-        raise UnsupportedError(f"its {what} must be constant", value)
-    return np.asarray(value)
-
-
 class Window(NamedTuple):
     """Addresses that follow each other."""
 
@@ -101,12 +97,17 @@ class Arena:
         self._constants, self._num_constants = np.zeros(1024, FLOAT32), 1
         self._gathered: dict[bytes, Window] = {}
         self._names: set[str] = {"constants"}
-        self._total_items = 0
+        self._total_items = self._total_parts = 0
 
     def charge(self, shape: Any) -> None:
         """Count an array that is about to be made against the limits."""
         self._total_items += checked_size(shape)
         refuse_past(self._total_items, MAX_TOTAL_ITEMS, "items in its weights and tensors")
+
+    def charge_parts(self, count: int) -> None:
+        """Count the turns of a loop that is about to begin, so that no node takes long."""
+        self._total_parts += count
+        refuse_past(self._total_parts, MAX_PARTS, "matrices and parts of sequences")
 
     def new(self, size: int) -> Window:
         self.charge([size])
@@ -118,14 +119,18 @@ class Arena:
         refuse_past(len(self.steps), core.MAX_OPERATIONS, "operations")
         return spread(target)
 
-    def layer_name(self) -> str:
-        """A name for the present node's weights that no other layer has."""
+    def _holding(self, layer: Quantizable, weights: dict[str, Any]) -> Quantizable:
+        """The layer with these weights, which are not trainable, named after the present node."""
         name = stem = re.sub(r"[^\w.-]+", ".", self.node).strip(".") or "node"
         count = len(self._names)
         while name in self._names:
             name, count = f"{stem}.{count}", count + 1
         self._names.add(name)
-        return name
+        layer.name, layer._parameters = name, {}
+        for key, value in weights.items():
+            if value is not None:
+                layer._variable(key, FLOAT32, value.shape, lambda *_, v=value: v, None, False)
+        return layer
 
     def addresses(self, value: Any) -> Array:
         """A constant is given addresses of its own."""
@@ -262,7 +267,10 @@ class Arena:
                 source = self.window(np.concatenate([rows[0], rows[1:, -shift:].ravel()]))
             else:
                 source = self.window(rows[:, columns])
-        layer = self._linear(matrix[columns], bias)
+        layer = self._holding(
+            Linear(None, matrix.shape[1], bias is not None),
+            {"kernel": matrix[columns], "bias": bias},
+        )
         addresses = np.empty((len(rows), matrix.shape[1]), np.int32)
         made = self._append(core.PRODUCT, source, None, addresses.size, (len(rows), stride), layer)
         addresses[order] = made.reshape(addresses.shape)
@@ -278,19 +286,13 @@ class Arena:
         block = self.blocks[bisect_right(self.blocks, (first, math.inf)) - 1]
         return (Window(first, last + 1 - first), stride) if last < sum(block) else None
 
-    def _linear(self, matrix: Array, bias: Array | None) -> Linear:
-        layer = Linear(self.layer_name(), matrix.shape[1], bias is not None)
-        for name, value in {"kernel": matrix, "bias": bias}.items():
-            if value is not None:
-                layer._variable(name, FLOAT32, value.shape, lambda *_, v=value: v, None, False)
-        return layer
-
     def sequence(self, cell: Any, x: Array, state: Array, is_reversed: bool) -> tuple[Array, Array]:
         """A cell's outputs and final state. `x` is (steps, batch, inputs), and `state` has h and
         any c, as (1 or 2, batch, units)."""
         steps, batch, _ = x.shape
         size = steps * batch * cell.units
         operands = self.window(x), self.window(state)
+        self._holding(cell, {key: found.variable.value for key, found in cell._parameters.items()})
         made = self._append(
             core.INNER_SEQUENCE, *operands, size + state.size, (steps, batch, is_reversed), cell
         )

@@ -3,13 +3,18 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from towercore.nn._inputs import FLOAT32
-from towercore.nn.interchange.onnx._arena import Arena, Tensor, known
-from towercore.nn.interchange.onnx._limits import UnsupportedError, checked_size
+from towercore.nn.interchange.onnx._arena import Arena, Constant, Tensor
+from towercore.nn.interchange.onnx._limits import (
+    MAX_MULTIPLICATIONS,
+    UnsupportedError,
+    checked_size,
+    refuse_past,
+)
 from towercore.nn.interchange.onnx._moves import axis_in, integers
 
 # A long contiguous sum is first cut to this many partial ones, which are computed as a vector.
@@ -29,12 +34,9 @@ def _variadic(name: str) -> Callable[..., Any]:
 
 
 def power(g: Arena, x: Any, exponent: Any) -> Any:
-    if isinstance(x, Tensor) and not isinstance(exponent, Tensor) and exponent.size == 1:
-        result = {2: lambda: g.map("multiply", x, x), 0.5: lambda: g.map("root", x)}.get(
-            exponent.item()
-        )
-        if result is not None and exponent.ndim <= x.ndim:
-            return result()
+    is_single = not isinstance(exponent, Tensor) and exponent.size == 1 and exponent.ndim <= x.ndim
+    if isinstance(x, Tensor) and is_single and exponent.item() in (2, 0.5):
+        return g.map("multiply", x, x) if exponent.item() == 2 else g.map("root", x)
     if not isinstance(x, Tensor) and isinstance(exponent, Tensor) and x.dtype != FLOAT32:
         raise UnsupportedError(f"values that depend on the inputs are float32, not {x.dtype}")
     return g.map("power", x, exponent)
@@ -54,31 +56,21 @@ def where(g: Arena, condition: Any, yes: Any, no: Any) -> Any:
     return g.map("add", g.map("where", condition, yes), g.map("unless", condition, no))
 
 
-def leaky_relu(g: Arena, x: Any, *, alpha: float = 0.01) -> Any:
-    return g.map("leaky_relu", x, alpha)
-
-
-def elu(g: Arena, x: Any, *, alpha: float = 1.0) -> Any:
-    return g.map("elu", x, alpha)
-
-
-def gelu(g: Arena, x: Any, *, approximate: str = "none") -> Any:
+def gelu(g: Arena, x: Any, *, approximate: Literal["none", "tanh"] = "none") -> Any:
     if approximate == "tanh":
         factor = g.map("add", g.map("multiply", g.map("multiply", x, x), 0.044715), 1)
         curve = g.map("tanh", g.map("multiply", g.map("multiply", factor, x), (2 / math.pi) ** 0.5))
-    elif approximate == "none":
-        curve = g.map("erf", g.map("multiply", x, 0.5**0.5))
     else:
-        raise UnsupportedError(f"the approximation {approximate!r} is not supported")
+        curve = g.map("erf", g.map("multiply", x, 0.5**0.5))
     return g.map("multiply", g.map("multiply", x, 0.5), g.map("add", curve, 1))
 
 
-def _reduced(g: Arena, kind: str, x: Any, axes: Sequence[int]) -> Any:
+def _reduced(kind: str, g: Arena, x: Any, axes: Sequence[int]) -> Any:
     """The "sum", "mean" or "max" over some axes, which are kept with a length of one."""
     axes = sorted({axis_in(axis, x.ndim) for axis in axes})
     count, is_maximum = math.prod(x.shape[axis] for axis in axes), kind == "max"
     if not isinstance(x, Tensor):
-        options = {"initial": -np.inf} if is_maximum and not count else {}
+        options = {"initial": -np.inf} if is_maximum and x.dtype.kind == "f" else {}
         return getattr(np, kind)(x, tuple(axes), keepdims=True, **options).astype(x.dtype)
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     addresses = x.addresses if x.addresses.min() >= 0 else g.contiguous(x.addresses)
@@ -96,18 +88,20 @@ def _reduced(g: Arena, kind: str, x: Any, axes: Sequence[int]) -> Any:
     return g.map("divide", total, count) if kind == "mean" and count > 1 else total
 
 
-def _reduction(kind: str) -> Callable[..., Any]:
+def reduction(reduced: Callable[[Arena, Any, Any], Any]) -> Callable[..., Any]:
+    """The operator for a function of the arena, a value and axes, which keeps those axes."""
+
     def lower(
         g: Arena,
         x: Any,
-        axes_: Any = None,
+        axes_: Constant = None,
         *,
         axes: Any = None,
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Any:
-        chosen = integers(axes_, "axes", axes) or ([] if noop_with_empty_axes else range(x.ndim))
-        result = _reduced(g, kind, x, chosen)
+        chosen = integers(axes_, axes) or ([] if noop_with_empty_axes else range(x.ndim))
+        result = reduced(g, x, tuple(chosen))
         return (
             result if keepdims else g.move(lambda a: np.asarray(a).squeeze(tuple(chosen)), result)
         )
@@ -119,8 +113,8 @@ def softmax(g: Arena, x: Any, *, axis: int | None = None) -> Any:
     # Before opset 13 it spans the axis and all that follow.
     first = axis_in((1 if g.opset < 13 else -1) if axis is None else axis, x.ndim)
     axes = range(first, x.ndim if g.opset < 13 else first + 1)
-    powers = g.map("exp", g.map("subtract", x, _reduced(g, "max", x, axes)))
-    return g.map("divide", powers, _reduced(g, "sum", powers, axes))
+    powers = g.map("exp", g.map("subtract", x, _reduced("max", g, x, axes)))
+    return g.map("divide", powers, _reduced("sum", g, powers, axes))
 
 
 def layer_normalization(
@@ -131,14 +125,12 @@ def layer_normalization(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: int = 1,
+    stash_type: Literal[1] = 1,
 ) -> Any:
-    if stash_type != 1:
-        raise UnsupportedError("its stash_type is not float32")
     axes = range(axis_in(axis, x.ndim), x.ndim)
-    mean = _reduced(g, "mean", x, axes)
+    mean = _reduced("mean", g, x, axes)
     centred = g.map("subtract", x, mean)
-    variance = _reduced(g, "mean", g.map("multiply", centred, centred), axes)
+    variance = _reduced("mean", g, g.map("multiply", centred, centred), axes)
     inverse = g.map("divide", np.float32(1), g.map("root", g.map("add", variance, epsilon)))
     y = g.map("multiply", g.map("multiply", centred, inverse), scale)
     return y if bias is None else g.map("add", y, bias), mean, inverse
@@ -154,9 +146,9 @@ def batch_normalization(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    training_mode: int = 0,
+    training_mode: Literal[0] = 0,
 ) -> Any:
-    if training_mode or g.num_outputs > 1:
+    if g.num_outputs > 1:
         raise UnsupportedError("it is in training mode")
     shape = (-1,) + (1,) * (x.ndim - 2)
     scale, bias, mean, variance = (
@@ -171,16 +163,18 @@ def _swapped(g: Arena, x: Any) -> Any:
 
 
 def matmul(g: Arena, a: Any, b: Any) -> Any:
+    """One of the two is constant."""
     left = a if a.ndim > 1 else g.move(lambda x: x[None], a)
     right = b if b.ndim > 1 else g.move(lambda x: x[:, None], b)
     if left.shape[-1] != right.shape[-2]:
         raise ValueError(f"the shapes {a.shape} and {b.shape} do not fit")
     outer = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    checked_size([*outer, left.shape[-2], right.shape[-1]])
+    size = checked_size([*outer, left.shape[-2], right.shape[-1]])
     if not isinstance(a, Tensor) and not isinstance(b, Tensor):
+        refuse_past(size * a.shape[-1], MAX_MULTIPLICATIONS, "terms in a product of constants")
         return np.asarray(a @ b)
     if isinstance(left, Tensor):
-        result = _times_matrices(g, left, known(right, "weights"), outer)
+        result = _times_matrices(g, left, right, outer)
     else:
         result = _swapped(g, _times_matrices(g, _swapped(g, right), left.swapaxes(-1, -2), outer))
     dropped = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
@@ -193,6 +187,7 @@ def _times_matrices(g: Arena, x: Tensor, matrices: Any, outer: tuple[int, ...]) 
     rows = np.broadcast_to(x.addresses, outer + x.shape[-2:])
     matrices = matrices.reshape((1,) * (rows.ndim - matrices.ndim) + matrices.shape)
     addresses = np.empty((*rows.shape[:-1], matrices.shape[-1]), np.int32)
+    g.charge_parts(math.prod(matrices.shape[:-2]))
     for index in np.ndindex(matrices.shape[:-2]):
         part = tuple(
             i if n > 1 else slice(None) for i, n in zip(index, matrices.shape, strict=False)
@@ -224,14 +219,14 @@ OPERATORS: dict[str, Any] = {
     "BatchNormalization": batch_normalization,
     "Clip": clip,
     "Div": _binary("divide"),
-    "Elu": elu,
+    "Elu": lambda g, x, *, alpha=1.0: g.map("elu", x, alpha),
     "Erf": _unary("erf"),
     "Exp": _unary("exp"),
     "Gelu": gelu,
     "Gemm": gemm,
     "Greater": _binary("exceeds"),
     "LayerNormalization": layer_normalization,
-    "LeakyRelu": leaky_relu,
+    "LeakyRelu": lambda g, x, *, alpha=0.01: g.map("leaky_relu", x, alpha),
     "Less": lambda g, a, b: g.map("exceeds", b, a),
     "Log": _unary("log"),
     "MatMul": matmul,
@@ -241,14 +236,16 @@ OPERATORS: dict[str, Any] = {
     "Neg": lambda g, x: g.map("multiply", x, -1),
     "PRelu": _binary("leaky_relu"),
     "Pow": power,
-    "ReduceMax": _reduction("max"),
-    "ReduceMean": _reduction("mean"),
-    "ReduceSum": _reduction("sum"),
+    "ReduceMax": reduction(partial(_reduced, "max")),
+    "ReduceMean": reduction(partial(_reduced, "mean")),
+    "ReduceSum": reduction(partial(_reduced, "sum")),
+    "Reciprocal": lambda g, x: g.map("divide", np.ones((), x.dtype), x),
     "Relu": lambda g, x: g.map("greater", x, 0),
     "Sigmoid": _unary("sigmoid"),
     "Softmax": softmax,
     "Sqrt": _unary("root"),
     "Sub": _binary("subtract"),
+    "Sum": _variadic("add"),
     "Tanh": _unary("tanh"),
     "Where": where,
 }

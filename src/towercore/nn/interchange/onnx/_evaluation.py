@@ -2,57 +2,22 @@
 
 import inspect
 from collections import ChainMap
+from collections.abc import Iterator
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import numpy as np
 
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
-from towercore.nn.interchange.onnx import _arithmetic, _moves, _recurrent, _windows
-from towercore.nn.interchange.onnx._arena import Arena, Tensor, known
-from towercore.nn.interchange.onnx._limits import LimitError, UnsupportedError, checked_size
+from towercore.nn.interchange.onnx import _arithmetic, _constants, _moves, _recurrent, _windows
+from towercore.nn.interchange.onnx._arena import Arena, Constant
+from towercore.nn.interchange.onnx._limits import LimitError, UnsupportedError
 from towercore.nn.interchange.onnx._reading import branches_of, read_tensor
 
-OPERATORS = {
-    **_moves.OPERATORS,
-    **_arithmetic.OPERATORS,
-    **_windows.OPERATORS,
-    **_recurrent.OPERATORS,
-}
-# These are supported only on constants, as in arithmetic on shapes, where onnx's reference
-# evaluator computes them. None makes more items than its inputs broadcast to.
-FOLDED = frozenset(
-    [
-        "And",
-        "ArgMax",
-        "ArgMin",
-        "Ceil",
-        "Cos",
-        "CumSum",
-        "Equal",
-        "Floor",
-        "GreaterOrEqual",
-        "LessOrEqual",
-        "Mean",
-        "Mod",
-        "Not",
-        "Or",
-        "Reciprocal",
-        "ReduceL1",
-        "ReduceL2",
-        "ReduceMin",
-        "ReduceProd",
-        "ReduceSumSquare",
-        "Round",
-        "Sign",
-        "Sin",
-        "Softplus",
-        "Sum",
-        "Xor",
-    ]
-)
+_FAMILIES = _moves, _arithmetic, _windows, _recurrent, _constants
+OPERATORS = {kind: lower for each in _FAMILIES for kind, lower in each.OPERATORS.items()}
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, OSError)
 _signature = cache(inspect.signature)
 
@@ -67,11 +32,14 @@ class Unknown(NamedTuple):
     """What a node with a problem makes, and all that follows. No output may depend on it."""
 
     causes: tuple["Problem | Unknown", ...]
-    varies: bool  # whether it would depend on the data, and not only on shapes and constants
+
+
+def _unknowns(values: list[Any]) -> tuple[Unknown, ...]:
+    return tuple(value for value in values if isinstance(value, Unknown))
 
 
 def problems_in(values: list[Any]) -> list[Problem]:
-    pending: list[Problem | Unknown] = [value for value in values if isinstance(value, Unknown)]
+    pending: list[Problem | Unknown] = list(_unknowns(values))
     found, seen = list[Problem](), set[int]()
     while pending:
         if isinstance(cause := pending.pop(), Problem):
@@ -116,29 +84,26 @@ class Evaluation:
 
     def __init__(self, arena: Arena, folder: str, inputs: list[str]) -> None:
         self._arena, self._folder = arena, folder
-        self._sources = {name: frozenset([name]) for name in inputs}  # the inputs behind each value
+        # The float inputs that each value depends on, or would if it were known.
+        self._sources = {name: {name} for name in inputs}
 
     def run(self, graph: Any, scope: ChainMap[str, Any]) -> list[Any]:
         """The graph's outputs. `scope` has its inputs, which take the place of any initializers."""
         for tensor in graph.initializer:
             if tensor.name not in scope.maps[0]:
+                self._sources[tensor.name] = set()
                 try:
                     scope[tensor.name] = self._tensor(tensor)
                 except LimitError:
                     raise
                 except (UnsupportedError, *_MALFORMED) as error:
-                    scope[tensor.name] = Unknown(
-                        (Problem("weights", str(error), tensor.name),), False
-                    )
+                    scope[tensor.name] = Unknown((Problem("weights", str(error), tensor.name),))
         for node in _in_order(graph.node):
-            results = self._node(node, scope)
-            sources = frozenset().union(
-                *[self._sources.get(name, ()) for name in _names_read(node)]
-            )
-            for name, result in zip(node.output, results, strict=True):
+            read = [] if node.op_type in ("Shape", "Size") else _names_read(node)
+            sources = {source for name in read for source in self._sources.get(name, ())}
+            for name, result in zip(node.output, self._node(node, scope), strict=True):
                 scope[name] = result
-                if isinstance(result, Tensor):
-                    self._sources[name] = sources
+                self._sources[name] = set() if isinstance(result, np.ndarray) else sources
         return [self._look_up(each.name, scope) for each in graph.output]
 
     def _tensor(self, tensor: Any) -> Any:
@@ -148,95 +113,83 @@ class Evaluation:
     def _look_up(self, name: str, scope: ChainMap[str, Any]) -> Any:
         if name in scope:
             return scope[name]
-        return Unknown((Problem("a value", "no node or dense initializer makes it", name),), False)
+        return Unknown((Problem("a value", "no node or dense initializer makes it", name),))
 
     def _node(self, node: Any, scope: ChainMap[str, Any]) -> list[Any]:
+        """A node whose inputs are not all known is only checked."""
         inputs = [self._look_up(name, scope) if name else None for name in node.input]
-        causes: list[Any] = [value for value in inputs if isinstance(value, Unknown)]
-        varies = node.op_type not in ("Shape", "Size") and any(
-            isinstance(value, Tensor) or (isinstance(value, Unknown) and value.varies)
-            for value in inputs
-        )
+        causes = _unknowns(inputs)
         place = node.name or next(iter(node.output), "")
         self._arena.node, self._arena.num_outputs = place, len(node.output)
         results: Any = ()
         try:
-            with np.errstate(all="ignore"):
-                results = self._lowered(node, inputs, scope, causes, varies)
-            reason = f"outputs after the first {len(results)} are not supported"
+            reasons = list(self._objections(node))
+            if not reasons and not causes:
+                with np.errstate(all="ignore"):
+                    results = self._lowered(node, inputs, scope)
+                reasons = [f"outputs after the first {len(results)} are not supported"]
+            elif node.op_type == "If":
+                causes += self._unknowns_of_branches(node, scope)
         except LimitError:
             raise
         except UnsupportedError as error:
-            reason = str(error) + self._remedy(node, inputs, error.needed)
+            reasons = [str(error)]
         except _MALFORMED as error:
-            reason = f"it is malformed: {error}"
-        else:
-            if causes:
-                return [Unknown(tuple(causes), varies or node.op_type == "If")] * len(node.output)
-        unknown = Unknown(
-            (*causes, Problem(node.op_type, reason, place)), varies or node.op_type == "If"
-        )
+            reasons = [f"it is malformed: {error}"]
+        unknown = Unknown((*causes, *[Problem(node.op_type, reason, place) for reason in reasons]))
         return [*results, *[unknown] * len(node.output)][: len(node.output)]
 
-    def _remedy(self, node: Any, inputs: list[Any], needed: Any) -> str:
-        names = [name for name, value in zip(node.input, inputs, strict=True) if value is needed]
-        if needed is None or not names:
-            return ""
-        sources = ", ".join(map(quoted, sorted(self._sources.get(names[0], ()))))
-        return f"; if {sources} never changes, give it in constants="
-
-    def _lowered(
-        self,
-        node: Any,
-        inputs: list[Any],
-        scope: ChainMap[str, Any],
-        causes: list[Any],
-        varies: bool,
-    ) -> tuple[Any, ...]:
-        """The node's results. If there are `causes`, it is only checked."""
-        if node.domain not in ("", "ai.onnx"):
-            raise UnsupportedError(
-                f"operators of the domain {quoted(node.domain)} are not supported"
-            )
-        if node.op_type == "If":
-            return self._branch(node, inputs[0], scope, causes)
-        if node.op_type in FOLDED and not varies:
-            return () if causes else self._folded(node, inputs)
-        if (lower := OPERATORS.get(node.op_type)) is None:
-            extent = "supported only on constants" if node.op_type in FOLDED else "not supported"
-            raise UnsupportedError(f"it is {extent}")
-        self._check_attributes(node, lower)
-        if causes:
-            return ()
-        attributes = {each.name: self._attribute(each) for each in node.attribute}
-        results = lower(self._arena, *inputs, **attributes)
-        results = results if isinstance(results, tuple) else (results,)
-        results = tuple(
-            np.asarray(each) if isinstance(each, np.generic) else each for each in results
+    def _unknowns_of_branches(self, node: Any, scope: ChainMap[str, Any]) -> tuple[Unknown, ...]:
+        """Both are only checked, since the shapes need fit only the one that would be taken."""
+        hidden = ChainMap(
+            {name: Unknown(_unknowns([scope[name]])) for name in _names_read(node) if name in scope}
         )
-        for result in results:
-            self._arena.charge([len(result)] if isinstance(result, list) else result.shape)
-        return results
+        return _unknowns(
+            [v for each in branches_of(node) for v in self.run(each, hidden.new_child())]
+        )
 
-    def _check_attributes(self, node: Any, lower: Any) -> None:
-        """An attribute must be the operator's at the file's opset, and be one that is handled."""
+    def _objections(self, node: Any) -> Iterator[str]:
+        """All that its operator's signature shows to be wrong with a node."""
         import onnx
 
-        if not onnx.defs.has(node.op_type, self._arena.opset):
-            raise UnsupportedError(f"opset {self._arena.opset} has no such operator")
-        defined = onnx.defs.get_schema(node.op_type, self._arena.opset).attributes
-        parameters = _signature(lower).parameters
-        wrong = [
-            each.name
-            for each in node.attribute
-            if each.name not in defined
-            or each.type != int(cast(Any, defined[each.name].type))
-            or not (each.name in parameters or "attributes" in parameters)
-        ]
-        if wrong:
-            raise UnsupportedError(
-                f"its attribute {', '.join(map(quoted, wrong))} is not supported"
+        kind, opset = node.op_type, self._arena.opset
+        if node.domain not in ("", "ai.onnx"):
+            raise UnsupportedError(f"the domain {quoted(node.domain)} is not supported")
+        if kind not in OPERATORS:
+            raise UnsupportedError("it is not supported")
+        if not onnx.defs.has(kind, opset):
+            raise UnsupportedError(f"opset {opset} has no such operator")
+        schema, parameters = (
+            onnx.defs.get_schema(kind, opset),
+            _signature(OPERATORS[kind]).parameters,
+        )
+        required = node.input[: schema.min_input if len(schema.inputs) > 1 else None]
+        if not schema.min_input <= len(node.input) <= schema.max_input or not all(required):
+            raise ValueError(f"its inputs are {quoted(list(node.input))}")
+        for each in node.attribute:
+            defined: Any = schema.attributes.get(each.name)
+            if each.name not in parameters or not defined or each.type != int(defined.type):
+                yield f"its attribute {quoted(each.name)} is not supported"
+            elif get_origin(allowed := parameters[each.name].annotation) is Literal and (
+                (value := self._attribute(each)) not in get_args(allowed)
+            ):
+                yield f"its {each.name} {quoted(value)} is not supported"
+        sources = [self._sources.get(name, set()) for name in node.input]
+        needs = [
+            (f"its input {quoted(formal.name)} must be constant", found)
+            for formal, own, found in zip(
+                schema.inputs, [*parameters.values()][1:], sources, strict=False
             )
+            if own.annotation == Constant
+        ]
+        if kind in _constants.OPERATORS:
+            needs = [("it is supported only on constants", set().union(*sources))]
+        elif kind in ("Gemm", "MatMul") and sources[0]:
+            needs = [("one of its factors must be constant", sources[1])]
+        for rule, found in needs:
+            if found:
+                names = ", ".join(map(quoted, sorted(found)))
+                yield f"{rule}; if {names} never changes, give it in constants="
 
     def _attribute(self, attribute: Any) -> Any:
         import onnx
@@ -246,23 +199,12 @@ class Evaluation:
         value = onnx.helper.get_attribute_value(attribute)
         return value.decode() if isinstance(value, bytes) else value
 
-    def _branch(
-        self, node: Any, condition: Any, scope: ChainMap[str, Any], causes: list[Any]
-    ) -> tuple[Any, ...]:
-        branches = {each.name: each.g for each in node.attribute}
-        if causes:
-            return ()
-        chosen = "then_branch" if known(condition, "condition").item() else "else_branch"
-        return tuple(self.run(branches[chosen], scope.new_child()))
-
-    def _folded(self, node: Any, inputs: list[Any]) -> tuple[Any, ...]:
-        from onnx.reference import ReferenceEvaluator
-
-        if not node.op_type.startswith(("Reduce", "CumSum")):
-            checked_size(np.broadcast_shapes(*[value.shape for value in inputs]))
-        evaluator = ReferenceEvaluator(node, opsets={"": self._arena.opset})
-        results: Any = evaluator.run(
-            None, {n: v for n, v in zip(node.input, inputs, strict=True) if n}
-        )
-        self._arena.charge(np.shape(results[0]))
-        return tuple(map(np.asarray, results))
+    def _lowered(self, node: Any, inputs: list[Any], scope: ChainMap[str, Any]) -> list[Any]:
+        attributes = {each.name: self._attribute(each) for each in node.attribute}
+        made = OPERATORS[node.op_type](self._arena, *inputs, **attributes)
+        if node.op_type == "If":
+            return self.run(made, scope.new_child())
+        results = made if isinstance(made, tuple) else (made,)
+        for result in results:
+            self._arena.charge([len(result)] if isinstance(result, list) else result.shape)
+        return [np.asarray(each) if isinstance(each, np.generic) else each for each in results]

@@ -7,12 +7,14 @@ from typing import Any
 from towercore._kernels.program import core
 from towercore.errors import InvalidArgumentError
 
-MAX_FILE_BYTES = 1 << 30
+MAX_FILE_BYTES = 1 << 30  # with a copy of a function for each call
 MAX_NODES = 20_000  # with those of all branches and functions
 MAX_DEPTH = 16  # of branches and functions inside each other
+MAX_PARTS = 20_000  # matrices of products, and tensors in sequences, in all nodes together
 MAX_AXES = 16
 MAX_ITEMS = core.MAX_ITEMS  # in one tensor, and in all that one caller's step holds at once
 MAX_TOTAL_ITEMS = 1 << 26  # in all weights, tensors and tables of addresses together
+MAX_MULTIPLICATIONS = 1 << 30  # in a product of two constants
 
 
 class LimitError(InvalidArgumentError):
@@ -20,11 +22,7 @@ class LimitError(InvalidArgumentError):
 
 
 class UnsupportedError(Exception):
-    """A node cannot be lowered. `needed`, unless None, is an input that must be constant."""
-
-    def __init__(self, reason: str, needed: Any = None) -> None:
-        super().__init__(reason)
-        self.needed = needed
+    """A node or a tensor cannot be lowered. The loading goes on, to find all such problems."""
 
 
 def refuse_past(count: int, limit: int, what: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from towercore import _checks
+from towercore._kernels.arrays.convert import as_array
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 from towercore.nn._fields import Fields
@@ -17,12 +18,13 @@ from towercore.nn.cells import RNNCell
 from towercore.nn.cells._graph import GraphCell
 from towercore.nn.interchange.onnx._arena import Arena, Tensor, Window, spread
 from towercore.nn.interchange.onnx._evaluation import Evaluation, Problem, Unknown, problems_in
-from towercore.nn.interchange.onnx._limits import checked_size
+from towercore.nn.interchange.onnx._limits import UnsupportedError, checked_size
 from towercore.nn.interchange.onnx._linking import Linker
-from towercore.nn.interchange.onnx._reading import read_model
+from towercore.nn.interchange.onnx._reading import dtype_of, read_model
 
 _OPSETS = range(11, 24)
 _MOST_LISTED = 100
+_OTHER_TYPE = "its type is not supported: it is no tensor of floats, integers or bools"
 
 
 def load_onnx(
@@ -118,11 +120,10 @@ class _Loader:
                 self._refuse(f"{argument}=", f"there is no {what} {quoted(name)}, only {listed}")
 
     def _dtype(self, name: str) -> np.dtype[Any]:
-        from onnx import helper
-
-        kind = self._declared[name].elem_type
-        is_known = kind in helper.get_all_tensor_dtypes()
-        return np.dtype(helper.tensor_dtype_to_np_dtype(kind) if is_known else object)
+        try:
+            return dtype_of(self._declared[name].elem_type)
+        except UnsupportedError:
+            return np.dtype(object)
 
     def _paired(self, state: Any) -> dict[str, str]:
         if state is not None:
@@ -159,10 +160,16 @@ class _Loader:
         )
 
     def _shape(self, name: str) -> Shape | str:
-        """One caller's shape of a float input, or why there is none."""
-        dims = self._dimensions(name)
-        if self._dtype(name) != FLOAT32:
-            return f"it is {self._dtype(name)}, and only float32 is supported"
+        """One caller's shape of an input, or why there is none."""
+        dtype, dims = self._dtype(name), self._dimensions(name)
+        if dtype.kind in "biu":
+            return f"it is {dtype}; give its value as constants={{{quoted(name)}: ...}}"
+        if dtype != FLOAT32:
+            return (
+                f"it is {dtype}, and only float32 is supported"
+                if dtype.kind == "f"
+                else _OTHER_TYPE
+            )
         if name in self._shapes:
             shape = as_shape(self._shapes[name], f"a size in shapes[{quoted(name)}]")
             if not self._fits(name, shape):
@@ -177,12 +184,11 @@ class _Loader:
         return shape if checked_size(shape) else "it has no items"
 
     def _constant(self, name: str) -> Any:
-        given, dtype, dims = (
-            np.asarray(self._constants[name]),
-            self._dtype(name),
-            self._dimensions(name),
-        )
-        if given.dtype.kind not in "biuf" or dtype.kind not in "biuf":
+        dtype, dims = self._dtype(name), self._dimensions(name)
+        if dtype.kind == "O":
+            return self._unknown(name, _OTHER_TYPE)
+        given = as_array(self._constants[name], f"constants[{quoted(name)}]")
+        if given.dtype.kind not in "biuf":
             return self._unknown(name, f"constants= gives {given.dtype}, and the file has {dtype}")
         with np.errstate(all="ignore"):
             value = given.astype(dtype)
@@ -195,8 +201,8 @@ class _Loader:
             )
         return value
 
-    def _unknown(self, name: str, reason: str, varies: bool = False) -> Unknown:
-        return Unknown((Problem(f"the input {quoted(name)}", reason),), varies)
+    def _unknown(self, name: str, reason: str) -> Unknown:
+        return Unknown((Problem(f"the input {quoted(name)}", reason),))
 
     def _opset(self) -> int:
         versions = [
@@ -215,28 +221,25 @@ class _Loader:
         self._problems += problems_in(list(scope.values()))
         shapes: dict[str, Shape] = {}
         for name in self._free:
-            remedy = (
-                f"it is {self._dtype(name)}; give its value as constants={{{quoted(name)}: ...}}"
-            )
-            shape = self._shape(name) if name in self._floats else remedy
+            shape = self._shape(name)
             if isinstance(shape, str):
-                scope[name] = self._unknown(name, shape, name in self._floats)
+                scope[name] = self._unknown(name, shape)
                 self._problems += problems_in([scope[name]] * (name in self._floats))
             else:
                 shapes[name] = shape
         data, states = (
-            sorted(n for n in shapes if (n in self._state) == each) for each in (False, True)
+            sorted(set(shapes) - set(self._state)),
+            sorted(set(shapes) & set(self._state)),
         )
-        # All of the data is one block, since a row holds it end to end.
-        inputs = [
-            arena.new(sum(math.prod(shapes[n]) for n in names)) for names in (data, *zip(states))
-        ]
-        addresses = np.concatenate([spread(window) for window in inputs])
-        for name in data + states:
-            own, addresses = np.split(addresses, [math.prod(shapes[name])])
-            scope[name] = Tensor(own.reshape(shapes[name]))
-        folder = os.path.realpath(os.path.dirname(os.path.abspath(self._path)))
-        values = Evaluation(arena, folder, list(shapes)).run(self._model.graph, ChainMap(scope))
+        inputs = []
+        # All of the data is one block, since a row holds it end to end. Without any, it is refused.
+        for names in filter(None, (data, *zip(states))):
+            ends = np.cumsum([math.prod(shapes[name]) for name in names])
+            inputs.append(arena.new(int(ends[-1])))
+            for name, own in zip(names, np.split(spread(inputs[-1]), ends[:-1]), strict=True):
+                scope[name] = Tensor(own.reshape(shapes[name]))
+        folder = os.path.realpath(os.path.dirname(self._path))
+        values = Evaluation(arena, folder, self._floats).run(self._model.graph, ChainMap(scope))
         self._problems += problems_in(values)
         results = dict(zip(self._outputs, values, strict=True))
         produced = sorted(set(results) - set(self._state.values()))

@@ -1,5 +1,6 @@
 """Reads an ONNX file and its tensors with the `onnx` package, within the limits."""
 
+import math
 import os
 import stat
 from collections.abc import Iterator
@@ -24,15 +25,19 @@ def branches_of(node: Any) -> Iterator[Any]:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
-def _count_nodes(nodes: Any, functions: dict[Any, Any], depth: int, count: int) -> int:
-    """`count` and the nodes that these come to, with their branches and the functions they call."""
-    refuse_past(depth, MAX_DEPTH, "branches or functions inside each other")
-    refuse_past(count := count + len(nodes), MAX_NODES, "nodes")
-    for node in nodes:
-        called = functions.get((node.domain, node.op_type, node.overload))
-        for inner in [*branches_of(node), *([] if called is None else [called])]:
-            count = _count_nodes(inner.node, functions, depth + 1, count)
-    return count
+def _check_extent(model: Any) -> None:
+    """Count its nodes and bytes, with its branches and with its functions written out."""
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    pending, num_nodes, num_bytes = [(model.graph, 0)], 0, 0
+    while pending:
+        graph, depth = pending.pop()
+        refuse_past(depth, MAX_DEPTH, "branches or functions inside each other")
+        refuse_past(num_nodes := num_nodes + len(graph.node), MAX_NODES, "nodes")
+        for node in graph.node:
+            pending += [(branch, depth + 1) for branch in branches_of(node)]
+            if called := functions.get((node.domain, node.op_type, node.overload)):
+                refuse_past(num_bytes := num_bytes + called.ByteSize(), MAX_FILE_BYTES, "bytes")
+                pending.append((called, depth + 1))
 
 
 def read_model(path: str) -> Any:
@@ -55,18 +60,29 @@ def read_model(path: str) -> Any:
         model = onnx.ModelProto()
     if not model.graph.output:
         raise InvalidArgumentError("it is damaged, or is no ONNX model")
-    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    _count_nodes(model.graph.node, functions, 0, 0)
+    _check_extent(model)
     try:
-        return onnx.inliner.inline_local_functions(model) if functions else model
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
     except (RuntimeError, onnx.checker.ValidationError) as error:
         raise InvalidArgumentError(f"its functions are malformed: {error}") from None
+
+
+def dtype_of(kind: int) -> np.dtype[Any]:
+    """The dtype for one of ONNX's numbers, if it is one of NumPy's own real types."""
+    from onnx import helper
+
+    is_known = kind in helper.get_all_tensor_dtypes()
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(kind) if is_known else object)
+    if dtype.kind not in "biuf" or dtype.type.__module__ != "numpy":
+        raise UnsupportedError(f"tensors of {dtype} are not supported")
+    return dtype
 
 
 def read_tensor(tensor: Any, folder: str) -> Array:
     """`folder` is the model's own, with no link in its path."""
     import onnx
 
+    size = math.prod(tensor.dims) * dtype_of(tensor.data_type).itemsize
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
         place = os.path.realpath(os.path.join(folder, location))
@@ -74,20 +90,16 @@ def read_tensor(tensor: Any, folder: str) -> Array:
             raise UnsupportedError(f"{quoted(location)} is outside the model's folder")
         if not os.path.isfile(place):
             raise UnsupportedError(f"{quoted(location)} is missing from the model's folder")
-        tensor = _with_data(tensor, place)
+        tensor = _with_data(tensor, place, size)
     array: Array = onnx.numpy_helper.to_array(tensor)
-    if array.dtype.kind not in "biuf" or array.dtype.type.__module__ != "numpy":
-        raise UnsupportedError(f"tensors of {array.dtype} are not supported")
     return array
 
 
-def _with_data(tensor: Any, place: str) -> Any:
+def _with_data(tensor: Any, place: str, size: int) -> Any:
     """A tensor that holds its own bytes. No more are read than its shape needs."""
     import onnx
 
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
-    size = int(np.prod(tensor.dims, dtype=np.int64)) * dtype.itemsize
     with open(place, "rb") as file:
         file.seek(int(entries.get("offset") or 0))
         data = file.read(size)

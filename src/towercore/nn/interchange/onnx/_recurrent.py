@@ -1,14 +1,14 @@
 """LSTM, GRU and RNN nodes, which run on the built-in cells."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from towercore.errors import InvalidArgumentError
 from towercore.nn._inputs import FLOAT32
 from towercore.nn.interchange._onnx import from_onnx
-from towercore.nn.interchange.onnx._arena import ZERO, Arena, known
+from towercore.nn.interchange.onnx._arena import ZERO, Arena, Constant
 from towercore.nn.interchange.onnx._limits import UnsupportedError
 
 
@@ -16,27 +16,36 @@ def _recurrent(kind: str) -> Callable[..., Any]:
     def lower(
         g: Arena,
         x: Any,
-        w: Any,
-        r: Any,
-        b: Any = None,
-        sequence_lens: Any = None,
+        w: Constant,
+        r: Constant,
+        b: Constant = None,
+        sequence_lens: Constant = None,
         h: Any = None,
         c: Any = None,
-        p: Any = None,
+        p: Constant = None,
         *,
-        layout: int = 0,
-        **attributes: Any,
+        activations: Any = None,
+        activation_alpha: Any = None,  # None of the supported activations takes these two.
+        activation_beta: Any = None,
+        direction: str = "forward",
+        hidden_size: int | None = None,
+        input_forget: Literal[0] = 0,
+        layout: Literal[0, 1] = 0,
+        linear_before_reset: int = 0,
     ) -> Any:
-        weights = [None if each is None else known(each, "weights") for each in (w, r, b, p)]
+        options: dict[str, Any] = {"activations": activations, "direction": direction}
+        if hidden_size is not None:
+            options["hidden_size"] = hidden_size
+        if linear_before_reset:
+            options["linear_before_reset"] = 1
         try:
-            driver: Any = from_onnx(kind, *weights, name=None, dtype=FLOAT32, **attributes)
+            driver: Any = from_onnx(kind, w, r, b, p, name=None, dtype=FLOAT32, **options)
         except InvalidArgumentError as error:
             raise UnsupportedError(str(error).removeprefix("from_onnx: ")) from None
-        is_single = hasattr(driver, "cell")
-        cells = [driver.cell] if is_single else [driver.forward_cell, driver.backward_cell]
+        cells = [driver.cell] if len(w) == 1 else [driver.forward_cell, driver.backward_cell]
         items, units = g.addresses(x).swapaxes(0, layout), cells[0].units
         steps, batch, inputs = items.shape
-        if sequence_lens is not None and (known(sequence_lens, "sequence_lens") != steps).any():
+        if sequence_lens is not None and (sequence_lens != steps).any():
             raise UnsupportedError("its sequence_lens are not all the whole length")
         shape = (len(cells), batch, units)
         first = [
@@ -48,12 +57,9 @@ def _recurrent(kind: str) -> Callable[..., Any]:
                 f"an input of {x.shape}, or a state, does not fit weights of {w.shape}"
             )
         results = []
-        for direction, cell in enumerate(cells):
-            cell.name = g.layer_name()
-            state = np.stack([part[direction] for part in first])
-            results.append(
-                g.sequence(cell, items, state, driver.reverse if is_single else direction == 1)
-            )
+        for index, cell in enumerate(cells):
+            state = np.stack([part[index] for part in first])
+            results.append(g.sequence(cell, items, state, direction == "reverse" or index == 1))
         y, final = (np.stack(parts, axis=1) for parts in zip(*results, strict=True))
         y = y.transpose(2, 0, 1, 3) if layout else y
         return g.value_at(y), *[g.value_at(part.swapaxes(0, layout)) for part in final]

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from towercore.nn._inputs import FLOAT32, Array
-from towercore.nn.interchange.onnx._arena import ABSENT, ZERO, Arena, known
+from towercore.nn.interchange.onnx._arena import ABSENT, ZERO, Arena, Constant
 from towercore.nn.interchange.onnx._limits import UnsupportedError, checked_size
 
 # A product of fewer columns wastes part of each vector, so such groups are joined into one.
 _LEAST_COLUMNS = 16
+
+_AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
 class _Axis(NamedTuple):
@@ -32,12 +34,16 @@ class _Axis(NamedTuple):
         return self._replace(before=before, after=max(0, total) - before)
 
 
+def _refuse_disputed(is_met: Any, case: str) -> None:
+    """For these, ONNX Runtime and the standard's own reference give different results."""
+    if is_met:
+        raise UnsupportedError(f"runtimes disagree on {case}")
+
+
 def _axes(
     x: Any, kernel: Any, strides: Any, dilations: Any, pads: Any, auto_pad: str
 ) -> list[_Axis]:
     count = x.ndim - 2
-    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise UnsupportedError(f"the auto_pad {auto_pad!r} is not supported")
     if auto_pad != "NOTSET" and any(pads or ()):
         raise UnsupportedError("it has both pads and auto_pad")
     pads, ones = pads or [0] * 2 * count, [1] * count
@@ -54,6 +60,7 @@ def _sliding(
     """The axes with their final pads, and the (outputs, kernel) positions that each reads."""
     if auto_pad.startswith("SAME"):
         totals = [(-(-a.size // a.stride) - 1) * a.stride + a.reach - a.size for a in axes]
+        _refuse_disputed(min(totals) < -1, "auto_pad with strides that skip items")
         axes = [axis.padded(total, auto_pad) for axis, total in zip(axes, totals, strict=True)]
     positions = []
     for a in axes:
@@ -61,10 +68,11 @@ def _sliding(
         count = slack // a.stride + 1
         # A window that the rounding adds must start before the padding at the end.
         if ceil_mode and slack % a.stride and count * a.stride < a.size + a.before:
-            if auto_pad != "NOTSET":
-                raise UnsupportedError("runtimes disagree on ceil_mode with auto_pad")
+            _refuse_disputed(auto_pad != "NOTSET", "ceil_mode with auto_pad")
             count += 1
-        checked_size([count - 1, a.kernel])
+        if count < 1:
+            raise ValueError(f"a window of {a.reach} does not fit an input of {a.size}")
+        checked_size([count, a.kernel])
         positions.append(
             np.arange(count)[:, None] * a.stride + np.arange(a.kernel) * a.dilation - a.before
         )
@@ -128,6 +136,7 @@ def _products(g: Arena, windows: Array, weights: Array, bias: Array | None, shif
         for n in range(1, groups + 1)
         if groups % n == 0 and (n * outputs >= _LEAST_COLUMNS or n == groups)
     )
+    g.charge_parts(groups // count)
     results = []
     for first in range(0, groups, count):
         checked_size(shape := (taps, count, inputs, count, outputs))
@@ -143,13 +152,10 @@ def _products(g: Arena, windows: Array, weights: Array, bias: Array | None, shif
 
 
 def _with_bias(g: Arena, y: Any, bias: Any) -> Any:
-    if bias is None:
-        return y
-    return g.map("add", y, g.move(lambda b: b.reshape(y.shape[1], *[1] * (y.ndim - 2)), bias))
+    return y if bias is None else g.map("add", y, bias.reshape(y.shape[1], *[1] * (y.ndim - 2)))
 
 
-def _weights(w: Any, x: Any, channels: int, group: int, kernel_shape: Any) -> Array:
-    weights = known(w, "weights")
+def _check_weights(weights: Array, x: Any, channels: int, group: int, kernel_shape: Any) -> None:
     fits = weights.size and weights.ndim == x.ndim and len(weights) % group == 0
     if (
         not fits
@@ -157,23 +163,22 @@ def _weights(w: Any, x: Any, channels: int, group: int, kernel_shape: Any) -> Ar
         or tuple(kernel_shape or weights.shape[2:]) != weights.shape[2:]
     ):
         raise ValueError(f"weights of {weights.shape} do not fit an input of {x.shape}")
-    return weights
 
 
 def conv(
     g: Arena,
     x: Any,
-    w: Any,
-    b: Any = None,
+    weights: Constant,
+    bias: Constant = None,
     *,
-    auto_pad: str = "NOTSET",
+    auto_pad: _AutoPad = "NOTSET",
     dilations: Any = None,
     group: int = 1,
     kernel_shape: Any = None,
     pads: Any = None,
     strides: Any = None,
 ) -> Any:
-    weights = _weights(w, x, w.shape[1] * group, group, kernel_shape)
+    _check_weights(weights, x, weights.shape[1] * group, group, kernel_shape)
     axes, positions = _sliding(
         _axes(x, weights.shape[2:], strides, dilations, pads, auto_pad), auto_pad
     )
@@ -181,10 +186,10 @@ def conv(
     taps, inputs = table.shape[1], weights.shape[1]
     if inputs == 1 < group:
         made = _each_channel(g, items, table, False, weights.reshape(-1, taps))
-        return _with_bias(g, _channels_first(g, made, len(items), positions), b)
+        return _with_bias(g, _channels_first(g, made, len(items), positions), bias)
     windows = _taken(items, table, ZERO).reshape(-1, taps, group, inputs)
     by_group = weights.reshape(group, -1, inputs, taps).transpose(0, 3, 2, 1)
-    bias = None if b is None else known(b, "bias").reshape(len(weights))
+    bias = None if bias is None else bias.reshape(len(weights))
     made = _products(g, windows, by_group, bias, max(axes, key=lambda a: a.size).stride)
     return _channels_first(g, made, len(items), positions)
 
@@ -192,10 +197,10 @@ def conv(
 def conv_transpose(
     g: Arena,
     x: Any,
-    w: Any,
-    b: Any = None,
+    weights: Constant,
+    bias: Constant = None,
     *,
-    auto_pad: str = "NOTSET",
+    auto_pad: _AutoPad = "NOTSET",
     dilations: Any = None,
     group: int = 1,
     kernel_shape: Any = None,
@@ -204,13 +209,16 @@ def conv_transpose(
     pads: Any = None,
     strides: Any = None,
 ) -> Any:
-    weights = _weights(w, x, w.shape[0], group, kernel_shape)
+    _check_weights(weights, x, weights.shape[0], group, kernel_shape)
     axes, positions = _axes(x, weights.shape[2:], strides, dilations, pads, auto_pad), []
     for index, a in enumerate(axes):
         full = (a.size - 1) * a.stride + a.reach + (output_padding[index] if output_padding else 0)
         count = full - a.before - a.after
         if output_shape or auto_pad.startswith("SAME"):
             count = output_shape[index - len(axes)] if output_shape else a.size * a.stride
+            _refuse_disputed(
+                count > full and not output_shape, "auto_pad with strides that skip items"
+            )
             a = a.padded(full - count, auto_pad)
         checked_size([count - 1, a.kernel])
         reached = np.arange(count)[:, None] + a.before - np.arange(a.kernel) * a.dilation
@@ -219,7 +227,7 @@ def conv_transpose(
     (batch, size, channels), taps = items.shape, table.shape[1]
     if channels == group > 1:
         made = _each_channel(g, items, table, False, weights.reshape(-1, taps))
-        return _with_bias(g, _channels_first(g, made, batch, positions), b)
+        return _with_bias(g, _channels_first(g, made, batch, positions), bias)
     # Each input gives a whole window, and each output is the sum of those that reach it.
     by_group = weights.reshape(group, channels // group, -1, taps).swapaxes(2, 3)
     windows = items.reshape(batch * size, 1, group, -1)
@@ -236,7 +244,20 @@ def conv_transpose(
         made = g.fold(
             _taken(parts, table, ABSENT).swapaxes(2, 3).reshape(-1, table.shape[1]), False
         )
-    return _with_bias(g, _channels_first(g, made, batch, positions), b)
+    return _with_bias(g, _channels_first(g, made, batch, positions), bias)
+
+
+def _pooled(
+    g: Arena, x: Any, axes: list[_Axis], auto_pad: str, ceil_mode: int, is_maximum: bool
+) -> tuple[Any, list[_Axis], list[Array]]:
+    """Each window's maximum or sum, and what `_sliding` gives."""
+    is_dilated = any(axis.reach > axis.kernel for axis in axes)
+    _refuse_disputed(is_dilated and auto_pad.startswith("SAME"), "auto_pad with dilations")
+    axes, positions = _sliding(axes, auto_pad, ceil_mode)
+    table = _joined(axes, positions)
+    _refuse_disputed((table < 0).all(axis=1).any(), "a window that has only padding")
+    made = _each_channel(g, _channels_last(g, x), table, is_maximum)
+    return _channels_first(g, made, x.shape[0], positions), axes, positions
 
 
 def max_pool(
@@ -244,18 +265,15 @@ def max_pool(
     x: Any,
     *,
     kernel_shape: Any,
-    auto_pad: str = "NOTSET",
+    auto_pad: _AutoPad = "NOTSET",
     ceil_mode: int = 0,
     dilations: Any = None,
     pads: Any = None,
     storage_order: int = 0,
     strides: Any = None,
 ) -> Any:
-    axes, positions = _sliding(
-        _axes(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad, ceil_mode
-    )
-    made = _each_channel(g, _channels_last(g, x), _joined(axes, positions), True)
-    return _channels_first(g, made, x.shape[0], positions)
+    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+    return _pooled(g, x, axes, auto_pad, ceil_mode, True)[0]
 
 
 def average_pool(
@@ -263,22 +281,22 @@ def average_pool(
     x: Any,
     *,
     kernel_shape: Any,
-    auto_pad: str = "NOTSET",
+    auto_pad: _AutoPad = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
     dilations: Any = None,
     pads: Any = None,
     strides: Any = None,
 ) -> Any:
-    axes, positions = _sliding(
-        _axes(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad, ceil_mode
-    )
-    made = _each_channel(g, _channels_last(g, x), _joined(axes, positions), False)
+    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+    sums, axes, positions = _pooled(g, x, axes, auto_pad, ceil_mode, False)
     counts = np.ones(())
     for a, each in zip(axes, positions, strict=True):
         low, high = (-a.before, a.size + a.after) if count_include_pad else (0, a.size)
+        is_disputed = count_include_pad and a.dilation > 1 and each.max() >= high
+        _refuse_disputed(is_disputed, "count_include_pad with ceil_mode and dilations")
         counts = np.multiply.outer(counts, ((each >= low) & (each < high)).sum(axis=1))
-    return g.map("divide", _channels_first(g, made, x.shape[0], positions), counts)
+    return g.map("divide", sums, counts)
 
 
 OPERATORS: dict[str, Any] = {
