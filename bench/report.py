@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from bench.contest import CORES
-from towercore._kernels.runtime.threads import active_isa
+from towercore._kernels.runtime import active_isa
 
 HEADER = (
     "| work | fastest peer | peer | towercore | ratio | target | share of limit |\n"

@@ -27,7 +27,7 @@ from bench import (
 )
 from bench.contest import Row
 from bench.workloads import LAYOUTS, SHAPES
-from towercore._kernels.runtime.threads import active_isa
+from towercore._kernels.runtime import active_isa
 
 TINY, RESNET = SHAPES["Tiny"], SHAPES["ResNet"]
 MPI_HAS = ["all_reduce", "all_gather", "all_to_all", "reduce_scatter", "broadcast", "shift", "scan"]

@@ -6,7 +6,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from towercore._kernels.runtime import threads
+from towercore._kernels import runtime
 
 settings.register_profile(
     "seeded",
@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 @contextlib.contextmanager
 def _team_of(count):
-    binding = threads.Placement((), -1, False, count).bind()
+    binding = runtime.Placement((), -1, False, count).bind()
     try:
         yield
     finally:
@@ -31,19 +31,19 @@ def _team_of(count):
 @pytest.fixture
 def small_thresholds():
     """Any work is enough for a thread, and any copy for streaming stores."""
-    before = threads.thresholds()
-    threads.set_thresholds(1, 1, 0)
+    before = runtime.thresholds()
+    runtime.set_thresholds(1, 1, 0)
     yield
-    threads.set_thresholds(**before)
+    runtime.set_thresholds(**before)
 
 
-@pytest.fixture(params=threads.available_isas())
+@pytest.fixture(params=runtime.available_isas())
 def isa(request):
     """Each instruction set that this CPU has."""
-    before = threads.active_isa()
-    threads.select_isa(request.param)
+    before = runtime.active_isa()
+    runtime.select_isa(request.param)
     yield request.param
-    threads.select_isa(before)
+    runtime.select_isa(before)
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ from threadpoolctl import ThreadpoolController, threadpool_limits
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.runtime import threads
+from towercore._kernels import runtime
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_a_callers_pool_may_run_the_shares_in_any_order_on_any_thread(api):
 
 
 @pytest.mark.skipif(
-    sys.platform != "linux" or tc.get_num_threads() < 2 or not threads.openmp_version(),
+    sys.platform != "linux" or tc.get_num_threads() < 2 or not runtime.openmp_version(),
     reason="counts the threads that OpenMP allows",
 )
 def test_a_zeroed_team_stays_within_openmps_limit(api):

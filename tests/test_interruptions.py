@@ -15,8 +15,7 @@ from support.faults import MOST_POINTS, Fault, count_points, exchanges, in_last_
 from support.machines import memory_policy
 
 import towercore as tc
-from towercore._kernels.runtime.guard import Changes
-from towercore._kernels.runtime.threads import Placement
+from towercore._kernels.runtime import Changes, Placement
 from towercore.devices._worker import run_stages
 from towercore.nn._frames import current_frame
 

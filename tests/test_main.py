@@ -6,13 +6,13 @@ import pytest
 
 import towercore as tc
 from towercore.__main__ import main
-from towercore._kernels.runtime import threads
+from towercore._kernels import runtime
 
 
 def test_the_text_has_what_a_bug_report_needs(capsys):
     main([])
     text = capsys.readouterr().out
-    for word in ("nodes", "cores", "quota", "OpenMP", "BLAS", threads.active_isa()):
+    for word in ("nodes", "cores", "quota", "OpenMP", "BLAS", runtime.active_isa()):
         assert word in text
     assert all(device.name in text for device in tc.list_devices())
 

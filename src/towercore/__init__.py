@@ -5,8 +5,8 @@ import os as _os
 import typing as _typing
 
 from towercore import _process
-from towercore._kernels.exchange.core import Exchange
-from towercore._kernels.runtime.capi import capsule as _C_API  # noqa: F401
+from towercore._kernels.exchange import Exchange
+from towercore._kernels.exchange import capsule as _C_API  # noqa: F401
 from towercore.devices import (
     Device,
     DeviceSpec,

@@ -22,13 +22,11 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.np.numpy_support import as_dtype
 
-from towercore._kernels.arrays.dtypes import code_of
-from towercore._kernels.exchange.core import Exchange
-from towercore._kernels.exchange.numba_type import EXCHANGE
-from towercore._kernels.ops.reduce_plan import OPS
-from towercore._kernels.runtime.capi import addresses
+from towercore._kernels.arrays import OPS, code_of
+from towercore._kernels.exchange import Exchange, addresses
 from towercore.distribute import InTowerContext, current_tower_context
 from towercore.errors import ContextError, InvalidArgumentError, TowercoreError
+from towercore.protocol.numba_type import EXCHANGE
 
 __all__ = ["add_back", "all_reduce", "barrier", "fill", "num_towers", "tower_id"]
 

@@ -7,8 +7,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 from towercore import _checks
-from towercore._kernels.ops.pack import pack_grouped, pack_tree, unpack_grouped, unpack_tree
-from towercore._kernels.ops.pack_plan import PackInformation
+from towercore._kernels.arrays import (
+    PackInformation,
+    pack_grouped,
+    pack_tree,
+    unpack_grouped,
+    unpack_tree,
+)
 
 __all__ = ["AggregateSmallTensorsPacker", "PackInformation", "Packer", "pack", "unpack"]
 

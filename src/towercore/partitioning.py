@@ -6,9 +6,8 @@ from typing import Any, ClassVar, Self, overload
 from numpy.typing import NDArray
 
 from towercore import _checks
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.ops.partition import cut_array, join_arrays, replicate
-from towercore._kernels.runtime.threads import Placement
+from towercore._kernels.arrays import as_array, cut_array, join_arrays, replicate
+from towercore._kernels.runtime import Placement
 from towercore._quoting import quoted
 from towercore.devices._device import Device
 from towercore.devices._scope import current_device, resolve

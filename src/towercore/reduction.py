@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from towercore._kernels.arrays.sparse import IndexedSlices
-from towercore._kernels.ops.reduce import all_reduce_trees, reduce_trees
+from towercore._kernels.arrays import IndexedSlices, all_reduce_trees, reduce_trees
 
 __all__ = ["IndexedSlices", "all_reduce", "reduce"]
 

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 from towercore import _checks
-from towercore._kernels.runtime.guard import insistent
+from towercore._kernels.runtime import insistent
 from towercore.devices._scope import current_device
 from towercore.errors import ContextError
 

@@ -12,7 +12,7 @@ from support.layers import values
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.runtime.sync import get_attributes, set_attributes
+from towercore._kernels.runtime import get_attributes, set_attributes
 from towercore.checkpoint import _file
 
 pytestmark = pytest.mark.timeout(60)

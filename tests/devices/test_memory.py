@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import towercore as tc
-from towercore._kernels.runtime import threads
+from towercore._kernels import runtime
 
 
 @pytest.mark.parametrize("shape", [(), 0, 5, (2, 0), [300, 300], np.array([2, 3])])
@@ -58,7 +58,7 @@ def test_memory_node_knows_only_written_pages():
 
 
 def test_numpy_works_on_the_placing_allocator():
-    binding = threads.Placement((), tc.list_devices()[0].node, False, 0).bind()
+    binding = runtime.Placement((), tc.list_devices()[0].node, False, 0).bind()
     try:
         np.ones(5000)  # leaves a dirty block in the pool
         zeros, grown = np.zeros(5000), np.arange(10)

@@ -128,7 +128,7 @@ def test_openmp_binding_variables_move_no_thread(name):
     values = {"OMP_PROC_BIND": "true", "OMP_PLACES": "threads"}
     code = f"""
         from concurrent.futures import ThreadPoolExecutor
-        from towercore._kernels.runtime.threads import Placement
+        from towercore._kernels.runtime import Placement
 
         def on_a_core():
             before = thread_ids()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import towercore as tc
-from towercore._kernels.arrays.meaning import unit_in
+from towercore.foreign.meaning import unit_in
 
 pytestmark = pytest.mark.peer
 pd = pytest.importorskip("pandas")

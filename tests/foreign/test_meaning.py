@@ -10,8 +10,8 @@ import pytest
 import scipy.sparse
 
 import towercore as tc
-from towercore._kernels.arrays.bare import bare_values
-from towercore._kernels.arrays.meaning import Labelled, compare, meaning_of
+from towercore.foreign.bare import bare_values
+from towercore.foreign.meaning import Labelled, compare, meaning_of
 
 pytestmark = pytest.mark.peer
 pd = pytest.importorskip("pandas")
@@ -155,7 +155,7 @@ def test_a_joined_axis_may_have_any_labels_and_a_product_any_units(check):
 def test_a_digest_is_the_same_in_another_process():
     code = "pd.Series(1, [frozenset('abcdef'), ('x', 1.0), None, pd.Timedelta(1)])"
     script = (
-        "import pandas as pd; from towercore._kernels.arrays.meaning import meaning_of;"
+        "import pandas as pd; from towercore.foreign.meaning import meaning_of;"
         f"print(meaning_of({code}).digest_text())"
     )
     environment = {**os.environ, "PYTHONHASHSEED": "1"}

@@ -15,8 +15,8 @@ from job import LAST, RANK, SIZE, WORLD, assert_same_bits, check, check_on_sever
 from mpi4py import MPI
 
 import towercore as tc
-from towercore._kernels.arrays.trees import map_leaves
-from towercore._kernels.exchange import stand_ins
+from towercore._kernels.arrays import map_leaves
+from towercore.protocol import stand_ins
 
 
 def like_reduce(make, op="sum", weights=None, in_place=True, **options):

@@ -11,7 +11,7 @@ import pytest
 from support.strategy_suite import in_towers
 
 import towercore as tc
-from towercore._kernels.exchange import core
+from towercore._kernels import exchange as kernels
 
 
 def test_the_caller_gets_the_real_exception():
@@ -89,7 +89,7 @@ def test_a_stuck_tower_is_named_and_replaced(unstick):
 
 
 def test_a_failure_does_not_wait_for_ever_for_a_stuck_tower(unstick, monkeypatch):
-    monkeypatch.setattr(core, "GRACE_AFTER_FAILURE_SECONDS", 0.1)
+    monkeypatch.setattr(kernels, "GRACE_AFTER_FAILURE_SECONDS", 0.1)
     with tc.MirroredStrategy(2) as strategy, pytest.raises(ZeroDivisionError, match="Left behind"):
         in_towers(strategy, lambda ctx: unstick.wait() if ctx.tower_id else 1 / 0)
 

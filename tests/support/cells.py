@@ -4,7 +4,7 @@ import numpy as np
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.arrays.trees import flatten, map_leaves
+from towercore._kernels.arrays import flatten, map_leaves
 
 BUILT_IN = {
     "tanh": lambda name, n: nn.BasicRNNCell(name, n),

@@ -19,7 +19,7 @@ import numpy as np
 from support.cells import BUILT_IN, leaves, random_like
 
 from towercore import nn
-from towercore._kernels.arrays.trees import map_leaves
+from towercore._kernels.arrays import map_leaves
 
 STORED = Path(__file__).parents[1] / "nn/serving/stored/version_1"
 # The dtype and the shape of a row of each file's input.

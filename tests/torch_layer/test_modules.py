@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pack_sequen
 from torch.utils.checkpoint import checkpoint
 
 import towercore as tc
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
 
 pytestmark = [
     pytest.mark.peer,
@@ -86,10 +86,10 @@ def random_case(rng):
 
 @pytest.mark.parametrize("limit", [0, 2**20], ids=["packed", "unpacked"])
 def test_seeded_options(limit, every_path, only_on_kernels, monkeypatch):
-    monkeypatch.setattr(core, "UNPACKED_ROWS", limit)
-    monkeypatch.setattr(core, "UNPACKED_STEPS", limit)
-    monkeypatch.setattr(core, "SEGMENT_ROWS", 20)
-    monkeypatch.setattr(core, "RING_ROWS", 6)
+    monkeypatch.setattr(kernels, "UNPACKED_ROWS", limit)
+    monkeypatch.setattr(kernels, "UNPACKED_STEPS", limit)
+    monkeypatch.setattr(kernels, "SEGMENT_ROWS", 20)
+    monkeypatch.setattr(kernels, "RING_ROWS", 6)
     rng = random.Random(0)
     for _ in range(2 * int(os.environ.get("TOWERCORE_TEST_EXAMPLES", 40))):
         (ours, theirs), inputs, call = random_case(rng)

@@ -4,9 +4,9 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
+from towercore._kernels.runtime import Placement
 from towercore.foreign.meaning import Meaning
 from towercore.foreign.units import Unit
-from towercore._kernels.runtime import Placement
 
 # dtypes.pxi
 
@@ -26,7 +26,6 @@ def limit_pool(max_bytes: int, max_firm_bytes: int, idle_seconds: float) -> None
 def release_pool() -> int: ...
 
 # dlpack.pxi
-
 
 # convert.pxi
 
@@ -57,7 +56,6 @@ def literal_key(key: object) -> Any: ...
 
 _Kind: TypeAlias = Literal["list", "tuple", "named", "mapping", "record"]
 
-
 @final
 class Structure:
     @property
@@ -83,7 +81,6 @@ def map_leaves(
 def container_kind(node: object) -> _Kind | None: ...
 def container_kind_of_class(kind: type) -> _Kind | None: ...
 def _structure_of(tree: object) -> Structure: ...
-
 def children_of(container: Any) -> dict[Any, Any]: ...
 def with_children(container: Any, children: Iterable[Any]) -> Any: ...
 
@@ -174,7 +171,6 @@ def read_list(
 # overlap.pxi
 
 # Only other Cython modules use this one.
-
 
 def might_overlap(targets: list[Any], sources: list[Any]) -> bool: ...
 

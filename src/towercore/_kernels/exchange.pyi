@@ -5,10 +5,9 @@ from typing import Any, Self, TypeVar, final
 
 import numpy as np
 
+from towercore._kernels.runtime import Event, Placement
 from towercore.protocol.constants import Constant
 from towercore.protocol.failures import Record
-from towercore._kernels.runtime import Event
-from towercore._kernels.runtime import Placement
 
 BUFFER_BYTES: int
 RING_BYTES: int

@@ -1,6 +1,7 @@
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec, final
+
 from typing_extensions import TypeVar
 
 # threads.pxi

@@ -13,19 +13,16 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.layout import digest_of
-from towercore._kernels.arrays.meaning import Meaning, meaning_of
-from towercore._kernels.arrays.records import field_names, new_record, stand_in, stand_in_tuple
-from towercore._kernels.arrays.sparse import IndexedSlices
-from towercore._kernels.arrays.trees import container_kind, flatten
-from towercore._kernels.exchange.mismatch import ValuesMismatch
+from towercore._kernels.arrays import IndexedSlices, as_array, container_kind, digest_of, flatten
 from towercore._quoting import quoted, shortened
 from towercore.checkpoint._file import InPieces
 from towercore.distribute import _digests
 from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.meaning import Meaning, meaning_of
+from towercore.foreign.records import field_names, new_record, stand_in, stand_in_tuple
 from towercore.grids._sharded import ShardedArray
+from towercore.protocol.mismatch import ValuesMismatch
 
 _Plain = int | float | complex | str | bytes | None
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from towercore._kernels.runtime.sync import get_attributes
+from towercore._kernels.runtime import get_attributes
 from towercore.distribute._context import (
     current_context,
     current_tower_context,

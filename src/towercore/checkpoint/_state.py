@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towercore import _checks
-from towercore._kernels.arrays.sparse import working_dtype
-from towercore._kernels.runtime.sync import set_attributes
+from towercore._kernels.arrays import working_dtype
+from towercore._kernels.runtime import set_attributes
 from towercore._quoting import quoted
 from towercore.checkpoint import _extra, _file, _snapshot
 from towercore.distribute._context import current_context, current_tower_context

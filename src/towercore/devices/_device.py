@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from towercore import _checks
-from towercore._kernels.runtime.threads import Placement
+from towercore._kernels.runtime import Placement
 from towercore._quoting import quoted
 from towercore.devices._machine import topology
 from towercore.devices._spec import DeviceSpec

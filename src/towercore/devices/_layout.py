@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.runtime.threads import default_threads
+from towercore._kernels.runtime import default_threads
 from towercore._quoting import quoted
 from towercore.devices._device import Device, list_devices, made, simulated_devices
 from towercore.devices._machine import topology

@@ -3,13 +3,13 @@
 import math
 import threading
 
-from towercore._kernels.runtime import threads
+from towercore._kernels import runtime
 from towercore.devices._topology import Topology, process_cpus, read_topology
 
 
 def _read() -> Topology:
     found = read_topology(process_cpus())
-    threads.set_quota(math.ceil(found.quota or 0))
+    runtime.set_quota(math.ceil(found.quota or 0))
     return found
 
 
@@ -19,7 +19,7 @@ def topology() -> Topology:
     Launchers, MPI libraries and process pools all change that mask after imports have run.
     """
     global _topology, _mask
-    mask = threads.unpinned_mask()
+    mask = runtime.unpinned_mask()
     if mask != _mask and mask and threading.current_thread() is threading.main_thread():
         if process_cpus() != set(_topology.cpus):
             _topology = _read()

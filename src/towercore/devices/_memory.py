@@ -10,10 +10,9 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from towercore import _checks
-from towercore._kernels.arrays import memory
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.ops.copy import copy_tree
-from towercore._kernels.runtime.threads import Placement
+from towercore._kernels import arrays
+from towercore._kernels.arrays import as_array, copy_tree
+from towercore._kernels.runtime import Placement
 from towercore.devices._cgroups import memory_limit_bytes
 from towercore.devices._device import Device
 from towercore.devices._scope import resolve
@@ -33,7 +32,7 @@ def _limit_pool(root: str = "") -> None:
     # left for the kernel to reclaim, which costs a system call each time that a result dies.
     firm_bytes = min(memory_limit_bytes(root), sys.maxsize) // 64
     max_bytes = min(_MAX_POOL_BYTES, memory_bytes(root) // 8)
-    memory.limit_pool(max_bytes, int(firm_bytes), _POOL_IDLE_SECONDS)
+    arrays.limit_pool(max_bytes, int(firm_bytes), _POOL_IDLE_SECONDS)
 
 
 _limit_pool()
@@ -66,7 +65,7 @@ def empty(
     dims = [_checks.integer(size, "shape") for size in sizes]
     # This settles the size of "U", and unfolds "(2,)f4".
     element = np.empty(0, _checks.dtype(dtype, "dtype"))
-    return memory.empty([*dims, *element.shape[1:]], element.dtype, _placement(device))
+    return arrays.empty([*dims, *element.shape[1:]], element.dtype, _placement(device))
 
 
 def to_device(tree: Any, device: str | Device) -> Any:
@@ -99,7 +98,7 @@ def memory_node(array: Any) -> int | None:
     step = (last - first) // _MAX_SAMPLED_PAGES + 1
     pages = np.arange(first, last + 1, step, dtype=np.uintp) * np.uintp(mmap.PAGESIZE)
     nodes = np.empty(len(pages), np.intc)
-    if memory.page_nodes(pages, nodes) or not (nodes >= 0).any():
+    if arrays.page_nodes(pages, nodes) or not (nodes >= 0).any():
         return None
     return int(np.bincount(nodes[nodes >= 0]).argmax())
 
@@ -123,4 +122,4 @@ def release_memory() -> int:
     >>> tc.release_memory()
     0
     """
-    return memory.release_pool()
+    return arrays.release_pool()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.runtime import threads
+from towercore._kernels import runtime
 from towercore.devices._device import list_devices
 from towercore.devices._libraries import prepare_thread
 from towercore.devices._machine import topology
@@ -53,9 +53,9 @@ def gather() -> dict[str, Any]:
         "python": platform.python_version(),
         "numpy": np.__version__,
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
-        "isa": threads.active_isa(),
-        "available_isas": threads.available_isas(),
-        "openmp": threads.openmp_version() or None,
+        "isa": runtime.active_isa(),
+        "available_isas": runtime.available_isas(),
+        "openmp": runtime.openmp_version() or None,
         "threads": get_num_threads(),
         "cpus": machine.cpus,
         "cores": machine.cores,

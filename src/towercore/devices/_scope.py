@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from towercore import _checks
-from towercore._kernels.runtime.guard import close_frame, insistent, open_frame
+from towercore._kernels.runtime import close_frame, insistent, open_frame
 from towercore._quoting import quoted
 from towercore.devices._device import Device, find
 from towercore.devices._libraries import prepare_thread

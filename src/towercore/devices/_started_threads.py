@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable
 from time import perf_counter
 
-from towercore._kernels.runtime.census import sign_of_threads
+from towercore._kernels.runtime import sign_of_threads
 from towercore.devices import _scope
 from towercore.devices._machine import topology
 

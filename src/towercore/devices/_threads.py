@@ -4,7 +4,7 @@ from types import ModuleType
 from typing import ClassVar
 
 from towercore import _checks
-from towercore._kernels.runtime import threads
+from towercore._kernels import runtime
 from towercore.devices import _imports
 from towercore.devices._machine import topology
 
@@ -24,7 +24,7 @@ def get_num_threads() -> int:
     1
     """
     topology()
-    return threads.team_threads()
+    return runtime.team_threads()
 
 
 def set_num_threads(count: int | None) -> None:
@@ -41,7 +41,7 @@ def set_num_threads(count: int | None) -> None:
     """
     if count is not None:
         count = _checks.between(count, 1, _MAX_THREADS, "the number of threads")
-    threads.request_threads(count or 0)
+    runtime.request_threads(count or 0)
 
 
 class _Default(int):
@@ -57,11 +57,11 @@ def _register_with(threadpoolctl: ModuleType) -> None:
         check_symbols: ClassVar = ("tc_limit_threads",)
 
         def get_num_threads(self) -> int:
-            return threads.thread_limit() or _Default(threads.default_threads())
+            return runtime.thread_limit() or _Default(runtime.default_threads())
 
         def set_num_threads(self, count: int) -> None:
             lifts = isinstance(count, _Default)
-            threads.limit_threads(0 if lifts else max(1, min(count, _MAX_THREADS)))
+            runtime.limit_threads(0 if lifts else max(1, min(count, _MAX_THREADS)))
 
         def get_version(self) -> None:
             return None

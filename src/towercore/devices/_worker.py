@@ -10,9 +10,8 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from towercore._kernels.runtime import threads
-from towercore._kernels.runtime.guard import ensure
-from towercore._kernels.runtime.sync import Event, Jobs
+from towercore._kernels import runtime
+from towercore._kernels.runtime import Event, Jobs, ensure
 from towercore.devices import _libraries, _scope, _started_threads
 from towercore.devices._device import Device
 
@@ -97,7 +96,7 @@ class Worker:
         try:
             with contextlib.nullcontext() if device is None else _scope.device(device):
                 if num_threads:
-                    threads.Placement((), -1, False, num_threads).bind()
+                    runtime.Placement((), -1, False, num_threads).bind()
                 _libraries.confine_thread(self._max_threads)
                 self._has_started = True
                 self._started.put(None)
@@ -177,7 +176,7 @@ def run_stages(
     leases, done = [_Lease(device) for device, _ in stages], Event()
 
     def call(index: int) -> None:
-        threads.place_new_arrays()
+        runtime.place_new_arrays()
         _libraries.prepare_thread()
         results[index] = stages[index][1]()
 

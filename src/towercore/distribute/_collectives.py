@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from towercore import _checks
-from towercore._kernels.exchange import core
-from towercore._kernels.exchange.core import (
+from towercore._kernels import exchange as kernels
+from towercore._kernels.exchange import (
     AllGather,
     AllReduce,
     AllToAll,
@@ -58,7 +58,7 @@ class Collectives:
     def all_gather_object(self, value: Any) -> list[Any]:
         """A list of every tower's Python value. Only those from other processes are copies."""
         seat, name = self._seat_for("all_gather_object"), f"all_gather_object(){self._where}"
-        values: list[Any] = seat.meet(name, core.all_objects, None, value)
+        values: list[Any] = seat.meet(name, kernels.all_objects, None, value)
         return values
 
     def all_to_all(self, tree: Any, split_axis: Any, concat_axis: Any, *, out: Any = None) -> Any:
@@ -149,8 +149,8 @@ class Collectives:
         ([0, 5, 6], [5, 6, 6])
         """
         seat, name = self._seat_for("plan_halos"), "plan_halos(...)" + self._where
-        plan = core.plan_halos(seat, name, blocks, width, axis, num_splits, boundary)
-        return core.exchange_of(seat, plan, bool(self._where))
+        plan = kernels.plan_halos(seat, name, blocks, width, axis, num_splits, boundary)
+        return kernels.exchange_of(seat, plan, bool(self._where))
 
     def plan_ghosts(self, x: Any, wanted: Any) -> Exchange:
         """Plan for this tower to hold copies of rows that other towers own. It writes nothing.
@@ -175,7 +175,9 @@ class Collectives:
         ([5, 6, 8, 5], [7, 8, 8, 5])
         """
         seat, name = self._seat_for("plan_ghosts"), "plan_ghosts(...)" + self._where
-        return core.exchange_of(seat, core.plan_ghosts(seat, name, x, wanted), bool(self._where))
+        return kernels.exchange_of(
+            seat, kernels.plan_ghosts(seat, name, x, wanted), bool(self._where)
+        )
 
     def exchange_halo(
         self,
@@ -214,11 +216,13 @@ class Collectives:
         ([-1, 0, 0, 1], [0, 1, 1, 2], [1, 2, 2, -1])
         """
         seat, name = self._seat_for("exchange_halo"), "exchange_halo(...)" + self._where
-        core.fill_once(seat, core.plan_halos(seat, name, block, width, axis, num_splits, boundary))
+        kernels.fill_once(
+            seat, kernels.plan_halos(seat, name, block, width, axis, num_splits, boundary)
+        )
 
     def barrier(self) -> None:
         """Wait for all towers."""
-        self._seat_for("barrier").meet(f"barrier(){self._where}", core.barrier, None, None)
+        self._seat_for("barrier").meet(f"barrier(){self._where}", kernels.barrier, None, None)
 
     def split(self, color: int) -> TowerGroup:
         """The group of the towers that give this integer, which lasts until they return.

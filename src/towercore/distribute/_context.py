@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.exchange import core
-from towercore._kernels.exchange.core import Run, Seat, Status
-from towercore._kernels.runtime.guard import Changes
+from towercore._kernels import exchange as kernels
+from towercore._kernels.exchange import Run, Seat, Status
+from towercore._kernels.runtime import Changes
 from towercore.devices._device import Device
 from towercore.devices._layout import cores_of
 from towercore.distribute._collectives import Collectives
@@ -24,8 +24,8 @@ from towercore.distribute._random import Streams
 from towercore.distribute._values import PerDevice, unwrap
 from towercore.errors import ContextError, InvalidArgumentError
 
-_current: ContextVar[DistributionContext | None] = core.current
-_running: ContextVar[tuple[InTowerContext, Run] | None] = core.running
+_current: ContextVar[DistributionContext | None] = kernels.current
+_running: ContextVar[tuple[InTowerContext, Run] | None] = kernels.running
 merging: ContextVar[bool] = ContextVar("merging", default=False)
 """Whether this runs in the function of a `merge_call`."""
 

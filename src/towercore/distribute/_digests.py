@@ -16,11 +16,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.bare import LAZY_FAMILIES, family_of
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.meaning import meaning_of
-from towercore._kernels.arrays.trees import Structure, container_kind, flatten
+from towercore._kernels.arrays import Structure, as_array, container_kind, flatten
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.bare import LAZY_FAMILIES, family_of
+from towercore.foreign.meaning import meaning_of
 
 Path = tuple[Any, ...]
 """The keys, positions and names of fields that lead to a part of a tree."""

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from towercore._kernels.arrays.equality import are_equal
-from towercore._kernels.arrays.trees import flatten, map_leaves
-from towercore._kernels.runtime.search import Search
+from towercore._kernels.arrays import Search, flatten, map_leaves
 from towercore.distribute._metrics import TowerLocalVariable
 from towercore.distribute._origins import UNKNOWN
 from towercore.distribute._values import Mirrored, PerDevice
 from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError
+from towercore.protocol.equality import are_equal
 
 _REMEDY = "use reduce, gather or .values"
 _search = Search(PerDevice, Variable, TowerLocalVariable)

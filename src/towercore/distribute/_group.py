@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from towercore import _checks, tracing
-from towercore._kernels.arrays.layout import digest_of
-from towercore._kernels.exchange.core import AllReduce, Link, Roster, collective_of
-from towercore._kernels.runtime.threads import Placement
+from towercore._kernels.arrays import digest_of
+from towercore._kernels.exchange import AllReduce, Link, Roster, collective_of
+from towercore._kernels.runtime import Placement
 from towercore.devices._device import Device, simulated_devices
 from towercore.distribute import _digests
 from towercore.errors import InvalidArgumentError

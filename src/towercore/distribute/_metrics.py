@@ -8,9 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towercore import _migration
-from towercore._kernels.arrays.meaning import Meaning, compare, meaning_of
-from towercore._kernels.ops.copy import copy
-from towercore._kernels.ops.reduce import Reduction
+from towercore._kernels.arrays import Reduction, copy
 from towercore.distribute._context import (
     InTowerContext,
     current_group,
@@ -21,6 +19,7 @@ from towercore.distribute._digests import checksum
 from towercore.distribute._group import OUTSIDE, Group
 from towercore.distribute._variable import fitted, frozen, native_copy
 from towercore.errors import ContextError, InvalidArgumentError, TowerMismatchError
+from towercore.foreign.meaning import Meaning, compare, meaning_of
 
 _READ = f"the read of a TowerLocalVariable{OUTSIDE}"
 _clock = itertools.count()

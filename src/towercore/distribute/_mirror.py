@@ -10,8 +10,7 @@ import itertools
 import weakref
 from typing import Any, NamedTuple
 
-from towercore._kernels.arrays.layout import digest_of
-from towercore._kernels.ops.copy import copy
+from towercore._kernels.arrays import copy, digest_of
 from towercore.distribute import _variable
 from towercore.distribute._digests import checksum
 from towercore.distribute._group import Group

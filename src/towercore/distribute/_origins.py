@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from towercore._kernels.arrays.trees import Structure
+from towercore._kernels.arrays import Structure
 from towercore._quoting import shortened
 from towercore.distribute._digests import Path
 

@@ -5,20 +5,18 @@ from typing import Any
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.arrays.columns import is_batch_leaf
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.meaning import unit_in
-from towercore._kernels.arrays.trees import Structure, flatten
-from towercore._kernels.exchange.objects import (
+from towercore._kernels.arrays import Structure, as_array, flatten, is_batch_leaf
+from towercore._kernels.runtime import Placement
+from towercore.errors import InvalidArgumentError
+from towercore.foreign.meaning import unit_in
+from towercore.protocol.objects import (
     copy_object,
     is_array,
     pieces_of,
     refuse_uncuttable,
     spans_of,
 )
-from towercore._kernels.exchange.sparse_shards import is_sparse, shape_of
-from towercore._kernels.runtime.threads import Placement
-from towercore.errors import InvalidArgumentError
+from towercore.protocol.sparse_shards import is_sparse, shape_of
 
 
 def axes_of(axis: Any, structure: Structure) -> list[Any]:

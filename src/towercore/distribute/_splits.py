@@ -3,10 +3,10 @@
 import collections
 from typing import Any
 
-from towercore._kernels.exchange.core import Meeting, Run, Seat
-from towercore._kernels.exchange.deadlock import Members
+from towercore._kernels.exchange import Meeting, Run, Seat
 from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError
+from towercore.protocol.deadlock import Members
 
 MAX_GROUPS = 4096  # of one tower, in one run
 

@@ -2,8 +2,8 @@
 
 from typing import Any, NoReturn
 
-from towercore._kernels.arrays.layout import digest_of
-from towercore._kernels.exchange.core import Link
+from towercore._kernels.arrays import digest_of
+from towercore._kernels.exchange import Link
 from towercore.devices._layout import usable_cores
 from towercore.devices._machine import topology
 from towercore.distribute._group import Group

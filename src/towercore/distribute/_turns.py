@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable
 
-from towercore._kernels.runtime.sync import Event
+from towercore._kernels.runtime import Event
 from towercore.distribute._group import Group
 
 

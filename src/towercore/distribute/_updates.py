@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from towercore._kernels.runtime.sync import set_attributes
+from towercore._kernels.runtime import set_attributes
 from towercore.distribute._context import current_tower_context
 from towercore.distribute._digests import checksum
 from towercore.distribute._group import Group, check_lone_weight

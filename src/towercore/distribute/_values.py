@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Generic, NoReturn, Self, TypeVar, cast
 
 from towercore import _migration
-from towercore._kernels.arrays.containers import children_of, with_children
-from towercore._kernels.arrays.trees import container_kind
-from towercore._kernels.runtime.search import Search
+from towercore._kernels.arrays import Search, children_of, container_kind, with_children
 from towercore._quoting import quoted
 from towercore.devices._device import Device
 from towercore.devices._scope import resolve

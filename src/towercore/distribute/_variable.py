@@ -11,10 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.meaning import refuse_unit
-from towercore._kernels.ops.copy import copy
-from towercore._kernels.runtime.threads import Placement, current_node
+from towercore._kernels.arrays import as_array, copy
+from towercore._kernels.runtime import Placement, current_node
 from towercore._quoting import quoted
 from towercore.devices import _scope
 from towercore.devices._device import Device
@@ -26,6 +24,7 @@ from towercore.distribute._context import (
 )
 from towercore.distribute._group import LONE_GROUP
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.meaning import refuse_unit
 
 serials = itertools.count()
 alive: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.bare import family_of
-from towercore._kernels.arrays.units import Unit, product_of, unit_of
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.bare import family_of
+from towercore.foreign.units import Unit, product_of, unit_of
 
 _BY_POSITION = "pass .to_numpy() to combine by position"
 

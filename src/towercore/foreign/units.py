@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.bare import family_of
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.bare import family_of
 
 _latest_pint_class: list[Any] = []
 

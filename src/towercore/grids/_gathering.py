@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from towercore._kernels.arrays.trees import flatten
-from towercore._kernels.ops.grids import parse_axes
-from towercore._kernels.runtime.search import Search
+from towercore._kernels.arrays import Search, flatten
+from towercore._kernels.exchange import parse_axes
 from towercore._quoting import quoted
 from towercore.distribute._group import OUTSIDE, Group
 from towercore.distribute._shards import axes_of

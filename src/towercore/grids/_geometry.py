@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from towercore._kernels.ops.grids import block_slices
+from towercore._kernels.exchange import block_slices
 
 Region = tuple[slice, ...]
 """A slice of the whole for every dimension, each with a start and a stop."""

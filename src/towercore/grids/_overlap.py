@@ -10,16 +10,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from towercore import _checks
-from towercore._kernels.arrays.bare import LAZY_FAMILIES, family_of
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.dtypes import native
-from towercore._kernels.arrays.meaning import Meaning, compare, meaning_of, unit_in
-from towercore._kernels.arrays.trees import Structure
-from towercore._kernels.arrays.units import attached
-from towercore._kernels.ops.grids import parse_axes, parse_boundaries, parse_splits, parse_widths
+from towercore._kernels.arrays import Structure, as_array, native
+from towercore._kernels.exchange import parse_axes, parse_boundaries, parse_splits, parse_widths
 from towercore.distribute._context import current_tower_context, is_cancelled
 from towercore.distribute._group import OUTSIDE, Group
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.bare import LAZY_FAMILIES, family_of
+from towercore.foreign.meaning import Meaning, compare, meaning_of, unit_in
+from towercore.foreign.units import attached
 from towercore.grids._geometry import (
     Geometry,
     Region,

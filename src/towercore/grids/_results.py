@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.dtypes import native
-from towercore._kernels.arrays.meaning import Meaning, compare
-from towercore._kernels.arrays.memory import empty
-from towercore._kernels.arrays.trees import Structure
-from towercore._kernels.arrays.units import Unit, attached
-from towercore._kernels.arrays.widening import widened, widest
+from towercore._kernels.arrays import Structure, empty, native
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.meaning import Meaning, compare
+from towercore.foreign.units import Unit, attached
+from towercore.foreign.widening import widened, widest
 from towercore.grids._geometry import Region, on_axes
 from towercore.grids._storage import Relation, Storage, check_fits_in_memory, flatten_arrays
 

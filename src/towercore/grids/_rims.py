@@ -12,7 +12,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from towercore._kernels.ops.copy import copy, copy_into
+from towercore._kernels.arrays import copy, copy_into
 from towercore.grids._geometry import Geometry, Region, cells, intersection, shape_of
 
 

@@ -12,18 +12,10 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.constants import Constant
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.dtypes import native
-from towercore._kernels.arrays.meaning import Meaning, compare, unit_in
-from towercore._kernels.arrays.memory import empty
-from towercore._kernels.arrays.units import Unit, attached
-from towercore._kernels.arrays.widening import widened, widest
-from towercore._kernels.exchange.core import fill_outside_towers
-from towercore._kernels.exchange.halo_rules import check_room, lack_of_room
-from towercore._kernels.exchange.mismatch import ValuesMismatch
-from towercore._kernels.ops.grids import (
+from towercore._kernels.arrays import as_array, empty, native
+from towercore._kernels.exchange import (
     block_slices,
+    fill_outside_towers,
     parse_axes,
     parse_boundaries,
     parse_splits,
@@ -34,6 +26,9 @@ from towercore.distribute._group import OUTSIDE
 from towercore.distribute._origins import UNKNOWN, Origin
 from towercore.distribute._values import PerDevice, unwrap
 from towercore.errors import ContextError, InvalidArgumentError
+from towercore.foreign.meaning import Meaning, compare, unit_in
+from towercore.foreign.units import Unit, attached
+from towercore.foreign.widening import widened, widest
 from towercore.grids._geometry import (
     Geometry,
     Region,
@@ -48,6 +43,9 @@ from towercore.grids._geometry import (
 from towercore.grids._steps import Strategy, common_chunks, compare_ranks, listed
 from towercore.grids._storage import Relation, Storage, check_fits_in_memory, pieces
 from towercore.grids._storing import Writer, shared_place, shares_of
+from towercore.protocol.constants import Constant
+from towercore.protocol.halo_rules import check_room, lack_of_room
+from towercore.protocol.mismatch import ValuesMismatch
 
 _Route = tuple[NDArray[Any] | None, NDArray[Any] | None, int]
 

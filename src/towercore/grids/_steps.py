@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from towercore._kernels.arrays.layout import digest_of
-from towercore._kernels.exchange.halo_rules import Sides, as_given
-from towercore._kernels.exchange.mismatch import ValuesMismatch
-from towercore._kernels.ops.grids import sides_text
+from towercore._kernels.arrays import digest_of
+from towercore._kernels.exchange import sides_text
 from towercore.distribute._group import Group
+from towercore.protocol.halo_rules import Sides, as_given
+from towercore.protocol.mismatch import ValuesMismatch
 
 
 class Strategy(Protocol):

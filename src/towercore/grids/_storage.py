@@ -12,21 +12,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towercore import _checks
-from towercore._kernels.arrays.aliasing import Use, find_conflict
-from towercore._kernels.arrays.bare import LAZY_FAMILIES, family_of
-from towercore._kernels.arrays.columns import is_batch_leaf
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.dtypes import native
-from towercore._kernels.arrays.leaves import read_list
-from towercore._kernels.arrays.meaning import Meaning, compare, meaning_of, unit_in
-from towercore._kernels.arrays.memory import empty
-from towercore._kernels.arrays.trees import Structure, flatten
-from towercore._kernels.arrays.units import Unit
-from towercore._kernels.ops.copy import copy_into
+from towercore._kernels.arrays import (
+    Structure,
+    as_array,
+    copy_into,
+    empty,
+    flatten,
+    is_batch_leaf,
+    native,
+    read_list,
+)
 from towercore._quoting import quoted
 from towercore.devices._mappings import mapped_file
 from towercore.devices._topology import memory_bytes
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.aliasing import Use, find_conflict
+from towercore.foreign.bare import LAZY_FAMILIES, family_of
+from towercore.foreign.meaning import Meaning, compare, meaning_of, unit_in
+from towercore.foreign.units import Unit
 from towercore.grids._geometry import Region, cells, keeps_axes, shape_of
 
 PIECE_BYTES = 4 << 20  # of one read from a store, which makes a copy of its own

@@ -7,11 +7,11 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.bare import family_of
-from towercore._kernels.arrays.dtypes import native
+from towercore._kernels.arrays import native
 from towercore.devices._mappings import mapped_file
 from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.bare import family_of
 from towercore.grids._geometry import Region, region_of
 from towercore.grids._storage import Storage, pieces
 

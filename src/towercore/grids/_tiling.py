@@ -2,7 +2,7 @@
 
 import math
 
-from towercore._kernels.ops.grids import block_slices
+from towercore._kernels.exchange import block_slices
 from towercore.grids._geometry import Geometry, Region, least_surface
 
 TILE_BYTES = 2 << 20  # A filter's passes over a tile of this size stay near the core.

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.constants import Constant
-from towercore._kernels.arrays.memory import empty
-from towercore._kernels.exchange.halo_rules import Sides
+from towercore._kernels.arrays import empty
 from towercore.grids._geometry import Geometry, Region, shape_of
 from towercore.grids._storage import Storage, check_fits_in_memory
+from towercore.protocol.constants import Constant
+from towercore.protocol.halo_rules import Sides
 
 Pieces = list[tuple[NDArray[Any], Region]]
 """Views of a block, each with the region of the whole that it holds."""

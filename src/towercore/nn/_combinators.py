@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from towercore import _checks, _migration
-from towercore._kernels.arrays.trees import map_leaves
-from towercore._kernels.ops.copy import copy
+from towercore._kernels.arrays import copy, map_leaves
 from towercore.nn._foreign_states import state_advice
 from towercore.nn._gradients import add_gradients, add_trees
 from towercore.nn._keywords import SHARED

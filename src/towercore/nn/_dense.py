@@ -10,12 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from towercore import _checks, _migration
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.memory import empty
-from towercore._kernels.arrays.trees import container_kind
-from towercore._kernels.ops.copy import copy
-from towercore._kernels.program import core
-from towercore._kernels.program.core import Panels, add_rows, matmul, outer_sums
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import as_array, container_kind, copy, empty
+from towercore._kernels.program import Panels, add_rows, matmul, outer_sums
 from towercore.errors import InvalidArgumentError
 from towercore.nn._inputs import FLOAT32, REALS, Shape
 from towercore.nn._layer import Layer, Mode, Pullback
@@ -112,7 +109,7 @@ class Embedding(Layer):
             return builder.call_layer(self, x)
         table = self._variable("table", self.dtype, (self.num_embeddings, self.dim), _normal)
         packing = packing_of(self, {"table": table}, itemgetter("table"), _file.table_record)
-        return builder.append(core.LOOK_UP, (ids,), (*ids.shape, self.dim), self.dtype, packing)
+        return builder.append(kernels.LOOK_UP, (ids,), (*ids.shape, self.dim), self.dtype, packing)
 
     def _input_row(self) -> tuple[Any, np.dtype[Any]]:
         return (), np.dtype(np.int64)
@@ -230,10 +227,10 @@ class Linear(Quantizable):
         is_wider = self._float_dtype is not None and rows.dtype != FLOAT32
         source = builder.converted(rows, FLOAT32) if is_wider else rows
         shape = (*rows.shape[:-1], self.units)
-        output = builder.append(core.PRODUCT, (source,), shape, source.dtype, packing)
+        output = builder.append(kernels.PRODUCT, (source,), shape, source.dtype, packing)
         return builder.converted(output, rows.dtype) if is_wider else output
 
-    def _packing_for(self, shape: Shape, given: np.dtype[Any]) -> core.Packing:
+    def _packing_for(self, shape: Shape, given: np.dtype[Any]) -> kernels.Packing:
         dtype = given if given.isnative else given.newbyteorder("=")
         if dtype not in REALS:
             raise self._error(f"expected an input of float32 or float64, got {given}")

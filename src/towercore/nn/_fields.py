@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays import as_array
 from towercore.errors import InvalidArgumentError
 from towercore.nn._inputs import Array, Shape
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from towercore import tracing
-from towercore._kernels.runtime.guard import insistent
+from towercore._kernels.runtime import insistent
 from towercore.devices._device import Device
 from towercore.devices._scope import device, place_op
 

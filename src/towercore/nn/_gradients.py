@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.sparse import IndexedSlices
-from towercore._kernels.arrays.trees import flatten
+from towercore._kernels.arrays import IndexedSlices, flatten
 
 
 def add_leaves(a: Any, b: Any) -> Any:

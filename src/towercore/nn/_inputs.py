@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towercore import _checks
-from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays import as_array
 from towercore.errors import InvalidArgumentError
 from towercore.nn._foreign_states import state_advice
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from towercore import _checks
-from towercore._kernels.program.core import Stamp
-from towercore._kernels.runtime.search import Search, attributes_of
+from towercore._kernels.arrays import Search, attributes_of
+from towercore._kernels.program import Stamp
 from towercore._quoting import quoted
 from towercore.devices._scope import current_device, resolve
 from towercore.devices._spec import OpSpecification

@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.meaning import compare, meaning_of
-from towercore._kernels.arrays.memory import empty
-from towercore._kernels.ops.copy import copy
-from towercore._kernels.program.core import cross_entropy
+from towercore._kernels.arrays import as_array, copy, empty
+from towercore._kernels.program import cross_entropy
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.meaning import compare, meaning_of
 from towercore.nn._masks import as_mask
 
 

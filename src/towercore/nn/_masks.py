@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays import as_array
 from towercore.errors import InvalidArgumentError
 
 

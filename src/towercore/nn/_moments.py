@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.ops.pack import pack_tree, unpack_tree
-from towercore._kernels.ops.pack_plan import plan_of
+from towercore._kernels.arrays import pack_tree, plan_of, unpack_tree
 from towercore.distribute._variable import Variable
 
 

@@ -8,10 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towercore import _checks, _migration
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.memory import empty
-from towercore._kernels.arrays.sparse import IndexedSlices, working_dtype
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import IndexedSlices, as_array, empty, working_dtype
 from towercore._quoting import quoted
 from towercore.distribute._context import current_context
 from towercore.distribute._random import Progress
@@ -180,7 +178,7 @@ class Optimizer:
             _checks.flag(reduced, "reduced"),
         )
 
-    def _rule(self, updates: int, gradient_scale: float) -> core.Rule:
+    def _rule(self, updates: int, gradient_scale: float) -> kernels.Rule:
         """The coefficients of a parameter's update number `updates`, counted from 1."""
         raise NotImplementedError
 
@@ -204,7 +202,7 @@ class Optimizer:
             )
             for dtype, s in states.items()
         }
-        norm = math.sqrt(sum(map(core.sum_squares, gradients.values())))
+        norm = math.sqrt(sum(map(kernels.sum_squares, gradients.values())))
         if not math.isfinite(norm):
             if not self._skip_nonfinite:
                 raise _refusal_of(dense)
@@ -275,7 +273,7 @@ class Optimizer:
         variables = state.variables.values()
         old = [variable._state.array for variable in variables]
         moments = [empty(gradient.shape, gradient.dtype) for _ in state.moments]
-        new = core.update(gradient, state.moments, moments, old, list(map(rules.get, numbers)))
+        new = kernels.update(gradient, state.moments, moments, old, list(map(rules.get, numbers)))
         assignments += [
             variable._assignment(value.astype(variable.dtype, copy=False))
             for variable, value in zip(variables, new, strict=True)
@@ -389,8 +387,8 @@ class SGD(Optimizer):
     def momentum(self) -> float:
         return self._momentum
 
-    def _rule(self, updates: int, gradient_scale: float) -> core.Rule:
-        return core.Rule(
+    def _rule(self, updates: int, gradient_scale: float) -> kernels.Rule:
+        return kernels.Rule(
             gradient_scale=gradient_scale,
             rate=self._learning_rate,
             decay=self._weight_decay,
@@ -455,8 +453,8 @@ class Adam(Optimizer):
     def epsilon(self) -> float:
         return self._epsilon
 
-    def _rule(self, updates: int, gradient_scale: float) -> core.Rule:
-        return core.Rule(
+    def _rule(self, updates: int, gradient_scale: float) -> kernels.Rule:
+        return kernels.Rule(
             gradient_scale=gradient_scale,
             rate=self._learning_rate / (1 - self._beta1**updates),
             decay=self._learning_rate * self._weight_decay,

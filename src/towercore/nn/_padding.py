@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.trees import flatten
+from towercore._kernels.arrays import as_array, flatten
 from towercore.errors import InvalidArgumentError
 from towercore.nn._dense import Embedding
 from towercore.nn._layer import Layer

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towercore import _checks
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.exchange.core import Status
+from towercore._kernels.arrays import as_array
+from towercore._kernels.exchange import Status
 from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError
 from towercore.strategies import current_strategy

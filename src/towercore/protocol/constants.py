@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.dtypes import native
-from towercore._kernels.arrays.layout import digest_of
+from towercore._kernels.arrays import digest_of, native
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.bare import family_of, hides_values
-from towercore._kernels.arrays.meaning import compare, meaning_of
-from towercore._kernels.arrays.sparse import IndexedSlices, working_dtype
+from towercore._kernels.arrays import IndexedSlices, working_dtype
+from towercore.foreign.bare import family_of, hides_values
+from towercore.foreign.meaning import compare, meaning_of
 
 
 def are_equal(ours: Any, theirs: Any, our_name: str, their_name: str) -> bool:

@@ -10,9 +10,9 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from towercore import errors
-from towercore._kernels.exchange.mismatch import ValuesMismatch
-from towercore._kernels.exchange.notes import add_note, summary_of
 from towercore.errors import TowercoreError, TowerMismatchError, TowerTimeoutError
+from towercore.protocol.mismatch import ValuesMismatch
+from towercore.protocol.notes import add_note, summary_of
 
 RETURNED = "returned"  # the call that a tower, or a rank, makes when its function has returned
 END = "the end of for_each_tower"  # what messages say that a rank is in then

@@ -6,9 +6,9 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from towercore._kernels.exchange.mismatch import ValuesMismatch
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
+from towercore.protocol.mismatch import ValuesMismatch
 
 Sides = tuple[object, object]
 """What lies past the low end of an axis, and past the high end."""

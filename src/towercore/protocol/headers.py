@@ -7,17 +7,23 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.arrays.dtypes import native
-from towercore._kernels.arrays.keys import literal_key
-from towercore._kernels.arrays.layout import Form, Layout, layout_of
-from towercore._kernels.arrays.leaves import Leaves, read_list
-from towercore._kernels.arrays.meaning import Meaning, compare
-from towercore._kernels.arrays.trees import Structure, flatten
-from towercore._kernels.arrays.widening import widened, widest
-from towercore._kernels.exchange import objects
-from towercore._kernels.exchange.mismatch import ValuesMismatch
-from towercore._kernels.exchange.sparse_shards import is_sparse, to_dense
+from towercore._kernels.arrays import (
+    Form,
+    Layout,
+    Leaves,
+    Structure,
+    flatten,
+    layout_of,
+    literal_key,
+    native,
+    read_list,
+)
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.meaning import Meaning, compare
+from towercore.foreign.widening import widened, widest
+from towercore.protocol import objects
+from towercore.protocol.mismatch import ValuesMismatch
+from towercore.protocol.sparse_shards import is_sparse, to_dense
 
 
 class Note(NamedTuple):

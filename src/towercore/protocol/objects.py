@@ -12,19 +12,22 @@ from typing import Any
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.arrays.columns import is_ambiguous
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.equality import are_equal
-from towercore._kernels.arrays.meaning import unit_in
-from towercore._kernels.arrays.sparse import IndexedSlices
-from towercore._kernels.arrays.trees import Structure, map_leaves
-from towercore._kernels.arrays.units import attached
-from towercore._kernels.exchange import sparse_shards as sparse
-from towercore._kernels.exchange.mismatch import ValuesMismatch
-from towercore._kernels.ops.copy import copy
-from towercore._kernels.ops.partition import join_arrays
-from towercore._kernels.runtime.threads import Placement
+from towercore._kernels.arrays import (
+    IndexedSlices,
+    Structure,
+    as_array,
+    copy,
+    is_ambiguous,
+    join_arrays,
+    map_leaves,
+)
+from towercore._kernels.runtime import Placement
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.meaning import unit_in
+from towercore.foreign.units import attached
+from towercore.protocol import sparse_shards as sparse
+from towercore.protocol.equality import are_equal
+from towercore.protocol.mismatch import ValuesMismatch
 
 ITEM = np.dtype("V1")  # the dtype of a column's placeholder
 

@@ -6,11 +6,10 @@ import pickle
 import sys
 from typing import Any
 
-from towercore._kernels.arrays.bare import family_of
-from towercore._kernels.arrays.layout import Form, Layout, layout_of
-from towercore._kernels.arrays.records import field_names, stand_in, stand_in_tuple
-from towercore._kernels.arrays.trees import container_kind, flatten
+from towercore._kernels.arrays import Form, Layout, container_kind, flatten, layout_of
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.bare import family_of
+from towercore.foreign.records import field_names, stand_in, stand_in_tuple
 
 
 def _named_tuple(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:

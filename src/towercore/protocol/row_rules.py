@@ -6,12 +6,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.dtypes import native
-from towercore._kernels.arrays.layout import Form
-from towercore._kernels.arrays.sparse import IndexedSlices
-from towercore._kernels.exchange.mismatch import ValuesMismatch
+from towercore._kernels.arrays import Form, IndexedSlices, as_array, native
 from towercore.errors import InvalidArgumentError
+from towercore.protocol.mismatch import ValuesMismatch
 
 _Numbers = NDArray[np.int64]
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.bare import family_of
-from towercore._kernels.arrays.sparse import IndexedSlices
-from towercore._kernels.exchange.mismatch import ValuesMismatch
-from towercore._kernels.ops.copy import copy
-from towercore._kernels.runtime.threads import Placement
+from towercore._kernels.arrays import IndexedSlices, copy
+from towercore._kernels.runtime import Placement
+from towercore.foreign.bare import family_of
+from towercore.protocol.mismatch import ValuesMismatch
 
 
 def is_sparse(leaf: Any) -> bool:

@@ -10,15 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.layout import Layout, layout_of
-from towercore._kernels.arrays.leaves import Leaves
-from towercore._kernels.arrays.meaning import Labelled, Meaning
-from towercore._kernels.arrays.memory import empty
-from towercore._kernels.arrays.python_numbers import is_number
-from towercore._kernels.exchange.headers import Header, Note, align
-from towercore._kernels.exchange.objects import placeholder
-from towercore._kernels.ops.reduce import Reduction
+from towercore._kernels.arrays import Layout, Leaves, Reduction, empty, layout_of
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.meaning import Labelled, Meaning
+from towercore.foreign.python_numbers import is_number
+from towercore.protocol.headers import Header, Note, align
+from towercore.protocol.objects import placeholder
 
 _MAX_EXPONENT = 40  # past which the kernel rescales the weights of a mean
 

@@ -8,11 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from towercore import _checks
-from towercore._kernels.exchange.core import Run
-from towercore._kernels.exchange.failures import RETURNED
-from towercore._kernels.runtime.guard import ensure
-from towercore._kernels.runtime.sync import Event, Jobs
-from towercore._kernels.runtime.threads import unscoped_threads
+from towercore._kernels.exchange import Run
+from towercore._kernels.runtime import Event, Jobs, ensure, unscoped_threads
 from towercore.devices import _libraries
 from towercore.devices._device import Device
 from towercore.devices._layout import tower_devices, usable_cores
@@ -24,6 +21,7 @@ from towercore.distribute._origins import Origin
 from towercore.distribute._turns import Turns
 from towercore.errors import ContextError
 from towercore.packing import Packer
+from towercore.protocol.failures import RETURNED
 from towercore.strategies import _torch_modes, _torch_random
 from towercore.strategies._strategy import DistributionStrategy
 

@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from towercore import _checks, _migration, tracing
-from towercore._kernels.exchange.core import AllGather, Broadcast, Run, collective_of
-from towercore._kernels.ops.reduce_plan import OPS
-from towercore._kernels.runtime.guard import Changes, ensure, insistent
-from towercore._kernels.runtime.sync import Event, set_attributes
+from towercore._kernels.arrays import OPS
+from towercore._kernels.exchange import AllGather, Broadcast, Run, collective_of
+from towercore._kernels.runtime import Changes, Event, ensure, insistent, set_attributes
 from towercore.devices import _libraries, simulated_devices
 from towercore.devices._device import Device
 from towercore.distribute import _context, _shards

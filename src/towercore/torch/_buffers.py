@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from towercore._kernels.arrays.layout import digest_of
-from towercore._kernels.ops.copy import copy_into
+from towercore._kernels.arrays import copy_into, digest_of
 from towercore._quoting import quoted
 from towercore.distribute._context import InTowerContext
 from towercore.distribute._digests import checksum

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from towercore import _checks
-from towercore._kernels.ops.copy import copy_into
+from towercore._kernels.arrays import copy_into
 from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError
 from towercore.reduction import reduce as reduce_trees

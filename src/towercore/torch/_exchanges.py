@@ -8,13 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from towercore._kernels.arrays.layout import digest_of
-from towercore._kernels.arrays.memory import empty
-from towercore._kernels.arrays.overlap import might_overlap
-from towercore._kernels.exchange.core import AllReduce, collective_of
-from towercore._kernels.exchange.mismatch import ValuesMismatch
+from towercore._kernels.arrays import digest_of, empty, might_overlap
+from towercore._kernels.exchange import AllReduce, collective_of
 from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError
+from towercore.protocol.mismatch import ValuesMismatch
 from towercore.reduction import reduce as reduce_trees
 
 Parcels = dict[int, Tensor]

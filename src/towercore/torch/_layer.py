@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from towercore._kernels.program.core import TensorLayer, Uncovered
+from towercore._kernels.program import TensorLayer, Uncovered
 from towercore.torch._gate import is_eager, uncompiled
 
 Outputs = tuple[Tensor, Tensor, Tensor | None]

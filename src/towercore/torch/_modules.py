@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy, Tracer
 from torch.nn.utils.rnn import PackedSequence
 
-from towercore._kernels.program.core import Uncovered
+from towercore._kernels.program import Uncovered
 from towercore.errors import InvalidArgumentError
 from towercore.torch._gate import have_plain_types, is_eager, uncompiled
 from towercore.torch._layer import run_layer

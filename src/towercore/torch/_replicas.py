@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from towercore import _checks
-from towercore._kernels.arrays.sparse import IndexedSlices
-from towercore._kernels.ops.copy import copy_into
+from towercore._kernels.arrays import IndexedSlices, copy_into
 from towercore.distribute._context import current_tower_context, refuse_in_tower
 from towercore.distribute._group import Group, check_lone_weight
 from towercore.distribute._values import PerDevice

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from towercore._kernels.exchange.core import BUFFER_BYTES, area_bytes, clear_area
+from towercore._kernels.exchange import BUFFER_BYTES, area_bytes, clear_area
 from towercore.distribute._transport import MAX_SHARING, Transport
 from towercore.errors import TowerMismatchError
 

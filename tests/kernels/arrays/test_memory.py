@@ -7,7 +7,7 @@ import pytest
 from support.layouts import refused
 
 import towercore as tc
-from towercore._kernels.arrays import memory
+from towercore._kernels import arrays
 
 BYTE = np.dtype("u1")
 
@@ -15,7 +15,7 @@ BYTE = np.dtype("u1")
 def test_memory_returns_to_the_pool_with_its_last_view():
     gc.collect()
     tc.release_memory()
-    view = memory.empty((1 << 20,), BYTE)[:1]
+    view = arrays.empty((1 << 20,), BYTE)[:1]
     assert tc.release_memory() == 0
     del view
     assert tc.release_memory() == 1 << 20
@@ -39,9 +39,9 @@ def test_a_frozen_result_can_be_made_writable_again(size):
 
 def test_impossible_sizes():
     with refused("no array can have the shape"):
-        memory.empty((2**40, 2**40), BYTE)
+        arrays.empty((2**40, 2**40), BYTE)
     with pytest.raises(MemoryError):
-        memory.empty((2**61,), BYTE)
+        arrays.empty((2**61,), BYTE)
 
 
 def test_with_out_no_layout_is_copied_first():

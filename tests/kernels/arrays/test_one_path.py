@@ -12,8 +12,8 @@ from hypothesis import given
 from support.layouts import assert_same_bits, blank, generators, lay_out, refused
 
 import towercore as tc
-from towercore._kernels.arrays import layout
-from towercore._kernels.arrays.leaves import read
+from towercore._kernels import arrays
+from towercore._kernels.arrays import read
 
 Pair = collections.namedtuple("Pair", "a b")
 
@@ -197,7 +197,7 @@ def test_threads_share_plans_while_the_cache_turns_over():
         thread.join()
     assert not failures
     assert read(np.ones((3, 99_991)), "x").layout is not first
-    assert layout.cached_bytes() <= 128 << 20
+    assert arrays.cached_bytes() <= 128 << 20
 
 
 def test_layouts_are_shared_exactly_by_trees_that_differ_only_in_values_and_strides():

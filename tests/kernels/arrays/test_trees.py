@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.layouts import refused
 
 import towercore as tc
-from towercore._kernels.arrays.trees import flatten, map_leaves
+from towercore._kernels.arrays import flatten, map_leaves
 
 Pair = collections.namedtuple("Pair", "left right")
 Other = collections.namedtuple("Other", "up down")

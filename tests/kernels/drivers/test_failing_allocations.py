@@ -16,10 +16,10 @@ pytestmark = pytest.mark.skipif(
 PROGRAM = """
 import ctypes, itertools
 from concurrent.futures import ThreadPoolExecutor
-from towercore._kernels.runtime import threads
+from towercore._kernels import runtime
 
 fail_allocation = ctypes.CDLL(None).fail_allocation
-threads.set_thresholds(1, 1, 0)
+runtime.set_thresholds(1, 1, 0)
 rng = np.random.default_rng(0)
 x, y = rng.normal(size=(2, 240, 240)).astype("f4")
 tree = [x.T, y[::2], np.arange(5)]
@@ -78,7 +78,7 @@ for name, (call, shapes) in CALLS.items():
         for nth in itertools.count(1):
             # A new thread has to allocate its own workers.
             with ThreadPoolExecutor(1) as thread:
-                placement = threads.Placement((), node, False, team)
+                placement = runtime.Placement((), node, False, team)
                 outcome = thread.submit(attempt, call, like, placement, nth, lasting)
             failed, refused = outcome.result()
             if not failed:

@@ -3,13 +3,13 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from towercore._kernels.program.core import Panels, matmul, outer_sums
-from towercore._kernels.runtime import threads
+from towercore._kernels import runtime
+from towercore._kernels.program import Panels, matmul, outer_sums
 
 SIZES = st.sampled_from([1, 2, 3, 5, 6, 7, 16, 17, 65, 145, 270, 530])
 
 
-@pytest.mark.parametrize("isa", threads.available_isas())
+@pytest.mark.parametrize("isa", runtime.available_isas())
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @settings(max_examples=15, derandomize=True, deadline=None)
 @example(270, 530, 530, 3, True)
@@ -25,18 +25,18 @@ def test_products_of_small_integers_are_exact(isa, dtype, rows, depth, cols, tea
     a[~active] = d[~active] = np.nan
     product = np.full((1, rows, cols + 1), 99, dtype)
     outer, sums = np.full((depth, cols + 1), 99, dtype), np.empty(cols, dtype)
-    isa_before, before = threads.active_isa(), threads.thresholds()
-    threads.select_isa(isa)
-    threads.set_thresholds(1, 1, before["stream_bytes"])
-    binding = threads.Placement((), -1, False, team).bind()
+    isa_before, before = runtime.active_isa(), runtime.thresholds()
+    runtime.select_isa(isa)
+    runtime.set_thresholds(1, 1, before["stream_bytes"])
+    binding = runtime.Placement((), -1, False, team).bind()
     try:
         bias = np.arange(cols, dtype=dtype)
         matmul(a, Panels(b.T, bias), product[..., :-1], active)
         outer_sums(a, d, outer[:, :-1], sums, active)
     finally:
         binding.restore()
-        threads.set_thresholds(**before)
-        threads.select_isa(isa_before)
+        runtime.set_thresholds(**before)
+        runtime.select_isa(isa_before)
     np.testing.assert_array_equal(product[active][:, :-1], a[active] @ b.T + bias)
     np.testing.assert_array_equal(outer[:, :-1], a[active].T @ d[active])
     np.testing.assert_array_equal(sums, d[active].sum(0))

@@ -12,7 +12,7 @@ import pytest
 from support.machines import run_python
 
 import towercore as tc
-from towercore._kernels.exchange.core import Meeting
+from towercore._kernels.exchange import Meeting
 from towercore.devices._layout import usable_cores
 from towercore.distribute._group import Group
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import towercore as tc
-from towercore._kernels.runtime import threads
+from towercore._kernels import runtime
 
 KERNELS = Path(__file__).parents[3] / "src" / "towercore" / "_kernels"
 
@@ -20,9 +20,9 @@ def test_the_widest_set_that_linux_reports_is_available():
         pytest.skip("reads x86's flags from Linux")
     flags = set(Path("/proc/cpuinfo").read_text().split())
     if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= flags:
-        assert threads.available_isas() == ["avx512", "avx2", "baseline"]
+        assert runtime.available_isas() == ["avx512", "avx2", "baseline"]
     else:
-        assert ("avx2" in threads.available_isas()) == ({"avx2", "fma", "f16c"} <= flags)
+        assert ("avx2" in runtime.available_isas()) == ({"avx2", "fma", "f16c"} <= flags)
 
 
 @pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16, "f4", "f8", "c8", "c16"])
@@ -39,7 +39,7 @@ def test_reductions_have_the_baselines_bits(isa, dtype):
         return [result.tobytes() for result in results]
 
     got = bits()
-    threads.select_isa("baseline")
+    runtime.select_isa("baseline")
     assert got == bits()
 
 

@@ -10,8 +10,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 PRELUDE = """
 import resource
-from towercore._kernels.arrays import memory
-from towercore._kernels.runtime.threads import Placement
+from towercore._kernels import arrays
+from towercore._kernels.runtime import Placement
 
 MIB = 1 << 20
 tc.set_num_threads(1)
@@ -65,7 +65,7 @@ def test_results_that_grow_leave_no_trail():
 
 def test_the_pool_is_bounded():
     run("""
-        memory.limit_pool(16 * MIB, 16 * MIB, 10)
+        arrays.limit_pool(16 * MIB, 16 * MIB, 10)
         before = mib("VmRSS")
         fill_pool(10, 4)
         assert 12 < mib("VmRSS") - before < 20
@@ -75,7 +75,7 @@ def test_the_pool_is_bounded():
 @pytest.mark.parametrize("work", ["True", "result(0.001).size", "result(1).size"])
 def test_idle_pages_go_whether_or_not_smaller_work_goes_on(work):
     run(f"""
-        memory.limit_pool(256 * MIB, 256 * MIB, 0.2)
+        arrays.limit_pool(256 * MIB, 256 * MIB, 0.2)
         before = mib("VmRSS")
         for _ in range(2):
             fill_pool(1, 64)
@@ -101,7 +101,7 @@ def test_the_pools_thread_has_all_cpus_and_ends_when_the_pool_is_empty():
 @pytest.mark.parametrize("firm_mib", [0, 256])
 def test_a_steady_loop_pays_no_page_faults(scale, firm_mib):
     run(f"""
-        memory.limit_pool(256 * MIB, {firm_mib} * MIB, 1000)
+        arrays.limit_pool(256 * MIB, {firm_mib} * MIB, 1000)
         rng = np.random.default_rng(0)
 
         def steps(count):

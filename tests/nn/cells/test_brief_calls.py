@@ -10,8 +10,8 @@ from support.cells import assert_same, both_ways
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.program import core as kernels
-from towercore._kernels.runtime import threads
+from towercore._kernels import program as kernels
+from towercore._kernels import runtime
 from towercore.nn.program._sweep import Sweep
 
 CORES = [device for device in tc.list_devices() if "CPU" in device.name][:2]
@@ -26,7 +26,7 @@ def places(monkeypatch):
     seen = []
 
     def note():
-        seen.append((threading.get_ident(), current_cpu(), threads.team_threads()))
+        seen.append((threading.get_ident(), current_cpu(), runtime.team_threads()))
 
     monkeypatch.setattr(Sweep, "complete", lambda self: note() or kernels.Run.complete(self))
     monkeypatch.setattr(Sweep, "advance", lambda *a: note() or kernels.Run.advance(*a))
@@ -71,18 +71,18 @@ def test_a_brief_sequence_stays_on_the_device_that_the_thread_is_on(core, is_sta
     with tc.device(core):
         rnn(X)
     here = threading.get_ident()
-    assert [(thread, cpu in core.cpus) for thread, cpu, _ in places] == [(here, True)] * (
+    assert [(thread, cpu in kernels.cpus) for thread, cpu, _ in places] == [(here, True)] * (
         2 - is_stack
     )
 
 
 def test_a_long_sequence_uses_both_devices(places):
     nn.RNN(None, nn.StackedCell(None, on_cores()))(np.ones((2000, 64, 4)))
-    assert all(any(cpu in core.cpus for _, cpu, _ in places) for core in CORES)
+    assert all(any(cpu in kernels.cpus for _, cpu, _ in places) for core in CORES)
 
 
 def test_brief_calls_change_no_bit_and_leave_the_thread_as_it_was():
-    before = os.sched_getaffinity(0), threads.team_threads()
+    before = os.sched_getaffinity(0), runtime.team_threads()
     bare = [wrapper.cell for wrapper in on_cores()]
     assert_same(*(both_ways(nn.RNN(None, nn.StackedCell(None, c)), X) for c in (on_cores(), bare)))
-    assert (os.sched_getaffinity(0), threads.team_threads()) == before
+    assert (os.sched_getaffinity(0), runtime.team_threads()) == before

@@ -17,17 +17,17 @@ from support.cells import (
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.runtime import threads
+from towercore._kernels import runtime
 
 kinds = pytest.mark.parametrize("kind", BUILT_IN)
 
 
-@pytest.fixture(params=threads.available_isas())
+@pytest.fixture(params=runtime.available_isas())
 def isa(request):
-    before = threads.active_isa()
-    threads.select_isa(request.param)
+    before = runtime.active_isa()
+    runtime.select_isa(request.param)
     yield
-    threads.select_isa(before)
+    runtime.select_isa(before)
 
 
 def check_equations(kind, dtype, steps, batch, inputs, units):
@@ -98,17 +98,17 @@ def test_bits_do_not_depend_on_the_threads(kind, batch, from_zeros):
     }
     if from_zeros:
         options["initial_state"] = None
-    before, results = threads.thresholds(), []
-    threads.set_thresholds(1, 1, before["stream_bytes"])
+    before, results = runtime.thresholds(), []
+    runtime.set_thresholds(1, 1, before["stream_bytes"])
     try:
         for count in (1, 2, 3, 4):
-            binding = threads.Placement((), -1, False, count).bind()
+            binding = runtime.Placement((), -1, False, count).bind()
             try:
                 results.append((both_ways(rnn, x, **options), rnn(x, **options)))
             finally:
                 binding.restore()
     finally:
-        threads.set_thresholds(**before)
+        runtime.set_thresholds(**before)
     for result in results[1:]:
         assert_same(result, results[0])
 

@@ -8,7 +8,7 @@ from support.cells import CELLS, BoundLeaky, Leaky, assert_close, assert_same, b
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
 from towercore.nn.program import _schedule
 
 # With the usual thresholds, built-in cells this small would stay on one of their devices.
@@ -229,8 +229,8 @@ def test_a_failing_direction_stops_the_other(other, phase, monkeypatch):
             if tc.current_device().endswith("1"):
                 hold("forward" if next(checks) < len(X) - 1 else "backward")
 
-        monkeypatch.setattr(core, "CHUNK_PRODUCTS", 1)
-        monkeypatch.setattr(core, "SEGMENT_ROWS", 12)
+        monkeypatch.setattr(kernels, "CHUNK_PRODUCTS", 1)
+        monkeypatch.setattr(kernels, "SEGMENT_ROWS", 12)
         monkeypatch.setattr(_schedule.Schedule, "between_chunks", staticmethod(check))
     rnn = nn.BidirectionalRNN("rnn", *on_own_devices(Leaky("a", 4, fail), cell))
     with pytest.raises(ZeroDivisionError, match="in a direction"):

@@ -14,8 +14,8 @@ from support.cells import (
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.arrays.trees import flatten, map_leaves
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import flatten, map_leaves
 
 WRAPPERS = {
     "bare": lambda make, name: make(name, 4),
@@ -152,7 +152,7 @@ def test_batch_first_swaps_inputs_outputs_and_resets(kind, driver):
     ],
 )
 def test_any_layout_gives_the_same_bits(layout, monkeypatch):
-    monkeypatch.setattr(core, "CHUNK_ROWS", 6)
+    monkeypatch.setattr(kernels, "CHUNK_ROWS", 6)
     rnn, x = build("lstm", "bare", "both"), np.random.default_rng(5).random((5, 3, 4))
     result, pullback = rnn.vjp(x, lengths=[5, 3, 1])
     assert_same(rnn(layout(x), lengths=[5, 3, 1]), result)
@@ -268,7 +268,7 @@ def test_weight_gradients_are_summed_segment_by_segment(kind, segment_rows, monk
     piped = build(kind, "pipeline", "forward")
     state = randomize(piped, x, rng)
     at_once = both_ways(piped, x, initial_state=state, **options)
-    monkeypatch.setattr(core, "SEGMENT_ROWS", segment_rows)
+    monkeypatch.setattr(kernels, "SEGMENT_ROWS", segment_rows)
     got = both_ways(piped, x, initial_state=state, **options)
     assert_close(got, at_once)
     for wrapper in piped.cell.cells:  # without a pipeline the chunks differ, and the bits do not

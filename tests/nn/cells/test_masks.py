@@ -6,7 +6,7 @@ from support.cells import CELLS, assert_close, assert_same, both_ways, random_li
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.arrays.trees import map_leaves
+from towercore._kernels.arrays import map_leaves
 
 X = np.random.default_rng(0).standard_normal((8, 5, 4))
 # By row: holes, padding in front, nothing, everything, and padding behind.

@@ -7,7 +7,7 @@ import pytest
 from support.cells import CELLS, assert_close, random_like
 
 from towercore import nn
-from towercore._kernels.arrays.trees import map_leaves
+from towercore._kernels.arrays import map_leaves
 
 X = np.random.default_rng(0).standard_normal((9, 4, 4))
 MASK = np.array(

@@ -11,7 +11,7 @@ from support.cells import BUILT_IN, assert_same, leaves, random_like, randomize
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.runtime import threads
+from towercore._kernels import runtime
 from towercore.nn.cells._builtin import _BuiltInCell
 
 AROUND = {
@@ -268,14 +268,14 @@ def test_a_warm_cell_warns_when_towers_come_to_share_its_device():
 
 
 def test_a_warm_cell_follows_the_instruction_set():
-    cell, before = nn.LSTMCell("lstm", 5), threads.active_isa()
+    cell, before = nn.LSTMCell("lstm", 5), runtime.active_isa()
     x, state = built(cell)
     try:
-        for isa in threads.available_isas():
-            threads.select_isa(isa)
+        for isa in runtime.available_isas():
+            runtime.select_isa(isa)
             assert_same(cell((x[0], state)), afresh(cell, x[0], state))
     finally:
-        threads.select_isa(before)
+        runtime.select_isa(before)
 
 
 def test_copies_have_bindings_of_their_own():

@@ -3,8 +3,8 @@ import pytest
 from support.cells import BUILT_IN, assert_close, assert_same, both_ways, leaves, randomize
 
 from towercore import nn
-from towercore._kernels.arrays.trees import map_leaves
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import map_leaves
 
 kinds = pytest.mark.parametrize("kind", BUILT_IN)
 
@@ -20,7 +20,7 @@ def built(kind, steps, dtype=np.float64, **options):
 @pytest.mark.parametrize(("steps", "segment_rows"), [(1, 1024), (7, 1024), (7, 3), (7, 6)])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_zeros_give_what_a_negligible_state_does(kind, steps, segment_rows, reverse, monkeypatch):
-    monkeypatch.setattr(core, "SEGMENT_ROWS", segment_rows)
+    monkeypatch.setattr(kernels, "SEGMENT_ROWS", segment_rows)
     rnn, x, state = built(kind, steps, reverse=reverse)
     lengths = [steps, 0, 1]
     expected = both_ways(rnn, x, lengths=lengths)
@@ -47,7 +47,7 @@ def test_only_a_first_step_from_zeros_skips_the_recurrent_kernel(kind, dtype):
 
 @kinds
 def test_the_states_gradient_changes_no_other(kind, monkeypatch):
-    monkeypatch.setattr(core, "SEGMENT_ROWS", 6)
+    monkeypatch.setattr(kernels, "SEGMENT_ROWS", 6)
     rnn, x, state = built(kind, 5)
     result, pullback = rnn.vjp(x, initial_state=state)
     assert_same(pullback(*result), pullback(*result, wrt_state=True)[:2])

@@ -16,8 +16,8 @@ from support.cells import (
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.arrays.trees import map_leaves
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import map_leaves
 
 pytestmark = pytest.mark.timeout(60)
 ACTIVATIONS = {None: lambda x: x, "tanh": np.tanh, "sigmoid": sigmoid}
@@ -124,7 +124,7 @@ def case(request, monkeypatch, small_thresholds):
     """The thresholds make cells on several devices a pipeline, and the rows make many chunks."""
     rng = np.random.default_rng(request.param)
     for name in "CHUNK_ROWS", "SEGMENT_ROWS", "RING_ROWS", "TILE_ROWS":
-        monkeypatch.setattr(core, name, int(rng.choice([1, 7, 1000])))
+        monkeypatch.setattr(kernels, name, int(rng.choice([1, 7, 1000])))
     model, x = random_model(rng), rng.standard_normal((11, 3, 4))
     return model, x, randomize(model, x, rng), rng
 
@@ -158,7 +158,7 @@ def test_devices_and_chunks_change_no_bit(case, monkeypatch):
         return result, pullback(*random_like(result, np.random.default_rng(0)), wrt_state=True)
 
     expected = both_ways()
-    monkeypatch.setattr(core, "CHUNK_ROWS", 1000)
+    monkeypatch.setattr(kernels, "CHUNK_ROWS", 1000)
     for _, layer in model._walk():
         if isinstance(layer, nn.DeviceWrapper):
             layer.device = ""

@@ -7,7 +7,7 @@ from support.cells import BUILT_IN, Leaky, assert_close, assert_same, randomize
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.program.core import MAX_INTEGER_DEPTH
+from towercore._kernels.program import MAX_INTEGER_DEPTH
 
 ERRORS = {"float16": 0.001, "int16": 0.0005, "int8": 0.015}
 dtypes = pytest.mark.parametrize("dtype", ERRORS)

@@ -26,7 +26,7 @@ from support.saved_streams import (
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
 from towercore.nn.program import _file
 
 MUTATIONS = int(os.environ.get("TOWERCORE_TEST_MUTATIONS", "200"))
@@ -109,7 +109,7 @@ def test_a_damaged_header_or_length(path):
 
 
 def test_a_newer_file_is_known_by_its_version_alone(path):
-    contents = b"TCSTREAM" + struct.pack("<I", core.FILE_VERSION + 1) + b"anything at all"
+    contents = b"TCSTREAM" + struct.pack("<I", kernels.FILE_VERSION + 1) + b"anything at all"
     assert_refused(contents, path, "saved by a later version", NEWER_FILE)
 
 
@@ -163,14 +163,16 @@ def file_of(*operations, source=(1, 4)):
 
 def graph_file(operations, num_states=0):
     """A small file whose graph has the largest arena, and states as large as that."""
-    head = _file.operation(core.GRAPH, in_list(1, 0), in_list(1, 0), in_list(1, 1))
+    head = _file.operation(kernels.GRAPH, in_list(1, 0), in_list(1, 0), in_list(1, 1))
     ports = _file.numbers(2**24, 0, 0, num_states, *[2**24, 0, 0] * num_states, 0, 0)
     return file_of(head + ports + _file.numbers(len(operations)) + b"".join(operations))
 
 
 def test_a_small_file_cannot_ask_for_much_memory(path):
     def repeated(size, position):
-        head = _file.operation(core.GATHER, in_list(1, 0), in_list(1, 0), in_list(size, position))
+        head = _file.operation(
+            kernels.GATHER, in_list(1, 0), in_list(1, 0), in_list(size, position)
+        )
         return head + _file.numbers(1) + _file.array(np.int32([0, 0, 0, size]))
 
     assert_refused(file_of(repeated(2**24 + 1, 1)), path, r"2\^24 items", TOO_LARGE)
@@ -178,15 +180,15 @@ def test_a_small_file_cannot_ask_for_much_memory(path):
     assert_refused(file_of(*many), path, r"2\^26 items", TOO_LARGE)
     assert_refused(graph_file([], num_states=4), path, r"2\^26 items", TOO_LARGE)
     batch, weights = 2**20, dict.fromkeys(["kernel", "recurrent_kernel"], np.ones((1, 1), "f"))
-    head = _file.operation(core.INNER_SEQUENCE, *map(in_arena, [batch, batch, 2 * batch]))
-    cell = _file.cell_record((core.KINDS[0], 1, False), weights)
+    head = _file.operation(kernels.INNER_SEQUENCE, *map(in_arena, [batch, batch, 2 * batch]))
+    cell = _file.cell_record((kernels.KINDS[0], 1, False), weights)
     assert_refused(graph_file([head + _file.numbers(1, batch, 0) + cell]), path, "batch", TOO_LARGE)
 
 
 def test_a_small_file_cannot_ask_for_much_work(path):
-    head = _file.operation(core.FOLD, *[in_arena(2**24)] * 3)
+    head = _file.operation(kernels.FOLD, *[in_arena(2**24)] * 3)
     fold = head + _file.numbers(0, 0, 1, 64, 2**24) + _file.array(np.zeros(64, np.int32))
-    head = _file.operation(core.MAP, *[in_arena(2**24)] * 3)
+    head = _file.operation(kernels.MAP, *[in_arena(2**24)] * 3)
     for operations in ([fold], [head + _file.numbers(0)] * 33):
         assert_refused(graph_file(operations), path, r"2\^33 multiply-adds", TOO_LARGE)
 
@@ -201,12 +203,12 @@ def test_a_graph_reads_only_what_it_has_written(path):
         return _file.numbers(0, has_weights, 1, 1, 1) + _file.array(np.int32([tap]))
 
     for operation in [
-        _file.operation(core.MAP, written, unwritten, target) + _file.numbers(0),
-        _file.operation(core.MAP, written, written, written) + _file.numbers(0),
-        _file.operation(core.GATHER, whole, whole, target) + gather,
-        _file.operation(core.PRODUCT, unwritten, unwritten, target) + product,
-        _file.operation(core.FOLD, whole, whole, target) + fold(0, 1),
-        _file.operation(core.FOLD, whole, unwritten, target) + fold(1, 0),
+        _file.operation(kernels.MAP, written, unwritten, target) + _file.numbers(0),
+        _file.operation(kernels.MAP, written, written, written) + _file.numbers(0),
+        _file.operation(kernels.GATHER, whole, whole, target) + gather,
+        _file.operation(kernels.PRODUCT, unwritten, unwritten, target) + product,
+        _file.operation(kernels.FOLD, whole, whole, target) + fold(0, 1),
+        _file.operation(kernels.FOLD, whole, unwritten, target) + fold(1, 0),
     ]:
         assert_refused(graph_file([operation]), path, "has not written")
     file = parsed("graph")
@@ -218,8 +220,8 @@ def test_a_graph_reads_only_what_it_has_written(path):
 def test_ids_are_not_also_read_as_floats(path):
     ids = in_list(1, 0, 8)
     table = _file.table_record({"table": np.ones((2, 1))})
-    look_up = _file.operation(core.LOOK_UP, ids, ids, in_list(1, 1, 8)) + table
-    add = _file.operation(core.ADD, in_list(1, 1, 8), ids, in_list(1, 2, 8))
+    look_up = _file.operation(kernels.LOOK_UP, ids, ids, in_list(1, 1, 8)) + table
+    add = _file.operation(kernels.ADD, in_list(1, 1, 8), ids, in_list(1, 2, 8))
     assert_refused(file_of(look_up, add, source=(1, 8)), path, "ids are read as floats")
 
 
@@ -227,7 +229,7 @@ def test_int16_weights_whose_sums_would_overflow(path):
     kernel = np.zeros((3, 70), np.int16)
     kernel[:, 69] = 30000
     record = _file.product_record(None, {"kernel": kernel, "kernel_scale": np.ones(70, "f")})
-    head = _file.operation(core.PRODUCT, in_list(3, 0), in_list(3, 0), in_list(70, 1))
+    head = _file.operation(kernels.PRODUCT, in_list(3, 0), in_list(3, 0), in_list(70, 1))
     contents = file_of(head + _file.numbers(1, 3) + record, source=(3, 4))
     assert_refused(contents, path, "too large for sums in 32 bits")
 
@@ -328,7 +330,7 @@ def mutated(file, rng):
 
 def input_for(contents, rows, dtype):
     """What the description asks for."""
-    kind, shapes, *_ = json.loads(core.Saved(contents).description)["input"]
+    kind, shapes, *_ = json.loads(kernels.Saved(contents).description)["input"]
     fill = 0 if np.dtype(dtype).kind == "i" else 0.75
     if kind == "fields":
         return {name: np.full((2, rows, *s), fill, dtype) for name, s in shapes.items()}

@@ -13,7 +13,7 @@ from support.saved_streams import STORED, at, built, end_to_end, frames, stored_
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.arrays.trees import flatten, map_leaves
+from towercore._kernels.arrays import flatten, map_leaves
 
 SLOTS = 4
 

@@ -14,8 +14,8 @@ from support.cells import BUILT_IN, CELLS, Leaky, assert_close, assert_same, lea
 
 import towercore as tc
 from towercore import nn
-from towercore._kernels.arrays.trees import map_leaves
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import map_leaves
 
 
 class Doubled(nn.Layer):
@@ -117,7 +117,7 @@ def floats(dtype=np.float32):
 def test_any_order_of_steps_and_resets_has_the_bits_of_each_sequence(
     kind, form, num_threads, monkeypatch
 ):
-    monkeypatch.setattr(core, "TILE_ROWS", 1)
+    monkeypatch.setattr(kernels, "TILE_ROWS", 1)
     dtype = np.float64 if form == "float64" else np.float32
     model = built(MODELS[kind](), dtype)
     model = model if form in ("float32", "float64") else nn.quantize(model, form)
@@ -214,7 +214,7 @@ def test_assigned_weights_and_options_show_in_the_next_step():
 
 @pytest.mark.parametrize("in_python", [False, True])
 def test_any_layout_of_x_and_out(in_python, monkeypatch):
-    monkeypatch.setattr(core, "TILE_ROWS", 1)
+    monkeypatch.setattr(kernels, "TILE_ROWS", 1)
     last = Doubled(None) if in_python else nn.Linear("out", 5)
     model = built(nn.Sequential("model", [rnn_of(nn.GRUCell("g", 5)), last]))
     x = np.random.default_rng(0).random((9, 5), np.float32)

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 
 from towercore import _process
-from towercore._kernels.exchange.core import Freight
+from towercore._kernels.exchange import Freight
 from towercore.devices._worker import POLL_SECONDS
 from towercore.distribute._context import refuse_in_tower
 from towercore.distribute._transport import Messages, Transport

@@ -11,13 +11,13 @@ import weakref
 from time import monotonic
 from typing import Any, NoReturn
 
-from towercore._kernels.exchange.core import Link, Roster, Run
-from towercore._kernels.exchange.deadlock import Members, Position
+from towercore._kernels.exchange import Link, Roster, Run
 from towercore.distribute._transport import Messages, Transport
 from towercore.distribute.mpi._channel import Channel
 from towercore.distribute.mpi._library import wait_until
 from towercore.distribute.mpi._window import GROUP_BUFFER_BYTES, MAX_GROUP_RANKS
 from towercore.errors import TowerTimeoutError
+from towercore.protocol.deadlock import Members, Position
 
 
 class _Letters:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from towercore._kernels.exchange.core import AllGather, AllReduce, Broadcast
+from towercore._kernels.exchange import AllGather, AllReduce, Broadcast
 from towercore.distribute._group import check_packer
 from towercore.distribute.mpi._channel import channel_of
 from towercore.packing import Packer

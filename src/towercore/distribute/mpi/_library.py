@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from towercore import _process
-from towercore._kernels.runtime.sync import yield_core
+from towercore._kernels.runtime import yield_core
 from towercore.errors import TowercoreError
 
 _YIELD_SECONDS = 2e-3  # after which a wait sleeps between looks

@@ -10,7 +10,7 @@ import mmap
 import os
 from typing import Any
 
-from towercore._kernels.exchange.core import (
+from towercore._kernels.exchange import (
     BELL_BYTES,
     BUFFER_BYTES,
     RING_BYTES,

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
 from towercore.devices._scope import current
 from towercore.nn._frames import Scope, current_frame
 from towercore.nn._inputs import Shape
@@ -63,4 +63,4 @@ def append_users_cell(builder: Builder, layer: Layer, x: Value) -> Value:
         return builder.splice(cell.program.parts, x, cell.program.outputs[0], cell.name)
     builder.cells.append(cell)
     binding.tree = cell.form
-    return builder.append_cell(core.CALL, x, cell.output_shape, None, cell.form, cell.form.parts)
+    return builder.append_cell(kernels.CALL, x, cell.output_shape, None, cell.form, cell.form.parts)

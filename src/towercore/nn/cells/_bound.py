@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from operator import attrgetter, is_
 from typing import Any
 
-from towercore._kernels.arrays.memory import empty
+from towercore._kernels.arrays import empty
 from towercore.errors import InvalidArgumentError
 from towercore.nn import _inputs
 from towercore.nn._inputs import Array, Shape

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from towercore import _checks, _migration
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
 from towercore.distribute._variable import Variable
 from towercore.nn import _inputs
 from towercore.nn._inputs import Shape
@@ -87,7 +87,9 @@ class _BuiltInCell(RNNCell, Quantizable):
         variables, label = self._variables(x.shape, input_dtype()), self._label()
         self._watch_in(builder.stamp)
         options = self._options()
-        packing = packing_of(self, variables, lambda v: core.Weights(v, *options), self._recorder())
+        packing = packing_of(
+            self, variables, lambda v: kernels.Weights(v, *options), self._recorder()
+        )
         dtype, shapes = self._float_dtype or variables["kernel"].dtype, self._state_shape()
         own = dtype if self._float_dtype is None else _inputs.FLOAT32
         if self._float_dtype is not None:
@@ -103,7 +105,7 @@ class _BuiltInCell(RNNCell, Quantizable):
         if is_pair:
             form = Group(label, "an LSTMState(h, c)", [*leaves], LSTMState)
         source = builder.converted(x, own) if is_wider else x
-        output = builder.append_cell(core.CELL, source, leaves[0].shape, packing, form, leaves)
+        output = builder.append_cell(kernels.CELL, source, leaves[0].shape, packing, form, leaves)
         return builder.converted(output, x.dtype) if is_wider else output
 
     def _recorder(self) -> Callable[[dict[str, Any]], bytes]:

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from towercore import _checks, tracing
-from towercore._kernels.arrays.trees import map_leaves
-from towercore._kernels.program import core
-from towercore._kernels.runtime.threads import current_node
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import map_leaves
+from towercore._kernels.runtime import current_node
 from towercore._quoting import quoted
 from towercore.devices import _scope
 from towercore.devices._scope import has_device_function
@@ -156,7 +156,7 @@ class RNNCell(Layer):
         # mode's id is quicker to hash than the mode. A shallow copy of the cell shares its cache.
         device, _, functions, _, _ = _scope._state.frames[-1]
         key = (id(self), id(mode), shape, dtype, as_built_in, running is self, path, device, node)
-        program = None if functions else core.cached(self, key)
+        program = None if functions else kernels.cached(self, key)
         if program is not None:
             cells = program.bind_again() if program.parts.bindings else []
             if cells is not None:
@@ -164,7 +164,7 @@ class RNNCell(Layer):
         builder = Builder(self, mode, shape, None)
         output, cells = self._append_to(builder, builder.input, dtype, as_built_in), builder.cells
         program = Program(builder, [output])
-        core.remember(self, key, builder.stamp, program)
+        kernels.remember(self, key, builder.stamp, program)
         return program, cells, None
 
     def _append_to(

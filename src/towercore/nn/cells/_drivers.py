@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.arrays.memory import empty
-from towercore._kernels.runtime.threads import visit
+from towercore._kernels.arrays import empty
+from towercore._kernels.runtime import visit
 from towercore.devices._device import Device
 from towercore.errors import InvalidArgumentError
 from towercore.nn import _inputs

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
 from towercore.nn._fields import Fields
 from towercore.nn._inputs import FLOAT32, Array, Shape
 from towercore.nn._layer import Mode, input_dtype
@@ -40,11 +40,13 @@ def _record(
     )
 
 
-def _pack(sizes: tuple[int, int], record: Callable[[Any], bytes], values: Any) -> core.SavedDetail:
+def _pack(
+    sizes: tuple[int, int], record: Callable[[Any], bytes], values: Any
+) -> kernels.SavedDetail:
     """A graph reaches the kernels as a saved stream of one operation, and so is checked as one."""
     source, target = (_file.IN_LIST, sizes[0], 4, 0), (_file.IN_LIST, sizes[1], 4, 1)
-    operation = _file.operation(core.GRAPH, source, source, target) + record(values)
-    return core.Saved(_file.whole_file((sizes[0], 4), [operation], [1], b"")).detail(0)
+    operation = _file.operation(kernels.GRAPH, source, source, target) + record(values)
+    return kernels.Saved(_file.whole_file((sizes[0], 4), [operation], [1], b"")).detail(0)
 
 
 class GraphCell(RNNCell):
@@ -98,7 +100,7 @@ class GraphCell(RNNCell):
         leaves = {name: Leaf(label, name, shape, FLOAT32) for name, shape in self._states.items()}
         form = Tree(label, leaves, self._states)
         packing = packing_of(self, variables, pack, record)
-        return builder.append_cell(core.GRAPH, x, output, packing, form, form.parts)
+        return builder.append_cell(kernels.GRAPH, x, output, packing, form, form.parts)
 
 
 def _as_row(row: Any) -> Shape | Fields:

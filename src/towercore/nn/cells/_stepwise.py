@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
 from towercore.errors import InvalidArgumentError
 from towercore.nn import _inputs
 from towercore.nn._frames import Scope, current_frame
@@ -81,7 +81,7 @@ class _Stepper:
         self.users, self.op, self.course, self.form = users, op, course, users.form
         self.state = state[op.leaves] = _copies(self._filled(state[op.leaves], course.batch))
 
-    def __call__(self, run: core.Run, start: int) -> None:
+    def __call__(self, run: kernels.Run, start: int) -> None:
         source, target = run.view(self.op.inputs[0], start), run.view(self.op.outputs[0], start)
         with Scope(self.users.frame, None, None):
             for index in range(len(source))[:: self.direction]:

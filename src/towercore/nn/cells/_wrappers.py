@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
 from towercore.nn._layer import Mode
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.program._builder import Builder
@@ -38,7 +38,7 @@ class ResidualWrapper(Wrapper):
         y = self.cell._append_to(builder, x)
         if y.shape != x.shape or y.fields:
             raise self._error(f"expected an input of the output's shape {y.shape}, got {x.shape}")
-        return builder.append(core.ADD, (y, x), x.shape, x.dtype)
+        return builder.append(kernels.ADD, (y, x), x.shape, x.dtype)
 
 
 class DropoutWrapper(Wrapper):
@@ -96,7 +96,7 @@ class DropoutWrapper(Wrapper):
             if not rate:
                 return value
             own_draws.append((mask := Value(value.shape, None), rate))
-            return builder.append(core.MULTIPLY, (value, mask), value.shape, value.dtype)
+            return builder.append(kernels.MULTIPLY, (value, mask), value.shape, value.dtype)
 
         builder.open_dropouts.append(dropout)
         y = masked(self.cell._append_to(builder, masked(x, self.input_rate)), self.output_rate)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays import as_array
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 from towercore.nn._combinators import Sequential

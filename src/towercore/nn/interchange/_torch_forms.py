@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays import as_array
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 from towercore.nn.interchange._assembly import Array, weight

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.program import core
-from towercore._kernels.runtime.threads import current_node
+from towercore._kernels import program as kernels
+from towercore._kernels.runtime import current_node
 from towercore.devices._device import Device
 from towercore.devices._scope import current, has_device_function
 from towercore.distribute._variable import Variable
@@ -47,14 +47,14 @@ def packing_of(
     variables: dict[Any, Variable],
     pack: Callable[[dict[Any, Any]], object],
     record: Callable[[dict[Any, Any]], bytes],
-) -> core.Packing:
+) -> kernels.Packing:
     """The layer's one packing on this memory node. Both functions take the variables' values."""
-    packing: core.Packing | None = core.cached(layer, current_node())
+    packing: kernels.Packing | None = kernels.cached(layer, current_node())
     if packing is None:
         device = current() if current_node() >= 0 else None
-        packing = core.Packing(variables, partial(_pack_on, device, pack), record)
-        layer._watch_in(stamp := core.Stamp(layer))
-        core.remember(layer, current_node(), stamp, packing)
+        packing = kernels.Packing(variables, partial(_pack_on, device, pack), record)
+        layer._watch_in(stamp := kernels.Stamp(layer))
+        kernels.remember(layer, current_node(), stamp, packing)
     return packing
 
 
@@ -83,12 +83,12 @@ class Builder:
     def __init__(
         self, root: Layer, mode: Mode, shape: Shape | Fields, dtype: np.dtype[Any] | None
     ) -> None:
-        self.root, self.mode, self.stamp = root, mode, core.Stamp(root)
+        self.root, self.mode, self.stamp = root, mode, kernels.Stamp(root)
         # A device function is asked about each layer in each call, so the program is not kept.
         self.stamp.is_void = has_device_function()
         self.labels: tuple[str, ...] = ()
         self.path = ""
-        self.operations = [Operation(core.LOAD_STATE)]
+        self.operations = [Operation(kernels.LOAD_STATE)]
         self.leaves: list[Leaf | None] = []  # of the state, in the order of their operations
         self.forms: list[Form] = []  # A layer replaces those of the layers inside it with its own.
         self.starts_at_zero = True
@@ -99,7 +99,7 @@ class Builder:
         self.bindings: list[Binding] = []
         self.cells: list[Any] = []  # the users' bound cells, in the order of their operations
         self.source = Value(shape, dtype)
-        self.input = self.append(core.COPY, (self.source,), shape, dtype)
+        self.input = self.append(kernels.COPY, (self.source,), shape, dtype)
 
     @contextmanager
     def inside(self, layer: Layer, scope: Scope) -> Iterator[None]:
@@ -158,7 +158,7 @@ class Builder:
         return mask
 
     def converted(self, x: Value, dtype: np.dtype[Any] | None) -> Value:
-        return self.append(core.CONVERT, (x,), x.shape, dtype)
+        return self.append(kernels.CONVERT, (x,), x.shape, dtype)
 
     def need_features(self, x: Value) -> None:
         """A stream's builder refuses rows that are single numbers, in its own terms."""

@@ -68,7 +68,7 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
 from towercore.nn._inputs import Array
 
 Operand = tuple[int, int, int, int]
@@ -94,7 +94,7 @@ def operation(kind: int, source: Operand, other: Operand, target: Operand) -> by
 def product_record(activation: str | None, values: dict[str, Array]) -> bytes:
     """What follows a product's count of vectors and their stride."""
     kernel = values["kernel"]
-    head = core.ACTIVATIONS.index(activation), _FORMATS.get(kernel.dtype.name, 0), *kernel.shape
+    head = kernels.ACTIVATIONS.index(activation), _FORMATS.get(kernel.dtype.name, 0), *kernel.shape
     names = "kernel", "kernel_scale", "bias"
     return b"".join([numbers(*head), *[array(values.get(name)) for name in names]])
 
@@ -103,7 +103,7 @@ def cell_record(options: tuple[Any, ...], values: dict[str, Array]) -> bytes:
     """`options` are the arguments of `Weights` that follow the values."""
     kind, units, uses_relu, forget_bias, *limits = options + (0.0, None, None)[len(options) - 3 :]
     kernel, outputs = values["kernel"], len(values["recurrent_kernel"])
-    head = core.KINDS.index(kind), uses_relu, _FORMATS.get(kernel.dtype.name, 0), len(kernel)
+    head = kernels.KINDS.index(kind), uses_relu, _FORMATS.get(kernel.dtype.name, 0), len(kernel)
     matrices = "kernel", "recurrent_kernel", "projection"
     names = [name + suffix for name in matrices for suffix in ("", "_scale")]
     return b"".join(
@@ -126,4 +126,4 @@ def whole_file(
     head, tail = numbers(*source, len(operations)), numbers(len(outputs), *outputs)
     body = b"".join([head, *operations, tail, array(description)])
     check = zlib.crc32(body), 24 + len(body)
-    return struct.pack("<8sIIQ", b"TCSTREAM", core.FILE_VERSION, *check) + body
+    return struct.pack("<8sIIQ", b"TCSTREAM", kernels.FILE_VERSION, *check) + body

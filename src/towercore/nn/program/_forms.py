@@ -5,8 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from towercore._kernels.arrays.containers import children_of, with_children
-from towercore._kernels.arrays.trees import container_kind, flatten
+from towercore._kernels.arrays import children_of, container_kind, flatten, with_children
 from towercore.devices._scope import current
 from towercore.errors import InvalidArgumentError
 from towercore.nn import _inputs

@@ -3,8 +3,8 @@
 from functools import cached_property
 from typing import Any
 
-from towercore._kernels.arrays.trees import flatten
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import flatten
 from towercore.devices._device import Device
 from towercore.errors import InvalidArgumentError
 from towercore.nn.program._builder import Builder
@@ -36,10 +36,10 @@ class Program:
 
     def _listing(
         self, operations: list[Operation], outputs: list[Value], is_backward: bool
-    ) -> core.Listing:
-        operations = [*operations, Operation(core.STORE_STATE)]
+    ) -> kernels.Listing:
+        operations = [*operations, Operation(kernels.STORE_STATE)]
         schedule = Schedule(operations, self._has_users_cells)
-        return core.Listing(operations, outputs, self, schedule, is_backward)
+        return kernels.Listing(operations, outputs, self, schedule, is_backward)
 
     def bind_again(self) -> list[Any] | None:
         """The users' cells, bound to their present parameters; None if one has changed its form."""
@@ -53,15 +53,15 @@ class Program:
     @cached_property
     def variables(self) -> list[Any]:
         """Those that the built-in layers read."""
-        details = [op.detail for op in self.parts.operations if type(op.detail) is core.Packing]
+        details = [op.detail for op in self.parts.operations if type(op.detail) is kernels.Packing]
         return [variable for packing in details for variable in packing.variables.values()]
 
     @cached_property
-    def backward(self) -> core.Listing:
+    def backward(self) -> kernels.Listing:
         """For a cell's program. A value's gradient is the sum of a term from each reader."""
         if self.parts.without_gradients:
             raise InvalidArgumentError(self.parts.without_gradients)
-        (output,), operations = self.outputs, [Operation(core.LOAD_STATE)]
+        (output,), operations = self.outputs, [Operation(kernels.LOAD_STATE)]
 
         def append(model: Operation, like: Value, *inputs: Any) -> Value:
             result = Value(like.shape, like.dtype)
@@ -71,16 +71,16 @@ class Program:
         def total(value: Value) -> Value:
             result, *others = reversed(terms.pop(value))
             for term in others:
-                result = append(Operation(core.ADD), value, result, term)
+                result = append(Operation(kernels.ADD), value, result, term)
             return result
 
-        terms = {output: [append(Operation(core.COPY), output, Value(output.shape, None))]}
+        terms = {output: [append(Operation(kernels.COPY), output, Value(output.shape, None))]}
         for origin, op in reversed(list(enumerate(self.parts.operations))[2:]):
             gradient, (x, *others) = total(op.outputs[0]), op.inputs
-            if op.kind == core.ADD:
+            if op.kind == kernels.ADD:
                 terms.setdefault(others[0], []).append(gradient)
             else:
-                kind = core.CELL_BACKWARD if op.kind == core.CELL else op.kind
+                kind = kernels.CELL_BACKWARD if op.kind == kernels.CELL else op.kind
                 labels = tuple([f"{label} (backward)" for label in op.labels])
                 gradient = append(
                     op._replace(kind=kind, labels=labels, origin=origin), x, gradient, *others

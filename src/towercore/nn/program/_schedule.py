@@ -10,8 +10,8 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from towercore import tracing
-from towercore._kernels.program import core
-from towercore._kernels.runtime.threads import Placement, brief, visit
+from towercore._kernels import program as kernels
+from towercore._kernels.runtime import Placement, brief, visit
 from towercore.devices import _scope
 from towercore.devices._device import Device
 from towercore.devices._worker import run_stages
@@ -97,11 +97,11 @@ class Schedule:
         self.placements = tuple([device._placement for device in self.devices])
         self._has_users_cells = has_users_cells
 
-    def cost_of(self, run: core.Run) -> float:
+    def cost_of(self, run: kernels.Run) -> float:
         """The multiply-adds of one row's step, which are unknown for a user's cell."""
         return math.inf if self._has_users_cells else run.cost
 
-    def drive(self, run: core.Run, steps: int, batch: int) -> None:
+    def drive(self, run: kernels.Run, steps: int, batch: int) -> None:
         """Take a run through its chunks, under a trace or on other devices than this one."""
         device, placements = self.device, self.placements
         if tracing._active:
@@ -114,7 +114,7 @@ class Schedule:
             with on_device(device):
                 run.complete()
 
-    def _run_in_stages(self, run: core.Run, steps: int, batch: int) -> None:
+    def _run_in_stages(self, run: kernels.Run, steps: int, batch: int) -> None:
         if steps > 1 and len(self.devices) > 1:
             self._run_pipeline(run, steps, max(1, batch))
             return
@@ -123,10 +123,10 @@ class Schedule:
                 with on_device(stage.device):
                     self._advance(run, stage, start)
 
-    def _run_pipeline(self, run: core.Run, steps: int, batch: int) -> None:
+    def _run_pipeline(self, run: kernels.Run, steps: int, batch: int) -> None:
         """A stage takes a token for each chunk and hands it on, and the last back to the first."""
         least = min(-(-_LEAST_PIPELINE_ROWS // batch), -(-steps // 4))
-        chunk = min(max(1, core.CHUNK_ROWS // batch), max(least, -(-steps // _PIPELINE_CHUNKS)))
+        chunk = min(max(1, kernels.CHUNK_ROWS // batch), max(least, -(-steps // _PIPELINE_CHUNKS)))
         depth = len(self.stages) + _SPARE_CHUNKS
         starts = run.lay_out(self.stages, chunk, depth)
         tokens: list[SimpleQueue[None]] = [SimpleQueue() for _ in self.stages]
@@ -146,7 +146,7 @@ class Schedule:
         stages = [(stage.device, partial(work, i, stage)) for i, stage in enumerate(self.stages)]
         run_together(stages, wake)
 
-    def _advance(self, run: core.Run, stage: Stage, start: int) -> None:
+    def _advance(self, run: kernels.Run, stage: Stage, start: int) -> None:
         stop_if_cancelled()
         if not tracing._active:
             run.advance(stage.first, stage.end, start)

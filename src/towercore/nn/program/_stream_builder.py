@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.trees import flatten, map_leaves
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import as_array, flatten, map_leaves
 from towercore.errors import InvalidArgumentError
 from towercore.nn._fields import Fields, joined
 from towercore.nn._frames import current_frame
@@ -113,11 +112,11 @@ class StreamBuilder(Builder):
         leaves, structure = flatten(x)
         arguments = [leaf.position if type(leaf) is Result else leaf for leaf in leaves]
         at = len(self.operations)
-        call = core.Call(
+        call = kernels.Call(
             function, rest, arguments, structure, at, self._batch_first, current_frame, carrying
         )
         inputs = tuple([leaf for leaf in leaves if type(leaf) is Value])
-        self.append_as_placed(Operation(core.CALL, inputs, (), call, self.labels))
+        self.append_as_placed(Operation(kernels.CALL, inputs, (), call, self.labels))
         self.is_unfinished = at not in self._results
         return Result(at)
 
@@ -175,7 +174,7 @@ class StreamBuilder(Builder):
         parts, start = {}, 0
         for name, shape in x.fields:
             stretch = np.array([[0, start, 1, size := math.prod(shape)]], np.int32)
-            parts[name] = self.append(core.GATHER, (x,), shape, x.dtype, stretch)
+            parts[name] = self.append(kernels.GATHER, (x,), shape, x.dtype, stretch)
             start += size
         return parts
 
@@ -184,7 +183,7 @@ class StreamBuilder(Builder):
         structure, is_one_array = flatten(example)[1], type(example) is np.ndarray
 
         def split(tree: Any) -> list[Any]:
-            leaves = structure.flatten(tree, "", core.ReshapedError)
+            leaves = structure.flatten(tree, "", kernels.ReshapedError)
             return [x if x is None else as_array(x, "Stream: the model's output") for x in leaves]
 
         for array in split(example):
@@ -200,16 +199,16 @@ class StreamBuilder(Builder):
     ) -> list[Any]:
         arrays = split(self._results[result.position][0])
         values = [a if a is None else Value(a.shape[2:], a.dtype.newbyteorder("=")) for a in arrays]
-        take = core.Take(
+        take = kernels.Take(
             len(self.operations), result.position, split, values, self._batch_first, is_one_array
         )
         outputs = tuple([value for value in values if value is not None])
-        self.operations.append(Operation(core.CALL, (), outputs, take, self.labels))
+        self.operations.append(Operation(kernels.CALL, (), outputs, take, self.labels))
         return values
 
 
 def _joined_as(fields: Fields, label: str, result: Any) -> Array:
     rows, found = joined(result, 2, label) if isinstance(result, Mapping) else (result, None)
     if found != fields:
-        raise core.ReshapedError
+        raise kernels.ReshapedError
     return rows

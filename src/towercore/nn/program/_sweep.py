@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.memory import empty
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import empty
 from towercore.nn._frames import join
 from towercore.nn._gradients import add_gradients
 from towercore.nn._inputs import Array
@@ -22,7 +22,7 @@ Bound = tuple[Program, list[Any], list[Any] | None]
 
 
 def begin_users_cells(
-    run: core.Run,
+    run: kernels.Run,
     cells: list[Any],
     course: Course,
     masks: Mapping[Value, Array],
@@ -32,14 +32,14 @@ def begin_users_cells(
     listing, starts = run.listing, starts or [None] * len(run.state)
     run.calls, remaining = {}, iter(cells)
     for position, op in enumerate(listing.operations):
-        if op.kind == core.CALL and op.detail is None:
+        if op.kind == kernels.CALL and op.detail is None:
             stepper = next(remaining).begin(op, course, run.state, masks, starts[op.leaves])
             may_repeat = position < listing.last_layer_call
             run.calls[position] = partial(_step_once, stepper, position) if may_repeat else stepper
     return run.calls
 
 
-def _step_once(stepper: Any, position: int, run: core.Run, start: int) -> None:
+def _step_once(stepper: Any, position: int, run: kernels.Run, start: int) -> None:
     """A stream that runs its program again in one call reuses what a user's cell gave before."""
     output, leaves = run.view(stepper.op.outputs[0], start), stepper.op.leaves
     if position in run.results:
@@ -70,7 +70,7 @@ def _draw_masks(program: Program, course: Course, state: list[Any]) -> dict[Valu
     return masks
 
 
-class Sweep(core.Run):
+class Sweep(kernels.Run):
     """It is begun on the calling thread, which checks the state and draws any random numbers.
 
     The first `axes` axes of `x` and the `targets` are time and batch, or for a step only the batch.
@@ -117,7 +117,7 @@ class Sweep(core.Run):
         return self.finish()
 
 
-class BackwardSweep(core.Run):
+class BackwardSweep(kernels.Run):
     """It fills `dx`, and leaves the `forward` sweep as it is, so that another may follow."""
 
     def __init__(self, forward: Sweep, dy: Array, dx: Array, d_state: Any, wrt_state: bool) -> None:
@@ -137,15 +137,15 @@ class BackwardSweep(core.Run):
         self.calls = {
             position: forward.steppers[op.origin].reverse(op, self.state)
             for position, op in enumerate(listing.operations if forward.steppers else ())
-            if op.kind == core.CALL
+            if op.kind == kernels.CALL
         }
 
     def all_gradients(self, name: str | None) -> tuple[Any, Gradients]:
         """Those of the initial state and of the weights, whose paths `name` leads."""
         grads: Gradients = {}
         for position, op in reversed(list(enumerate(self.listing.operations))):
-            if op.kind in (core.CALL, core.CELL_BACKWARD):
-                is_users = op.kind == core.CALL
+            if op.kind in (kernels.CALL, kernels.CELL_BACKWARD):
+                is_users = op.kind == kernels.CALL
                 own = self.calls[position].grads if is_users else self.gradients(position)
                 prefix = f"{path}/" if (path := join(name or "", op.path)) else ""
                 own = {prefix + key: value for key, value in own.items()}

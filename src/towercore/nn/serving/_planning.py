@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.convert import as_array
-from towercore._kernels.arrays.trees import flatten, map_leaves
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import as_array, flatten, map_leaves
 from towercore.devices._scope import current
 from towercore.errors import InvalidArgumentError
 from towercore.nn import _inputs
@@ -113,7 +112,7 @@ class Plan:
         self.source, self.num_ids = builder.source, builder.num_ids
         self.stamp, self.device = builder.stamp, current()
 
-    def begin_cells(self, run: core.Run, cells: list[Any], steps: int, rows: int) -> None:
+    def begin_cells(self, run: kernels.Run, cells: list[Any], steps: int, rows: int) -> None:
         begin_users_cells(run, cells, Course(steps, rows, np.dtype(self.source.dtype)), {}, None)
 
 

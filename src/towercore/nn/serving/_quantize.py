@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from towercore import _checks
-from towercore._kernels.program.core import MAX_INTEGER_DEPTH
+from towercore._kernels.program import MAX_INTEGER_DEPTH
 from towercore._quoting import quoted
 from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError

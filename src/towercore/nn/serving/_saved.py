@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from towercore._kernels.arrays.trees import flatten, map_leaves
-from towercore._kernels.program import core
-from towercore._kernels.runtime.threads import current_node
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import flatten, map_leaves
+from towercore._kernels.runtime import current_node
 from towercore.errors import InvalidArgumentError
 from towercore.nn._fields import Fields
 from towercore.nn._layer import Layer
@@ -114,18 +114,18 @@ class SavedModel(Layer):
     def read(cls, path: str) -> Self:
         try:
             status = os.stat(path)
-            if not stat.S_ISREG(status.st_mode) or status.st_size > core.MAX_FILE_BYTES:
+            if not stat.S_ISREG(status.st_mode) or status.st_size > kernels.MAX_FILE_BYTES:
                 raise InvalidArgumentError("it is no regular file of at most 2 GiB")
             with open(path, "rb") as file:
                 return cls(file.read())
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"Stream.load: cannot use {path}: {error}") from None
 
-    def _saved(self) -> core.Saved:
-        saved: core.Saved | None = core.cached(self, current_node())
+    def _saved(self) -> kernels.Saved:
+        saved: kernels.Saved | None = kernels.cached(self, current_node())
         if saved is None:
-            stamp, saved = core.Stamp(self), core.Saved(self.contents)
-            core.remember(self, current_node(), stamp, saved)
+            stamp, saved = kernels.Stamp(self), kernels.Saved(self.contents)
+            kernels.remember(self, current_node(), stamp, saved)
         return saved
 
     def _trees(self) -> tuple[Value, Any, Form | None]:
@@ -167,7 +167,7 @@ class SavedModel(Layer):
         first = 0
         for index, (kind, one, other, count) in enumerate(saved.operations):
             detail = saved.detail(index)
-            packing = core.Packing({}, lambda _, detail=detail: detail, lambda _: b"")  # type: ignore[misc]
+            packing = kernels.Packing({}, lambda _, detail=detail: detail, lambda _: b"")  # type: ignore[misc]
             inputs, leaves = (values[one], values[other]), slice(first, first := first + count)
             builder.operations.append(
                 Operation(

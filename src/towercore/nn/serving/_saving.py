@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from towercore._kernels.arrays.trees import flatten
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import flatten
 from towercore.errors import InvalidArgumentError
 from towercore.nn._fields import Fields
 from towercore.nn._layer import Layer
@@ -36,7 +36,7 @@ def _built_for(model: Layer, shape: Any, dtype: np.dtype[Any]) -> tuple[StreamBu
     """A builder that has the model's operations for such rows, and the model's output."""
     fields = shape if isinstance(shape, Fields) else None
     x = np.zeros((0, *Value(shape, dtype).shape), dtype)
-    builder = StreamBuilder(model, x, 1, fields, is_batch_first(model), [])
+    builder = StreamBuilder(model, x, 1, fields, is_batch_first(model), {})
     return builder, serving_context().run(append_model, builder, model)
 
 
@@ -55,9 +55,9 @@ def _built(planner: Planner) -> tuple[StreamBuilder, Any]:
 
 
 def _details(op: Operation) -> bytes:
-    if op.kind == core.GATHER:
+    if op.kind == kernels.GATHER:
         return _file.numbers(len(op.detail)) + _file.array(op.detail)
-    if op.kind == core.PRODUCT:
+    if op.kind == kernels.PRODUCT:
         depth = op.inputs[0].shape[-1]
         record: bytes = op.detail.record()
         return _file.numbers(op.inputs[0].size // depth, depth) + record
@@ -65,7 +65,7 @@ def _details(op: Operation) -> bytes:
 
 
 def _contents(builder: StreamBuilder, output: Any) -> bytes:
-    if call := next((op for op in builder.operations if op.kind == core.CALL), None):
+    if call := next((op for op in builder.operations if op.kind == kernels.CALL), None):
         _refuse_python((call.labels or ["the model"])[-1])
     if not builder.starts_at_zero:
         _refuse_python("a zero_state")

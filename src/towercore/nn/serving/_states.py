@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.arrays.containers import children_of, with_children
-from towercore._kernels.arrays.trees import container_kind, flatten
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
+from towercore._kernels.arrays import children_of, container_kind, flatten, with_children
 from towercore.errors import InvalidArgumentError
 from towercore.nn._inputs import FLOAT32
 from towercore.nn._layer import Layer
@@ -58,7 +57,7 @@ class States:
     """
 
     def __init__(self, total: int) -> None:
-        self.slots = core.Slots(total)
+        self.slots = kernels.Slots(total)
         self._structure: Any = None
         self._widens: list[bool] = []
 

@@ -4,7 +4,7 @@ import os
 from typing import Any, Self
 
 from towercore import _checks
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
 from towercore._replacement import replace
 from towercore.nn._layer import Layer
 from towercore.nn.program._forms import Form
@@ -49,7 +49,7 @@ class Stream:
         self._states = States(_checks.between(slots, 1, _MOST_SLOTS, "Stream: slots"))
         self._slots = self._states.slots
         self._planner = Planner(model, self._states)
-        self._server = core.Server(self._slots, self._planner)
+        self._server = kernels.Server(self._slots, self._planner)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy goes on from the same state, by itself."""

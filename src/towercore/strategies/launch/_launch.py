@@ -31,12 +31,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from towercore import _checks
-from towercore._kernels.exchange.notes import summary_of
 from towercore._process import RANK_VARIABLES
 from towercore.devices._layout import usable_cores
 from towercore.devices._machine import topology
 from towercore.distribute._context import refuse_in_tower
 from towercore.errors import ContextError, InvalidArgumentError, TowercoreError, TowerTimeoutError
+from towercore.protocol.notes import summary_of
 from towercore.strategies.launch import _launch_supervisor
 from towercore.strategies.launch._launch_pickles import without_starting_mpi, write_call
 

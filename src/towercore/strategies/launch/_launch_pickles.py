@@ -16,11 +16,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from towercore._kernels.exchange.notes import summary_of
 from towercore.devices import simulated_devices
 from towercore.devices._mappings import mapped_file
 from towercore.errors import InvalidArgumentError, TowercoreError
 from towercore.grids._sharded import ShardedArray
+from towercore.protocol.notes import summary_of
 from towercore.strategies._mirrored import MirroredStrategy
 
 # A class that travels by value must come back by reference. Otherwise cloudpickle would overwrite

@@ -64,10 +64,10 @@ def _fill_script(classes: Iterable[type]) -> None:
 
 
 def _run(folder: Path, rank: int, count: int) -> None:
-    from towercore._kernels.exchange.failures import Failure
-    from towercore._kernels.exchange.notes import summary_of
     from towercore.distribute.mpi._library import library
     from towercore.errors import InvalidArgumentError, TowercoreError
+    from towercore.protocol.failures import Failure
+    from towercore.protocol.notes import summary_of
     from towercore.strategies.launch._launch_pickles import read_call, write_result
     from towercore.strategies.launch._launch_supervisor import segments_of
 

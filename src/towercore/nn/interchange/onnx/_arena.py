@@ -13,7 +13,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
 from towercore.nn._dense import Linear
 from towercore.nn._inputs import FLOAT32, Array, Shape
 from towercore.nn._quantizable import Quantizable
@@ -116,7 +116,7 @@ class Arena:
 
     def _append(self, kind: int, source: Any, other: Any, size: int, *rest: Any) -> Array:
         self.steps.append(Step(kind, source, other, target := self.new(size), *rest))
-        refuse_past(len(self.steps), core.MAX_OPERATIONS, "operations")
+        refuse_past(len(self.steps), kernels.MAX_OPERATIONS, "operations")
         return spread(target)
 
     def _holding(self, layer: Quantizable, weights: dict[str, Any]) -> Quantizable:
@@ -171,7 +171,7 @@ class Arena:
         if flat[0] >= 0 and (np.diff(flat) == 1).all():
             return Window(int(flat[0]), flat.size)
         if (key := flat.tobytes()) not in self._gathered:
-            self._append(core.GATHER, flat, None, flat.size)
+            self._append(kernels.GATHER, flat, None, flat.size)
             self._gathered[key] = self.steps[-1].target
         return self._gathered[key]
 
@@ -199,7 +199,7 @@ class Arena:
         first, second = (self._operand(x, shape, order) for x in operands)
         details = (list(FUNCTIONS).index(name),)
         addresses = np.empty(size, np.int32)
-        addresses[order] = self._append(core.MAP, first, second, size, details)
+        addresses[order] = self._append(kernels.MAP, first, second, size, details)
         return Tensor(addresses.reshape(shape), is_bool)
 
     def _operand(self, value: Any, shape: Shape, order: Array) -> Window | Array:
@@ -236,7 +236,7 @@ class Arena:
                 (weights[0] if (weights == weights[0]).all() else weights).astype(FLOAT32).ravel()
             )
         details = (is_maximum, weights is not None, len(table) // width, table.shape[1], width)
-        return self._append(core.FOLD, table[::width].copy(), weights, len(table), details)
+        return self._append(kernels.FOLD, table[::width].copy(), weights, len(table), details)
 
     def product(self, rows: Array, matrix: Array, bias: Array | None, shift: int = 0) -> Array:
         """The addresses of ``rows @ matrix + bias``, for a matrix of addresses.
@@ -272,7 +272,9 @@ class Arena:
             {"kernel": matrix[columns], "bias": bias},
         )
         addresses = np.empty((len(rows), matrix.shape[1]), np.int32)
-        made = self._append(core.PRODUCT, source, None, addresses.size, (len(rows), stride), layer)
+        made = self._append(
+            kernels.PRODUCT, source, None, addresses.size, (len(rows), stride), layer
+        )
         addresses[order] = made.reshape(addresses.shape)
         return addresses
 
@@ -294,7 +296,7 @@ class Arena:
         operands = self.window(x), self.window(state)
         self._holding(cell, {key: found.variable.value for key, found in cell._parameters.items()})
         made = self._append(
-            core.INNER_SEQUENCE, *operands, size + state.size, (steps, batch, is_reversed), cell
+            kernels.INNER_SEQUENCE, *operands, size + state.size, (steps, batch, is_reversed), cell
         )
         return made[:size].reshape(steps, batch, -1), made[size:].reshape(state.shape)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
 from towercore.errors import InvalidArgumentError
 
 MAX_FILE_BYTES = 1 << 30  # with a copy of a function for each call
@@ -12,7 +12,7 @@ MAX_NODES = 20_000  # with those of all branches and functions
 MAX_DEPTH = 16  # of branches and functions inside each other
 MAX_PARTS = 20_000  # matrices of products, and tensors in sequences, in all nodes together
 MAX_AXES = 16
-MAX_ITEMS = core.MAX_ITEMS  # in one tensor, and in all that one caller's step holds at once
+MAX_ITEMS = kernels.MAX_ITEMS  # in one tensor, and in all that one caller's step holds at once
 MAX_TOTAL_ITEMS = 1 << 26  # in all weights, tensors and tables of addresses together
 MAX_MULTIPLICATIONS = 1 << 30  # in a product of two constants
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from towercore._kernels.program import core
+from towercore._kernels import program as kernels
 from towercore.nn._inputs import FLOAT32, Array
 from towercore.nn._quantizable import Quantizable
 from towercore.nn.cells._graph import Template
@@ -65,7 +65,7 @@ class Linker:
         blocks = {
             self._block(each) for each in (step.source, step.other) if isinstance(each, Window)
         }
-        if step.kind in (core.GATHER, core.FOLD):
+        if step.kind in (kernels.GATHER, kernels.FOLD):
             table = np.asarray(step.source)
             blocks.update(
                 (np.unique(self._starts.searchsorted(table[table >= 0], "right")) - 1).tolist()
@@ -115,14 +115,14 @@ class Linker:
     def _written(self, step: Step) -> bytes:
         """All of a step but its layer's weights."""
         other, details = step.other, _file.numbers(*step.details)
-        if step.kind not in (core.GATHER, core.FOLD):
+        if step.kind not in (kernels.GATHER, kernels.FOLD):
             source = self._operand(step.source)
         else:
             source, table = (
                 (_file.IN_ARENA, self._size, 4, 0),
                 self._placed(np.asarray(step.source)),
             )
-            if step.kind == core.FOLD:
+            if step.kind == kernels.FOLD:
                 details += _file.array(np.where(table == ABSENT, -1, table).astype(np.int32))
             else:
                 if (is_constant := table < 0).any():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from towercore import _checks
-from towercore._kernels.arrays.convert import as_array
+from towercore._kernels.arrays import as_array
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 from towercore.nn._fields import Fields
