@@ -71,14 +71,14 @@ def test_a_brief_sequence_stays_on_the_device_that_the_thread_is_on(core, is_sta
     with tc.device(core):
         rnn(X)
     here = threading.get_ident()
-    assert [(thread, cpu in kernels.cpus) for thread, cpu, _ in places] == [(here, True)] * (
+    assert [(thread, cpu in core.cpus) for thread, cpu, _ in places] == [(here, True)] * (
         2 - is_stack
     )
 
 
 def test_a_long_sequence_uses_both_devices(places):
     nn.RNN(None, nn.StackedCell(None, on_cores()))(np.ones((2000, 64, 4)))
-    assert all(any(cpu in kernels.cpus for _, cpu, _ in places) for core in CORES)
+    assert all(any(cpu in core.cpus for _, cpu, _ in places) for core in CORES)
 
 
 def test_brief_calls_change_no_bit_and_leave_the_thread_as_it_was():
