@@ -24,8 +24,10 @@ LEAST_PAUSE_SECONDS, LEAST_SPEECH_SECONDS = 0.1, 0.25
 def read_audio(path: str) -> NDArray[np.float32]:
     """The samples of a file, with its channels mixed to one."""
     with open(path, "rb") as file:
-        try:
-            channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
+        try:  # Given a descriptor, soundfile tells the format by the contents, and not by the name.
+            channels, rate = soundfile.read(
+                file.fileno(), closefd=False, dtype="float32", always_2d=True
+            )
         except soundfile.LibsndfileError as error:
             raise ValueError(f"{path} cannot be read as audio: {error.error_string}") from None
     if rate != RATE:
@@ -71,7 +73,7 @@ def main() -> None:
         recordings = [read_audio(path) for path in options.audio]
         shapes = {"input": (1, CONTEXT + FRAME)}
         model = tc.nn.load_onnx(options.model, shapes=shapes, constants={"sr": RATE})
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     results = probabilities(model, recordings)
     for path, samples, frames in zip(options.audio, recordings, results, strict=True):

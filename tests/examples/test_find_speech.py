@@ -83,6 +83,7 @@ def test_mono_and_stereo_of_any_depth(find_speech, loudness, subtype, channels):
         ("loudness.onnx", "fast.wav", "fast.wav has a sample rate of 44100 Hz"),
         ("loudness.onnx", "nan.wav", "nan.wav has samples that are not finite"),
         ("loudness.onnx", "loudness.onnx", "loudness.onnx cannot be read as audio"),
+        ("loudness.onnx", "bare.raw", "bare.raw cannot be read as audio"),
         ("loudness.onnx", "missing.wav", "No such file.*missing.wav"),
         ("missing.onnx", "good.wav", "No such file.*missing.onnx"),
         ("good.wav", "good.wav", "cannot load good.wav"),
@@ -91,6 +92,7 @@ def test_mono_and_stereo_of_any_depth(find_speech, loudness, subtype, channels):
 def test_bad_input_is_named(find_speech, loudness, model, audio, message):
     write("good.wav", bursts(3))
     write("fast.wav", bursts(3), 44100)
+    write("bare.raw", bursts(3), subtype="PCM_16")
     write("nan.wav", np.full(600, np.nan), subtype="FLOAT")
     with pytest.raises(SystemExit, match=message):
         find_speech(model, "good.wav", audio)

@@ -673,6 +673,58 @@ def test_a_reset_and_a_copy_keep_the_dtype_of_a_users_state(dtype, of_weights, s
         assert_same(each.run(x), model(x).output)
 
 
+def test_a_reset_under_a_device_function_keeps_the_dtype_of_a_users_state():
+    cell = Stepping(lambda x, state: (state + x).astype(state.dtype))
+    model = rnn_of(nn.DeviceWrapper(None, cell, device_function=lambda op: op.device))
+    x = np.random.default_rng(0).random((3, 2, 5))
+    stream = nn.Stream(model.build(x), 2)
+    stream.run(x)
+    stream.reset()
+    assert_same(stream.run(x), model(x).output)
+
+
+@pytest.mark.parametrize("dtype", ["U1", "S1", "M8[s]"])
+@pytest.mark.parametrize("slots", [[0], [0, 1]])
+def test_a_users_state_of_numbers_takes_only_numbers(dtype, slots):
+    stream = nn.Stream(rnn_of(Stepping(np.add)), 2)
+    stream.step(X)
+    with pytest.raises(tc.InvalidArgumentError, match="expected a state of numbers"):
+        stream.set_state(slots, np.zeros(X[slots].shape, dtype))
+    assert_same(stream.state, X)
+
+
+@pytest.mark.parametrize("slots", [[0, 1], [2, 0]])
+def test_a_first_step_draws_a_random_zero_state_once(slots):
+    rng = np.random.default_rng(0)
+
+    class Noisy(nn.GRUCell):
+        def zero_state(self, batch_size, dtype=None):
+            return rng.random((batch_size, 3), X.dtype)
+
+    layers = [rnn_of(Noisy("a", 3), "a"), Doubled("b"), rnn_of(Noisy("c", 3), "c"), Doubled("d")]
+    stream = nn.Stream(nn.Sequential("model", layers).build(X[None]), 3)
+    assert_same(stream.step(X, slots), 2 * stream.get_state(slots)[1])
+
+
+@pytest.mark.parametrize("is_cell", [False, True])
+def test_a_parameter_that_is_first_asked_for_in_a_later_step_is_refused(is_cell):
+    class Late(nn.Layer):
+        is_on = False
+
+        def forward_without_context(self, input, mode):
+            return input * self.get_parameter("w", input.dtype, (5,)) if self.is_on else input
+
+    model = Stepping(np.add) if is_cell else Late("late")
+    stream = nn.Stream(model, 2)
+    stream.step(X)
+    model.is_on, model.dtype = True, "f4"
+    with pytest.raises(tc.InvalidArgumentError, match="has no value yet"):
+        stream.step(X)
+    assert not model.parameters()
+    model.get_parameter("w", X.dtype, (5,))  # Outside the stream, it can be made.
+    assert len(model.parameters()) == 1
+
+
 @pytest.mark.parametrize("steps", [0, 3])
 def test_a_cell_that_overrides_forward_may_take_and_give_dicts(steps):
     class Named(nn.GRUCell):

@@ -41,10 +41,10 @@ typedef enum tc_operation_kind {
     TC_CELL_FORWARD, /* A cell's `other`, unless it is `source`, is its `h_mask`. */
     TC_CELL_BACKWARD,
     TC_CALL,  /* The caller does this one itself, between two calls of the loop. */
-    TC_GRAPH, /* This and the rest are for float32. */
+    TC_GRAPH, /* This kind and those after it take only float32. */
     TC_GATHER,
-    TC_MAP, /* An operand of one item stands for all. */
-    TC_FOLD,
+    TC_MAP,  /* is elementwise, and broadcasts an operand of one item */
+    TC_FOLD, /* sums, or takes the maximum of, the items that a table lists */
     TC_INNER_SEQUENCE
 } tc_operation_kind;
 
@@ -136,7 +136,7 @@ static inline void tc_free_room(tc_room *room) {
     free(room->arenas.data);
 }
 
-/* Some steps of some rows, and what works on them. */
+/* The steps and rows that an operation is to compute, with the team and the memory for that. */
 typedef struct tc_piece {
     const tc_team *team;
     const tc_run *run;

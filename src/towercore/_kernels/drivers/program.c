@@ -1,3 +1,4 @@
+/* The loop over a list of operations, and the tiles of rows that run an imported graph. */
 #include "program.h"
 
 #include <string.h>
@@ -5,8 +6,8 @@
 #include "denormals.h"
 #include "team.h"
 
-/* A graph takes between so many rows at once: enough to pay for reading its weights, and within
- * that as many as stay in the cache. Only a huge arena gets fewer. */
+/* The rows in a graph's tile. The minimum pays for reading the weights, and above it a tile has as
+ * many as stay in the cache. Only a tile past MAX_ARENA_BYTES gets fewer than the minimum. */
 #define MIN_GRAPH_ROWS 6
 #define MAX_GRAPH_ROWS 48
 #define MAX_ARENA_BYTES (16 << 20)
@@ -38,6 +39,7 @@ size_t tc_cost_of_operation(const tc_run *run, const tc_operation *op) {
     }
 }
 
+/* Loads the state in the chunk that runs first, or stores it in the chunk that runs last. */
 static void move_state(const tc_piece *p, bool is_loading) {
     const tc_run *run = p->run;
     if (is_loading == run->is_backward ? p->start + p->steps < run->steps : p->start > 0)
@@ -179,7 +181,7 @@ static void run_graph_tile(const void *argument, size_t tile, int share) {
         tc_free_room(&own);
 }
 
-/* Threads share out tiles of rows. A single row leaves the threads to its large products. */
+/* Threads share out tiles of rows. With a single row, they share its large products instead. */
 static tc_status run_graph(const tc_piece *p, const tc_operation *op) {
     const tc_graph *graph = op->detail.graph;
     atomic_int status = TC_OK;

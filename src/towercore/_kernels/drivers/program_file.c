@@ -1,3 +1,4 @@
+/* The reader of saved streams. It checks every size and offset, so that the kernels need not. */
 #include "program_file.h"
 
 #include <string.h>
@@ -7,7 +8,7 @@
 /* The integer kernels' sums stay within 32 bits only if a column of int16 has at most this norm. */
 #define MAX_INT16_NORM 46340
 
-/* The cache line before each allocation, by which the program frees them all. */
+/* Each allocation begins with a cache line that links it into a list, for tc_free_program. */
 typedef struct tc_owned {
     struct tc_owned *next;
 } tc_owned;
@@ -159,7 +160,7 @@ static void carry(reader *r, tc_operation *op, size_t size, size_t itemsize) {
     run->carried[run->num_carried++].bytes = size * itemsize;
 }
 
-/* Reads the format of some weights, which the values that they meet must suit. */
+/* Reads the format of some weights. Narrow formats go only with values of float32. */
 static tc_format format_of(reader *r, size_t itemsize) {
     return (tc_format)number(r, 0, itemsize == 4 ? TC_NUM_FORMATS - 1 : 0);
 }
@@ -448,7 +449,8 @@ static void read_operation(reader *r, size_t position) {
     }
     if (!require(r, fits, "an operation does not fit its values"))
         return;
-    /* A graph's operations have been counted, but not its arena. The cheapest writes its target. */
+    /* Every operation costs at least the writing of its target. A graph's own operations have been
+     * counted already, so it adds only its arena. */
     r->program->step_cost +=
         8 * c->size +
         (op->kind == TC_GRAPH ? d->graph->arena_size : tc_cost_of_operation(r->run, op));

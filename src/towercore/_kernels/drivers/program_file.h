@@ -13,12 +13,12 @@
 #define TC_MAX_STEP_COST ((size_t)1 << 33)  /* of one slot, as tc_cost_of_operation counts it */
 
 typedef struct tc_saved_program {
-    tc_run run; /* with only its three tables. The first value is the input. */
+    tc_run run; /* Only its operations, values and carried are set. Value 0 is the input. */
     size_t *outputs, num_outputs;
     size_t num_ids;        /* If this is not 0, the input is of int64 ids below it. */
     size_t description_at; /* where in the file the text for Python is */
     size_t description_bytes;
-    size_t slot_items, step_cost; /* which the last two limits above bound */
+    size_t slot_items, step_cost; /* within TC_MAX_SLOT_ITEMS and TC_MAX_STEP_COST */
     struct tc_owned *memory;
 } tc_saved_program;
 

@@ -54,8 +54,8 @@ static size_t bytes_in(const tc_stream *s, bool is_output) {
                      : s->info.input_size * values[0].itemsize;
 }
 
-/* Enough rows to pay for reading the weights. Only a huge model gets fewer, which bounds its
- * buffers and the work of warm_up. */
+/* A tile has enough rows to pay for reading the weights. Only a huge model gets fewer, which bounds
+ * its buffers and the work of warm_up. */
 static size_t tile_rows_of(const tc_saved_program *program, size_t num_slots) {
     size_t rows = TC_MIN(num_slots, MAX_TILE_ROWS);
     while (rows > 1 && (rows * program->slot_items > TC_MAX_SLOT_ITEMS ||

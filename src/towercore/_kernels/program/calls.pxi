@@ -1,8 +1,12 @@
 # The operations that call a user's layer in a stream, and that take its result as arrays.
+# It uses run.
 #
 # Only a call shows what a user's layer returns, so a stream may have to extend or rebuild its
 # program in the middle of a step, and then runs it again from the start. A run's `results` has what
 # each of Python's operations has given in this step, by its position, so none is done twice.
+
+
+from cpython.contextvars cimport PyContext_CopyCurrent, PyContext_Enter, PyContext_Exit
 
 
 class ReshapedError(Exception):
@@ -16,15 +20,17 @@ cdef inline cnp.ndarray as_layers_see(Run run, value, bint batch_first):
 
 @cython.final
 cdef class Call:
-    """Calls ``function(x, *rest)``, with the context variable `frames` as it is now.
+    """Calls ``function(x, *rest)``, in a copy of the context that the step runs in.
+
+    `frames` has pairs of a context variable and the value that it gets in that copy.
 
     `x` has the `structure`, and for each of the `arguments` a value or the position of an earlier
     call. Its result is a pair of an output and a state. A layer with a state has `carrying`, whose
     `call` makes the pair, and whose `keep` stores it.
     """
 
-    cdef object function, position, frames, frame, carrying
-    cdef tuple rest
+    cdef object function, position, carrying
+    cdef tuple rest, frames
     cdef Structure structure
     cdef list arguments
     cdef bint batch_first
@@ -33,7 +39,7 @@ cdef class Call:
                   Structure structure not None, position, bint batch_first, frames, carrying):
         self.function, self.rest, self.position, self.carrying = function, rest, position, carrying
         self.arguments, self.structure, self.batch_first = arguments, structure, batch_first
-        self.frames, self.frame = frames, frames.get()
+        self.frames = frames
 
     cdef argument(self, Run run, each):
         if type(each) is int:
@@ -44,13 +50,16 @@ cdef class Call:
     def __call__(self, Run run not None, start):
         if self.position not in run.results:
             x = self.structure.rebuild([self.argument(run, each) for each in self.arguments])
-            token = PyContextVar_Set(self.frames, self.frame)
+            context = PyContext_CopyCurrent()
+            PyContext_Enter(context)
             try:
+                for variable, value in self.frames:
+                    PyContextVar_Set(variable, value)
                 run.results[self.position] = (
                     (self.function(x, *self.rest), None) if self.carrying is None
                     else self.carrying.call(self.function, x, run.state))
             finally:
-                PyContextVar_Reset(self.frames, token)
+                PyContext_Exit(context)
         if self.carrying is not None:
             self.carrying.keep(run.results[self.position][1], run.state, run.c.batch)
 
@@ -88,5 +97,6 @@ cdef class Take:
                     and (<object>array).dtype.newbyteorder("=") != target.descr):
                 raise ReshapedError
             cnp.PyArray_CopyInto(target, array)
-        if self.position < run.listing.last_layer_call:  # which may write to these arrays
+        # A later layer of the user's may write to these arrays before the program runs again.
+        if self.position < run.listing.last_layer_call:
             run.results[self.position] = [each if each is None else each.copy() for each in arrays]

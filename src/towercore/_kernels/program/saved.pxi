@@ -1,4 +1,5 @@
 # A program that the C library has read from the bytes of a saved stream.
+# It uses no other file.
 
 from towercore cimport TC_DAMAGED_FILE
 
@@ -8,11 +9,14 @@ MAX_OPERATIONS, MAX_ITEMS = TC_MAX_OPERATIONS, TC_MAX_ITEMS
 
 @cython.final
 cdef class Saved:
-    """`values` has the size and the item size of each. `operations` has the kind, the positions of
-    the source and the other operand, and the number of leaves, for each that makes a value."""
+    """Checks the bytes of a saved stream, and owns the program and the packed weights in them.
+
+    `values` has each value's size and item size. `operations` has, for each one that makes a value,
+    its kind, the positions of its two operands and the number of its leaves of state.
+    """
 
     cdef tc_saved_program c
-    cdef const void *loops
+    cdef const void *loops  # of the instruction set that the weights are packed for
     cdef readonly list values, operations, outputs, leaf_bytes
     cdef readonly bytes description
     cdef readonly size_t num_ids
@@ -56,5 +60,7 @@ cdef class Saved:
 
 @cython.final
 cdef class SavedDetail:
+    """The details of one operation, which keep their `Saved` alive."""
+
     cdef Saved saved
     cdef const tc_detail *c

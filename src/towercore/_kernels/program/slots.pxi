@@ -1,4 +1,5 @@
 # The slots of a stream that a call is for, and their rows in the tables of state.
+# It uses no other file.
 
 cdef extern from *:
     char exchange "__atomic_exchange_n"(char *flag, char value, int order)
@@ -10,12 +11,12 @@ cdef class Slots:
     """The slots that a call is for. Entering it keeps other threads from the stream."""
 
     cdef readonly Py_ssize_t total, count
-    cdef const ptrdiff_t *chosen  # the start of one of the next two
+    cdef const ptrdiff_t *chosen  # the start of `every` or of `listed`
     cdef ptrdiff_t[::1] every, listed
     cdef unsigned char[::1] seen  # all zeros between calls
     cdef char is_taken
     cdef public list tables  # of the state, with a row for each slot; None before there are any
-    cdef public object form  # which the tables have
+    cdef public object form  # of the state in the tables
 
     def __cinit__(self, Py_ssize_t total):
         self.total = total
@@ -105,7 +106,7 @@ cdef cnp.ndarray as_integers(slots):
 
 
 cdef inline int64_t integer_at(cnp.ndarray array, Py_ssize_t i) noexcept nogil:
-    """The largest unsigned integers come out negative."""
+    """An item of an integer array. A uint64 from 2^63 on comes out negative, and so is refused."""
     cdef const char *item = array.data + i * array.strides[0]
     cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(array)
     if size == 8:

@@ -1,14 +1,15 @@
 # The run that a stream uses again for each call, on the chosen rows of its tables of state.
+# It uses cache, calls, listing, run and slots.
 
 TILE_ROWS = TC_STEP_ROWS
 
 cdef enum:
-    MAX_KEPT_BYTES = 16 << 20  # of memory that waits for the next call
+    MAX_KEPT_BYTES = 16 << 20  # A larger workspace is freed after each call.
 
 
 @cython.final
 cdef class StreamRun(Run):
-    """nn/serving/_planning.py describes the attributes of the `plan`."""
+    """Runs a `StreamPlan`, whose attributes nn/serving/_planning.py describes."""
 
     cdef Slots slots
     cdef object plan, device, fields, bind_again
@@ -29,7 +30,7 @@ cdef class StreamRun(Run):
                         for value in plan.outputs]
         self.row_shape, self.input_dtype = plan.source.shape, plan.source.dtype
         self.fields, self.num_ids = plan.source.fields, plan.num_ids
-        self.bind_again = plan.program.bind_again if plan.program.parts.bindings else None
+        self.bind_again = plan.bind_again if plan.program.parts.bindings else None
         self.is_users = [not self.listing.c.carried[i].bytes for i in range(self.c.num_carried)]
 
     cdef bint fits(self, cnp.ndarray array, int axes, tuple shape, cnp.dtype dtype) except -1:
@@ -136,7 +137,8 @@ cdef class StreamRun(Run):
         return out
 
     cdef int choose_tiles(self) except -1:
-        """Only a call that can neither fail nor be interrupted stores one tile after another."""
+        """Cut the batch into tiles only for a call that can neither fail nor be interrupted,
+        since each tile stores its state before the next begins."""
         cdef size_t rows = TILE_ROWS
         cdef tc_team team = tc_current_team()
         if self.c.batch > rows and self.c.steps == 1 and not self.listing.calls_python:

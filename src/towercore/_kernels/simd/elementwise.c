@@ -8,7 +8,7 @@ typedef int32_t ints __attribute__((vector_size(TC_VECTOR_BYTES)));
 
 TC_INLINE vec magnitude(vec x) { return (vec)((vec_bits)x & 0x7fffffff); }
 
-/* Squaring the root overflows and underflows where the function does. */
+/* vec_exp clamps its argument. As the square of exp(x / 2), this reaches infinity and zero too. */
 TC_INLINE vec whole_exp(vec x) {
     const vec root = vec_exp(x * 0.5f);
     return root * root;
@@ -93,7 +93,7 @@ TC_INLINE vec apply(const tc_function function, vec a, vec b) {
     }
 }
 
-/* The last vector overlaps the one before it. */
+/* The size is at least one vector. The last vector may overlap the one before it. */
 TC_INLINE void map_vectors(const tc_function function, tc_mapping m) {
     for (size_t i = 0; i < m.size; i += LANES) {
         const size_t at = TC_MIN(i, m.size - LANES);

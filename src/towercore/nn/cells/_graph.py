@@ -25,7 +25,7 @@ Template = tuple[bytes | int | None, ...]
 def _record(
     template: Template, recorders: list[Callable[[Any], bytes]], values: dict[Any, Array]
 ) -> bytes:
-    """`values` has each parameter under its layer's position and its name."""
+    """Fill in the template. The keys of `values` are a layer's position and a parameter's name."""
     by_layer: dict[int | None, dict[str, Array]] = {}
     for (position, name), value in values.items():
         by_layer.setdefault(position, {})[name] = value
@@ -40,10 +40,8 @@ def _record(
     )
 
 
-def _pack(
-    sizes: tuple[int, int], record: Callable[[Any], bytes], values: Any
-) -> kernels.SavedDetail:
-    """A graph reaches the kernels as a saved stream of one operation, and so is checked as one."""
+def _pack(sizes: list[int], record: Callable[[Any], bytes], values: Any) -> kernels.SavedDetail:
+    """Read a graph as a saved stream of one operation, so that the same reader checks both."""
     source, target = (_file.IN_LIST, sizes[0], 4, 0), (_file.IN_LIST, sizes[1], 4, 1)
     operation = _file.operation(kernels.GRAPH, source, source, target) + record(values)
     return kernels.Saved(_file.whole_file((sizes[0], 4), [operation], [1], b"")).detail(0)
@@ -52,7 +50,8 @@ def _pack(
 class GraphCell(RNNCell):
     """One step of an imported graph, for inference. Its state is a dict of arrays by name.
 
-    `layers` only hold the matrices, so that `quantize` and checkpoints find them.
+    `rows` has the shapes of a row of the input, the output and the state. The `layers` are never
+    called: they hold the matrices, so that `quantize` and checkpoints find them.
     """
 
     _takes_dicts = True
@@ -78,6 +77,16 @@ class GraphCell(RNNCell):
     def _state_shape(self) -> Any:
         return self._states
 
+    def _packing(self) -> kernels.Packing:
+        variables = {
+            (position, name): found.variable
+            for position, layer in [(None, self), *enumerate(self._layers)]
+            for name, found in layer._parameters.items()
+        }
+        record = partial(_record, self._template, [layer._recorder() for layer in self._layers])
+        sizes = [Value(_as_row(row), None).size for row in (self._input, self._output)]
+        return packing_of(self, variables, partial(_pack, sizes, record), record)
+
     def _append_operations(self, builder: Builder, x: Value) -> Value:
         label, output = self._label(), _as_row(self._output)
         builder.without_gradients = f"{label}: a model from load_onnx has no gradients"
@@ -90,17 +99,9 @@ class GraphCell(RNNCell):
             raise self._error(f"expected an input of float32, got {input_dtype()}")
         builder.dtypes.append((FLOAT32, label))
         self._watch_in(builder.stamp)
-        variables = {
-            (position, name): found.variable
-            for position, layer in [(None, self), *enumerate(self._layers)]
-            for name, found in layer._parameters.items()
-        }
-        record = partial(_record, self._template, [layer._recorder() for layer in self._layers])
-        pack = partial(_pack, (x.size, Value(output, None).size), record)
         leaves = {name: Leaf(label, name, shape, FLOAT32) for name, shape in self._states.items()}
         form = Tree(label, leaves, self._states)
-        packing = packing_of(self, variables, pack, record)
-        return builder.append_cell(kernels.GRAPH, x, output, packing, form, form.parts)
+        return builder.append_cell(kernels.GRAPH, x, output, self._packing(), form, form.parts)
 
 
 def _as_row(row: Any) -> Shape | Fields:

@@ -1,4 +1,7 @@
-"""Models and weights from and to other frameworks. Only `load_onnx` imports one, when called."""
+"""Imports and exports the models and weights of other frameworks.
+
+None of those frameworks is imported, except that a call of `load_onnx` imports `onnx`.
+"""
 
 from towercore.nn.interchange._keras import from_keras
 from towercore.nn.interchange._onnx import from_onnx

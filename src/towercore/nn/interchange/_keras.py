@@ -108,7 +108,7 @@ def _cell(layer_type: str, config: Config, weights: list[Any], trainable: bool) 
 def _cells_of(
     layer: Config, saved: object, weights: list[Any], trainable: bool, depth: int = 0
 ) -> list[Imported]:
-    """Read an RNN layer's cell, which may be a stack. `layer` learns what is unmatched in it."""
+    """Read an RNN layer's cell, which may be a stack. Its unmatched options go to `layer`."""
     cell_type, given = layer.saved_layer(saved, "cell", [*_CELLS, "StackedRNNCells"])
     config = Config(cell_type, given)
     trainable &= config.flag("trainable", True)
@@ -212,23 +212,45 @@ def _conventions(layer: _Direction) -> KerasConventions:
 
 
 def from_keras(layer_type: str, weights: Sequence[Any] = (), **config: Any) -> Layer:
-    """A built driver that computes what a recurrent layer of Keras 2 or 3 does.
+    """A built recurrent layer that computes what a recurrent layer of Keras 2 or 3 does.
 
-    Like that layer it takes ``(batch, time, features)``, and the steps that a `mask` skips have
-    Keras's outputs. It always returns both the whole sequence and the final state. With both
-    `go_backwards` and `return_sequences`, the sequence comes last step first, as Keras's does.
+    Call it as ``from_keras(type(layer).__name__, layer.get_weights(), **layer.get_config())``. The
+    result takes ``(batch, time, features)`` unless `time_major` is set, with any number of rows and
+    steps. It always returns both the whole sequence and the final state.
 
     Parameters
     ----------
     layer_type : {"SimpleRNN", "GRU", "LSTM", "CuDNNGRU", "CuDNNLSTM", "RNN", "Bidirectional"}
-        An ``RNN`` holds one of Keras's own cells, or a stack of them.
+        An ``RNN`` holds one of Keras's own cells, or a stack of them, whose state is then a tuple.
+        The CuDNN layers need their own names, since they lay out their weights differently.
     weights : list of arrays
-        As from ``layer.get_weights()``.
+        As from ``layer.get_weights()``. They are copied, and a GRU's gates are reordered from
+        z r n to r z n.
     **config
-        As from ``layer.get_config()``; what is left out has Keras's default. L1 and L2
-        regularizers of the weights act in training. With dropout, constraints or other
-        regularizers, the driver refuses ``Mode.TRAINING``. Refused at once are activations but
-        tanh and relu, gates but the sigmoid, other merge modes, `stateful` and half precision.
+        As from ``layer.get_config()``. What is left out has Keras's default.
+
+    Raises
+    ------
+    InvalidArgumentError
+        For `stateful`, in place of which use a `Stream`; a `merge_mode` other than ``"concat"``; a
+        half-precision `dtype`; an `activation` other than tanh or relu; or a `recurrent_activation`
+        other than the sigmoid.
+
+    Notes
+    -----
+    With `return_sequences`, Keras returns `output`, which for `go_backwards` comes last step first.
+    Without it, Keras returns ``output[:, -1]``; for `go_backwards`, ``output[:, 0]``; and for a
+    ``Bidirectional``, the first half of ``output[:, -1]`` and the second half of ``output[:, 0]``.
+
+    A step that `mask` skips repeats the output of the step that ran before it, or is zero if its
+    segment has none. It is always zero with `zero_output_for_mask`, and in a ``Bidirectional`` with
+    `return_sequences`. Steps past `lengths` are zero. If you give no mask, a Keras tensor's own is
+    used, also through a `Sequential`, ``>>`` or ``+``.
+
+    L1 and L2 regularizers of the weights become those of the parameters, which an optimizer
+    applies. With dropout, constraints or other regularizers, the layer refuses ``Mode.TRAINING``,
+    since it would not train as in Keras: take them out of the configuration to train without them.
+    With ``trainable=False``, the weights' regularizers and constraints are ignored.
 
     Examples
     --------

@@ -13,7 +13,7 @@ from towercore.nn._parameters import Regularizer
 from towercore.nn.interchange._assembly import Array, choice
 
 # These say how Keras makes the first weights, how it runs, or which results it hands back.
-_NO_BEARING = frozenset(
+_IGNORED = frozenset(
     {
         "batch_size",
         "bias_initializer",
@@ -154,7 +154,7 @@ class Config:
 
     def refuse_the_rest(self) -> None:
         for key in self.unread:
-            if key not in _NO_BEARING:
+            if key not in _IGNORED:
                 remedy = ". Pass the layer's own options, as **layer.get_config()"
                 raise InvalidArgumentError(
                     f"{self.label}: unknown option "

@@ -64,10 +64,12 @@ def from_onnx(
     dtype: DTypeLike | None = None,
     **attributes: Any,
 ) -> Layer:
-    """A built driver that computes what an ONNX recurrent node does.
+    """A built recurrent layer that computes what an ONNX recurrent node does.
 
-    Its output has the directions joined on the last axis. The node's ``sequence_lens`` is the
-    call's `lengths`.
+    Unlike the cell from `load_onnx`, it can be trained. Its output has the directions joined on the
+    last axis. The node's ``sequence_lens`` is the call's `lengths`. The state of direction ``d`` is
+    ``initial_h[d]``, or for an LSTM ``(initial_h[d], initial_c[d])``, and a bidirectional layer
+    takes the pair of them as `initial_state`. With ``layout=1``, index them with ``[:, d]``.
 
     Parameters
     ----------
@@ -78,11 +80,18 @@ def from_onnx(
     P : array of shape (directions, 3 * hidden), optional
         An LSTM's peepholes.
     name : str or None
+        The result's name.
     dtype : float32 or float64, optional
         By default that of the weights, with half types widened to float32.
     **attributes
-        The node's. Relu may stand in place of every Tanh of a direction. Other activations, `clip`
-        and ``input_forget=1`` are refused.
+        The node's, as ``{a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}``.
+        Relu may stand in place of every Tanh of a direction. Other activations, `clip` and
+        ``input_forget=1`` are refused.
+
+    Notes
+    -----
+    The weights are copied and transposed. ONNX's gates, i o f g and z r n, are reordered to i f g o
+    and r z n. By default ONNX's GRU resets before the product, which is ``reset_after=False``.
 
     Examples
     --------
@@ -98,7 +107,8 @@ def from_onnx(
     if hasattr(op_type, "op_type") or hasattr(op_type, "graph"):
         raise InvalidArgumentError(
             "from_onnx: got an ONNX node or model itself. Pass the node's op_type, its weights as "
-            "arrays, and each attribute as onnx.helper.get_attribute_value gives it"
+            "arrays, and each attribute as onnx.helper.get_attribute_value gives it. load_onnx "
+            "reads a whole model from its file"
         )
     remedy = "Import the float model, and pass the result to tc.nn.quantize"
     kind = choice(op_type, "from_onnx: op_type", GATES, remedy * ("Quantize" in str(op_type)))

@@ -115,11 +115,13 @@ def from_torch(
     batch_first: bool = False,
     dtype: DTypeLike | None = None,
 ) -> Layer:
-    """A built driver that computes what a PyTorch RNN, GRU or LSTM does.
+    """A built recurrent layer that computes what a PyTorch RNN, GRU or LSTM does.
 
     The type of cell, the depth, the directions, the biases and the projection are read from the
     names and shapes. The weights are copied. Pruned, weight-normed and weight-dropped ones become
-    the plain weights that the module uses in evaluation.
+    the plain weights that the module uses in evaluation, and the result has no dropout. Spectral
+    norm and other parametrizations are refused, so remove them in PyTorch first. For a quantized
+    module, import the float one and pass the result to `quantize`.
 
     Parameters
     ----------
@@ -128,15 +130,33 @@ def from_torch(
     prefix : str
         Read only the names that start with this, such as ``"encoder."``.
     name : str or None
+        The result's name. Its parameters have paths such as ``rnn/l1_reverse/kernel``.
     nonlinearity : {"tanh", "relu"}, optional
         A plain RNN's activation, which its state dict does not hold. By default tanh.
     batch_first : bool
+        As in PyTorch.
     dtype : float32 or float64, optional
         By default that of the weights, with half types widened to float32.
 
     Returns
     -------
     RNN, BidirectionalRNN, or a Sequential of those for a bidirectional stack
+
+    Raises
+    ------
+    InvalidArgumentError
+        Naming an array that is missing, stray or misshapen.
+
+    Notes
+    -----
+    PyTorch stacks its states in one array, and here they are nested. The state of layer ``k`` and
+    direction ``d`` is ``state`` for a single layer, ``state[k]`` for a stack, ``state[d]`` for one
+    bidirectional layer and ``state[k][d]`` for a bidirectional stack. In place of a
+    ``PackedSequence``, pass the padded array and `lengths`.
+
+    Both of PyTorch's biases are kept, so that training follows the same course. The gates are in
+    PyTorch's order, i f g o for an LSTM and r z n for a GRU, and each matrix is the transpose of
+    PyTorch's.
 
     Examples
     --------
@@ -250,17 +270,24 @@ def _form(layer: list[Any], cell: Any) -> tuple[Any, ...]:
 
 
 def to_torch(driver: Layer, *, prefix: str = "") -> dict[str, Array]:
-    """A driver's weights as the state dict of a PyTorch RNN, GRU or LSTM, in new NumPy arrays.
+    """A layer's weights as the state dict of a PyTorch RNN, GRU or LSTM, in new NumPy arrays.
 
     Device and dropout wrappers are looked through, and a `forget_bias` is added to ``bias_ih``. If
-    any cell has a bias, the missing ones are zeros. A model that PyTorch's modules cannot compute
-    is refused.
+    any cell has a bias, the missing ones are zeros. Convert each array with ``torch.from_numpy``
+    before ``load_state_dict``.
 
     Parameters
     ----------
     driver : RNN, BidirectionalRNN, or a Sequential of them
     prefix : str
         Put before each name.
+
+    Raises
+    ------
+    InvalidArgumentError
+        For what PyTorch's modules cannot compute: peepholes, clipping, ``reset_after=False``,
+        ``reverse=True``, relu in an LSTM or a GRU, quantized, residual or custom cells, and layers
+        of unequal type, size or `batch_first`.
 
     Examples
     --------

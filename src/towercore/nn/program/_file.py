@@ -1,6 +1,6 @@
 """Writes the format of saved streams, which drivers/program_file.c reads. This is version 1.
 
-Every later release must open it, and tests/nn/serving/stored has files that hold it to that.
+Every later release must open it, which the files in tests/nn/serving/stored test.
 
 All is little-endian. A number is 64 bits without a sign. An array is its count of bytes, those
 bytes in C order, and zeros up to a multiple of 8; one in [brackets] may be absent, with no bytes.

@@ -14,11 +14,12 @@ from towercore.nn._fields import Fields, joined
 from towercore.nn._frames import current_frame
 from towercore.nn._inputs import FLOAT32, Array
 from towercore.nn._layer import Layer, Mode
+from towercore.nn._parameters import is_serving
 from towercore.nn.program._builder import Builder, is_built_in, is_replaced
 from towercore.nn.program._forms import Started, Tree, Unreached
 from towercore.nn.program._operations import Course, Operation, Value
 
-# Each of these calls the next.
+# The methods that a call of a layer passes through, outermost first.
 CALL_METHODS = ("__call__", "forward", "forward_without_context")
 
 
@@ -30,7 +31,7 @@ class Result:
 
 
 class _Carrying:
-    """The state of a user's recurrent layer, which has these `leaves` of a run's."""
+    """Passes a user's recurrent layer its state, which is the slice `leaves` of a run's state."""
 
     def __init__(self, tree: Tree, leaves: slice) -> None:
         self._tree, self._leaves = tree, leaves
@@ -44,9 +45,12 @@ class _Carrying:
 
 
 class StreamBuilder(Builder):
-    """What a user's layer returns is known only once it has run. `results` has those that have, for
-    the input `x`, whose first `axes` axes are time and batch or only the batch. At the next such
-    layer the program stops short, and `is_unfinished`.
+    """Builds a stream's program for the input `x`, which starts with time and batch if `axes` is 2,
+    and with the batch alone if it is 1.
+
+    The form of what a user's layer returns is known only once it has run. `results` has the results
+    so far, by the position of their calls. The program stops short at the first call that has none,
+    and `is_unfinished` is then set.
 
     Between layers, `x` is a `Value`, a `Result`, or a list of those.
     """
@@ -112,8 +116,9 @@ class StreamBuilder(Builder):
         leaves, structure = flatten(x)
         arguments = [leaf.position if type(leaf) is Result else leaf for leaf in leaves]
         at = len(self.operations)
+        frames = (current_frame, current_frame.get()), (is_serving, True)
         call = kernels.Call(
-            function, rest, arguments, structure, at, self._batch_first, current_frame, carrying
+            function, rest, arguments, structure, at, self._batch_first, frames, carrying
         )
         inputs = tuple([leaf for leaf in leaves if type(leaf) is Value])
         self.append_as_placed(Operation(kernels.CALL, inputs, (), call, self.labels))
@@ -147,7 +152,7 @@ class StreamBuilder(Builder):
         return x if x is self.input and x.fields is None else None
 
     def need_features(self, x: Value) -> None:
-        """Otherwise the slots would be taken for the features."""
+        """Refuse rows that are single numbers, where the slots would be taken for features."""
         if not x.shape:
             outer = ", ".join(map(str, self._x.shape[: self._axes]))
             is_input = self._x.ndim == self._axes

@@ -1,4 +1,4 @@
-"""Models in service: streams, and narrow weights."""
+"""Serves trained models, with streams and narrow weights."""
 
 from towercore.nn.serving._quantize import quantize
 from towercore.nn.serving._stream import Stream

@@ -33,14 +33,17 @@ def as_layer(model: object, caller: str) -> Layer:
     """Refuse anything but a Layer."""
     if not isinstance(model, Layer):
         raise InvalidArgumentError(
-            f"{caller}: expected a Layer, got {type(model).__name__}; from_torch, from_keras and "
-            "from_onnx make one from another framework's weights"
+            f"{caller}: expected a Layer, got {type(model).__name__}; load_onnx makes one "
+            "from a file, and from_torch, from_keras and from_onnx from another framework's weights"
         )
     return model
 
 
 def is_batch_first(model: Layer) -> bool:
-    """Refuse a model whose steps, one after another, would not give what a whole sequence does."""
+    """Whether the model's RNNs take the batch first.
+
+    It refuses a model whose steps, one after another, would not give what a whole sequence does.
+    """
     layouts = set() if isinstance(model, RNNCell) else {rnn.batch_first for rnn in _carried(model)}
     if len(layouts) > 1:
         raise InvalidArgumentError("Stream: the model's RNNs differ in batch_first")
@@ -75,6 +78,7 @@ def serving_context() -> Context:
 
 
 def append_model(builder: StreamBuilder, model: Layer) -> Any:
+    """Append all of a stream's model, and return its output."""
     if not isinstance(model, RNNCell):
         return builder.add(model, builder.input)
     builder.stamp.add(model, CALL_METHODS)
@@ -98,7 +102,7 @@ def _call_steps(cell: RNNCell, sequence: Any, state: Any) -> tuple[Any, Any]:
     return structure.rebuild([None if c[0] is None else np.stack(c) for c in columns]), state
 
 
-class Plan:
+class StreamPlan:
     """A model's program for inputs like `source`, on `device`, for as long as `stamp` holds.
 
     `outputs` has a value, or None, for each leaf of `structure`. Unless `num_ids` is 0, the input
@@ -112,18 +116,23 @@ class Plan:
         self.source, self.num_ids = builder.source, builder.num_ids
         self.stamp, self.device = builder.stamp, current()
 
+    def bind_again(self) -> list[Any] | None:
+        """As `Program.bind_again`, but a cell that asks for a new parameter is refused."""
+        return serving_context().run(self.program.bind_again)
+
     def begin_cells(self, run: kernels.Run, cells: list[Any], steps: int, rows: int) -> None:
         begin_users_cells(run, cells, Course(steps, rows, np.dtype(self.source.dtype)), {}, None)
 
 
 class Planner:
-    """The Python that a stream's compiled calls need for a new plan or an unusual input."""
+    """Makes a stream's plans, and converts unusual input, when the compiled `Server` asks."""
 
     def __init__(self, model: Layer, states: States) -> None:
         self.model, self.states = model, states
-        self.plan: Plan | None = None
+        self.plan: StreamPlan | None = None
 
     def read(self, x: Any, axes: int) -> tuple[Array, Fields | None]:
+        """`x` as one native array, and for a dict the fields that lie end to end in its rows."""
         if isinstance(x, Mapping):
             return joined(x, axes, "Stream: x")
         array = as_array(x, "Stream: x")
@@ -131,7 +140,7 @@ class Planner:
 
     def plan_for(
         self, x: Array, axes: int, fields: Fields | None, results: dict[int, Any]
-    ) -> tuple[Plan, list[Any]]:
+    ) -> tuple[StreamPlan, list[Any]]:
         """The plan, and the users' bound cells for its first call.
 
         The users' layers are called to see what they return, and `results` gets that.
@@ -146,8 +155,10 @@ class Planner:
 
     def _plan(
         self, x: Array, axes: int, fields: Fields | None, results: dict[int, Any]
-    ) -> tuple[Plan, list[Any]]:
+    ) -> tuple[StreamPlan, list[Any]]:
         course = Course(len(x) if axes == 2 else 1, x.shape[axes - 1], x.dtype)
+        first_state: list[Any] = []
+        # Each round runs the model as far as one more of the user's layers, to learn its result.
         while True:
             builder = StreamBuilder(
                 self.model, x, axes, fields, is_batch_first(self.model), results
@@ -156,11 +167,11 @@ class Planner:
             if not builder.is_unfinished:
                 break
             program = Program(builder, [])
-            state = self.states.start_for(program.form)
+            state = self.states.start_for(program.form, first_state)
             sweep = Sweep((program, cells, None), course, x, [], state, axes)
             sweep.results = results
             sweep.drive()
-        plan = Plan(builder, output)
-        self.states.adopt(plan.program.form, moved=self.plan is None)
+        plan = StreamPlan(builder, output)
+        self.states.adopt(plan.program.form, self.plan is None, first_state)
         self.plan = plan
         return plan, cells

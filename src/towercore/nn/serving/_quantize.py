@@ -28,23 +28,38 @@ _MOST_NORM = 46340
 def quantize(model: _Model, dtype: DTypeLike = "float16", *, skip: Iterable[str] = ()) -> _Model:
     """A copy of a built model, for inference, whose cells and `Linear` layers have narrow matrices.
 
-    Biases and state are float32, and all other layers stay as they are. The copy cannot be trained.
-    It can be saved in a checkpoint, which loads into a model that was quantized in the same way.
+    Biases, activations and state are float32, and all other layers stay as they are. A float64
+    model still takes and gives float64. The copy cannot be trained or given to `to_torch`. It can
+    be saved in a checkpoint, which loads into a model that was quantized in the same way.
 
     Parameters
     ----------
     model : Layer
+        It may be, or contain, a cell from `load_onnx`.
     dtype : {"float16", "int16", "int8"}
-        With float16, only the weights are rounded. With integers, each column of a matrix has a
-        scale, and so has each row of the inputs and the state as it enters a product.
+        With float16, only the weights are rounded. With integers, so are the inputs and the state
+        as they enter a product, to about 13 bits or to 8.
     skip : strings
         The paths of layers that stay as they are, with all the layers inside them.
 
     Raises
     ------
     InvalidArgumentError
-        Naming a matrix that is not finite, that float16 cannot hold, or that has more than 65,536
-        rows for integers.
+        Naming a matrix that is not finite; for float16, one whose largest weight is outside 6.1e-5
+        to 65,504; or for integers, one of more than 65,536 rows.
+
+    Notes
+    -----
+    In float16, a single weight below about 3e-8 becomes zero.
+
+    An integer matrix has a scale for each column, such as ``kernel_scale`` in `parameters()`. Each
+    row of an input gets its own scale as it comes, so no calibration is needed. The row's features
+    share that scale, so normalize those that differ by orders of magnitude. Sums of integers are
+    exact. A row with a NaN or an infinity gives NaN. A row whose values are all below 3e-36 for
+    int8, or about 4e-34 for int16, counts as zeros. If you assign an int16 matrix, each column must
+    have an L2 norm of at most 46,340, so that its sums cannot overflow.
+
+    A subclass that reads its own kernel with `get_parameter` gets the rounded values, as floats.
 
     Examples
     --------

@@ -80,7 +80,7 @@ def _form(node: Any, levels: int = _MOST_LEVELS) -> Form:
 
 
 class SavedModel(Layer):
-    """It runs only in a stream. `contents` are the bytes of the file."""
+    """A layer that runs only in a stream, made from the `contents` of a saved stream's file."""
 
     batch_first = False
 
@@ -88,6 +88,7 @@ class SavedModel(Layer):
         super().__init__(None)
         self.contents = contents
         saved = self._saved()
+        # The C reader ignores the description, so it is checked against the program here.
         try:
             source, outputs, form = self._trees()
             values: list[Any] = [source, *flatten(outputs)[0]]
@@ -152,7 +153,7 @@ class SavedModel(Layer):
         saved, (source, outputs, form) = self._saved(), self._trees()
         if saved.num_ids:
             builder.ids_of(x, self._checked_ids, saved.num_ids)
-        found, expected = (each.fields or each.shape for each in (x, source))
+        found, expected = (dict(each.fields or ()) or each.shape for each in (x, source))
         if found != expected or not (saved.num_ids or x.dtype == source.dtype):
             dtype = "integers" if saved.num_ids else source.dtype
             raise InvalidArgumentError(

@@ -41,7 +41,7 @@ def _built_for(model: Layer, shape: Any, dtype: np.dtype[Any]) -> tuple[StreamBu
 
 
 def _built(planner: Planner) -> tuple[StreamBuilder, Any]:
-    """For rows like those of the latest call, if there has been one."""
+    """As `_built_for`, with the rows of the latest call, or else those that the weights take."""
     if (plan := planner.plan) is not None:
         dtype = np.dtype(np.int64 if plan.num_ids else plan.source.dtype)
         return _built_for(planner.model, plan.source.fields or plan.source.shape, dtype)
@@ -89,7 +89,7 @@ def _contents(builder: StreamBuilder, output: Any) -> bytes:
 
 
 def file_of(planner: Planner) -> bytes:
-    """The bytes have been read back, so that no file is written that could not be loaded."""
+    """The bytes of a stream's file. They are read back here, so a saved file can be loaded."""
     if isinstance(planner.model, SavedModel):
         return planner.model.contents
     # A user's cell would be bound while the program is built, to an input that may be a guess.

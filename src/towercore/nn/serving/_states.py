@@ -1,5 +1,6 @@
 """The recurrent state of a stream's slots."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,8 @@ class Foreseen:
         self._start = model._starting_state if has_state else lambda rows: None
         # Only a step can show the dtypes of a user's cell, or of one that has no weights yet.
         cells = [layer for _, layer in model._walk() if isinstance(layer, RNNCell)]
-        is_open = not all(_is_settled(cell) for cell in cells)
-        self._tree = Tree.like("Stream", self._start(1), is_open)
+        self.is_open = not all(_is_settled(cell) for cell in cells)
+        self._tree = Tree.like("Stream", self._start(1), self.is_open)
         self.outline = self.shape = self._tree.outline
 
     def leaves(self, state: Any, course: Course, is_gradient: bool = False) -> list[Any]:
@@ -38,6 +39,10 @@ class Foreseen:
 
 def _is_settled(cell: Layer) -> bool:
     return is_built_in(cell, "create_cell_without_context") and bool(cell.parameters())
+
+
+def _holds_numbers(form: Form, index: int) -> bool:
+    return np.dtype(flatten(form.outline)[0][index].dtype).kind in "biufc"
 
 
 def _with_zeros(state: Any, zero: Any) -> Any:
@@ -65,7 +70,7 @@ class States:
         return form.leaves(state, Course(1, rows, FLOAT32))
 
     def _fitted(self, form: Form, state: Any, rows: int) -> list[Any]:
-        """As `_leaves`, for a state that comes from the tables."""
+        """As `_leaves`, but a misfit means that the model has changed under its tables."""
         try:
             return self._leaves(form, state, rows)
         except InvalidArgumentError as error:
@@ -73,21 +78,28 @@ class States:
                 raise
             raise InvalidArgumentError(f"{_CHANGED} ({error})") from None
 
-    def start_for(self, form: Form) -> Any:
-        """The chosen slots' state, once it is known to fit `form`. None before there are tables."""
+    def start_for(self, form: Form, first_state: list[Any]) -> Any:
+        """The chosen slots' state, for a program that may stop short of the model's end.
+
+        Before there are tables, `first_state` collects the leaves that all slots start from. A
+        `zero_state` may be random, so the tables must then be made of those same leaves.
+        """
         if self.slots.tables is None:
-            return None
+            first_state += self._leaves(form, None, self.slots.total)[len(first_state) :]
+            return flatten(form.outline)[1].rebuild([*map(self.slots.rows_in, first_state)])
         self._fitted(form, state := self.read(None), self.slots.count)
         return state
 
-    def adopt(self, form: Form, moved: bool = False) -> list[Any]:
-        """Return tables of this form. Those that already fit it are kept, unless they are to be
-        `moved` to the devices of their cells."""
+    def adopt(self, form: Form, moved: bool = False, first_state: Sequence[Any] = ()) -> list[Any]:
+        """Return tables of this form, which begin with any leaves that `start_for` has collected.
+
+        Tables that already fit are kept, unless they are to be `moved` to their cells' devices.
+        """
         if form is self.slots.form and self.slots.tables is not None:
             return self.slots.tables
         old = self.slots.tables or []
         state = None if self.slots.tables is None else self._structure.rebuild(list(old))
-        values = self._fitted(form, state, self.slots.total)
+        values = [*first_state, *self._fitted(form, state, self.slots.total)[len(first_state) :]]
         parts, structure = flatten(form.outline)
         kept = set() if moved else set(map(id, old))
         tables = []
@@ -102,8 +114,8 @@ class States:
         self._hold(form, tables, structure, widens)
         return tables
 
-    def _hold(self, form: Form, tables: Any, structure: Any, widens: list[bool]) -> None:
-        """Ctrl-C cannot part these assignments, since no function is called between them."""
+    def _hold(self, form: Form | None, tables: Any, structure: Any, widens: list[bool]) -> None:
+        """Ctrl-C cannot come between these assignments, since they call no function."""
         self._structure, self._widens = structure, widens
         self.slots.form, self.slots.tables = form, tables
 
@@ -116,16 +128,31 @@ class States:
         return fresh._structure.rebuild(leaves)
 
     def write(self, form: Form, is_zero: bool, state: Any) -> None:
-        """Replace the chosen slots' state, or none. If `is_zero`, None needs no `zero_state`."""
+        """Replace the chosen slots' state. If `state` is refused, no slot changes.
+
+        `is_zero` says that the model starts from plain zeros, so a reset need not ask it.
+        """
         slots = self.slots
         if state is None and is_zero and form is self.slots.form and self.slots.tables is not None:
             slots.store(self.slots.tables, [None] * len(self.slots.tables), self._widens)
+            return
+        if (
+            state is None
+            and slots.count == slots.total
+            and isinstance(form, Foreseen)
+            and form.is_open
+        ):
+            self._hold(None, None, None, [])  # The next step makes tables of the right dtypes.
             return
         try:
             leaves = self._leaves(form, state, slots.count)
         except InvalidArgumentError as error:
             prefix = "" if str(error).startswith("Stream") else "Stream: "
             raise InvalidArgumentError(f"{prefix}{error}") from None
+        for index, leaf in enumerate(leaves):
+            # NumPy would widen a table of numbers to strings, and so ruin all of its slots.
+            if leaf is not None and leaf.dtype.kind in "SUTmM" and _holds_numbers(form, index):
+                raise InvalidArgumentError(f"Stream: expected a state of numbers, got {leaf.dtype}")
         if slots.count < slots.total:
             slots.store(self.adopt(form), leaves, self._widens)
             return

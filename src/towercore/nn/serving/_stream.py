@@ -19,17 +19,37 @@ _MOST_SLOTS = 1 << 24
 class Stream:
     """Keeps the state of `slots` independent sequences, and takes any of them one step further.
 
-    The built-in layers of a call run natively, without the GIL, and a row's bits do not depend on
-    which other slots step with it. Assigned weights show in the next call. A call that fails or is
-    interrupted leaves all slots as they were before it, or all as they are after it. One thread at
-    a time uses a stream; several streams can share a model.
+    A slot holds one sequence's state between calls, and starts at the model's `zero_state`. The
+    built-in layers of a call run natively, without the GIL. A row's bits do not depend on which
+    other slots step with it, and a NaN in one slot reaches no other.
 
     Parameters
     ----------
     model : Layer
         A cell, a forward `RNN`, or a `Sequential` of such RNNs and stateless layers. Stateless
-        layers may be combined with ``>>`` and ``+``. It must have its weights by the first step.
+        layers may be combined with ``>>`` and ``+``. An RNN inside ``>>``, ``+``, `map` or a layer
+        of your own is refused, since its state would be lost. A step refuses a model that lacks
+        any of its weights.
     slots : int
+        From 1 to 16,777,216.
+
+    Notes
+    -----
+    Your own layers and `map` functions are called once in each call, and your own cells once in
+    each time step. A layer sees only the call's steps, so it must not mix time steps. It gets its
+    own copy of a built-in layer's output, so writing to that changes no other layer's input.
+
+    Weights that are assigned or loaded show in the next call. After a change of cells that alters
+    the form of the state, reset all slots or assign a state.
+
+    A call that is refused or fails changes no state. After Ctrl-C, its slots are all as they were
+    before it, or all as they are after it.
+
+    One thread at a time may use a stream, and a second gets a `ContextError`. Any number of streams
+    can share a model. A copy or a pickle of a stream goes on from the same state by itself.
+
+    A stream keeps up to 16 MiB of working memory for its next call, and frees any more than that
+    after each call. It runs on the current device, or on that of a `DeviceWrapper` in the model.
 
     Examples
     --------
@@ -69,11 +89,17 @@ class Stream:
         ----------
         x : array of shape (len(slots), features)
             For a model that starts with an `Embedding`, ids of shape (len(slots),). For one from
-            `load_onnx` with several inputs, a dict of arrays.
+            `load_onnx` with several inputs, a dict of arrays that share one dtype.
         slots : distinct integers, optional
-            The slot of each row of `x`. By default all of them, in order.
-        out : array, or list of arrays, optional
-            Takes the output, whose form, shape and dtype it must have.
+            The slot of each row of `x`. By default all of them, in order. Other slots stay as they
+            are.
+        out : array, or list or dict of arrays, optional
+            Takes the output, whose form, shape and dtype it must have. Built-in layers write
+            straight to it if its rows are contiguous.
+
+        Returns
+        -------
+        The model's output without the state, with a row for each of `slots`.
         """
         return self._server.advance(x, 1, slots, out)
 
@@ -91,7 +117,10 @@ class Stream:
         return self._server.advance(x, 2, slots, out)
 
     def reset(self, slots: Any = None) -> None:
-        """Start new sequences in some slots, or by default in all."""
+        """Return some slots, or by default all, to the model's present `zero_state`.
+
+        Like `get_state` and `set_state`, it takes time only for the slots that it is given.
+        """
         self.set_state(slots, None)
 
     def get_state(self, slots: Any) -> Any:
@@ -112,7 +141,10 @@ class Stream:
             return self._states.read(self._form()[0] if self._slots.tables is None else None)
 
     def set_state(self, slots: Any, state: Any) -> None:
-        """Replace some slots' state with one from `get_state`. None, for it or a part, resets."""
+        """Replace some slots' state with one in the form that `get_state` returns.
+
+        None, in place of the state or of a part of it, stands for the zero state.
+        """
         with self._slots:
             self._slots.choose(slots)
             if state is not None or self._slots.tables is not None:
@@ -133,6 +165,10 @@ class Stream:
         The slots' state and the devices are not saved. The file is replaced atomically. A model
         with a layer, a cell or a `zero_state` of your own is refused.
 
+        The saved stream takes rows of the shape and dtype that the latest step had, or, before any
+        step, those that the model's first weights take. The file may have 2 GiB. A row may have
+        2^24 items, one slot's values and state 2^26, and its step about 2^33 multiply-adds.
+
         Examples
         --------
         >>> import tempfile
@@ -151,17 +187,20 @@ class Stream:
     def load(cls, path: str | os.PathLike[str], slots: int = 1) -> Self:
         """A stream of the model that `save` wrote, which needs neither its code nor `onnx`.
 
+        All of its `slots` start at zeros. Files from earlier versions always load.
+
         Raises
         ------
         InvalidArgumentError
-            If the file is damaged, or was saved by a later version.
+            If the file is damaged, is past the limits that `save` gives, or was saved by a
+            later version.
         """
         return cls(SavedModel.read(_checks.file_name(path, "Stream.load: path")), slots)
 
     def _form(self) -> tuple[Form, bool]:
         """The form of the model's state as it is now, and whether that starts as plain zeros."""
         plan = self._planner.plan
-        if plan is None or not plan.stamp.holds(self._model) or plan.program.bind_again() is None:
+        if plan is None or not plan.stamp.holds(self._model) or plan.bind_again() is None:
             return Foreseen(self._model), False
         parts = plan.program.parts  # A user's cell may have widened the dtype of its zeros.
         return plan.program.form, parts.starts_at_zero and not parts.bindings

@@ -12,7 +12,8 @@ from support.onnx_graphs import Graph, assert_serves_as_onnx_runtime, floats, sa
 
 import towercore as tc
 from towercore.nn import RNNTuple, load_onnx
-from towercore.nn.interchange.onnx import _limits, _reading
+from towercore.nn.interchange.onnx import _constants, _limits, _reading
+from towercore.nn.interchange.onnx._evaluation import OPERATORS
 
 pytestmark = pytest.mark.peer
 X = np.float32([[1, -2, 3], [4, 5, -6]])
@@ -77,6 +78,38 @@ def test_states_that_are_named_may_swap_repeat_or_be_constant(tmp_path):
     x = np.float32([[[1] * 3], [[2] * 3], [[3] * 3]])
     expected = [[0, 0, 0, 0], [1, 0, 1, 1], [2, 1, 2, 1]]
     assert_array_equal(tc.nn.RNN(None, cell)(x).output[:, 0, ::3], expected)
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_an_output_may_be_both_data_and_state(times, tmp_path):
+    """PyTorch writes these for a GRUCell, and for a module that returns (h, h)."""
+    g = started()
+    model = g.model(next=g("Add", "x", g.input("h", [1, 3])))
+    model.graph.output.extend([model.graph.output[0]] * (times - 1))
+    cell = load_onnx(saved(model, tmp_path), state={"h": "next"} if times == 1 else None)
+    assert_array_equal(tc.nn.Stream(cell).run(X[:, None])[:, 0], X.cumsum(0))
+
+
+@pytest.mark.parametrize("kind", ["Conv", "ConvTranspose"])
+def test_an_infinity_stays_in_its_group(kind, tmp_path):
+    g = started(shape=[1, 4, 1])
+    path = g.save(tmp_path, y=g(kind, "x", np.ones((4, 2, 1), np.float32), group=2))
+    x = np.float32([[[np.inf], [1], [2], [3]]])
+    assert_array_equal(output_of(path, x).ravel(), [np.inf, np.inf, 5, 5])
+
+
+def test_the_only_data_is_not_suggested_as_a_constant(tmp_path):
+    g = started()
+    assert_lists(refusal(g.save(tmp_path, y=g("Sin", "x"))), "only on constants$")
+
+
+def test_the_docstring_lists_the_operators():
+    lists = re.search(
+        "may act on data(.*)act only on constants(.*)Each of", load_onnx.__doc__, re.S
+    )
+    on_data, on_constants = ({*re.findall(r"\b[A-Z]\w+", text)} for text in lists.groups())
+    assert on_data - {"Any", "These", "Those"} | on_constants == set(OPERATORS)
+    assert on_constants == {*_constants.OPERATORS, "Constant", "ConstantOfShape", "Range"}
 
 
 def test_open_dimensions(tmp_path):
@@ -218,7 +251,7 @@ def test_both_branches_of_an_open_condition_are_checked(depends_on_data, tmp_pat
         ({"constants": {"n": [[1], []]}}, "constants"),
         ({"constants": {"n": 1, "x": X[:1]}, "state": {"h": "next"}}, "needs a float input"),
         ({"constants": {"n": 1, "x": X[:1], "h": X[0, :2]}, "state": {}}, "needs a float input"),
-        ({"state": {"x": "y", "h": "next"}}, "needs a float input and an output that are not"),
+        ({"state": {"x": "y", "h": "next"}}, "needs a float input that is not a state"),
         ({"state": {"h": "y"}}, r"the state 'h': it is \(2,\), and the output 'y' is \(1, 3\)"),
         ({"state": {"h": "nxt"}}, "state=: there is no output 'nxt', only 'y', 'next'"),
         ({"state": {"h": ["next"]}}, "state=: there is no output"),
@@ -444,6 +477,15 @@ def test_limits_refuse_before_allocating(make, what, tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_the_limits_of_the_kernels_refuse_at_loading(tmp_path):
+    g = started()
+    y = g("RNN", wide(g, 1, 2**17, 1), ONES, ONES)
+    assert "a recurrent node's batch" in refusal(g.save(tmp_path, y=y))
+    g = started()
+    y = g("MatMul", wide(g, 2**11, 2**11), g("Expand", 1.0, [2**11, 2**11]))
+    assert "more than 2^33 multiply-adds" in refusal(g.save(tmp_path, y=y))
 
 
 def test_weights_and_files_that_are_too_large(tmp_path):

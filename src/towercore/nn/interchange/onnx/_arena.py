@@ -1,8 +1,10 @@
 """Tensors as arrays of addresses, and the few operations that all of ONNX's are lowered to.
 
-One caller's values live in an arena of float32. A tensor is an array of places there, so an
-operator that only moves values makes a new such array and no operation. A negative address is that
-of a constant. A value that does not depend on the inputs is a plain NumPy array.
+One caller's values live in an arena, which is a flat array of float32, and an address is an index
+into it. A tensor is an array of addresses, so an operator that only moves values makes a new such
+array and no operation. A negative address is that of a constant.
+
+A value that does not depend on the inputs is a plain NumPy array.
 """
 
 import math
@@ -28,7 +30,7 @@ from towercore.nn.interchange.onnx._limits import (
 Constant = Annotated[Any, "constant"]
 
 ZERO = -1  # the address of the constant 0
-ABSENT = np.iinfo(np.int32).min  # in a fold's table
+ABSENT = np.iinfo(np.int32).min  # marks an entry of a fold's table that is left out
 
 # How each tc_function is computed on constants, in the order of that enum.
 FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -65,37 +67,43 @@ class Tensor:
         self.dtype = np.dtype(bool) if is_bool else FLOAT32
 
 
-class Window(NamedTuple):
-    """Addresses that follow each other."""
+class AddressRange(NamedTuple):
+    """A range of consecutive addresses."""
 
     start: int
     size: int
 
 
-class Step(NamedTuple):
-    """An operation. A gather's or a fold's `source` is a table of addresses, and any other operand
-    that is an array holds constants. `details` are numbers that go before any `layer`'s weights."""
+class LoweredOperation(NamedTuple):
+    """An operation whose addresses are not final yet.
+
+    A gather's or a fold's `source` is a table of addresses, and any other operand that is an array
+    holds constants. In the file format, the `details` come before the weights of any `layer`.
+    """
 
     kind: int
-    source: Window | Array
-    other: Window | Array | None
-    target: Window
+    source: AddressRange | Array
+    other: AddressRange | Array | None
+    target: AddressRange
     details: tuple[int, ...] = ()
     layer: Quantizable | None = None
 
 
 class Arena:
-    """`blocks` has the window of each input and result, with a gap after each, in their order.
+    """Collects a graph's operations and constants while its nodes are lowered.
+
+    `blocks` has the range of each input and result, in order. An unused address follows each, so
+    that no range spans two blocks, which the linker may move apart.
 
     `opset` is the file's, and `node` and `num_outputs` are of the node that is being lowered.
     """
 
     def __init__(self, opset: int) -> None:
         self.opset, self.node, self.num_outputs = opset, "", 1
-        self.steps: list[Step] = []
-        self.blocks: list[Window] = []
+        self.operations: list[LoweredOperation] = []
+        self.blocks: list[AddressRange] = []
         self._constants, self._num_constants = np.zeros(1024, FLOAT32), 1
-        self._gathered: dict[bytes, Window] = {}
+        self._gathered: dict[bytes, AddressRange] = {}
         self._names: set[str] = {"constants"}
         self._total_items = self._total_parts = 0
 
@@ -109,14 +117,16 @@ class Arena:
         self._total_parts += count
         refuse_past(self._total_parts, MAX_PARTS, "matrices and parts of sequences")
 
-    def new(self, size: int) -> Window:
+    def new(self, size: int) -> AddressRange:
         self.charge([size])
-        self.blocks.append(Window(sum(self.blocks[-1]) + 1 if self.blocks else 0, size))
+        self.blocks.append(AddressRange(sum(self.blocks[-1]) + 1 if self.blocks else 0, size))
         return self.blocks[-1]
 
     def _append(self, kind: int, source: Any, other: Any, size: int, *rest: Any) -> Array:
-        self.steps.append(Step(kind, source, other, target := self.new(size), *rest))
-        refuse_past(len(self.steps), kernels.MAX_OPERATIONS, "operations")
+        self.operations.append(
+            LoweredOperation(kind, source, other, target := self.new(size), *rest)
+        )
+        refuse_past(len(self.operations), kernels.MAX_OPERATIONS, "operations")
         return spread(target)
 
     def _holding(self, layer: Quantizable, weights: dict[str, Any]) -> Quantizable:
@@ -133,7 +143,7 @@ class Arena:
         return layer
 
     def addresses(self, value: Any) -> Array:
-        """A constant is given addresses of its own."""
+        """The addresses of a tensor, or new addresses for the items of a constant."""
         if isinstance(value, Tensor):
             return value.addresses
         values, start = np.asarray(value, FLOAT32), self._num_constants
@@ -156,7 +166,7 @@ class Arena:
         return self.constants_at(addresses).astype(bool if is_bool else FLOAT32)
 
     def move(self, function: Callable[..., Any], *values: Any) -> Any:
-        """``function(*values)``, which only moves items, and may make a list of arrays."""
+        """Apply a NumPy function that only moves items. It may return a list of arrays."""
         tensors = [value for value in values if isinstance(value, Tensor)]
         if not tensors:
             return function(*values)
@@ -165,24 +175,27 @@ class Arena:
             return [self.value_at(part, is_bool) for part in result]
         return self.value_at(result, is_bool)
 
-    def window(self, addresses: Array) -> Window:
-        """A window with these items in their order, to which they are copied if need be."""
+    def as_range(self, addresses: Array) -> AddressRange:
+        """A range that holds these items in order. They are copied there if need be."""
         flat = np.ascontiguousarray(addresses, np.int32).ravel()
         if flat[0] >= 0 and (np.diff(flat) == 1).all():
-            return Window(int(flat[0]), flat.size)
+            return AddressRange(int(flat[0]), flat.size)
         if (key := flat.tobytes()) not in self._gathered:
             self._append(kernels.GATHER, flat, None, flat.size)
-            self._gathered[key] = self.steps[-1].target
+            self._gathered[key] = self.operations[-1].target
         return self._gathered[key]
 
     def contiguous(self, addresses: Array) -> Array:
-        """The addresses of a window with these items, unless all are constants."""
+        """As `as_range`, but returns the addresses, and leaves pure constants where they are."""
         if not addresses.size or addresses.max() < 0:
             return addresses
-        return spread(self.window(addresses)).reshape(addresses.shape)
+        return spread(self.as_range(addresses)).reshape(addresses.shape)
 
     def map(self, name: str, a: Any, b: Any = None) -> Any:
-        """An elementwise function. The result lies in memory as its first whole operand does."""
+        """Apply an elementwise function, with broadcasting.
+
+        The result has the memory order of the most compact operand of full size, to save a copy.
+        """
         operands = [
             x if isinstance(x, Tensor) else np.asarray(x) for x in (a, a if b is None else b)
         ]
@@ -202,14 +215,14 @@ class Arena:
         addresses[order] = self._append(kernels.MAP, first, second, size, details)
         return Tensor(addresses.reshape(shape), is_bool)
 
-    def _operand(self, value: Any, shape: Shape, order: Array) -> Window | Array:
-        """If all of its items are the same one, then that one alone."""
+    def _operand(self, value: Any, shape: Shape, order: Array) -> AddressRange | Array:
+        """An operand of `map` in this order, or a single item if all of its items are the same."""
         is_tensor = isinstance(value, Tensor)
         items = value.addresses if is_tensor else value.astype(FLOAT32).view(np.int32)
         is_single = (items == items.flat[0]).all()
         items = items.ravel()[:1] if is_single else np.broadcast_to(items, shape).ravel()[order]
         if is_tensor:
-            return self.window(items)
+            return self.as_range(items)
         self.charge(items.shape)
         return np.asarray(items.view(FLOAT32))
 
@@ -241,7 +254,8 @@ class Arena:
     def product(self, rows: Array, matrix: Array, bias: Array | None, shift: int = 0) -> Array:
         """The addresses of ``rows @ matrix + bias``, for a matrix of addresses.
 
-        `shift` is a guess of how many items each row lies after the one before it.
+        If each row repeats the one before it, moved by `shift` items, as a convolution's do, then
+        the rows are stored overlapping.
         """
         self.charge(rows.shape)
         self.charge(matrix.shape)
@@ -253,6 +267,8 @@ class Arena:
                 else np.zeros((len(rows), matrix.shape[1]))
             )
             return self.addresses(result if bias is None else result + bias)
+        # Columns that are only padding are dropped, and the matrix is permuted to suit the order of
+        # the items in memory, so that the rows can often be read where they are.
         used = np.flatnonzero((rows != ZERO).any(axis=0))
         columns = used[np.argsort(rows[len(rows) // 2, used], kind="stable")]
         order = np.argsort(rows[:, columns[0]], kind="stable")
@@ -264,9 +280,9 @@ class Arena:
                 and (rows[1:, :-shift] == rows[:-1, shift:]).all()
             ):
                 columns, stride = used, shift
-                source = self.window(np.concatenate([rows[0], rows[1:, -shift:].ravel()]))
+                source = self.as_range(np.concatenate([rows[0], rows[1:, -shift:].ravel()]))
             else:
-                source = self.window(rows[:, columns])
+                source = self.as_range(rows[:, columns])
         layer = self._holding(
             Linear(None, matrix.shape[1], bias is not None),
             {"kernel": matrix[columns], "bias": bias},
@@ -278,22 +294,22 @@ class Arena:
         addresses[order] = made.reshape(addresses.shape)
         return addresses
 
-    def _rows_in_place(self, rows: Array) -> tuple[Window, int] | None:
-        """The window and the stride of rows that are contiguous and evenly spaced in one block."""
+    def _rows_in_place(self, rows: Array) -> tuple[AddressRange, int] | None:
+        """The range and the stride of rows that are contiguous and evenly spaced in one block."""
         first, last = int(rows[0, 0]), int(rows[-1, -1])
         stride = int(rows[1, 0]) - first if len(rows) > 1 else 0
         expected = first + stride * np.arange(len(rows))[:, None] + np.arange(rows.shape[1])
         if first < 0 or (rows != expected).any():
             return None
         block = self.blocks[bisect_right(self.blocks, (first, math.inf)) - 1]
-        return (Window(first, last + 1 - first), stride) if last < sum(block) else None
+        return (AddressRange(first, last + 1 - first), stride) if last < sum(block) else None
 
     def sequence(self, cell: Any, x: Array, state: Array, is_reversed: bool) -> tuple[Array, Array]:
         """A cell's outputs and final state. `x` is (steps, batch, inputs), and `state` has h and
         any c, as (1 or 2, batch, units)."""
         steps, batch, _ = x.shape
         size = steps * batch * cell.units
-        operands = self.window(x), self.window(state)
+        operands = self.as_range(x), self.as_range(state)
         self._holding(cell, {key: found.variable.value for key, found in cell._parameters.items()})
         made = self._append(
             kernels.INNER_SEQUENCE, *operands, size + state.size, (steps, batch, is_reversed), cell
@@ -301,5 +317,5 @@ class Arena:
         return made[:size].reshape(steps, batch, -1), made[size:].reshape(state.shape)
 
 
-def spread(window: Window) -> Array:
-    return np.arange(window.start, sum(window), dtype=np.int32)
+def spread(items: AddressRange) -> Array:
+    return np.arange(items.start, sum(items), dtype=np.int32)

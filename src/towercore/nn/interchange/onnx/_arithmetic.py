@@ -1,4 +1,7 @@
-"""Elementwise operators, reductions, normalizations and products. _moves.py gives their form."""
+"""Lowers elementwise operators, reductions, normalizations and products.
+
+_moves.py describes the signature of an operator's function.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -163,7 +166,7 @@ def _swapped(g: Arena, x: Any) -> Any:
 
 
 def matmul(g: Arena, a: Any, b: Any) -> Any:
-    """One of the two is constant."""
+    """At least one of the two factors is constant, which the caller has checked."""
     left = a if a.ndim > 1 else g.move(lambda x: x[None], a)
     right = b if b.ndim > 1 else g.move(lambda x: x[:, None], b)
     if left.shape[-1] != right.shape[-2]:

@@ -23,13 +23,18 @@ _signature = cache(inspect.signature)
 
 
 class Problem(NamedTuple):
+    """One line of the message that refuses a file."""
+
     subject: str
     reason: str
     place: str = ""  # the node or the tensor, if there may be several with the same problem
 
 
 class Unknown(NamedTuple):
-    """What a node with a problem makes, and all that follows. No output may depend on it."""
+    """Stands for the result of a node that has a problem, or that reads another unknown value.
+
+    A file is refused only if one of its outputs is unknown.
+    """
 
     causes: tuple["Problem | Unknown", ...]
 
@@ -63,7 +68,7 @@ def _names_read(node: Any) -> list[str]:
 
 
 def _in_order(nodes: Any) -> list[Any]:
-    """Some exporters leave their nodes unsorted."""
+    """The nodes in an order in which they can run. Some exporters leave them unsorted."""
     made = [(name, index) for index, node in enumerate(nodes) for name in node.output if name]
     makers = dict(made)
     if len(makers) < len(made):
@@ -80,10 +85,13 @@ def _in_order(nodes: Any) -> list[Any]:
 
 
 class Evaluation:
-    """A value is a constant array, a `Tensor`, a list of those, or `Unknown`."""
+    """Evaluates nodes. A value is a constant array, a `Tensor`, a list of those, or `Unknown`.
 
-    def __init__(self, arena: Arena, folder: str, inputs: list[str]) -> None:
-        self._arena, self._folder = arena, folder
+    `inputs` names the float inputs, and `data` those of them that are no state.
+    """
+
+    def __init__(self, arena: Arena, folder: str, inputs: list[str], data: set[str]) -> None:
+        self._arena, self._folder, self._data = arena, folder, data
         # The float inputs that each value depends on, or would if it were known.
         self._sources = {name: {name} for name in inputs}
 
@@ -116,7 +124,7 @@ class Evaluation:
         return Unknown((Problem("a value", "no node or dense initializer makes it", name),))
 
     def _node(self, node: Any, scope: ChainMap[str, Any]) -> list[Any]:
-        """A node whose inputs are not all known is only checked."""
+        """A node's outputs. If an input is unknown, the node is checked but not lowered."""
         inputs = [self._look_up(name, scope) if name else None for name in node.input]
         causes = _unknowns(inputs)
         place = node.name or next(iter(node.output), "")
@@ -140,7 +148,7 @@ class Evaluation:
         return [*results, *[unknown] * len(node.output)][: len(node.output)]
 
     def _unknowns_of_branches(self, node: Any, scope: ChainMap[str, Any]) -> tuple[Unknown, ...]:
-        """Both are only checked, since the shapes need fit only the one that would be taken."""
+        """Check both branches, but lower neither: shapes need fit only the one that is taken."""
         hidden = ChainMap(
             {name: Unknown(_unknowns([scope[name]])) for name in _names_read(node) if name in scope}
         )
@@ -187,7 +195,9 @@ class Evaluation:
         elif kind in ("Gemm", "MatMul") and sources[0]:
             needs = [("one of its factors must be constant", sources[1])]
         for rule, found in needs:
-            if found:
+            if found and self._data <= found:  # Fixing those inputs would leave no data.
+                yield rule
+            elif found:
                 names = ", ".join(map(quoted, sorted(found)))
                 yield f"{rule}; if {names} never changes, give it in constants="
 

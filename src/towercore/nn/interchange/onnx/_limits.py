@@ -1,4 +1,4 @@
-"""What a file may ask for, and the error for what it may not."""
+"""The limits on an ONNX file, and the errors that refuse one."""
 
 import math
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ MAX_MULTIPLICATIONS = 1 << 30  # in a product of two constants
 
 
 class LimitError(InvalidArgumentError):
-    """It ends the loading at once."""
+    """A file is past a limit, so the loading ends at once."""
 
 
 class UnsupportedError(Exception):

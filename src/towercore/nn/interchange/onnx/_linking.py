@@ -9,15 +9,16 @@ from towercore._kernels import program as kernels
 from towercore.nn._inputs import FLOAT32, Array
 from towercore.nn._quantizable import Quantizable
 from towercore.nn.cells._graph import Template
-from towercore.nn.interchange.onnx._arena import ABSENT, Arena, Step, Window
+from towercore.nn.interchange.onnx._arena import ABSENT, AddressRange, Arena, LoweredOperation
 from towercore.nn.interchange.onnx._limits import MAX_ITEMS, refuse_past
 from towercore.nn.program import _file
 
-_LINE_ITEMS = 16
+_LINE_ITEMS = 16  # Each block starts a cache line.
 
 
 def stretches_of(addresses: Array) -> Array:
-    """A table of tc_stretch: addresses at even distances, all of the arena or all of constants."""
+    """Cut addresses into a table of tc_stretch. Those of a stretch are evenly spaced, and are all
+    in the arena or all among the constants."""
     is_constant = addresses < 0
     places = np.where(is_constant, -1 - addresses, addresses).astype(np.int64)
     steps, must_end = np.diff(places), np.diff(is_constant)
@@ -33,40 +34,45 @@ def stretches_of(addresses: Array) -> Array:
 
 
 class Linker:
-    """`inputs` are blocks that the caller fills before each step, and it reads `outputs` after."""
+    """Drops the operations that no output needs, and reuses a block's memory after its last read.
 
-    def __init__(self, arena: Arena, inputs: list[Window], outputs: list[Window]) -> None:
+    The kernels fill the blocks of `inputs` before each step, and read `outputs` after it.
+    """
+
+    def __init__(
+        self, arena: Arena, inputs: list[AddressRange], outputs: list[AddressRange]
+    ) -> None:
         self._arena, self._starts = arena, np.array([block.start for block in arena.blocks])
         self._shifts = np.zeros(len(arena.blocks), np.int32)
         self._constants: list[Array] = []
         self._num_constants = self._size = 0
-        # Going backward finds the steps that are needed, and the last to read each block.
-        needed = {self._block(window) for window in outputs}
-        self._steps: list[Step] = []
+        # Going backward finds the operations that are needed, and the last to read each block.
+        needed = {self._block(items) for items in outputs}
+        self._operations: list[LoweredOperation] = []
         endings: list[set[int]] = []
-        for step in reversed(arena.steps):
-            if self._block(step.target) in needed:
-                self._steps.append(step)
-                endings.append(self._blocks_read(step) - needed)
+        for op in reversed(arena.operations):
+            if self._block(op.target) in needed:
+                self._operations.append(op)
+                endings.append(self._blocks_read(op) - needed)
                 needed |= endings[-1]
-        self._steps.reverse()
+        self._operations.reverse()
         self._free: list[tuple[int, int]] = []
-        for window in inputs:
-            self._place(self._block(window))
-        for step, ending in zip(self._steps, reversed(endings), strict=True):
-            self._place(self._block(step.target))
+        for items in inputs:
+            self._place(self._block(items))
+        for op, ending in zip(self._operations, reversed(endings), strict=True):
+            self._place(self._block(op.target))
             for block in ending:
                 self._release(block)
 
-    def _block(self, window: Window) -> int:
-        return int(self._starts.searchsorted(window.start, "right")) - 1
+    def _block(self, items: AddressRange) -> int:
+        return int(self._starts.searchsorted(items.start, "right")) - 1
 
-    def _blocks_read(self, step: Step) -> set[int]:
+    def _blocks_read(self, op: LoweredOperation) -> set[int]:
         blocks = {
-            self._block(each) for each in (step.source, step.other) if isinstance(each, Window)
+            self._block(each) for each in (op.source, op.other) if isinstance(each, AddressRange)
         }
-        if step.kind in (kernels.GATHER, kernels.FOLD):
-            table = np.asarray(step.source)
+        if op.kind in (kernels.GATHER, kernels.FOLD):
+            table = np.asarray(op.source)
             blocks.update(
                 (np.unique(self._starts.searchsorted(table[table >= 0], "right")) - 1).tolist()
             )
@@ -97,32 +103,32 @@ class Linker:
             low, high = min(low, neighbour[0]), max(high, neighbour[1])
         insort(self._free, (low, high))
 
-    def place_of(self, window: Window) -> int:
-        return window.start + int(self._shifts[self._block(window)])
+    def place_of(self, items: AddressRange) -> int:
+        return items.start + int(self._shifts[self._block(items)])
 
     def _placed(self, table: Array) -> Array:
         blocks = self._starts.searchsorted(np.maximum(table, 0), "right") - 1
         return np.where(table >= 0, table + self._shifts[blocks], table)
 
-    def _operand(self, value: Window | Array) -> _file.Operand:
-        if isinstance(value, Window):
+    def _operand(self, value: AddressRange | Array) -> _file.Operand:
+        if isinstance(value, AddressRange):
             return _file.IN_ARENA, value.size, 4, self.place_of(value)
         self._constants.append(value)
         self._num_constants += value.size
         refuse_past(self._num_constants, MAX_ITEMS, "constants outside its matrices")
         return _file.IN_CONSTANTS, value.size, 4, self._num_constants - value.size
 
-    def _written(self, step: Step) -> bytes:
-        """All of a step but its layer's weights."""
-        other, details = step.other, _file.numbers(*step.details)
-        if step.kind not in (kernels.GATHER, kernels.FOLD):
-            source = self._operand(step.source)
+    def _written(self, op: LoweredOperation) -> bytes:
+        """An operation in the file format, without its layer's weights."""
+        other, details = op.other, _file.numbers(*op.details)
+        if op.kind not in (kernels.GATHER, kernels.FOLD):
+            source = self._operand(op.source)
         else:
             source, table = (
                 (_file.IN_ARENA, self._size, 4, 0),
-                self._placed(np.asarray(step.source)),
+                self._placed(np.asarray(op.source)),
             )
-            if step.kind == kernels.FOLD:
+            if op.kind == kernels.FOLD:
                 details += _file.array(np.where(table == ABSENT, -1, table).astype(np.int32))
             else:
                 if (is_constant := table < 0).any():
@@ -132,17 +138,18 @@ class Linker:
                     stretches
                 )
         second = source if other is None else self._operand(other)
-        return _file.operation(step.kind, source, second, self._operand(step.target)) + details
+        return _file.operation(op.kind, source, second, self._operand(op.target)) + details
 
     def finish(self, ports: list[int]) -> tuple[Template, list[Quantizable], Array]:
-        """The template, the layers and the constants. `ports` follow the arena's size."""
+        """The parts of a `GraphCell`. `ports` are the positions of the input, the output and the
+        states, as the file format lists them."""
         parts: list[Any] = []
         layers: list[Quantizable] = []
-        for step in self._steps:
-            parts.append(self._written(step))
-            if step.layer is not None:
+        for op in self._operations:
+            parts.append(self._written(op))
+            if op.layer is not None:
                 parts.append(len(layers))
-                layers.append(step.layer)
+                layers.append(op.layer)
         constants = np.concatenate([np.zeros(0, FLOAT32), *self._constants])
         head = _file.numbers(self._size, *ports, constants.size)
-        return (head, None, _file.numbers(len(self._steps)), *parts), layers, constants
+        return (head, None, _file.numbers(len(self._operations)), *parts), layers, constants

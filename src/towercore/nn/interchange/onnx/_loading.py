@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +16,7 @@ from towercore.nn._fields import Fields
 from towercore.nn._inputs import FLOAT32, Shape, as_shape
 from towercore.nn.cells import RNNCell
 from towercore.nn.cells._graph import GraphCell
-from towercore.nn.interchange.onnx._arena import Arena, Tensor, Window, spread
+from towercore.nn.interchange.onnx._arena import AddressRange, Arena, Tensor, spread
 from towercore.nn.interchange.onnx._evaluation import Evaluation, Problem, Unknown, problems_in
 from towercore.nn.interchange.onnx._limits import UnsupportedError, checked_size
 from towercore.nn.interchange.onnx._linking import Linker
@@ -38,26 +38,70 @@ def load_onnx(
 
     The file describes one caller. In the cell, each input, output and state has an axis of rows in
     place of a leading 1, or else in front. Several inputs or outputs are a dict by name, and the
-    state always is. The cell is named after the file. It needs the `onnx` extra.
+    state always is. Shapes are fixed, all arrays are float32, and the state starts as zeros. The
+    cell is named after the file, and works in `RNN`, `Stream`, the wrappers and `quantize`. Loading
+    needs the ``onnx`` extra.
 
     Parameters
     ----------
     path : str or path
-        Weights that lie beside the file must be in its folder.
+        A file of opset 11 to 23. Weights that lie beside it must be in its folder, once links are
+        resolved.
     shapes : dict, optional
-        One caller's shape for each input that has an open dimension. Only an input's first
+        One caller's whole shape for each input that has an open dimension. Only an input's first
         dimension, and those of a state, default to 1.
     constants : dict, optional
-        The values of inputs that never change, such as a sample rate.
+        The values of inputs that never change, such as a sample rate. Every input of integers or
+        bools that an output depends on needs one. An input with an initializer defaults to that.
     state : dict, optional
         For each input that is a state, the output that has its next value. By default the first
-        float input and the first output are data, and the rest pair in order. With ``{}``, all are
-        data.
+        float input and the first output are data, and the rest pair in order, whatever their names.
+        With ``{}``, all are data. If every output is a state, the first is also the cell's output.
 
     Raises
     ------
     InvalidArgumentError
         Listing all that is not supported or is ambiguous, each with any argument that settles it.
+        A node that no output needs is ignored.
+
+    Notes
+    -----
+    These operators may act on data, which is anything that depends on an input or a state:
+
+    - LSTM, GRU and RNN, with constant weights and the attributes that `from_onnx` takes. Any
+      ``sequence_lens`` must be the whole length.
+    - Conv and ConvTranspose with constant weights, and MatMul and Gemm with one constant factor.
+    - AveragePool, BatchNormalization, LayerNormalization, MaxPool, ReduceMax, ReduceMean, ReduceSum
+      and Softmax.
+    - Abs, Add, Clip, Div, Elu, Erf, Exp, Gelu, Greater, LeakyRelu, Less, Log, Max, Min, Mul, Neg,
+      Pow, PRelu, Reciprocal, Relu, Sigmoid, Sqrt, Sub, Sum, Tanh and Where.
+    - Those that only move or name values, whose indices, shapes and conditions must be constant:
+      Cast, CastLike, Concat, ConcatFromSequence, DepthToSpace, Dropout, Expand, Flatten, Gather,
+      GatherElements, GatherND, Identity, If, Pad, Reshape, ScatterElements, ScatterND, SequenceAt,
+      SequenceConstruct, Shape, Size, Slice, SpaceToDepth, Split, SplitToSequence, Squeeze, Tile,
+      Transpose, Trilu and Unsqueeze.
+
+    These act only on constants, such as shapes and weights: And, Ceil, Constant, ConstantOfShape,
+    Cos, CumSum, Equal, Floor, GreaterOrEqual, LessOrEqual, Mod, Not, Or, Range, ReduceL2,
+    ReduceMin, ReduceProd, Round, Sign, Sin and Xor.
+
+    Each of ONNX's own float32 node tests of these operators passes, or is refused for one of these
+    reasons:
+
+    - data that is not float32, other than the bools of a comparison inside the graph;
+    - an empty input or output;
+    - training mode, in Dropout or BatchNormalization;
+    - a scatter with a reduction;
+    - MaxPool's indices;
+    - windows on which runtimes disagree, such as one that holds only padding, or ``auto_pad`` with
+      ``ceil_mode``, with a pool's dilations or with strides that skip items;
+    - an attribute from after opset 23.
+
+    A file may have 1 GiB, 20,000 nodes, branches and functions 16 deep, and 20,000 matrices and
+    parts of sequences. A tensor may have 16 axes and 2^24 items, and all weights and tensors
+    together 2^26. One caller's step may hold 2^24 items at once, and take about 2^33 multiply-adds.
+    A recurrent node's batch, times 32 more than its units, may be 2^22. On data, numbers below
+    1.2e-38 count as zero.
 
     Examples
     --------
@@ -73,9 +117,10 @@ def load_onnx(
                 f"load_onnx: {label} must be a dict by input, got {quoted(given)}"
             )
     try:
-        return _Loader(name, shapes or {}, constants or {}, state).cell()
+        return _OnnxLoader(name, shapes or {}, constants or {}, state).cell()
     except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"load_onnx: cannot load {name}: {error}") from None
+        space = "" if str(error).startswith("\n") else " "
+        raise InvalidArgumentError(f"load_onnx: cannot load {name}:{space}{error}") from None
 
 
 def _row(shape: Shape) -> Shape:
@@ -94,7 +139,9 @@ def _listed(problems: list[Problem]) -> str:
     return "".join(lines[:_MOST_LISTED]) + f"\n- and {more} more" * (more > 0)
 
 
-class _Loader:
+class _OnnxLoader:
+    """Collects all the problems of one file and its arguments, or else makes its cell."""
+
     def __init__(
         self, path: str, shapes: Mapping[str, Any], constants: Mapping[str, Any], state: Any
     ) -> None:
@@ -141,7 +188,7 @@ class _Loader:
         return {}
 
     def _dimensions(self, name: str) -> list[Any] | None:
-        """An open dimension is its name, or "?". It is None if even the rank is open."""
+        """An input's declared shape, with a string for an open dimension; None if it has none."""
         if not self._declared[name].HasField("shape"):
             return None
         dims = self._declared[name].shape.dim
@@ -232,23 +279,29 @@ class _Loader:
             sorted(set(shapes) & set(self._state)),
         )
         inputs = []
-        # All of the data is one block, since a row holds it end to end. Without any, it is refused.
+        # The data inputs share one block, since a row holds them end to end.
         for names in filter(None, (data, *zip(states))):
             ends = np.cumsum([math.prod(shapes[name]) for name in names])
             inputs.append(arena.new(int(ends[-1])))
             for name, own in zip(names, np.split(spread(inputs[-1]), ends[:-1]), strict=True):
                 scope[name] = Tensor(own.reshape(shapes[name]))
         folder = os.path.realpath(os.path.dirname(self._path))
-        values = Evaluation(arena, folder, self._floats).run(self._model.graph, ChainMap(scope))
+        evaluation = Evaluation(arena, folder, self._floats, set(self._floats) - set(self._state))
+        values = evaluation.run(self._model.graph, ChainMap(scope))
         self._problems += problems_in(values)
         results = dict(zip(self._outputs, values, strict=True))
-        produced = sorted(set(results) - set(self._state.values()))
-        self._check_outputs(results, shapes, produced)
+        # An output may be both data and state, as for a module that returns (h, h), or only h.
+        produced = (
+            sorted(Counter(self._outputs) - Counter(self._state.values())) or self._outputs[:1]
+        )
+        self._check_outputs(results, shapes)
         if self._problems:
             raise InvalidArgumentError(_listed(self._problems))
         groups = [produced, *[[self._state[name]] for name in states]]
         outputs = [
-            arena.window(np.concatenate([arena.addresses(results[name]).ravel() for name in names]))
+            arena.as_range(
+                np.concatenate([arena.addresses(results[name]).ravel() for name in names])
+            )
             for names in groups
         ]
         rows = {name: _row(shape) for name, shape in shapes.items()}
@@ -261,11 +314,9 @@ class _Loader:
             {name: rows[name] for name in states},
         )
 
-    def _check_outputs(
-        self, results: dict[str, Any], shapes: dict[str, Shape], produced: list[str]
-    ) -> None:
-        if not produced or not set(self._floats) - set(self._state):
-            self._refuse("the data", "a cell needs a float input and an output that are not state")
+    def _check_outputs(self, results: dict[str, Any], shapes: dict[str, Shape]) -> None:
+        if not set(self._floats) - set(self._state):
+            self._refuse("the data", "a cell needs a float input that is not a state")
         for name, value in results.items():
             if isinstance(value, list) or not (
                 isinstance(value, Unknown) or value.dtype == FLOAT32
@@ -288,7 +339,11 @@ class _Loader:
                 )
 
     def _linked(
-        self, arena: Arena, inputs: list[Window], outputs: list[Window], *named: dict[str, Shape]
+        self,
+        arena: Arena,
+        inputs: list[AddressRange],
+        outputs: list[AddressRange],
+        *named: dict[str, Shape],
     ) -> GraphCell:
         linker = Linker(arena, inputs, outputs)
         ports = [linker.place_of(inputs[0]), linker.place_of(outputs[0]), len(inputs) - 1]
@@ -298,4 +353,6 @@ class _Loader:
             Fields.of(each) if len(each) > 1 else next(iter(each.values())) for each in named[:2]
         )
         name = os.path.splitext(os.path.basename(self._path))[0] or "model"
-        return GraphCell(name, (data, produced, Fields.of(named[2])), *linker.finish(ports))
+        cell = GraphCell(name, (data, produced, Fields.of(named[2])), *linker.finish(ports))
+        cell._packing().get()  # The kernels check their own limits as they read the graph.
+        return cell

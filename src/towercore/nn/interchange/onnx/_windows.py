@@ -1,4 +1,4 @@
-"""Convolutions and pools. With the channels last, a window's items are neighbours."""
+"""Lowers convolutions and pools. It puts the channels last, so that a window is contiguous."""
 
 import math
 from collections.abc import Sequence
@@ -6,17 +6,16 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from towercore.nn._inputs import FLOAT32, Array
+from towercore.nn._inputs import Array
 from towercore.nn.interchange.onnx._arena import ABSENT, ZERO, Arena, Constant
 from towercore.nn.interchange.onnx._limits import UnsupportedError, checked_size
-
-# A product of fewer columns wastes part of each vector, so such groups are joined into one.
-_LEAST_COLUMNS = 16
 
 _AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
-class _Axis(NamedTuple):
+class _WindowAxis(NamedTuple):
+    """How a window slides along one axis, which is padded `before` and `after`."""
+
     size: int
     kernel: int
     stride: int
@@ -28,7 +27,7 @@ class _Axis(NamedTuple):
     def reach(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
 
-    def padded(self, total: int, auto_pad: str) -> "_Axis":
+    def padded(self, total: int, auto_pad: str) -> "_WindowAxis":
         half = max(0, total) // 2
         before = half if auto_pad == "SAME_UPPER" else max(0, total) - half
         return self._replace(before=before, after=max(0, total) - before)
@@ -42,21 +41,21 @@ def _refuse_disputed(is_met: Any, case: str) -> None:
 
 def _axes(
     x: Any, kernel: Any, strides: Any, dilations: Any, pads: Any, auto_pad: str
-) -> list[_Axis]:
+) -> list[_WindowAxis]:
     count = x.ndim - 2
     if auto_pad != "NOTSET" and any(pads or ()):
         raise UnsupportedError("it has both pads and auto_pad")
     pads, ones = pads or [0] * 2 * count, [1] * count
     columns = x.shape[2:], kernel, strides or ones, dilations or ones, pads[:count], pads[count:]
-    axes = [_Axis(*values) for values in zip(*columns, strict=True)]
+    axes = [_WindowAxis(*values) for values in zip(*columns, strict=True)]
     if not axes or any(min(axis[:4]) < 1 or min(axis[4:]) < 0 for axis in axes):
         raise ValueError("a size, a stride or a pad is out of range")
     return axes
 
 
 def _sliding(
-    axes: list[_Axis], auto_pad: str, ceil_mode: int = 0
-) -> tuple[list[_Axis], list[Array]]:
+    axes: list[_WindowAxis], auto_pad: str, ceil_mode: int = 0
+) -> tuple[list[_WindowAxis], list[Array]]:
     """The axes with their final pads, and the (outputs, kernel) positions that each reads."""
     if auto_pad.startswith("SAME"):
         totals = [(-(-a.size // a.stride) - 1) * a.stride + a.reach - a.size for a in axes]
@@ -79,7 +78,7 @@ def _sliding(
     return axes, positions
 
 
-def _joined(axes: list[_Axis], positions: list[Array]) -> Array:
+def _joined(axes: list[_WindowAxis], positions: list[Array]) -> Array:
     """The (outputs, taps) table of flat positions in the input, with -1 for any outside it."""
     checked_size([math.prod(each.size for each in positions)])
     table = np.zeros((1, 1), np.int64)
@@ -130,24 +129,14 @@ def _each_channel(
 def _products(g: Arena, windows: Array, weights: Array, bias: Array | None, shift: int) -> Array:
     """`windows` is (rows, taps, groups, inputs), `weights` (groups, taps, inputs, outputs), and the
     result (rows, groups * outputs)."""
-    groups, taps, inputs, outputs = weights.shape
-    count = next(
-        n
-        for n in range(1, groups + 1)
-        if groups % n == 0 and (n * outputs >= _LEAST_COLUMNS or n == groups)
-    )
-    g.charge_parts(groups // count)
+    groups, _, inputs, outputs = weights.shape
+    g.charge_parts(groups)
+    # Each group has its own product. In a shared one, zeros would spread an infinity as NaN.
     results = []
-    for first in range(0, groups, count):
-        checked_size(shape := (taps, count, inputs, count, outputs))
-        matrix = np.zeros(shape, FLOAT32)
-        for group in range(count):
-            matrix[:, group, :, group] = weights[first + group]
-        rows = windows[:, :, first : first + count].reshape(len(windows), -1)
-        part = None if bias is None else bias[first * outputs : (first + count) * outputs]
-        results.append(
-            g.product(rows, matrix.reshape(rows.shape[1], -1), part, shift * count * inputs)
-        )
+    for group, matrix in enumerate(weights.reshape(groups, -1, outputs)):
+        rows = windows[:, :, group].reshape(len(windows), -1)
+        part = None if bias is None else bias[group * outputs : (group + 1) * outputs]
+        results.append(g.product(rows, matrix, part, shift * inputs))
     return np.hstack(results)
 
 
@@ -248,8 +237,8 @@ def conv_transpose(
 
 
 def _pooled(
-    g: Arena, x: Any, axes: list[_Axis], auto_pad: str, ceil_mode: int, is_maximum: bool
-) -> tuple[Any, list[_Axis], list[Array]]:
+    g: Arena, x: Any, axes: list[_WindowAxis], auto_pad: str, ceil_mode: int, is_maximum: bool
+) -> tuple[Any, list[_WindowAxis], list[Array]]:
     """Each window's maximum or sum, and what `_sliding` gives."""
     is_dilated = any(axis.reach > axis.kernel for axis in axes)
     _refuse_disputed(is_dilated and auto_pad.startswith("SAME"), "auto_pad with dilations")
