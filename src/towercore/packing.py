@@ -41,22 +41,36 @@ class Packer(ABC):
 
     @property
     def _packs_in_transit(self) -> bool:
-        """Whether it only lays values end to end, which the link does as it sends them."""
+        """Whether `pack` and `unpack` are the built-in ones.
+
+        Those only lay values end to end, which the link between ranks does anyway as it sends them.
+        """
         own = AggregateSmallTensorsPacker
         methods = getattr(self.pack, "__func__", None), getattr(self.unpack, "__func__", None)
         return methods == (own.pack, own.unpack)
 
     @abstractmethod
     def pack(self, grouped: Grouped, out: Grouped | None = None) -> tuple[list[list[Any]], Any]:
-        """Turn ``grouped[device][value]`` into ``packed[device][i]`` and what `unpack` needs."""
+        """Regroup ``grouped[device][value]``, and return ``(packed, info)``.
+
+        `packed` has a list of arrays for each device, and `info` is whatever `unpack` needs. `out`,
+        if given, is shaped like `packed`, and is where to write it.
+        """
 
     @abstractmethod
     def unpack(self, packed: Grouped, info: Any, out: Grouped | None = None) -> list[list[Any]]:
-        """Undo `pack`, for any number of devices."""
+        """Undo `pack`, for any number of devices, and return a list of values for each.
+
+        `out`, if given, is shaped like the result, and is where to write it.
+        """
 
 
 class AggregateSmallTensorsPacker(Packer):
     """Concatenates small values of one dtype into 1-D aggregates.
+    Small values of one dtype go, in order, into aggregates of at most `max_groups` values. The
+    other values are not copied. So reducing the packed lists in place changes the large values at
+    once, and the small ones only when they are unpacked into `out`.
+
 
     Parameters
     ----------
@@ -97,15 +111,17 @@ class AggregateSmallTensorsPacker(Packer):
         Parameters
         ----------
         grouped : list of lists
-            ``grouped[device][value]``. Devices must agree in shapes and dtypes.
+            ``grouped[device][value]``. Devices must agree in the number of values, and in their
+            shapes and dtypes.
         out : list of lists, optional
             Shaped like `packed`, such as that of an earlier call.
 
         Returns
         -------
         packed : list of lists
-            For each device, the aggregates, and then as the same objects: large values, small ones
-            left alone, ``None`` and `IndexedSlices`.
+            For each device, the aggregates come first. The other values follow as the same objects:
+            large ones, a small one that would be alone in its aggregate, ``None`` and
+            `IndexedSlices`.
         info : PackInformation or None
             ``None`` if nothing was aggregated.
         """
@@ -116,7 +132,22 @@ class AggregateSmallTensorsPacker(Packer):
     ) -> list[list[Any]]:
         """Undo `pack`, for any number of devices.
 
-        Returns views into the aggregates, or copies into `out` and returns that.
+        Parameters
+        ----------
+        packed : list of lists
+            Shaped like what `pack` returned. It may have fewer devices, such as only the result of
+            a `reduce`.
+        info : PackInformation or None
+            What `pack` returned. With ``None`` the values come back as they are, and an aggregate
+            that `pack` allocated is refused.
+        out : list of lists, optional
+            Where to copy the values, such as the `grouped` that was packed.
+
+        Returns
+        -------
+        list of lists
+            `out`, or else each device's values in their first order, where those that were
+            aggregated are views of the aggregates.
         """
         return unpack_grouped(packed, info, out)
 
@@ -130,14 +161,16 @@ def pack(tree: Any, out: Any = None) -> tuple[list[NDArray[Any]], PackInformatio
     Parameters
     ----------
     tree : tree of arrays
-        A mapping's leaves are taken in the order of its sorted keys.
+        A mapping's leaves are taken in the order of its sorted keys. ``None`` takes no room, and an
+        `IndexedSlices` is packed as its indices and its values.
     out : list of arrays, optional
         The buffers to fill, such as those of an earlier call.
 
     Returns
     -------
     buffers : list of arrays
-        In the order in which their dtypes first appear.
+        In the order in which their dtypes first appear. The two byte orders of a type get a buffer
+        each.
     info : PackInformation
         What `unpack` needs.
 
@@ -151,13 +184,14 @@ def pack(tree: Any, out: Any = None) -> tuple[list[NDArray[Any]], PackInformatio
 
 
 def unpack(buffers: Any, info: PackInformation, out: Any = None) -> Any:
-    """Undo `pack`.
+    """Undo `pack`, and return the tree.
 
     Parameters
     ----------
     buffers : list of arrays
         Shaped like those that `pack` returned. A single buffer needs no list.
     info : PackInformation
+        What `pack` returned for this tree, or for any with the same structure, shapes and dtypes.
     out : tree of arrays, optional
         Where to copy the values.
 
