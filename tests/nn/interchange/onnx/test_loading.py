@@ -112,6 +112,19 @@ def test_the_docstring_lists_the_operators():
     assert on_constants == {*_constants.OPERATORS, "Constant", "ConstantOfShape", "Range"}
 
 
+def test_a_gemm_does_not_read_what_it_scales_by_zero(tmp_path):
+    g = started()
+    path = g.save(tmp_path, y=g("Gemm", "x", np.eye(3, dtype=np.float32), [np.nan], beta=0.0))
+    assert_array_equal(output_of(path), X)
+
+
+def test_a_constant_must_fit_float32(tmp_path):
+    g = started()
+    path = g.save(tmp_path, y=g("Min", "x", g.input("most", [])))
+    assert_lists(refusal(path, constants={"most": 1e300}), "float64, and the file has .* float32")
+    assert_array_equal(output_of(path, constants={"most": np.inf}), X)
+
+
 def test_open_dimensions(tmp_path):
     g = started(shape=["batch", "samples"])
     path = g.save(tmp_path, y=g("Neg", "x"), next=g.input("h", [2, "batch", None]))

@@ -213,7 +213,9 @@ def gemm(
 ) -> Any:
     y = matmul(g, _swapped(g, a) if transA else a, _swapped(g, b) if transB else b)
     y = y if alpha == 1 else g.map("multiply", y, alpha)
-    return y if c is None else g.map("add", y, c if beta == 1 else g.map("multiply", c, beta))
+    if c is None or beta == 0:  # As in BLAS, C is then not read, so it may hold NaN.
+        return y
+    return g.map("add", y, c if beta == 1 else g.map("multiply", c, beta))
 
 
 OPERATORS: dict[str, Any] = {

@@ -52,7 +52,8 @@ def load_onnx(
         dimension, and those of a state, default to 1.
     constants : dict, optional
         The values of inputs that never change, such as a sample rate. Every input of integers or
-        bools that an output depends on needs one. An input with an initializer defaults to that.
+        bools that an output depends on needs one. An input with an initializer defaults to that,
+        and cannot be a state.
     state : dict, optional
         For each input that is a state, the output that has its next value. By default the first
         float input and the first output are data, and the rest pair in order, whatever their names.
@@ -241,7 +242,8 @@ class _OnnxLoader:
             value = given.astype(dtype)
         if value.size == 1 and dims is not None:
             value = value.reshape((1,) * len(dims))
-        if not self._fits(name, value.shape) or (dtype.kind != "f" and (value != given).any()):
+        is_changed = np.isinf(value) != np.isinf(given) if dtype.kind == "f" else value != given
+        if not self._fits(name, value.shape) or is_changed.any():
             found = f"{given.shape} of {given.dtype}"
             return self._unknown(
                 name, f"constants= gives {found}, and the file has {dims} of {dtype}"
