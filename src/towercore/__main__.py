@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Sequence
 
-from towercore.devices._report import device_report, gather
+from towercore.devices._report import device_report, report_facts
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     options = parser.parse_args(arguments)
-    print(json.dumps(gather(), indent=2) if options.json else device_report())
+    print(json.dumps(report_facts(), indent=2) if options.json else device_report())
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from towercore.errors import ContextError
 __all__ = ["Trace", "TraceEvent", "trace"]
 
 _KINDS = ("tower", "collective", "layer")
-_active: list["Trace"] = []  # callers test this before they read the clock
+_active: list["Trace"] = []  # The running traces. Callers test this before they read the clock.
 
 
 class TraceEvent(NamedTuple):
@@ -22,12 +22,15 @@ class TraceEvent(NamedTuple):
     Attributes
     ----------
     kind : {"tower", "collective", "layer"}
-    name, device : str
+    name : str
+        The name of the tower's function, the collective or the layer.
+    device : str
     tower : int or None
+        It is None outside a tower.
     thread : int
         The operating system's id for the thread.
     start : float
-        Since the trace began.
+        The time since the trace began.
     duration, waited : float
         `waited` is the part of `duration` spent waiting for other towers.
     """
@@ -54,7 +57,12 @@ def _record(
 
 
 class Trace:
-    """What `trace` records. Print it for a table, or `save` it for a timeline."""
+    """What `trace` records. Print it for a table, or `save` it for a timeline.
+
+    The table has a row for each name and tower, with its calls and its time busy and waiting. A
+    tower is marked ``straggler`` if it was busy for longer than the others' mean, or waited for
+    less, by a fifth of the longest tower's time.
+    """
 
     def __init__(self, max_events: int = 1_000_000) -> None:
         self._max_events = _checks.at_least(max_events, 1, "max_events")
@@ -86,9 +94,9 @@ class Trace:
 
     @property
     def events(self) -> list[TraceEvent]:
-        """The spans by starting time. One that lies inside a tower's span has that tower."""
+        """The spans in order of their start. One inside a tower's span has that tower's id."""
         events = sorted(self._events, key=lambda event: (event.start, -event.duration))
-        enclosing: dict[int, int] = {}  # by thread, the index of its latest tower span
+        enclosing: dict[int, int] = {}  # For each thread, this indexes its latest tower span.
         collective_waits: dict[int, float] = {}
         for index, event in enumerate(events):
             if event.kind == "tower":
@@ -168,6 +176,7 @@ def _stragglers(busy: list[float], waited: list[float]) -> list[bool]:
 
 
 def _rows(kind: str, name: str, group: dict[tuple[int, str], list[TraceEvent]]) -> list[list[str]]:
+    """The table's rows for one name. The keys of `group` are a tower, or -1, and a device."""
     keys = sorted(group)
     busy = [sum(event.duration - event.waited for event in group[key]) for key in keys]
     waited = [sum(event.waited for event in group[key]) for key in keys]
@@ -182,10 +191,13 @@ def _rows(kind: str, name: str, group: dict[tuple[int, str], list[TraceEvent]]) 
 def trace(max_events: int = 1_000_000) -> Trace:
     """Record the towers, collectives and layer calls of every thread, inside a ``with`` block.
 
+    It records only this process, so each rank of an MPI job has its own trace. Outside a trace, a
+    call only tests that none is running, and reads no clock.
+
     Parameters
     ----------
     max_events : int
-        Bounds the memory used. Later events are only counted.
+        The number of events to keep, which bounds the memory used. Later events are only counted.
 
     Examples
     --------

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from threadpoolctl import ThreadpoolController
 
-from towercore.devices._libraries import limit_blas, release_blas
+from towercore._process import limit_blas, release_blas
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ def short_of_memory(*args):
 def test_a_thread_that_cannot_set_itself_up_fails_the_call_and_the_next_works(monkeypatch):
     with tc.MirroredStrategy(2) as strategy:
         with monkeypatch.context() as patch:
-            patch.setattr("towercore.devices._libraries.confine_thread", short_of_memory)
+            patch.setattr("towercore._process.confine_thread", short_of_memory)
             patch.setattr("towercore.devices._worker._spare", {})
             with pytest.raises(MemoryError):
                 strategy.for_each_tower(int)

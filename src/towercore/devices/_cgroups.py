@@ -15,7 +15,7 @@ def read_text(path: str) -> str:
 
 
 def _folders(controller: str, root: str) -> Iterator[str]:
-    """The folder of this process's group, and of each parent in sight, in both versions."""
+    """The folder of this process's group, and of each visible parent, in both versions."""
     groups = {}
     for line in read_text(f"{root}/proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
@@ -38,7 +38,7 @@ def _folders(controller: str, root: str) -> Iterator[str]:
 
 
 def cpu_quota(root: str = "") -> float | None:
-    """The tightest CPU quota, in cores."""
+    """The tightest CPU quota, in cores. Tests give a `root` that holds their own /proc and /sys."""
     quotas = []
     for folder in _folders("cpu", root):
         fields = read_text(f"{folder}/cpu.max").split() or [
@@ -50,7 +50,7 @@ def cpu_quota(root: str = "") -> float | None:
 
 
 def memory_limit_bytes(root: str = "") -> float:
-    """The tightest memory limit; infinite or enormous if there is none."""
+    """The tightest memory limit, which is infinite or enormous if there is none."""
     limits = (
         read_text(f"{folder}/{name}")
         for folder in _folders("memory", root)

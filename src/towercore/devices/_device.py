@@ -16,26 +16,38 @@ from towercore.errors import DeviceError, InvalidArgumentError
 MAX_SIMULATED = 1 << 16
 _BUILT_IN = ("CPU", "NUMA", "SIM")
 
-_made: dict[str, "Device"] = {}  # by lower-case name
+_made: dict[str, "Device"] = {}  # These were made by `Device()`. The keys are in lower case.
+# The built-in devices by name, and the topology from which they were made.
 _listed: tuple[Topology | None, dict[str, "Device"]] = (None, {})
-_naming = [object()]
+_naming = [object()]  # The item is replaced whenever a name may have changed its meaning.
 
 
 class Device:
     """Some CPUs and a memory node, under a name.
 
-    Making a device lets its name stand for it anywhere, until another takes the name.
+    Wherever a device is expected, its name works too, in any letter case, until a newer device
+    takes that name. `list_devices` gives the built-in devices. ``CPU``, ``NUMA`` and ``SIM``
+    devices pickle by name, and others with their CPUs and node.
 
     Parameters
     ----------
     name : str
         A word such as ``"left"``, or ``"/device:TYPE:N"`` with a type of your own.
     cpus : iterable of int, optional
-        The operating system's CPU numbers. By default those of `node`; none binds no thread.
+        The operating system's CPU numbers, which are those of `node` by default. A device with no
+        CPUs binds no thread.
     node : int, optional
-        The NUMA node of its memory. By default that of `cpus`, if they share one.
+        The NUMA node of its memory, which by default is that of `cpus` if they share one. If the
+        node has no memory that this process may use, the nearest that has some serves. With one
+        node there is nothing to choose, and memory is not bound.
     strict : bool
-        Never take memory from another node, even if the kernel then has to kill the process.
+        By default a full node spills to others. A strict device never does, so Linux may kill the
+        process when its node is full.
+
+    Raises
+    ------
+    DeviceError
+        If the node does not exist, or this process may not use one of the CPUs.
 
     Examples
     --------
@@ -56,13 +68,13 @@ class Device:
         strict: bool = False,
     ) -> None:
         machine = topology()
-        name = _own_name(name)
+        name = _checked_name(name)
         if node is not None and (node := _checks.integer(node, "node")) not in machine.memory_of:
             raise DeviceError(f"no node {node}: the nodes are {format_list(machine.memory_of)}")
         if cpus is None:
             cpus = () if node is None else machine.nodes.get(node, ())
         strict = _checks.flag(strict, "strict")
-        self._fill(name, _own_cpus(cpus, machine), node, strict, 0)
+        self._fill(name, _checked_cpus(cpus, machine), node, strict, 0)
         if strict and self._node is None:
             raise InvalidArgumentError(f"strict=True needs a node, and {name} has none")
         _made[name.lower()] = self
@@ -98,7 +110,7 @@ class Device:
 
     @property
     def node(self) -> int | None:
-        """The node that its memory comes from; None if it has no one node."""
+        """The node that its memory comes from, or None if it has no single node."""
         return self._node
 
     @property
@@ -113,7 +125,15 @@ class Device:
 
     @property
     def not_granted(self) -> tuple[str, ...]:
-        """What the system refuses this device, in words, found by binding to it for a moment."""
+        """What the system refuses this device, in words. It is empty if nothing is refused.
+
+        Everything still runs after a refusal. Without ``sched_setaffinity``, as on systems other
+        than Linux, threads are not pinned. Without ``mbind`` and ``set_mempolicy``, as in many
+        containers, new pages are first written from the device's CPUs. That puts them on its
+        node, until Linux's NUMA balancing moves them.
+
+        Reading this binds the calling thread to the device for a moment.
+        """
         placement = self._placement
         binding = placement.bind()
         try:
@@ -165,15 +185,19 @@ class Device:
 def new_device(
     name: str, cpus: tuple[int, ...], node: int | None, strict: bool = False, threads: int = 0
 ) -> Device:
-    """Without checks, and without claiming the name."""
+    """Make a device without checking the arguments or registering its name.
+
+    `threads`, unless 0, fixes the size of its kernels' team.
+    """
     return Device.__new__(Device)._fill(name, cpus, node, strict, threads)
 
 
 def _remake(name: str, cpus: tuple[int, ...], node: int | None, strict: bool) -> Device:
+    """Stored pickles name this function."""
     return Device(name, cpus, node, strict=strict)
 
 
-def _own_name(name: str) -> str:
+def _checked_name(name: str) -> str:
     if isinstance(name, str) and name.upper() not in _BUILT_IN and re.fullmatch(r"[\w.-]+", name):
         return name
     spec = DeviceSpec.parse(name)
@@ -185,7 +209,7 @@ def _own_name(name: str) -> str:
     return str(spec)
 
 
-def _own_cpus(cpus: Iterable[int], machine: Topology) -> tuple[int, ...]:
+def _checked_cpus(cpus: Iterable[int], machine: Topology) -> tuple[int, ...]:
     if not isinstance(cpus, Iterable) or isinstance(cpus, str | bytes):
         raise InvalidArgumentError(f"cpus must be a list of CPU numbers, got {quoted(cpus)}")
     usable, chosen = set(machine.cpus), set()
@@ -213,7 +237,7 @@ def _built_in() -> dict[str, Device]:
 
 
 def naming() -> object:
-    """The same object for as long as every name stands for the same device."""
+    """A cache key, which is the same object for as long as every name means the same device."""
     _built_in()
     return _naming[0]
 
@@ -245,6 +269,10 @@ def find(name: str) -> Device:
 
 def list_devices() -> list[Device]:
     """A ``CPU`` device for each physical core that this process may use, then ``NUMA`` devices.
+
+    A ``CPU`` device has all the hyperthreads of its core. A ``NUMA`` device has the usable cores
+    of its node, which are none if the node is only memory. Without NUMA support there is one node,
+    0. The devices follow the main thread's affinity mask, even if it changes after the import.
 
     Examples
     --------

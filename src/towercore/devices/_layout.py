@@ -38,7 +38,7 @@ def _device_of(cpus: Iterable[int]) -> Device:
 
 
 def cores_of(device: Device) -> tuple[Device, ...]:
-    """A device for each core of `device`; itself, if it has one core or none."""
+    """A device for each core of `device`, or just itself if it has one core or none."""
     cpus = set(device.cpus)
     cores = [shared for core in topology().cores if (shared := cpus.intersection(core))]
     return tuple(map(_device_of, cores)) if len(cores) > 1 else (device,)
@@ -49,7 +49,7 @@ def _split(items: Sequence[_T], count: int) -> list[Sequence[_T]]:
 
 
 def _share_out(nodes: list[list[_Core]], count: int) -> list[Sequence[_Core]]:
-    """`count` runs of cores. Each is within one node, or made of whole nodes."""
+    """Divide the cores into `count` lists. Each is within one node, or is made of whole nodes."""
     if count <= len(nodes):
         return [[core for node in run for core in node] for run in _split(nodes, count)]
     towers = [1] * len(nodes)
@@ -59,6 +59,7 @@ def _share_out(nodes: list[list[_Core]], count: int) -> list[Sequence[_Core]]:
 
 
 def _cores_by_node(cpus: Iterable[int] | None) -> list[list[_Core]]:
+    """For each node that has any of `cpus`, its cores. None stands for all usable CPUs."""
     machine = topology()
     allowed = set(machine.cpus if cpus is None else cpus)
     nodes = []
@@ -72,7 +73,7 @@ def _cores_by_node(cpus: Iterable[int] | None) -> list[list[_Core]]:
     return nodes
 
 
-def _listed(devices: Iterable[object]) -> list[Device]:
+def _resolve_all(devices: Iterable[object]) -> list[Device]:
     found = []
     for name in devices:
         device = resolve(name) if isinstance(name, str | Device | DeviceSpec) and name else None
@@ -93,7 +94,8 @@ def _listed(devices: Iterable[object]) -> list[Device]:
 def _choose(devices: object, nodes: list[list[_Core]]) -> list[Device]:
     num_cores = sum(map(len, nodes))
     if isinstance(devices, str) and devices.lower() == "numa":
-        whole = {device.cpus: device for device in list_devices()}  # NUMA names win
+        # NUMA devices are listed last, so a node of one core gets its NUMA name.
+        whole = {device.cpus: device for device in list_devices()}
         cpus = [tuple(sorted(cpu for core in node for cpu in core)) for node in nodes]
         return [whole.get(own) or _device_of(own) for own in cpus]
     if isinstance(devices, str | bytes | Device | set | frozenset):
@@ -101,7 +103,7 @@ def _choose(devices: object, nodes: list[list[_Core]]) -> list[Device]:
             f'devices must be None, a count, "numa" or a list of devices, got {quoted(devices)}'
         )
     if np.iterable(devices):
-        return _listed(devices)
+        return _resolve_all(devices)
     if devices is None:
         devices = min(num_cores, usable_cores())
     count = _checks.at_least(devices, 1, "devices")
@@ -116,7 +118,8 @@ def tower_devices(devices: object, cpus: Iterable[int] | None = None) -> tuple[D
     """The devices that a strategy's `devices` argument stands for, using only `cpus` if given."""
     nodes = _cores_by_node(cpus)
     chosen = _choose(devices, nodes)
-    # Towers that no CPU list holds back must not each start a team the size of the machine.
+    # Under a quota, or on simulated devices, a tower's CPUs would allow it too many threads. So
+    # such towers get equal shares of the usable cores.
     budget = min(sum(map(len, nodes)), usable_cores())
     share = max(1, min(budget // len(chosen), default_threads()))
     limited = usable_cores() < len(topology().cores)

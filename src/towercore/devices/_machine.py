@@ -14,8 +14,9 @@ def _read() -> Topology:
 
 
 def topology() -> Topology:
-    """The same object for as long as the main thread's mask, outside device scopes, is the same.
+    """The cores and nodes that this process may use now.
 
+    It is the same object until the main thread's affinity mask changes outside a device scope.
     Launchers, MPI libraries and process pools all change that mask after imports have run.
     """
     global _topology, _mask

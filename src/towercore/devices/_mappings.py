@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 class MappedFile(NamedTuple):
     """Where an array's first item lies in a file."""
 
-    identity: tuple[bytes, int]  # the device and the inode
-    path: str | None  # None if the file has no name, or has lost it
+    identity: tuple[bytes, int]  # These are the file's st_dev and its inode.
+    path: str | None  # It is None if the file has no name, or has been deleted.
     offset: int
-    is_shared: bool  # whether writes reach the file
+    is_shared: bool  # Writes reach the file only if this is true.
 
 
 def mapped_file(array: NDArray[Any]) -> MappedFile | None:
-    """None unless the array has items, in an `mmap` that Linux lists."""
+    """The array's file, or None unless it has items and lies in an `mmap` that Linux lists."""
     owner: object = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj

@@ -16,7 +16,7 @@ from towercore._kernels.runtime import Placement
 from towercore.devices._cgroups import memory_limit_bytes
 from towercore.devices._device import Device
 from towercore.devices._scope import resolve
-from towercore.devices._topology import memory_bytes
+from towercore.devices._topology import installed_bytes
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -28,11 +28,11 @@ _POOL_IDLE_SECONDS = 10.0
 
 
 def _limit_pool(root: str = "") -> None:
-    # A cgroup kills at its limit, and no allocation fails first. So all but a sliver of the pool is
-    # left for the kernel to reclaim, which costs a system call each time that a result dies.
-    firm_bytes = min(memory_limit_bytes(root), sys.maxsize) // 64
-    max_bytes = min(_MAX_POOL_BYTES, memory_bytes(root) // 8)
-    arrays.limit_pool(max_bytes, int(firm_bytes), _POOL_IDLE_SECONDS)
+    # At a cgroup's limit the process is killed, and no allocation fails first. So Linux may reclaim
+    # all of the pool beyond 1/64 of that limit. Allowing it costs a system call for each result.
+    limit_bytes = int(min(memory_limit_bytes(root), sys.maxsize))
+    max_bytes = min(_MAX_POOL_BYTES, min(installed_bytes(), limit_bytes) // 8)
+    arrays.limit_pool(max_bytes, limit_bytes // 64, _POOL_IDLE_SECONDS)
 
 
 _limit_pool()
@@ -63,13 +63,15 @@ def empty(
     """
     sizes: Iterable[object] = shape if np.iterable(shape) else [shape]
     dims = [_checks.integer(size, "shape") for size in sizes]
-    # This settles the size of "U", and unfolds "(2,)f4".
+    # NumPy gives a dtype such as "U" its size, and turns one such as "(2,)f4" into more axes.
     element = np.empty(0, _checks.dtype(dtype, "dtype"))
     return arrays.empty([*dims, *element.shape[1:]], element.dtype, _placement(device))
 
 
 def to_device(tree: Any, device: str | Device) -> Any:
-    """A copy of a tree of arrays, C-contiguous and in a device's memory.
+    """A copy of a tree of arrays, with each array C-contiguous and in a device's memory.
+
+    A tree is an array, or nested containers of arrays and None.
 
     Examples
     --------
@@ -80,10 +82,10 @@ def to_device(tree: Any, device: str | Device) -> Any:
 
 
 def memory_node(array: Any) -> int | None:
-    """The NUMA node that holds most of an array's pages, according to the kernel.
+    """The NUMA node that holds most of an array's pages, according to Linux.
 
-    None if it is empty, has never been written, or the system will not say. A large array is
-    sampled at even steps.
+    It is None if the array is empty or has never been written, or if the system will not say, as
+    in a container that refuses ``move_pages``. A large array is sampled at even steps.
 
     Examples
     --------
@@ -112,6 +114,25 @@ def release_memory() -> int:
     -------
     int
         The bytes freed.
+
+    Notes
+    -----
+    A result of 128 KiB or more goes to a pool when its last reference dies. Its pages then serve
+    results of any size on the same node, so a steady loop pays no page faults, even if its batches
+    change in size. Smaller arrays that are bound to a node share slabs of 1 MiB, and a slab goes to
+    the pool with its last array.
+
+    - The pool keeps at most 2 GiB, or an eighth of the machine's or cgroup's memory if that is
+      less.
+    - Pages that have been unused for 10 seconds are unmapped. A thread does that once the pool
+      holds over 16 MiB, and ends when it is empty. A smaller pool waits until a result is freed.
+    - Pages that are too scattered to serve a request are unmapped once the pool and the live
+      results together pass twice the peak of the live results.
+    - Under ``ulimit -v`` or ``ulimit -d`` the pool keeps nothing, since other allocators could not
+      ask for its pages.
+    - If a cgroup limits memory at import, all that the pool keeps beyond 1/64 of the limit is
+      marked ``MADV_FREE``. It still counts as resident, but Linux reclaims it before it kills a
+      process.
 
     Examples
     --------

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from towercore._kernels import runtime
+from towercore._process import prepare_thread
 from towercore.devices._device import list_devices
-from towercore.devices._libraries import prepare_thread
 from towercore.devices._machine import topology
 from towercore.devices._memory import memory_node
 from towercore.devices._threads import get_num_threads
 from towercore.devices._topology import format_list, memory_bytes
 
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
-_VARIABLES = (*_BINDING_VARIABLES, "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TOWERCORE_ISA")
+_COUNT_VARIABLES = ("OMP_NUM_THREADS", "OMP_THREAD_LIMIT", "OPENBLAS_NUM_THREADS")
+_VARIABLES = (*_BINDING_VARIABLES, *_COUNT_VARIABLES, "TOWERCORE_ISA")
 
 
 def _notes() -> list[str]:
@@ -36,7 +37,8 @@ def _notes() -> list[str]:
     return notes
 
 
-def gather() -> dict[str, Any]:
+def report_facts() -> dict[str, Any]:
+    """The contents of the report, in types that JSON can hold."""
     import platform
     from importlib import metadata
 
@@ -46,7 +48,7 @@ def gather() -> dict[str, Any]:
         version = metadata.version("towercore")
     except metadata.PackageNotFoundError:
         version = "unknown"
-    prepare_thread()  # or asking OpenMP for its limit could move this thread
+    prepare_thread()  # Otherwise, asking OpenMP for its limit could move this thread.
     machine = topology()
     return {
         "towercore": version,
@@ -78,14 +80,16 @@ def gather() -> dict[str, Any]:
 def device_report() -> str:
     """Describe this process's build, cores, nodes and devices, and what was not granted.
 
-    ``python -m towercore`` prints the same for a new process.
+    ``python -m towercore`` prints the same for a new process, and ``--json`` makes it JSON. Attach
+    it to bug reports. Only this function can tell whether another library that the program has
+    imported may have shrunk the affinity mask.
 
     Examples
     --------
     >>> "/device:CPU:0" in tc.device_report()
     True
     """
-    facts = gather()
+    facts = report_facts()
 
     def libraries(api: str) -> str:
         found = [

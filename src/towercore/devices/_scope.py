@@ -9,16 +9,20 @@ from typing import Any
 
 from towercore import _checks
 from towercore._kernels.runtime import close_frame, insistent, open_frame
+from towercore._process import prepare_thread
 from towercore._quoting import quoted
 from towercore.devices._device import Device, find
-from towercore.devices._libraries import prepare_thread
 from towercore.devices._spec import DeviceSpec, OpSpecification
 from towercore.errors import ContextError, InvalidArgumentError
 
 DeviceFunction = Callable[[OpSpecification], "str | Device | None"]
 
-# An open scope: its device; the job, replica and task in its name; its device functions,
-# outermost first; what the thread had before; and the scope object. A list, for `open_frame`.
+# A frame describes an open scope. It is a list, so that `open_frame` can fill in item 3.
+#   0. The device, or None.
+#   1. The labels, which are the job, replica and task in its name.
+#   2. The device functions, outermost first.
+#   3. The thread's previous binding, or None if the scope did not change it.
+#   4. The `device` object.
 _Frame = list[Any]
 
 
@@ -43,12 +47,13 @@ _state = _ThreadState()
 
 @lru_cache(maxsize=4096)
 def _merge(name: str, outer_labels: str, outer_name: str) -> tuple[str, str]:
-    """The labels and the device part of `name`, inside a scope. "" keeps the scope's device."""
+    """The labels and the device that `name` means inside a scope. The scope's own device is ""."""
     if name and "/" not in name and ":" not in name and name.upper() not in ("CPU", "NUMA", "SIM"):
         return outer_labels, name
     inner = DeviceSpec.parse(name)
     outer = DeviceSpec.parse(outer_labels + outer_name * outer_name.startswith("/"))
-    if inner.device_type not in (None, outer.device_type):  # core 1 says nothing about node 1
+    # An index is not inherited by another type of device: core 1 says nothing about node 1.
+    if inner.device_type not in (None, outer.device_type):
         outer = replace(outer, device_index=None)
     spec = outer.merge(inner)
     labels = str(replace(spec, device_type=None, device_index=None))
@@ -64,7 +69,7 @@ def _resolve(name: object, outer: Device | None, labels: str) -> tuple[Device | 
         raise InvalidArgumentError(f"expected a device name or a Device, got {quoted(name)}")
     outer_name = "" if outer is None else outer._name
     labels, local = _merge(str(name), labels, outer_name)
-    # A tower's device keeps its name in that tower, whatever has taken the name since.
+    # Inside a scope, its device's name means that device, even if another has since taken the name.
     return (outer if not local or local == outer_name else find(local)), labels
 
 
@@ -77,21 +82,30 @@ def _full_name(device: Device | None, labels: str) -> str:
 class device:
     """A scope that binds this thread, its kernel threads and its new memory to a device.
 
-    Everything is restored on exit. Scopes nest, and belong to the thread that enters them.
-    Entering gives the `Device`, or None if no scope has named one.
+    Entering gives the `Device`, or None if no scope has named one. Scopes nest, and any exit
+    restores the thread's CPUs, memory policy and NumPy allocator.
+
+    A scope belongs to a thread, not to a coroutine. Linux gives a new thread or process the CPUs
+    and memory policy of the one that starts it, so start your own pools outside any scope. A scope
+    limits no other library, so a large ``@`` in it also runs on other cores.
+
+    NumPy's new arrays of 4 KiB or more go on the device's node. Smaller ones come from the ordinary
+    heap and may lie anywhere. Existing arrays never move.
 
     Parameters
     ----------
     name : str, Device or DeviceSpec
-        What a partial name leaves open comes from the enclosing scope, so ``""`` stays put.
+        What a partial name leaves open comes from the enclosing scope, so ``""`` keeps its device.
+        An index that is still open means the first device of that type.
     device_function : callable, optional
-        Is given an `OpSpecification` for each variable and layer call in the scope, and returns
-        the device for it.
+        It is given an `OpSpecification` for each variable and layer call in the scope, and returns
+        a device for it, or None for no change. Nested functions apply from the outside in, and
+        each sees the previous one's answer.
 
     Raises
     ------
     DeviceError
-        On entry, if there is no such device.
+        On entry, if there is no such device. The message lists those that exist.
 
     Examples
     --------
@@ -142,7 +156,10 @@ class device:
         return any(frame[4] is self for frame in _state.frames)
 
     def _exit_out_of_turn(self, frames: list[_Frame]) -> None:
-        """Generators and coroutines end scopes in any order: leave the later ones and re-enter."""
+        """Close a scope that is not the innermost, as generators and coroutines may.
+
+        The scopes inside it are closed too, and then entered again.
+        """
         later = []
         while (scope := frames[-1][4]) is not self:
             later.append(scope)
@@ -156,7 +173,7 @@ class device:
 
 
 def current_device() -> str:
-    """The name of this thread's device; ``""`` outside any scope.
+    """The name of this thread's device, or ``""`` outside any scope.
 
     Examples
     --------
@@ -169,6 +186,7 @@ def current_device() -> str:
 
 
 def current() -> Device | None:
+    """The device of this thread's innermost scope."""
     here: Device | None = _state.frames[-1][0]
     return here
 
@@ -190,7 +208,7 @@ def has_device_function() -> bool:
 
 
 def place_op(name: str, op_type: str) -> Device | None:
-    """Where the device functions send an op, the innermost deciding last. None to stay here."""
+    """The device that the device functions choose for an op, or None if it is the current one."""
     here, labels, functions, _, _ = _state.frames[-1]
     if not functions:
         return None

@@ -10,6 +10,7 @@ from towercore.errors import DeviceError, InvalidArgumentError
 
 _WORD = "[a-z][a-z0-9_]*"
 _NUMBER = r"[0-9]{1,18}|\*"
+# One part of a name, between slashes. A type needs "device:" before it or an index after it.
 _FIELD = (
     rf"job:(?P<job>{_WORD}|\*)|replica:(?P<replica>{_NUMBER})|task:(?P<task>{_NUMBER})"
     rf"|(?!(?:job|replica|task|device)$|job:)(?:device:|(?=.*:))"
@@ -21,6 +22,9 @@ _FLAGS = re.IGNORECASE | re.ASCII
 @dataclass(frozen=True, slots=True)
 class DeviceSpec:
     """A whole or partial device name. A field of None is left open.
+
+    Names follow TensorFlow, in any letter case. The job, replica and task are only labels, which
+    `current_device` and device functions see. Every device is local.
 
     Parameters
     ----------
@@ -108,7 +112,7 @@ class OpSpecification(NamedTuple):
     op_type : str
         ``"Variable"``, or the layer's ``layer_type``.
     device : str
-        Where it goes if the function changes nothing; ``""`` for no device.
+        Where it goes if the function changes nothing, or ``""`` for no device.
 
     Examples
     --------

@@ -13,10 +13,10 @@ from towercore._kernels.runtime import sign_of_threads
 from towercore.devices import _scope
 from towercore.devices._machine import topology
 
-_START_SECONDS = 25e-6  # less than it takes to start a thread and to pin it
+_START_SECONDS = 25e-6  # Starting a thread and pinning it takes longer than this.
 
 
-def _list() -> set[int]:
+def _thread_ids() -> set[int]:
     try:
         return set(map(int, os.listdir("/proc/self/task")))
     except OSError:
@@ -24,36 +24,37 @@ def _list() -> set[int]:
 
 
 class Census:
-    """The threads of the process, as of the last look."""
+    """Remembers the ids of the process's threads, in order to find new ones."""
 
     def __init__(self) -> None:
-        self._sign, self._threads, self._looked = 0, set[int](), 0.0
+        self._sign, self._threads, self._checked_at = 0, set[int](), 0.0
 
     def refresh(self) -> None:
-        """Look again, unless there has been no time since the last look to start a thread."""
-        if perf_counter() - self._looked > _START_SECONDS:
+        """Update the ids, unless the last check was too recent for a thread to have started."""
+        if perf_counter() - self._checked_at > _START_SECONDS:
             self.new_threads()
 
     def new_threads(self) -> set[int]:
-        """Those that have started since the last look."""
-        sign, self._looked = sign_of_threads(), perf_counter()
+        """The ids of the threads that have started since the last check."""
+        sign, self._checked_at = sign_of_threads(), perf_counter()
         if sign == self._sign:
             return set()
-        known, self._sign, self._threads = self._threads, sign, _list()
+        known, self._sign, self._threads = self._threads, sign, _thread_ids()
         return self._threads - known
 
 
 def pinned_to(cpus: Iterable[int], threads: Iterable[int]) -> list[int]:
-    """The threads that have just these CPUs, and no device scope that gave them those."""
+    """Those of `threads` that are pinned to exactly these CPUs, and are in no device scope."""
     mask, found = set(cpus), []
     for thread in threads:
-        with contextlib.suppress(OSError):  # It has ended.
+        with contextlib.suppress(OSError):  # The thread has ended.
             if os.sched_getaffinity(thread) == mask and not _scope.is_in_scope(thread):
                 found.append(thread)
     return found
 
 
 def unpin(threads: Iterable[int]) -> None:
+    """Give these threads all the CPUs of the process."""
     for thread in threads:
         with contextlib.suppress(OSError):
             os.sched_setaffinity(thread, topology().cpus)

@@ -8,12 +8,14 @@ from towercore.devices._cgroups import cpu_quota, memory_limit_bytes, read_text
 
 
 class Topology(NamedTuple):
+    """The part of the machine that this process may use."""
+
     cores: tuple[tuple[int, ...], ...]
-    """The usable CPUs of each physical core, ordered by the lowest."""
+    """The usable CPUs of each physical core, in order of each core's lowest CPU."""
     nodes: dict[int, tuple[int, ...]]
-    """The usable CPUs of each node; none for a node that is only memory."""
+    """The usable CPUs of each node, which are none for a node that is only memory."""
     memory_of: dict[int, int]
-    """For every node, the nearest one with usable memory: itself, as a rule."""
+    """For every node, the nearest one with usable memory, which is usually itself."""
     quota: float | None
     """The cgroup's CPU quota, in cores."""
 
@@ -36,6 +38,7 @@ def parse_list(text: str) -> list[int]:
 
 
 def format_list(numbers: Iterable[int]) -> str:
+    """The inverse of `parse_list`."""
     spans: list[list[int]] = []
     for number in sorted(numbers):
         if spans and spans[-1][-1] == number - 1:
@@ -71,7 +74,7 @@ def _usable_memory(online: list[int], root: str) -> list[int]:
 
 
 def read_topology(mask: set[int], root: str = "") -> Topology:
-    """Where sysfs says nothing, each CPU is a core and there is one node."""
+    """Describe the CPUs in `mask`. Without sysfs, each CPU is a core and there is one node."""
     folder = f"{root}/sys/devices/system/node"
     online = parse_list(read_text(f"{folder}/online")) or [0]
     with_memory = _usable_memory(online, root)
@@ -90,7 +93,10 @@ def read_topology(mask: set[int], root: str = "") -> Topology:
     return Topology(_read_cores(mask, root), nodes, memory_of, cpu_quota(root))
 
 
+def installed_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def memory_bytes(root: str = "") -> int:
     """The memory that this process may use: the machine's, or its cgroup's limit."""
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return int(min(installed, memory_limit_bytes(root)))
+    return int(min(installed_bytes(), memory_limit_bytes(root)))

@@ -5,31 +5,32 @@ import contextlib
 import contextvars
 import functools
 import os
-import queue
 import threading
+from _queue import SimpleQueue  # The module `queue` would add a millisecond to the import.
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from towercore import _process
 from towercore._kernels import runtime
 from towercore._kernels.runtime import Event, Jobs, ensure
-from towercore.devices import _libraries, _scope, _started_threads
+from towercore.devices import _scope, _started_threads
 from towercore.devices._device import Device
 
 SPIN_SECONDS = 200e-6
 """How long a thread spins before it sleeps: a few times the cost of being woken."""
 
 POLL_SECONDS = 0.05
-"""Python runs signal handlers only between native waits, so a caller's are this short."""
+"""The longest native wait of a calling thread. Python runs signal handlers only between waits."""
 
-_IDLE_SECONDS = 1.0  # after which a pipeline's spare worker ends
+_IDLE_SECONDS = 1.0  # A pipeline's spare worker ends after being idle for this long.
 
 
 class Worker:
     """A daemon thread, bound to a device once, that runs jobs in order. Jobs must not raise.
 
-    `num_threads`, unless 0, sizes its kernels' team and other libraries'. `retire` is asked after
-    each idle second whether the thread should end. If the thread cannot bind itself, `start`
-    raises what it did.
+    `num_threads`, unless 0, is the size of its kernels' team and of other libraries' teams. After
+    each idle second, `retire` is called and returns whether the thread should end. If the thread
+    fails to bind itself, `start` raises its exception.
     """
 
     def __init__(
@@ -46,10 +47,10 @@ class Worker:
         self._cpus = () if device is None else device.cpus
         own = 0 if device is None else device._threads or len(device.cpus)
         self._max_threads = num_threads or own or 1
-        self._followers: set[int] = set()  # threads that its jobs started, and that keep its CPUs
-        self._started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._followers: set[int] = set()  # Its jobs started these threads, which keep its CPUs.
+        self._started: SimpleQueue[BaseException | None] = SimpleQueue()
         serve = functools.partial(self._serve, spin_seconds, retire)
-        # An empty context, where free-threaded Python would hand on the creator's for good.
+        # The context is empty, because on free-threaded Python a thread inherits its creator's.
         self.thread = threading.Thread(
             target=contextvars.Context().run,
             args=(self._live, device, num_threads, serve),
@@ -58,15 +59,16 @@ class Worker:
         )
 
     def start(self, keep: "Callable[[Worker], object]") -> None:
-        """Start the thread and `keep` the worker. If that is cut short, the thread ends."""
+        """Start the thread, and pass the worker to `keep`. If interrupted, end the thread."""
         kept: list[object] = []
 
         def start_and_keep() -> None:
-            # `Thread.start` is not safe from signal handlers, which only the main thread runs.
+            # An exception from a signal handler can corrupt `Thread.start`. Handlers run only on
+            # the main thread, so a temporary thread makes the call.
             _thread.start_new_thread(self._start_thread, ())
             if (error := self._started.get()) is not None:
                 raise error
-            kept.extend(map(keep, [self]))  # No handler runs in this, if `keep` is compiled.
+            kept.extend(map(keep, [self]))  # No handler runs in here if `keep` is compiled.
 
         ensure(start_and_keep, lambda: None if kept else self.close())
 
@@ -97,7 +99,7 @@ class Worker:
             with contextlib.nullcontext() if device is None else _scope.device(device):
                 if num_threads:
                     runtime.Placement((), -1, False, num_threads).bind()
-                _libraries.confine_thread(self._max_threads)
+                _process.confine_thread(self._max_threads)
                 self._has_started = True
                 self._started.put(None)
                 while True:
@@ -118,6 +120,7 @@ class Worker:
                 return
 
 
+# The idle workers of pipelines, by device.
 _spare: dict[object, list[Worker]] = {}
 os.register_at_fork(after_in_child=_spare.clear)
 
@@ -125,13 +128,13 @@ os.register_at_fork(after_in_child=_spare.clear)
 def _retire(spare: list[Worker], worker: Worker) -> bool:
     try:
         spare.remove(worker)
-    except ValueError:  # it has just been taken
+    except ValueError:  # A lease has just taken it.
         return False
     return True
 
 
 class _Lease:
-    """The use of a spare worker. Wherever a signal lands, the worker is here or with the spares."""
+    """Borrows a worker for one stage. No signal can leave it both unheld and not spare."""
 
     def __init__(self, device: Device | None) -> None:
         self._device, self._num_threads = device, 0
@@ -144,6 +147,7 @@ class _Lease:
 
     def take(self) -> Worker:
         try:
+            # This is one compiled call, so no signal handler runs between the pop and the append.
             self._held.extend(map(list.pop, [self._spare]))
         except IndexError:
             retire = functools.partial(_retire, self._spare)
@@ -152,7 +156,7 @@ class _Lease:
         return self._held[0]
 
     def give_back(self) -> None:
-        """On the worker's own thread."""
+        """Make the worker spare again. Only the worker's own thread calls this."""
         if self._held:
             self._spare.append(self._held.pop())
 
@@ -177,7 +181,7 @@ def run_stages(
 
     def call(index: int) -> None:
         runtime.place_new_arrays()
-        _libraries.prepare_thread()
+        _process.prepare_thread()
         results[index] = stages[index][1]()
 
     def run(index: int, context: contextvars.Context) -> None:
@@ -220,5 +224,5 @@ def run_stages(
         try:
             raise errors[0]
         finally:
-            errors.clear()  # the traceback refers back to this frame
+            errors.clear()  # The traceback refers to this frame, which would make a cycle.
     return results
