@@ -1,3 +1,5 @@
+# The classes of the runtime module that other extension modules use from C.
+
 cimport cython
 
 from towercore cimport tc_team
@@ -31,7 +33,8 @@ cdef class Event:
 
 @cython.final
 cdef class Jobs:
-    cdef tc_event bell, given  # on which the thread waits; and a count of the jobs
+    cdef tc_event wakeups  # The serving thread waits on this.
+    cdef tc_event queued  # This counts the jobs, and wakes no one.
     cdef object queue
     cdef unsigned long float_mode
 

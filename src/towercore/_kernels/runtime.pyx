@@ -1,6 +1,7 @@
-"""Threads: their binding and teams, their events, and clean-ups that a signal cannot cut short.
+"""Binds threads to devices, sizes their teams, synchronises them, and runs clean-ups safely.
 
-This module is built from the files that it includes at its end. Each uses only those before it.
+This module is built from the files that it includes at its end. Each uses only those before it,
+and the declarations in runtime.pxd.
 """
 
 cimport cython

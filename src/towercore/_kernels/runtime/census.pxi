@@ -1,4 +1,4 @@
-# Tells cheaply whether threads may have started. system/census.h has the details.
+# A cheap test of whether threads may have started or ended. system/census.h has the details.
 
 
 cdef extern from "system/census.h":

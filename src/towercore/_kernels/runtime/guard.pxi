@@ -9,6 +9,7 @@ cdef enum:
 
 
 cdef insist(function, tuple arguments):
+    """Call a clean-up until it finishes, and then raise the first exception that it raised."""
     first = None
     for _ in range(MAX_ATTEMPTS):
         try:
@@ -25,8 +26,9 @@ cdef insist(function, tuple arguments):
 def insistent(function):
     """Decorate a clean-up that does no harm if it is repeated.
 
-    If it raises, it is called again until it finishes, and then the exception goes on. A step that
-    must not be repeated can be returned, as a compiled function of no arguments.
+    If it raises, it is called again, up to four times in all, and then its first exception is
+    raised. It can return a last step that must not be repeated, as a compiled function of no
+    arguments.
     """
     def wrapper(*arguments):
         insist(function, arguments)
@@ -44,13 +46,13 @@ def ensure(body, clean_up):
 
 @cython.final
 cdef class Changes:
-    """A context manager, or a decorator, that calls ``begin(changes)`` and returns what that does.
+    """A context manager, or a decorator, that calls ``begin(changes)`` and returns its result.
 
     Each change that `begin` makes through it is undone at the end, or at once if `begin` raises.
     """
 
     cdef object begin
-    cdef list undoing  # of what to call, and whether that may be repeated
+    cdef list undoing  # Each item is a function to call, and whether it may be repeated.
 
     def __cinit__(self, begin):
         self.begin, self.undoing = begin, []
@@ -83,24 +85,29 @@ cdef class Changes:
         self.undoing.append((clean_up, True))
 
     def make(self, change, undo):
-        """For two compiled functions, such as a lock's."""
+        """Call `change` now and `undo` at the end. Both must be compiled, as a lock's are."""
         change()
         self.undoing.append((undo, False))
 
     def assign(self, target, name, value):
+        """Set an attribute until the end."""
         self.make(partial(setattr, target, name, value),
                   partial(setattr, target, name, getattr(target, name)))
 
     def set(self, variable, value):
-        """For a context variable."""
+        """Set a context variable until the end."""
         self.undoing.append((partial(variable.reset, variable.set(value)), False))
 
     def bind(self, placement):
+        """Bind the thread until the end."""
         self.undoing.append((placement.bind().restore, False))
 
 
 def open_frame(list frames not None, list frame not None, placement):
-    """Bind the thread to `placement`, unless that is None, and push the frame with the binding."""
+    """Push a device scope's frame, and bind the thread to `placement` unless that is None.
+
+    devices/_scope.py describes the frame.
+    """
     frames.append(frame)
     if placement is not None:
         frame[3] = placement.bind()

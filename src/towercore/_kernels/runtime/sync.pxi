@@ -1,5 +1,5 @@
-# What threads synchronise with: events, queues of jobs, and atomic sets of attributes.
-# It uses threads.
+# Synchronises threads, with events, queues of jobs, and atomic updates of several attributes.
+# It uses `FloatEnvironment` from threads.pxi.
 
 
 cdef extern from *:
@@ -35,9 +35,10 @@ cdef class Event:
 
     cpdef bint wait(self, unsigned seen, double spin_seconds, double timeout=-1,
                     tuple to_wake=()) noexcept:
-        """False if the count is still `seen` after `timeout` seconds.
+        """Wait for a post. Returns false if the count is still `seen` after `timeout` seconds.
 
-        It first wakes the threads of some `Jobs`, which then find the GIL free.
+        `to_wake` holds `Jobs`. Their threads are woken after the GIL has been released, so that
+        they find it free.
         """
         cdef bint changed = True
         cdef Py_ssize_t i, count = len(to_wake)
@@ -45,7 +46,7 @@ cdef class Event:
             with nogil:
                 tc_leave_queue()
                 for i in range(count):
-                    tc_event_post(&(<Jobs>item_of(<PyObject *>to_wake, i)).bell)
+                    tc_event_post(&(<Jobs>item_of(<PyObject *>to_wake, i)).wakeups)
                 changed = tc_event_wait(&self.event, seen, spin_seconds, timeout)
                 tc_join_queue(spin_seconds if HAS_GIL else 0)
         return changed
@@ -53,52 +54,55 @@ cdef class Event:
 
 @cython.final
 cdef class Jobs:
-    """For one thread to run in order. Each follows its submitter's floating-point mode."""
+    """A queue of jobs that one thread runs, each in its submitter's floating-point mode."""
 
     def __cinit__(self):
-        self.queue, self.float_mode = deque(), tc_float_mode()  # which a new thread inherits
+        # The serving thread is started next, and inherits this mode.
+        self.queue, self.float_mode = deque(), tc_float_mode()
 
     cdef int put(self, job) except -1:
+        """Queue a job without waking the thread."""
         if self.float_mode != tc_float_mode():
             self.queue.append(FloatEnvironment().adopt)
             self.float_mode = tc_float_mode()
         self.queue.append(job)
-        tc_event_post(&self.given)
+        tc_event_post(&self.queued)
         return 0
 
     cpdef void wake(self) noexcept:
-        """Waking takes a while, so it is worth doing shortly before there is a job."""
-        tc_event_post(&self.bell)
+        """Wake the thread. That takes a while, so it is worth doing shortly before a job."""
+        tc_event_post(&self.wakeups)
 
     def submit(self, job):
-        """None ends the thread."""
+        """Queue a job and wake the thread. A job of None ends the thread."""
         self.put(job)
         self.wake()
 
     def serve(self, double spin_seconds, double timeout):
         """Run jobs. Returns true at a None, and false after `timeout` idle seconds."""
-        cdef unsigned seen, given
+        cdef unsigned seen, queued
         cdef bint is_woken = True
         while is_woken:
-            seen, given = tc_event_count(&self.bell), tc_event_count(&self.given)
+            seen, queued = tc_event_count(&self.wakeups), tc_event_count(&self.queued)
             while self.queue:
                 job = self.queue.popleft()
                 if job is None:
                     return True
                 job()
-                job = None  # or it would keep its strategy alive
+                job = None  # Otherwise the job would keep its strategy alive.
             with nogil:
                 tc_leave_queue()
-                while is_woken and tc_event_count(&self.given) == given:
-                    is_woken = tc_event_wait(&self.bell, seen, spin_seconds, timeout)
-                    seen = tc_event_count(&self.bell)
-                # Even with more threads than cores, that is cheaper than sleeping for the GIL.
+                while is_woken and tc_event_count(&self.queued) == queued:
+                    is_woken = tc_event_wait(&self.wakeups, seen, spin_seconds, timeout)
+                    seen = tc_event_count(&self.wakeups)
+                # Even with more threads than cores, a short spin is cheaper than sleeping for
+                # the GIL.
                 tc_join_queue(max(spin_seconds, TC_TURN_SECONDS) if HAS_GIL else 0)
         return False
 
 
 def yield_core():
-    """Let another thread have this core. False if that would give away a whole time slice."""
+    """Let another thread have this core. Returns false if that would cost a whole time slice."""
     cdef bint yielded
     with nogil:
         yielded = tc_yield()
@@ -106,12 +110,12 @@ def yield_core():
 
 
 # No Python code runs under this lock, so a signal handler never finds its own thread holding it.
-# That is why a class's own __getattribute__ and __setattr__ are passed over.
+# That is why a class's own __getattribute__ and __setattr__ are bypassed.
 cdef cython.pymutex attributes_lock
 
 
 def set_attributes(list assignments not None):
-    """Make every (object, name, value) assignment, or none, at one moment for `get_attributes`.
+    """Make all the (object, name, value) assignments or none. `get_attributes` sees them at once.
 
     Each attribute must be an ordinary one, not a property, and have a value or a class default.
     """

@@ -1,4 +1,5 @@
-# The calling thread's binding and team, and the settings that all kernels share.
+# Binds the calling thread to a device, and reads and sets what all kernels share: the number of
+# threads, the instruction set and the thresholds for working in parallel.
 
 
 cdef extern from "system/affinity.h" nogil:
@@ -44,7 +45,6 @@ cdef extern from "simd/loops.h" nogil:
 cdef extern from "system/allocator.h":
     """
     #include <numpy/arrayobject.h>
-    #include "system/allocator.h"
     static PyDataMem_Handler placed_handler = {
         "towercore", 1,
         {NULL, tc_placed_malloc, tc_placed_calloc, tc_placed_realloc, tc_placed_free}};
@@ -54,14 +54,13 @@ cdef extern from "system/allocator.h":
 
 cdef extern from *:
     """
-    static _Thread_local int tc_pins, tc_visits;
+    static _Thread_local int tc_pins;
     """
-    int pins "tc_pins"  # how many placements with CPUs this thread is inside
-    int visits "tc_visits"  # and how many calls of `visit`
+    int pins "tc_pins"  # The number of placements with CPUs that this thread is bound to.
 
 
-# Work of fewer grains than this takes under a millisecond. Passing it between cores, through the
-# scheduler, would cost more than running its parts side by side could save.
+# A grain is the least work that is worth a thread. Fewer grains than this take under a millisecond.
+# Passing such work between cores would cost more than running its parts side by side could save.
 cdef enum:
     BRIEF_GRAINS = 256
 
@@ -72,8 +71,8 @@ cdef object placed_allocator = PyCapsule_New(<void *>&placed_handler, "mem_handl
 cdef class Placement:
     """A device as the kernels see it. No CPUs, or a node of -1, leaves that part as it is.
 
-    `num_threads`, unless 0, sets the size of the team. The two errors are the errno of the last
-    attempt to bind, or 0.
+    `num_threads`, unless 0, sets the size of the team. `cpu_error` and `memory_error` are the
+    errno of the last attempt to bind, or 0.
     """
 
     def __cinit__(self, cpus, int node, bint strict, int num_threads):
@@ -95,7 +94,7 @@ cdef class Placement:
         Without `pin`, its affinity mask is left as it is.
         """
         global pins
-        cdef Binding binding = Binding.__new__(Binding)
+        cdef PreviousBinding binding = PreviousBinding.__new__(PreviousBinding)
         cdef tc_cpu_mask mask
         cdef tc_memory_policy policy
         cdef tc_team team = tc_current_team()
@@ -124,14 +123,14 @@ cdef class Placement:
 cdef int move_to(const tc_cpu_mask *mask, const tc_cpu_mask *current) noexcept:
     if memcmp(mask, current, sizeof(tc_cpu_mask)) == 0:
         return 0
-    with nogil:  # the thread may have to queue for its new core
+    with nogil:  # The thread may have to wait for its new core.
         return tc_set_affinity(mask)
 
 
 @cython.final
 @cython.no_gc
 @cython.freelist(8)
-cdef class Binding:
+cdef class PreviousBinding:
     """What a thread had before `Placement.bind`."""
 
     cdef Placement placement
@@ -157,8 +156,11 @@ cdef class Binding:
             PyDataMem_SetHandler(self.allocator)
 
 
-cdef bint is_brief(tuple placements, double products) except -1:
-    """Whether so many multiply-adds on these devices are done sooner on any one of them."""
+def brief(tuple placements, double products):
+    """Whether this many multiply-adds finish sooner on one of the placements than spread over all.
+
+    That is never so if they have different nodes.
+    """
     cdef Placement placement
     for placement in placements:
         if placement.place.node != (<Placement>placements[0]).place.node:
@@ -166,40 +168,29 @@ cdef bint is_brief(tuple placements, double products) except -1:
     return products < BRIEF_GRAINS * <double>tc_tuning.products_per_thread
 
 
-cdef object bind_nearest(tuple placements, bint loosely):
+cdef object bind_nearest(tuple placements):
     """Bind to the placement that this thread is running on, or else to the first that has CPUs.
 
-    If it is on one already, then binding `loosely` does not pin it there.
+    A thread that is already on one is not pinned there, which saves the system calls.
     """
     cdef Placement placement, first = placements[0]
     cdef int cpu = tc_current_cpu(), i
     for placement in placements:
         for i in range(placement.team.num_cpus):
             if placement.team.cpus[i] == cpu:
-                return placement.bind(not loosely)
+                return placement.bind(False)
         if placement.team.num_cpus and not first.team.num_cpus:
             first = placement
     return first.bind(first.team.num_cpus > 0)
 
 
-def brief(tuple placements, double products):
-    return is_brief(placements, products)
-
-
 def visit(tuple placements, function, *args):
-    """Return ``function(*args)``, brief work for the kernels, from one of the placements."""
-    global visits
-    binding = bind_nearest(placements, True)
-    visits += 1
+    """Return ``function(*args)``, called on the nearest of the placements. It is for brief work."""
+    binding = bind_nearest(placements)
     try:
         return function(*args)
     finally:
-        visits -= 1
         binding.restore()
-
-
-def is_visiting():
-    return visits > 0
 
 
 @cython.final
@@ -216,7 +207,7 @@ cdef class FloatEnvironment:
 
 
 def unpinned_mask():
-    """This thread's affinity mask, as bytes to compare; None if a placement has replaced it."""
+    """This thread's affinity mask, as bytes to compare, or None if a placement has replaced it."""
     cdef tc_cpu_mask mask
     cdef Py_ssize_t size = sizeof(mask)
     if pins or tc_get_affinity(&mask) != 0:
@@ -255,10 +246,12 @@ def team_threads():
 
 
 def request_threads(int requested):
+    """Set the size of teams for the whole process. 0 restores the default."""
     tc_request_threads(requested)
 
 
 def set_quota(int cores):
+    """Cap the default size of teams at the cgroup's quota. 0 means that there is none."""
     tc_set_quota(cores)
 
 
@@ -297,6 +290,7 @@ def thresholds():
 
 
 def set_thresholds(size_t bytes_per_thread, size_t products_per_thread, size_t stream_bytes):
+    """Tests lower these, so that small inputs reach the code for large ones."""
     tc_tuning.bytes_per_thread = bytes_per_thread or 1
     tc_tuning.products_per_thread = products_per_thread or 1
     tc_tuning.stream_bytes = stream_bytes

@@ -1,3 +1,4 @@
+/* Makes Linux's system calls for CPU affinity and memory policy, so that libnuma is not needed. */
 #include "affinity.h"
 
 #include <errno.h>
@@ -25,8 +26,9 @@ static int unavailable(long first, ...) {
 #define CALL(name, ...) unavailable(0, __VA_ARGS__)
 #endif
 
-/* Linux's MPOL_PREFERRED and MPOL_BIND. Its calls take one more than the bits in a node mask. */
+/* These are Linux's MPOL_PREFERRED and MPOL_BIND. */
 enum { PREFERRED = 1, BOUND = 2 };
+/* Linux's calls take one more than the number of bits in a node mask. */
 #define NODE_BITS ((unsigned long)TC_MAX_NODES + 1)
 
 static atomic_bool policy_in_use;
@@ -49,7 +51,7 @@ int tc_set_affinity(const tc_cpu_mask *mask) {
 
 static tc_cpu_mask first_mask;
 
-/* Later, the main thread may itself be inside a device's scope. */
+/* The mask is read at load time, because later the main thread may be inside a device scope. */
 __attribute__((constructor)) static void note_first_mask(void) {
     (void)CALL(sched_getaffinity, (long)getpid(), sizeof first_mask, &first_mask);
 }

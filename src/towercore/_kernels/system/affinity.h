@@ -1,5 +1,5 @@
-/* Where the calling thread runs, and where its new pages go. Each int result is 0 or an errno;
- * on systems other than Linux it is ENOSYS. */
+/* Where the calling thread runs, and where its new pages go. A function that can fail returns 0
+ * or an errno, which is ENOSYS on systems other than Linux. */
 #ifndef TC_AFFINITY_H
 #define TC_AFFINITY_H
 
@@ -33,7 +33,7 @@ void tc_unpin(void);
 /* The number of CPUs in `mask`, or of the machine's if it is empty because reading it failed. */
 int tc_count_cpus(const tc_cpu_mask *mask);
 
-/* The calling thread's id for tc_move_thread, and the CPU that it is on; -1 if that is unknown. */
+/* The calling thread's id for tc_move_thread, and the CPU that it is on. Each is -1 if unknown. */
 long tc_thread_id(void);
 int tc_current_cpu(void);
 /* Moves a thread of this process to one of the CPUs in `where`, and then gives it `mask`. */
@@ -43,11 +43,11 @@ void tc_move_thread(long id, const tc_cpu_mask *where, const tc_cpu_mask *mask);
 void tc_policy_of(tc_memory_policy *policy, int node, bool strict);
 int tc_get_policy(tc_memory_policy *policy);
 int tc_set_policy(const tc_memory_policy *policy);
-/* Whether tc_set_policy has ever succeeded; until then all threads have the process's policy. */
+/* Whether tc_set_policy has ever succeeded. Until then, all threads have the process's policy. */
 bool tc_policy_in_use(void);
 int tc_bind_pages(void *start, size_t bytes, const tc_memory_policy *policy);
 
-/* Sets each page's node, or a negative number if it has never been written. */
+/* Sets each page's node, or a negative number if the page has never been written. */
 int tc_page_nodes(size_t count, void **pages, int *nodes);
 
 #endif

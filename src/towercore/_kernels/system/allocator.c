@@ -1,19 +1,20 @@
+/* Chooses between the pool, a slab and the heap, and wraps that choice as an allocator for NumPy.
+ */
 #include "allocator.h"
 
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* A smaller array of NumPy's lives in the cache anyway, so its node makes no difference. */
+/* A smaller NumPy array lives in the cache anyway, so its node makes no difference. */
 #define MIN_PLACED_BYTES 4096
-#define LINE_BYTES 64
 
-/* This fills the line before an array of NumPy's. */
+/* A header takes the cache line before the data of each NumPy array. */
 typedef struct header {
     tc_allocation memory;
     size_t bytes;
 } header;
-_Static_assert(sizeof(header) <= LINE_BYTES, "the header fits in a line");
+_Static_assert(sizeof(header) <= TC_CACHE_LINE_BYTES, "the header fits in a line");
 
 static const tc_place anywhere = {.node = -1};
 
@@ -29,9 +30,9 @@ tc_allocation tc_allocate(size_t bytes, const tc_place *place) {
         memory.data = memory.pages.data;
     } else if (place->node >= 0) {
         memory.data = tc_slot_take(bytes, place, &memory.slab);
-    } else if ((memory.heap = malloc(bytes + LINE_BYTES)) ||
-               (tc_pool_release() && (memory.heap = malloc(bytes + LINE_BYTES)))) {
-        memory.data = (char *)memory.heap + -(uintptr_t)memory.heap % LINE_BYTES;
+    } else if ((memory.heap = malloc(bytes + TC_CACHE_LINE_BYTES)) ||
+               (tc_pool_release() && (memory.heap = malloc(bytes + TC_CACHE_LINE_BYTES)))) {
+        memory.data = (char *)memory.heap + -(uintptr_t)memory.heap % TC_CACHE_LINE_BYTES;
     }
     return memory;
 }
@@ -45,18 +46,18 @@ void tc_deallocate(tc_allocation memory) {
         free(memory.heap);
 }
 
-static header *header_of(void *data) { return (header *)((char *)data - LINE_BYTES); }
+static header *header_of(void *data) { return (header *)((char *)data - TC_CACHE_LINE_BYTES); }
 
 void *tc_placed_malloc(void *unused, size_t bytes) {
     (void)unused;
     if (bytes > PTRDIFF_MAX)
         return NULL;
     const tc_place *place = bytes >= MIN_PLACED_BYTES ? tc_current_place() : &anywhere;
-    const tc_allocation memory = tc_allocate(LINE_BYTES + bytes, place);
+    const tc_allocation memory = tc_allocate(TC_CACHE_LINE_BYTES + bytes, place);
     if (!memory.data)
         return NULL;
     *(header *)memory.data = (header){memory, bytes};
-    return memory.data + LINE_BYTES;
+    return memory.data + TC_CACHE_LINE_BYTES;
 }
 
 void *tc_placed_calloc(void *unused, size_t count, size_t size) {

@@ -1,5 +1,5 @@
-/* Memory of any size, on a node or anywhere. The C library's malloc cannot serve a node, because it
- * hands out recycled pages, which may already be on another. */
+/* Memory of any size, on a chosen node or on any. The C library's malloc cannot serve a node,
+ * because it hands out recycled pages, which may already be on another. */
 #ifndef TC_ALLOCATOR_H
 #define TC_ALLOCATOR_H
 
@@ -13,15 +13,15 @@
 tc_place *tc_current_place(void);
 
 typedef struct tc_allocation {
-    char *data; /* at the start of a cache line; NULL if there was no memory */
-    /* It came from one of these three. */
+    char *data; /* It starts a cache line, or is NULL if there was no memory. */
+    /* The data came from one of these three. */
     tc_pages pages;
     tc_slab *slab;
     void *heap;
 } tc_allocation;
 
 tc_allocation tc_allocate(size_t bytes, const tc_place *place);
-/* Does nothing to one that is all zeros. */
+/* Does nothing to an allocation whose fields are all zero. */
 void tc_deallocate(tc_allocation memory);
 
 /* A NumPy allocator that uses the calling thread's place. */

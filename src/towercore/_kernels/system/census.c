@@ -1,3 +1,4 @@
+/* Detects new threads from two files in /proc, which is much quicker than listing the threads. */
 #include "census.h"
 
 #include <fcntl.h>
@@ -8,8 +9,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Both stay open, since opening one takes longer than a tower's whole call. They are never closed,
- * not even in a child, because the program may have reused their numbers. */
+/* Both descriptors stay open, since opening one takes longer than a tower's whole call. They are
+ * never closed, not even in a child, because the program may have reused their numbers. */
 static atomic_int tasks = -1, load = -1;
 
 static void forget_in_child(void) { tasks = -1; }
@@ -28,7 +29,8 @@ uint64_t tc_sign_of_threads(void) {
     /* The folder has a link for each thread. */
     struct stat folder;
     const uint64_t count = fstat(opened(&tasks, "/proc/self/task"), &folder) ? 0 : folder.st_nlink;
-    /* The last field is the latest id of any thread, which shows one that took another's place. */
+    /* The last field of loadavg is the id of the machine's newest thread. It reveals a change when
+     * one thread has ended and another has started. */
     char text[128] = "";
     const ssize_t length = pread(opened(&load, "/proc/loadavg"), text, sizeof text - 1, 0);
     const char *latest = length > 0 ? strrchr(text, ' ') : NULL;

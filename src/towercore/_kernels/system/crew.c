@@ -1,3 +1,4 @@
+/* Starts a calling thread's workers, offers them shares of its jobs, and copes with late ones. */
 #include "crew.h"
 
 #include <math.h>
@@ -9,11 +10,13 @@
 
 /* How long a thread spins before it sleeps: a few times the delay of being woken. */
 #define SPIN_SECONDS 200e-6
-/* Waking a worker costs the caller about as much as a grain, and it arrives a few grains late. */
+/* Waking a worker costs the caller about as much as a grain of work, and the worker arrives a few
+ * grains late. */
 #define WAKE_GRAINS 8
 /* A job this large gains even from a worker that has only part of a core. */
 #define LARGE_GRAINS 256
-/* How often a waiting thread looks whether its partner is running: while spinning, and asleep. */
+/* How often a waiting thread checks that the awaited worker is running. The first interval applies
+ * while it spins, and the second once it sleeps. */
 #define WATCH_SECONDS 25e-6
 #define NAP_SECONDS 400e-6
 /* A worker that has not answered a call in this time is queueing for a core. */
@@ -21,18 +24,20 @@
 /* A worker that lags is left out for a time, which doubles while it keeps lagging. */
 #define MIN_REST_SECONDS 1e-3
 #define MAX_REST_SECONDS 0.128
+/* If workers cannot be started, the next attempt comes after this time. */
 #define RETRY_SECONDS 1.0
 
+/* The states of a worker. A missing one has no thread, because the system would not start it. */
 enum { IDLE, OFFERED, TAKEN, MISSING };
 
 typedef struct binding {
     tc_cpu_mask mask;
-    tc_memory_policy policy; /* a mode of -1 leaves it as it is */
+    tc_memory_policy policy; /* A mode of -1 leaves the policy as it is. */
 } binding;
 
 typedef struct worker {
     _Alignas(64) tc_event called;
-    atomic_uint answered; /* the last count of `called` that it has seen */
+    atomic_uint answered; /* This is the last count of `called` that it has seen. */
     atomic_int state;
     int share;
     atomic_bool lagged;
@@ -45,12 +50,12 @@ typedef struct worker {
 } worker;
 
 /* Workers that were started together. */
-typedef struct shift {
+typedef struct cohort {
     tc_region region;
     tc_crew *crew;
-    struct shift *next;
+    struct cohort *next;
     worker workers[];
-} shift;
+} cohort;
 
 struct tc_crew {
     /* The job is written before its shares are offered, and read only by one who has taken one. */
@@ -58,14 +63,14 @@ struct tc_crew {
     void *job;
     int num_shares;
     atomic_int caller_cpu;
-    atomic_bool crowded; /* the job has more shares than CPUs */
+    atomic_bool crowded; /* The job has more shares than CPUs. */
     atomic_bool closing;
-    atomic_uint version; /* of the binding */
-    worker **chosen;     /* by share, less one */
+    atomic_uint version; /* This counts the changes to `binding`. */
+    worker **chosen;     /* Share i is offered to chosen[i - 1]. */
     pthread_mutex_t binding_lock;
     binding binding;
     /* Only the caller uses the rest. */
-    shift *shifts;
+    cohort *cohorts;
     int num_workers;
     size_t recent_grains;
     double last_job_end, retry_at;
@@ -88,7 +93,8 @@ static bool is_on_callers_cpu(const tc_crew *crew) {
     return cpu >= 0 && cpu == atomic_load(&crew->caller_cpu);
 }
 
-/* If it sees no idle CPU, Linux wakes a thread on the CPU of the one that woke it. */
+/* Moves a worker off the caller's CPU. When Linux sees no idle CPU, it wakes a thread on the CPU of
+ * the thread that woke it. */
 static void step_aside(const worker *w, int cpu, const tc_cpu_mask *mask) {
     tc_cpu_mask others = *mask;
     tc_drop_cpu(&others, cpu);
@@ -96,8 +102,8 @@ static void step_aside(const worker *w, int cpu, const tc_cpu_mask *mask) {
 }
 
 static void serve(void *argument, int index, bool has_thread) {
-    tc_crew *crew = ((shift *)argument)->crew;
-    worker *w = ((shift *)argument)->workers + index;
+    tc_crew *crew = ((cohort *)argument)->crew;
+    worker *w = ((cohort *)argument)->workers + index;
     if (!has_thread) {
         atomic_store(&w->state, MISSING);
         return;
@@ -128,37 +134,37 @@ static void serve(void *argument, int index, bool has_thread) {
     }
 }
 
-static void hire(tc_crew *crew, int count) {
-    const size_t bytes = sizeof(shift) + (size_t)count * sizeof(worker);
+static void add_workers(tc_crew *crew, int count) {
+    const size_t bytes = sizeof(cohort) + (size_t)count * sizeof(worker);
     worker **chosen = realloc(crew->chosen, (size_t)(crew->num_workers + count) * sizeof *chosen);
-    shift *s = chosen ? aligned_alloc(_Alignof(shift), bytes) : NULL;
+    cohort *c = chosen ? aligned_alloc(_Alignof(cohort), bytes) : NULL;
     crew->chosen = chosen ? chosen : crew->chosen;
-    if (s) {
-        memset(s, 0, bytes);
-        s->region = (tc_region){.member = serve, .argument = s, .size = count};
-        s->crew = crew;
+    if (c) {
+        memset(c, 0, bytes);
+        c->region = (tc_region){.member = serve, .argument = c, .size = count};
+        c->crew = crew;
     }
-    if (!s || !tc_region_start(&s->region)) {
-        free(s);
+    if (!c || !tc_region_start(&c->region)) {
+        free(c);
         crew->retry_at = tc_now() + RETRY_SECONDS;
         return;
     }
-    shift **last = &crew->shifts;
+    cohort **last = &crew->cohorts;
     while (*last)
         last = &(*last)->next;
-    *last = s;
+    *last = c;
     crew->num_workers += count;
 }
 
-static void dismiss(void *argument) {
+static void end_crew(void *argument) {
     tc_crew *crew = argument;
     atomic_store(&crew->closing, true);
-    for (shift *s = crew->shifts, *next; s; s = next) {
-        for (int i = 0; i < s->region.size; i++)
-            tc_event_post(&s->workers[i].called);
-        tc_region_join(&s->region);
-        next = s->next;
-        free(s);
+    for (cohort *c = crew->cohorts, *next; c; c = next) {
+        for (int i = 0; i < c->region.size; i++)
+            tc_event_post(&c->workers[i].called);
+        tc_region_join(&c->region);
+        next = c->next;
+        free(c);
     }
     pthread_mutex_destroy(&crew->binding_lock);
     free(crew->chosen);
@@ -168,16 +174,17 @@ static void dismiss(void *argument) {
 static pthread_key_t crew_key;
 static bool has_key;
 
-/* A child would have none of the workers. Both sides start new ones when they next need them. */
+/* A child would have none of the workers, so they end before a fork. The parent and the child each
+ * start new ones when they next need them. */
 static void before_fork(void) {
     tc_crew *crew = pthread_getspecific(crew_key);
     pthread_setspecific(crew_key, NULL);
     if (crew)
-        dismiss(crew);
+        end_crew(crew);
 }
 
 __attribute__((constructor)) static void start_up(void) {
-    has_key = !pthread_key_create(&crew_key, dismiss) && !pthread_atfork(before_fork, NULL, NULL);
+    has_key = !pthread_key_create(&crew_key, end_crew) && !pthread_atfork(before_fork, NULL, NULL);
 }
 
 tc_crew *tc_own_crew(void) {
@@ -187,7 +194,7 @@ tc_crew *tc_own_crew(void) {
     pthread_mutex_init(&crew->binding_lock, NULL);
     if (pthread_setspecific(crew_key, crew) == 0)
         return crew;
-    dismiss(crew);
+    end_crew(crew);
     return NULL;
 }
 
@@ -198,13 +205,15 @@ bool tc_crew_is_worthwhile(tc_crew *crew, size_t grains) {
         return true;
     else
         grains += crew->recent_grains;
-    /* One job must repay the waking by itself. A run of small ones is given twice as long. */
+    /* A single job must be large enough to repay waking the workers. A run of small jobs must add
+     * up to twice as much. */
     bool worthwhile = grains >= (crew->recent_grains ? 2 : 1) * WAKE_GRAINS;
     crew->recent_grains = worthwhile ? 2 * WAKE_GRAINS : grains;
     return worthwhile;
 }
 
-/* False if a worker is reading the last binding, since it may lose its core while it does. */
+/* Gives the workers the caller's mask and memory policy. Returns false if a worker is reading the
+ * previous ones. The caller must not wait for that worker, which may have lost its core. */
 static bool publish_binding(tc_crew *crew, const tc_cpu_mask *mask) {
     tc_memory_policy policy;
     if (!tc_policy_in_use() || tc_get_policy(&policy) != 0)
@@ -236,10 +245,10 @@ int tc_crew_choose(tc_crew *crew, int size, size_t grains, const tc_cpu_mask *ma
     atomic_store_explicit(&crew->caller_cpu, tc_current_cpu(), memory_order_relaxed);
     atomic_store_explicit(&crew->crowded, size > tc_count_cpus(mask), memory_order_relaxed);
     if (size - 1 > crew->num_workers && now >= crew->retry_at)
-        hire(crew, size - 1 - crew->num_workers);
+        add_workers(crew, size - 1 - crew->num_workers);
     int count = 0, left = size - 1;
-    for (shift *s = crew->shifts; s; s = s->next)
-        for (worker *w = s->workers; w < s->workers + s->region.size && left; w++, left--)
+    for (cohort *c = crew->cohorts; c; c = c->next)
+        for (worker *w = c->workers; w < c->workers + c->region.size && left; w++, left--)
             if (atomic_load(&w->state) != MISSING &&
                 (grains >= LARGE_GRAINS || is_dependable(w, now)))
                 crew->chosen[count++] = w;
@@ -307,6 +316,7 @@ void tc_crew_await(tc_crew *crew, int share, tc_event *event, unsigned seen) {
     worker *w = may_spin && tc_current_cpu() >= 0 ? runner_of(crew, share) : NULL;
     if (may_spin && !w && tc_event_spin(event, seen, SPIN_SECONDS))
         return;
+    /* A worker that runs for under a quarter of the time has lost its core, and gets this one. */
     for (const double start = tc_now(); w;) {
         const double ran = cpu_seconds(w), before = tc_now();
         if (before - start < SPIN_SECONDS ? tc_event_spin(event, seen, WATCH_SECONDS)

@@ -1,6 +1,6 @@
-/* The workers that help one calling thread. The caller offers each a share of a job, and takes back
- * any that has not been started when it is ready for it, so it never waits for a worker to arrive.
- * A crew ends with its thread, and before that thread forks. */
+/* A crew is the workers that run kernels for one calling thread. The caller offers each a share of
+ * a job, and takes back any that has not been started by the time it has finished its own, so it
+ * never waits for a worker to arrive. A crew ends with its thread, and before that thread forks. */
 #ifndef TC_CREW_H
 #define TC_CREW_H
 
@@ -15,8 +15,8 @@ typedef struct tc_crew tc_crew;
 /* The calling thread's crew, which has no workers at first. NULL if there is no memory. */
 tc_crew *tc_own_crew(void);
 
-/* Whether a job of this many grains, each worth a thread that is already spinning, is worth the
- * crew's help. Small jobs in quick succession add up. */
+/* Whether a job of this many grains is worth sharing. A grain is the least work that is worth
+ * giving to a thread that is already spinning. Small jobs in quick succession add up. */
 bool tc_crew_is_worthwhile(tc_crew *crew, size_t grains);
 
 /* Chooses workers for the next job, which are to run on `mask`. Returns the number of shares, at

@@ -1,3 +1,4 @@
+/* Implements events with futexes, and the queue in which woken threads wait for the GIL. */
 #include "event.h"
 
 #include <math.h>
@@ -11,6 +12,7 @@
 #define MAX_CAUTION_SECONDS 0.25
 /* Without yields, a spin may be keeping the awaited thread off the core, so it is short. */
 #define CAUTIOUS_SPIN_SECONDS 30e-6
+/* The longest that a thread waits in the queue for the GIL adapts between these bounds. */
 #define MIN_QUEUE_SECONDS 4e-6
 #define MAX_QUEUE_SECONDS 40e-6
 /* Taking the GIL lasts longer than this only if the thread has had to sleep for it. */
@@ -134,6 +136,7 @@ bool tc_event_wait(tc_event *event, unsigned seen, double spin_seconds, double t
     return tc_event_sleep(event, seen, timeout);
 }
 
+/* The address of `self` identifies a thread, and `head` is the one whose turn it is. */
 static _Thread_local char self;
 static char *_Atomic head;
 
@@ -156,9 +159,10 @@ bool tc_join_queue(double spin_seconds) {
     return false;
 }
 
+/* How long this thread waits in the queue, and how its last wait went. */
 static _Thread_local struct {
     double seconds, tried_seconds, gave_up_at;
-    int num_long_waits; /* in a row */
+    int num_long_waits; /* Only consecutive ones count. */
 } patience = {.seconds = MAX_QUEUE_SECONDS};
 
 void tc_join_queue_in_loop(double spin_seconds) {

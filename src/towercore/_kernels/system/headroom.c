@@ -1,4 +1,16 @@
+/* Reads the limits on this process's memory and threads. */
 #include "headroom.h"
+
+#include <sys/resource.h>
+
+static rlim_t limit_of(int resource) {
+    struct rlimit limit;
+    return getrlimit(resource, &limit) == 0 ? limit.rlim_cur : 0;
+}
+
+bool tc_has_memory_rlimit(void) {
+    return limit_of(RLIMIT_AS) != RLIM_INFINITY || limit_of(RLIMIT_DATA) != RLIM_INFINITY;
+}
 
 #ifdef __linux__
 #include <limits.h>
@@ -7,19 +19,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "affinity.h"
 
-/* Far more threads than others could start between a look at a limit and the use of the room. */
+/* This is far more threads than others could start between reading a limit and using the room. */
 #define SPARE_THREADS 1024
-
-static rlim_t limit_of(int resource) {
-    struct rlimit limit;
-    return getrlimit(resource, &limit) == 0 ? limit.rlim_cur : 0;
-}
 
 static long number_in(const char *folder, const char *name, const char *format, long otherwise) {
     char path[PATH_MAX + 16];
@@ -92,9 +98,10 @@ static bool can_start(int threads) {
 
 bool tc_has_ample_room(int threads) {
     /* Under a limit on memory, any one allocation can take all of the room. */
-    if (limit_of(RLIMIT_AS) != RLIM_INFINITY || limit_of(RLIMIT_DATA) != RLIM_INFINITY)
+    if (tc_has_memory_rlimit())
         return false;
-    /* The user's threads are not counted anywhere, but the whole machine's are. */
+    /* RLIMIT_NPROC limits the user's threads. Linux gives only the whole machine's number, which is
+     * an upper bound. */
     const long running = number_in("/proc", "loadavg", "%*s %*s %*s %*d/%ld", -1);
     return running >= 0 && limit_of(RLIMIT_NPROC) >= (rlim_t)(running + threads + SPARE_THREADS) &&
            cgroups_allow(threads + SPARE_THREADS) && can_start(threads);

@@ -1,3 +1,4 @@
+/* Sends PMI-1's abort command on the socket that an MPI launcher gave to this rank. */
 #include "launcher.h"
 
 #include <stdio.h>
@@ -7,7 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
-/* The launcher forwards the rank's last output meanwhile, which an abort would cut off. */
+/* The launcher needs this time to forward the rank's last output, which an abort would cut off. */
 static const struct timespec report_time = {0, 200 * 1000 * 1000};
 
 static int socket_descriptor = -1;

@@ -9,7 +9,7 @@
  * is from then on also called if the process exits with a status other than 0. */
 void tc_watch_launcher(int descriptor);
 
-/* Does nothing in a forked child, or once the socket has been closed. */
+/* Ends the job. It does nothing in a forked child, or once the socket has been closed. */
 void tc_ask_launcher_to_abort(int status);
 
 #endif

@@ -1,3 +1,4 @@
+/* Implements the towers' barrier, and the sharing of its leader's jobs among those that wait. */
 #include "meeting.h"
 
 #include <stdlib.h>
@@ -13,14 +14,14 @@ struct tc_meeting {
     atomic_int arrived;
     atomic_uint round;
     atomic_bool aborted;
-    tc_event news;     /* a release, an abort or a job */
-    tc_event progress; /* counts finished shares */
+    tc_event news;     /* This is posted for a release, an abort or a job. */
+    tc_event progress; /* This counts finished shares. */
     /* The job is written before its shares are offered, and read only by one who has claimed one.
      */
     tc_task task;
     void *job;
     int num_shares;
-    char apart[64]; /* keeps what follows out of the cache line on which members spin */
+    char apart[64]; /* This keeps what follows out of the cache line on which members spin. */
     atomic_bool working;
     atomic_bool offered[];
 };
@@ -54,7 +55,8 @@ static void try_share(tc_meeting *m, int share) {
 bool tc_meeting_wait(tc_meeting *m, int member, unsigned round) {
     for (;;) {
         unsigned seen = tc_event_count(&m->news);
-        bool aborted = atomic_load(&m->aborted); /* first, so that a release before it is seen */
+        /* This is read before the round, so that a release that came before an abort wins. */
+        bool aborted = atomic_load(&m->aborted);
         if (atomic_load(&m->round) != round)
             return true;
         if (aborted)

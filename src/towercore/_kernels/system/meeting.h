@@ -10,11 +10,11 @@
 
 typedef struct tc_meeting tc_meeting;
 
-/* NULL if there is no memory. Members are numbered from 0. */
+/* Returns NULL if there is no memory. Members are numbered from 0. */
 tc_meeting *tc_meeting_new(int size, double spin_seconds);
 void tc_meeting_free(tc_meeting *meeting);
 
-/* Never blocks. True for the leader; the others pass `*round` to tc_meeting_wait. */
+/* Returns at once, with true for the leader. The others pass `*round` to tc_meeting_wait. */
 bool tc_meeting_arrive(tc_meeting *meeting, int member, unsigned *round);
 
 /* Works on the leader's jobs until it releases the round (true) or anyone aborts (false). */
@@ -27,8 +27,9 @@ void tc_meeting_abort(tc_meeting *meeting);
 
 bool tc_meeting_is_aborted(tc_meeting *meeting);
 
-/* These two enclose work on the members' own memory, which must not start if the first is false.
- * A member that is turned away by an abort calls the third, and may then free that memory. */
+/* The leader calls the first two around work on the members' memory, and must not start that work
+ * if the first returns false. A member whose wait was aborted calls the third, which returns once
+ * no such work is running. It may then free its memory. */
 bool tc_meeting_begin_work(tc_meeting *meeting);
 void tc_meeting_end_work(tc_meeting *meeting);
 void tc_meeting_outwait_work(tc_meeting *meeting);

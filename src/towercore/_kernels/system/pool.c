@@ -1,3 +1,4 @@
+/* Keeps freed pages in a sorted table, serves requests from them, and unmaps the old ones. */
 #include "pool.h"
 
 #include <math.h>
@@ -5,11 +6,11 @@
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "affinity.h"
 #include "event.h"
+#include "headroom.h"
 #include "region.h"
 
 #define MAX_PIECES 1024
@@ -25,15 +26,15 @@
 typedef struct piece {
     tc_pages pages;
     double given_at;
-    bool firm;
+    bool firm; /* Linux may not reclaim it. */
 } piece;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static tc_pool_limits limits;
-static piece kept[MAX_PIECES]; /* in order of address */
+static piece kept[MAX_PIECES]; /* They are in order of address. */
 static size_t num_kept, kept_bytes, firm_bytes;
 static size_t lent_bytes, peak_lent_bytes;
-static double oldest_given_at; /* no piece is older */
+static double oldest_given_at; /* No piece is older than this. */
 static bool has_sweeper;
 static tc_event emptied;
 
@@ -77,7 +78,7 @@ static void unmap(size_t index) {
     cut(index, kept[index].pages.bytes);
 }
 
-/* Looks at the pieces on `place`, or at all if it is NULL. Returns false if there are none. */
+/* Unmaps the oldest piece on `place`, or anywhere if that is NULL. False if there is none. */
 static bool unmap_oldest(const tc_place *place) {
     const piece *oldest = NULL;
     for (const piece *p = kept; p < kept + num_kept; p++)
@@ -203,17 +204,12 @@ static void place_pages(char *data, size_t bytes, const tc_place *place) {
     tc_set_affinity(&before);
 }
 
-static bool has_rlimit(int resource) {
-    struct rlimit limit;
-    return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
-}
-
-/* Kept pages count against these limits, and other allocators cannot ask for them back. */
+/* Kept pages count against a resource limit, and other allocators cannot ask for them back. */
 static bool is_capped(double now) {
     static double read_at = -INFINITY;
     static bool capped;
     if (now > read_at + RLIMIT_SECONDS)
-        read_at = now, capped = has_rlimit(RLIMIT_AS) || has_rlimit(RLIMIT_DATA);
+        read_at = now, capped = tc_has_memory_rlimit();
     return capped;
 }
 
@@ -225,8 +221,8 @@ static tc_pages take_fresh(size_t bytes, const tc_place *place) {
         return (tc_pages){0};
     acquire();
     lend(bytes);
-    /* What is kept here was too short to serve. Twice the peak leaves room for the gaps between
-     * live blocks, so that a loop settles. */
+    /* The runs that are kept on this place were too short for the request. Twice the peak leaves
+     * room for the gaps between live blocks, so that a loop settles. */
     while (lent_bytes + kept_bytes > 2 * peak_lent_bytes && unmap_oldest(place))
         continue;
     release();

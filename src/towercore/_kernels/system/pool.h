@@ -7,20 +7,21 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+/* Where memory should go. A strict place never spills to another node. */
 typedef struct tc_place {
-    int node; /* -1 for anywhere */
+    int node; /* A node of -1 means any node. */
     bool strict;
-    int num_cpus; /* where to touch the pages from, if the kernel will not bind them */
+    int num_cpus; /* New pages are first written from these CPUs, if Linux will not bind them. */
     const int *cpus;
 } tc_place;
 
 typedef struct tc_pages {
-    char *data; /* NULL if there was no memory */
+    char *data; /* It is NULL if there was no memory. */
     size_t bytes;
-    const char *mapping; /* the start of the mapping that they were cut from */
+    const char *mapping; /* This is the start of the mapping that they were cut from. */
     int node;
     bool strict;
-    bool fresh; /* all zeros */
+    bool fresh; /* The pages are newly mapped, and so hold zeros. */
 } tc_pages;
 
 tc_pages tc_pool_take(size_t bytes, const tc_place *place);
@@ -31,11 +32,11 @@ size_t tc_pool_release(void);
 
 typedef struct tc_pool_limits {
     size_t max_bytes;
-    size_t max_firm_bytes; /* the kernel may reclaim the rest whenever it runs short */
-    double idle_seconds;   /* how long unused pages are kept */
+    size_t max_firm_bytes; /* Linux may reclaim what is kept beyond this. */
+    double idle_seconds;   /* Unused pages are kept for this long. */
 } tc_pool_limits;
 
-/* Also empties the pool, which keeps nothing until this is called. */
+/* Sets the limits and empties the pool. The pool keeps nothing until this has been called. */
 void tc_pool_set_limits(tc_pool_limits limits);
 
 #endif

@@ -1,3 +1,4 @@
+/* Starts long-lived threads, as an OpenMP region where that is safe and otherwise one by one. */
 #include "region.h"
 
 #include <limits.h>
@@ -101,6 +102,7 @@ static bool lead_openmp(const tc_region *region) {
 
 #endif
 
+/* One member of a region that runs on plain threads. */
 typedef struct seat {
     const tc_region *region;
     int index;

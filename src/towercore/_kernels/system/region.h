@@ -6,7 +6,8 @@
 #include <pthread.h>
 #include <stdbool.h>
 
-/* The new thread leaves to the program's own threads all signals but those of its own faults. */
+/* Starts a thread that blocks all signals except those for its own faults, so that the program's
+ * threads receive them. Returns false if it cannot. */
 bool tc_start_thread(pthread_t *thread, void *(*function)(void *), void *argument);
 
 /* The owner fills in the first three fields, and keeps the region in place until it is joined. */
@@ -25,8 +26,8 @@ bool tc_region_start(tc_region *region);
 /* Waits until all members have returned. */
 void tc_region_join(tc_region *region);
 
-/* What OpenMP would give a region that the calling thread opened, for a team whose size is `wanted`
- * or, if that is 0, is left open. Without OpenMP, this sets no limit. */
+/* The number of threads that OpenMP would give to a region that the calling thread opened, if it
+ * asked for `wanted`. A `wanted` of 0 asks for the default. Without OpenMP, this sets no limit. */
 int tc_openmp_limit(int wanted);
 
 /* The date of the OpenMP specification, as yyyymm; 0 in a build without it. */

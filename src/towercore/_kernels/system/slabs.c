@@ -1,21 +1,21 @@
+/* Cuts slabs from the pool into slots of one size, and keeps lists of those with a free slot. */
 #include "slabs.h"
 
 #include <pthread.h>
 #include <stdlib.h>
 
 #define SLAB_BYTES ((size_t)1 << 20)
-#define LINE_BYTES 64
-#define HEADER_BYTES (2 * LINE_BYTES)
-/* Slots have 1 to 8 lines, and then four sizes for each of the 8 doublings to the largest. */
+#define HEADER_BYTES (2 * TC_CACHE_LINE_BYTES)
+/* Slots have 1 to 8 cache lines, and then four sizes for each of the 8 doublings to the largest. */
 #define NUM_SIZES (8 + 4 * 8)
-_Static_assert(TC_MAX_SLOT_BYTES == 8 * LINE_BYTES << 8, "NUM_SIZES covers every slot");
+_Static_assert(TC_MAX_SLOT_BYTES == 8 * TC_CACHE_LINE_BYTES << 8, "NUM_SIZES covers every slot");
 
 /* This lies at the start of the slab's own pages. */
 struct tc_slab {
     tc_pages pages;
-    tc_slab **list, *previous, *next; /* it is on the list while it has a free slot */
-    void *returned;                   /* each slot that was given back points to another */
-    char *untouched;
+    tc_slab **list, *previous, *next; /* It is on the list while it has a free slot. */
+    void *returned;                   /* Freed slots form a linked list. */
+    char *untouched;                  /* No slot from here on has been used yet. */
     size_t slot_bytes, num_slots, num_taken;
 };
 _Static_assert(sizeof(tc_slab) <= HEADER_BYTES, "the slots start after the header");
@@ -28,7 +28,8 @@ typedef struct shelf {
     tc_slab *lists[NUM_SIZES];
 } shelf;
 
-/* It is never held during a call to the pool, so a fork can take the two locks in either order. */
+/* This lock is never held during a call to the pool, so a fork can take the two locks in either
+ * order. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static shelf *shelves;
 
@@ -42,7 +43,7 @@ __attribute__((constructor)) static void survive_fork(void) {
 
 /* Rounds `bytes` up to the size of a slot, and returns that size's index. */
 static size_t round_to_slot(size_t *bytes) {
-    size_t step = LINE_BYTES, doublings = 0;
+    size_t step = TC_CACHE_LINE_BYTES, doublings = 0;
     for (; *bytes > 8 * step; step *= 2)
         doublings++;
     const size_t steps = *bytes ? (*bytes + step - 1) / step : 1;
