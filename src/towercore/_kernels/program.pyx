@@ -1,7 +1,7 @@
-"""The one program. A model is a list of operations, which one loop runs over chunks of time.
+"""Runs models. A model is a list of operations, which one loop in C runs over chunks of time.
 
-This module is built from the files that it includes at its end. Each uses only those before it.
-The layers check what users give them, so most checks here only keep the kernels within arrays.
+This module is built from the files that it includes at its end. Each uses only those before it. The
+layers check what users give them, so most checks here only keep the kernels within arrays.
 """
 
 cimport cython

@@ -1,4 +1,4 @@
-# The C under the programs. The headers document each name.
+# Declares the C drivers that program.pyx calls. Their headers document each name.
 
 from libc.stdint cimport int32_t
 

@@ -1,7 +1,9 @@
+/* The gradients of a cell's inputs and weights, as matrix products with the gates' deltas. */
 #include "cell_gradients.h"
 
 #include <string.h>
 
+/* The same sequence from `step` on, with each row starting `bytes` later. */
 static tc_sequence from(tc_sequence s, size_t step, size_t bytes) {
     s.data += bytes;
     return tc_from_step(s, step);
@@ -34,6 +36,7 @@ tc_status tc_input_gradients(const tc_team *team, const tc_cell *cell, const tc_
     return status;
 }
 
+/* What all the sums of one call share. After a failure, the remaining sums do nothing. */
 typedef struct summing {
     const tc_team *team;
     const tc_place *place;
@@ -52,8 +55,8 @@ static void add_products(summing *s, tc_sequence a, tc_sequence b, tc_outer_sum 
                                   from(b, s->first, 0), sum);
 }
 
-/* Sums the outer products of `left` with the deltas from the value at `delta` on. For a transposed
- * matrix the two sides change places, and the bias is summed by itself. */
+/* Sums the outer products of `left` with the deltas, starting at column `delta` of those. For a
+ * transposed matrix the two operands change places, and the bias is summed by itself. */
 static void add(summing *s, tc_sequence left, size_t delta, tc_outer_sum sum) {
     const size_t size = s->cell->itemsize;
     const tc_sequence deltas = from(s->u->deltas, 0, delta * size);
@@ -75,7 +78,8 @@ static void add(summing *s, tc_sequence left, size_t delta, tc_outer_sum sum) {
         add_products(s, left, deltas, sum);
 }
 
-/* Describes a sum into `num_gates` gates of a matrix with all of the cell's, and of a bias. */
+/* Describes a sum into `num_gates` gates of the matrix `c`, whose rows hold all of the cell's
+ * gates, and into the same gates of `bias`. */
 static tc_outer_sum gates(const tc_cell *cell, size_t num_gates, size_t rows, char *c, char *bias) {
     return (tc_outer_sum){.rows = rows,
                           .cols = num_gates * cell->at.units,
@@ -115,7 +119,7 @@ tc_status tc_weight_gradients(const tc_team *team, const tc_place *place, const 
     } else if (cell->kind == TC_GRU_AFTER_CELL) {
         char *bias = sums->recurrent_bias + 2 * gate_bytes;
         add(&s, h, 3 * at->units, gates(cell, 1, cell->units, sums->recurrent + candidate, bias));
-        /* It does add to the candidate's bias. */
+        /* A first step from zeros still adds to the gradient of the candidate's bias. */
         s.end = s.first, s.first = 0, s.accumulate = true;
         add(&s, h, 3 * at->units, gates(cell, 1, 0, NULL, bias));
     }

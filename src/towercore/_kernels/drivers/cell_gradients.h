@@ -4,7 +4,7 @@
 
 #include "recurrent.h"
 
-/* Fills `dx`, with zeros in any idle rows that it has; or with `accumulate` adds to it. */
+/* Fills `dx`, with zeros in the rows that were skipped. With `accumulate`, adds to it instead. */
 tc_status tc_input_gradients(const tc_team *team, const tc_cell *cell, const tc_unroll *unroll,
                              tc_sequence dx, bool accumulate);
 

@@ -1,10 +1,11 @@
-/* The operations of the built-in cells. */
+/* The operations of a program that run a built-in cell: its forward pass, its backward pass, and a
+ * whole sequence within one step of an imported graph. */
 #include <string.h>
 
 #include "operations.h"
 #include "system/allocator.h"
 
-/* An inner sequence's records go round a ring of about this many rows. */
+/* An inner sequence reuses a ring buffer with about this many rows of records. */
 #define INNER_RING_ROWS 48
 
 /* A cell's pass over the steps from `start` up to `stop`. */
@@ -44,7 +45,8 @@ tc_status tc_cell_forward(const tc_piece *p, tc_operation *op) {
     return tc_unroll_forward(p->team, pass->cell, &u);
 }
 
-/* Segments of time start at multiples of their length, wherever the chunks do. */
+/* The weights' gradients are summed in segments of time. Segments start at multiples of their
+ * length, wherever the chunks start, so that the bits do not depend on the chunks. */
 tc_status tc_cell_backward(const tc_piece *p, const tc_operation *op) {
     const tc_cell_pass *pass = &op->detail.cell_pass;
     const size_t length = p->run->segment_steps, steps = p->run->steps;
@@ -88,8 +90,8 @@ static tc_sequence in_order(char *data, size_t step_bytes, ptrdiff_t row, size_t
                        : (tc_sequence){data, step, row, NULL};
 }
 
-/* The kernel's batch is the piece's rows if the inner batch is one. Otherwise it is the inner
- * batch, for one row after another. */
+/* If the inner sequence has a batch of one, all of the piece's rows run together as the kernel's
+ * batch. Otherwise the rows run one after another, each with its own inner batch. */
 tc_status tc_inner_sequence(const tc_piece *p, const tc_operation *op) {
     const tc_cell *cell = op->detail.inner.cell;
     const size_t steps = op->detail.inner.steps, batch = op->detail.inner.batch;

@@ -1,3 +1,5 @@
+/* One step of a built-in cell, forward or backward: its matrix products and the elementwise stages
+ * between them. A worker computes only its own range of the rows and of the units. */
 #include "cell_step.h"
 
 #include <stdint.h>
@@ -35,12 +37,13 @@ static char *c_at(const worker *w, size_t row) {
     return w->u->c + (row * w->cell->at.units + w->units.first) * w->size;
 }
 
-/* The worker's outputs, without padding. */
+/* How many of the worker's outputs are not padding. */
 static size_t real_outputs(const worker *w) {
     size_t all = w->cell->outputs;
     return TC_MIN(all, w->outputs.first + w->outputs.count) - TC_MIN(all, w->outputs.first);
 }
 
+/* Lists the addresses of the worker's rows that run in `step`, as the products take them. */
 static void list_active(worker *w, size_t step) {
     const tc_unroll *u = w->u;
     const size_t slot = step % u->num_slots;
@@ -91,8 +94,8 @@ static void quantize(const worker *w, char *coded, char *const *rows, size_t off
         tc_narrow[w->cell->format]->quantize(coded, rows, offset, w->count, depth);
 }
 
-/* A product of the active rows with the worker's columns of one gate, or going backward, with the
- * rows of that gate. The `next` gate is fetched meanwhile, unless it is negative. */
+/* Multiplies the active rows by the worker's columns of one gate, or going backward, by the rows of
+ * that gate. The weights of gate `next` are prefetched meanwhile, unless that is negative. */
 static inline void multiply(const worker *w, tc_product *p, tc_cell_matrix matrix, size_t col,
                             size_t gate, int next) {
     const size_t across = w->backward ? 0 : 1, down = w->backward ? w->cell->units : 0;
@@ -107,7 +110,7 @@ static inline void multiply(const worker *w, tc_product *p, tc_cell_matrix matri
     tc_multiply(p, w->cell->format, w->size);
 }
 
-/* A matrix with a column for each unit, or one with a column for each output. */
+/* These describe a matrix with a column for each unit, and one with a column for each output. */
 static tc_cell_matrix to_units(const worker *w, const void *data, size_t depth) {
     return (tc_cell_matrix){data, depth, w->cell->units, w->cell->at.units, w->backward};
 }
@@ -116,7 +119,7 @@ static tc_cell_matrix to_outputs(const worker *w, const void *data, size_t depth
     return (tc_cell_matrix){data, depth, w->cell->outputs, w->cell->at.outputs, w->backward};
 }
 
-/* A small cell takes its gates in one product, which fills the tiles and spares calls. */
+/* A small cell computes its gates in one product, which fills the tiles and saves calls. */
 static bool joins_gates(const worker *w) {
     const tc_cell *cell = w->cell;
     return !w->shares_units && !cell->is_unpacked &&
@@ -125,6 +128,7 @@ static bool joins_gates(const worker *w) {
                SMALL_WEIGHT_BYTES;
 }
 
+/* Lists the inputs and the records of the worker's active rows in a range of steps. */
 static void list_inputs(worker *w, size_t first_step, size_t end_step) {
     const tc_unroll *u = w->u;
     w->count = 0;
@@ -162,7 +166,8 @@ static void project_inputs(worker *w, size_t first_step, size_t end_step) {
         project(w, gate, count, gate + count < num_gates ? (int)gate + 1 : -1);
 }
 
-/* Gives the worker's part of a row its value in `start`, whose rows have `width` values. */
+/* Resets the worker's part of a row of the state to its value in `start`, or to zeros if that is
+ * NULL. The rows of `start` have `width` values. */
 static void restart(const worker *w, char *part, tc_cell_range range, const char *start, size_t row,
                     size_t width) {
     memset(part, 0, range.count * w->size);
@@ -180,7 +185,7 @@ static void mask_state(const worker *w, size_t row) {
             restart(w, c_at(w, row), w->units, u->c_start, row, w->cell->units);
     }
     if (u->h_mask.data && real_outputs(w))
-        tc_active->reduce[w->size == sizeof(float) ? TC_FLOAT32 : TC_FLOAT64].multiply(
+        tc_real_reduce(w->size)->multiply(
             h_at(w, row), h_at(w, row),
             tc_row_at(&u->h_mask, w->step, row) + w->outputs.first * w->size, real_outputs(w));
 }
@@ -201,7 +206,8 @@ static void take_state(const worker *w) {
     }
 }
 
-/* Adds record[from:] @ recurrent to `count` gates. With a bias, writes the fourth gate instead. */
+/* Adds record[from:] @ recurrent to `count` gates. With a `bias`, the product plus that bias goes
+ * to the record's fourth gate instead, where a GRU's reset gate will multiply it. */
 static void recur(const worker *w, size_t from, size_t gate, size_t count, size_t next_gate,
                   const char *bias) {
     const tc_cell *cell = w->cell;
@@ -241,8 +247,9 @@ static void project_output(const worker *w) {
                        cell->projection_clip, w->outputs.count);
 }
 
-/* The other lanes have just written parts of h. Left to the product, their lines would come one by
- * one. They have also read the lines that this lane writes in the next step. */
+/* Prefetches h, which the other lanes have just written: the product would wait for its cache lines
+ * one by one. Also prefetches for writing the lines that this lane fills in the next step, since
+ * the other lanes have read them. */
 static void fetch_state(const worker *w) {
     const tc_unroll *u = w->u;
     const tc_cell_layout *at = &w->cell->at;
@@ -266,8 +273,9 @@ static void begin_forward(worker *w, size_t step) {
     take_state(w);
 }
 
-/* A lone step takes each gate's inputs just before its state, as if they were one matrix. Every
- * other step takes the gates backwards, and so starts with the weights that are still in cache. */
+/* A call of one step multiplies each gate's inputs just before its state, as if their weights were
+ * one matrix. Odd steps go through the gates in reverse order, and so start with the weights that
+ * are still in cache. */
 static void gates_forward(worker *w) {
     const tc_cell *cell = w->cell;
     const bool is_lone = w->u->steps == 1, is_odd = (w->step + w->u->is_odd_call) % 2;
@@ -294,6 +302,7 @@ static void gates_forward(worker *w) {
     run_stage(w, stages[cell->kind]);
 }
 
+/* The step's second product: an LSTM's projection, or the candidate of a GRU that resets first. */
 static void second_forward(worker *w) {
     if (w->cell->projected) {
         project_output(w);
@@ -304,6 +313,7 @@ static void second_forward(worker *w) {
     run_stage(w, TC_GRU_BLEND_FORWARD);
 }
 
+/* Copies h to the output. A skipped row gets zeros, unless the output is ragged and so lacks it. */
 static void end_forward(const worker *w) {
     const tc_unroll *u = w->u;
     size_t bytes = real_outputs(w) * w->size;
@@ -345,7 +355,7 @@ static void begin_backward(worker *w, size_t step) {
     const tc_unroll *u = w->u;
     const tc_cell_layout *at = &w->cell->at;
     const size_t first = w->outputs.first;
-    tc_combine add = tc_active->reduce[w->size == sizeof(float) ? TC_FLOAT32 : TC_FLOAT64].add;
+    tc_combine add = tc_real_reduce(w->size)->add;
     list_active(w, step);
     for (size_t row = w->rows.first; real_outputs(w) && row < w->rows.first + w->rows.count; row++)
         if (is_active(u, step, row))

@@ -13,13 +13,14 @@ typedef struct tc_cell_worker {
     const tc_cell *cell;
     const tc_unroll *u;
     const tc_real_loops *loops;
-    size_t size; /* of a value */
+    size_t size; /* the bytes of one value */
     bool backward;
     bool shares_units;  /* whether other threads compute other units of the same rows */
     size_t chunk_steps; /* how many steps' inputs are projected together */
     tc_cell_range rows, units, outputs;
-    size_t step, count;  /* the current step, or SIZE_MAX, and how many of the rows are active */
-    char **records, **h; /* of those rows, with room for `chunk_steps` steps, as in the next */
+    size_t step, count; /* the current step, or SIZE_MAX, and how many of the rows are active */
+    /* These list the addresses of the active rows. Each list has room for `chunk_steps` steps. */
+    char **records, **h;
     union {
         char **inputs, **deltas; /* going forward, and going backward */
     };
@@ -34,8 +35,8 @@ static inline bool tc_has_second_product(const tc_cell *cell) {
 /* Does the part of a step that needs none of the other units. */
 void tc_begin_step(tc_cell_worker *w, size_t step);
 
-/* Does the step's next product, which reads all units of the last result, and the work up to the
- * product after it. Unless `is_halfway`, which is for the first of two, this ends the step. */
+/* Does the step's next product, which reads all units of the previous result, and the elementwise
+ * work after it. This ends the step, unless `is_halfway` says that a second product follows. */
 void tc_continue_step(tc_cell_worker *w, size_t step, bool is_halfway);
 
 #endif

@@ -1,3 +1,4 @@
+/* Lays out a built-in cell's records, and packs its weights into the panels that products read. */
 #include "cell_weights.h"
 
 #include <string.h>
@@ -36,7 +37,8 @@ void tc_lay_out_cell(tc_cell *cell) {
     cell->at = at;
 }
 
-/* The biases, the candidate's bias and the peepholes come first, and have this many gates. */
+/* The packed weights start with the biases, the candidate's bias and the three peepholes. This is
+ * their length, counted in padded gates. */
 static size_t vector_gates(const tc_cell *cell) { return cell->at.num_gates + 1 + 3; }
 
 size_t tc_packed_size(const tc_cell *cell, bool backward) {
@@ -51,14 +53,14 @@ size_t tc_packed_size(const tc_cell *cell, bool backward) {
     return vector_gates(cell) * at->units + (cell->is_unpacked ? 0 : matrices);
 }
 
-typedef struct packer {
+typedef struct packing {
     const tc_team *team;
     const tc_cell *cell;
     bool transposes;
     char *next; /* where the next matrix goes */
-} packer;
+} packing;
 
-static const void *pack_narrow(packer *p, const char *matrix, const float *scales, size_t rows,
+static const void *pack_narrow(packing *p, const char *matrix, const float *scales, size_t rows,
                                size_t num_gates, size_t width) {
     const tc_format format = p->cell->format;
     const size_t cols = padded(p->cell, width), size = tc_weight_size(format, sizeof(float));
@@ -72,7 +74,7 @@ static const void *pack_narrow(packer *p, const char *matrix, const float *scale
 }
 
 /* Packs a matrix of `rows` by `num_gates * width`, and returns where it is. */
-static const void *pack(packer *p, const char *matrix, const float *scales, size_t rows,
+static const void *pack(packing *p, const char *matrix, const float *scales, size_t rows,
                         size_t num_gates, size_t width) {
     if (p->cell->format != TC_PLAIN_WEIGHTS)
         return pack_narrow(p, matrix, scales, rows, num_gates, width);
@@ -100,8 +102,7 @@ static void add_gate(const tc_cell *cell, char *sums, size_t to, const char *vec
     const size_t size = cell->itemsize;
     sums += to * cell->at.units * size;
     if (vector)
-        tc_active->reduce[size == sizeof(float) ? TC_FLOAT32 : TC_FLOAT64].add(
-            sums, sums, vector + gate * cell->units * size, cell->units);
+        tc_real_reduce(size)->add(sums, sums, vector + gate * cell->units * size, cell->units);
 }
 
 static void pack_vectors(tc_cell *cell, const tc_cell_parameters *weights, char *packed) {
@@ -127,8 +128,8 @@ static void pack_vectors(tc_cell *cell, const tc_cell_parameters *weights, char 
 
 void tc_pack_cell(const tc_team *team, tc_cell *cell, const tc_cell_parameters *weights,
                   bool backward, char *packed) {
-    packer p = {team, cell, backward,
-                packed + vector_gates(cell) * cell->at.units * cell->itemsize};
+    packing p = {team, cell, backward,
+                 packed + vector_gates(cell) * cell->at.units * cell->itemsize};
     pack_vectors(cell, weights, packed);
     cell->kernel = pack(&p, weights->kernel, weights->kernel_scales, cell->inputs,
                         cell->at.num_gates, cell->units);

@@ -15,15 +15,16 @@ typedef enum tc_cell_kind {
     TC_GRU_BEFORE_CELL
 } tc_cell_kind;
 
-/* A cell's parameters, or their gradients: contiguous, unpadded, and NULL where there is none.
- * docs/recurrent.md gives their shapes. */
+/* A cell's parameters, or their gradients: contiguous, unpadded, and NULL where there is none. The
+ * docstrings in nn/cells/_builtin.py give their shapes. */
 typedef struct tc_cell_parameters {
     char *kernel, *recurrent, *bias, *recurrent_bias, *peepholes, *projection;
     const float *kernel_scales, *recurrent_scales, *projection_scales; /* of integer matrices */
 } tc_cell_parameters;
 
-/* For each step and batch row, the forward pass writes a record and the backward pass a row of
- * deltas. Both start with the gates. These are the positions of the rest, in values. */
+/* For each step and batch row, the forward pass writes a record of what the backward pass needs.
+ * The backward pass writes a row of deltas, which are the gradients of the products' results. Both
+ * start with the gates. These are the offsets of the other parts, counted in values. */
 typedef struct tc_cell_layout {
     size_t units, outputs; /* padded */
     size_t num_gates;
@@ -37,8 +38,8 @@ typedef struct tc_cell {
     size_t inputs, units, outputs; /* unpadded; `outputs` differs only with a projection */
     bool projected, has_peepholes, uses_relu;
     tc_format format;   /* of its matrices; unless they are plain, it has no backward pass */
-    bool is_transposed; /* the matrices of its parameters and gradients, as PyTorch's are */
-    bool is_unpacked;   /* products read those transposed matrices where they are */
+    bool is_transposed; /* whether its matrices and their gradients are transposed, as in PyTorch */
+    bool is_unpacked;   /* whether products read those transposed matrices where they are */
     double forget_bias, cell_clip, projection_clip;
     tc_cell_layout at; /* set by tc_lay_out_cell */
     /* Set by tc_pack_cell. The matrices have padded columns and an unpadded depth. For the backward
@@ -49,7 +50,9 @@ typedef struct tc_cell {
     const void *peepholes;
 } tc_cell;
 
+/* Units are padded, and shared among threads, in multiples of this many. */
 size_t tc_unit_block(size_t itemsize);
+/* Sets `cell->at` from the cell's kind, sizes and options. */
 void tc_lay_out_cell(tc_cell *cell);
 
 /* One of the cell's matrices as a pass multiplies by it: `depth` rows, and gates of `width` columns
@@ -60,7 +63,8 @@ typedef struct tc_cell_matrix {
     bool backward;
 } tc_cell_matrix;
 
-/* Gives a product, whose `cols` is set, a gate's columns from `col` and the rows from `k`. */
+/* Points a product, whose `cols` is already set, at part of a matrix: one gate's columns from `col`
+ * on, and its rows from `k` on. */
 static inline void tc_aim_product(tc_product *p, const tc_cell *cell, tc_cell_matrix m, size_t gate,
                                   size_t col, size_t k) {
     size_t at = (gate * m.padded + col) * tc_column_size(cell->format, m.depth) +

@@ -1,6 +1,6 @@
-/* Arithmetic on subnormal numbers can be tens of times slower, and a recurrent state that decays
- * passes through them. These switch them to zero for the calling thread, and back.
- * tc_float_mode gives that setting and the rounding mode, as a number to compare. */
+/* Makes the calling thread treat subnormal numbers as zero, and restores its setting. Arithmetic on
+ * them can be tens of times slower, and a recurrent state that decays passes through them.
+ * tc_float_mode returns that setting and the rounding mode, as a number to compare. */
 #ifndef TC_DENORMALS_H
 #define TC_DENORMALS_H
 

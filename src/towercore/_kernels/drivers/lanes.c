@@ -1,9 +1,11 @@
+/* Threads claim lanes with a compare-and-swap, so each lane of each phase is run exactly once. */
 #include "lanes.h"
 
-/* A thread that keeps up claims its lane within this time. Until then its claim is left unread, so
- * that the line stays in its cache. */
+/* A thread that keeps up finishes or claims its lane within this time. The others do not read its
+ * claim until then, so that the cache line stays with that thread. */
 #define PATIENCE_SECONDS 1.5e-6
 
+/* Runs a lane of this phase, unless another thread has claimed it. Returns whether it did. */
 static bool try_lane(const tc_phases *p, size_t phase, size_t index) {
     tc_lane *lane = p->lanes + index;
     unsigned unclaimed = (unsigned)phase;
@@ -16,8 +18,8 @@ static bool try_lane(const tc_phases *p, size_t phase, size_t index) {
     return true;
 }
 
-/* Returns whether this thread had to run another's lane. If it did in the last phase, then that
- * thread is likely still away, and is not waited for. */
+/* Returns whether this thread had to run another's lane. `is_short_handed` says that it did so in
+ * the previous phase. The late thread is then likely still away, and is not waited for. */
 static bool run_phase(const tc_phases *p, size_t phase, bool is_short_handed) {
     bool stood_in = false;
     try_lane(p, phase, p->own_lane);

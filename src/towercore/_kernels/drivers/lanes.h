@@ -1,12 +1,13 @@
-/* Runs a job in phases, each of which needs all of the last. A phase is cut into lanes. Each thread
- * has a lane of its own, whose data stays in its cache, and takes over any lane whose thread is
- * late. So the job goes on with as many threads as keep up, and one thread alone can finish it. */
+/* Runs a job in phases, each of which needs all results of the one before. A phase is cut into
+ * lanes. Each thread has a lane of its own, whose data stays in its cache, and takes over any lane
+ * whose thread is late. So the job goes on with as many threads as keep up, and one thread alone
+ * can finish it. */
 #ifndef TC_LANES_H
 #define TC_LANES_H
 
 #include "team.h"
 
-/* All zeros before the job. The counts are of phases, and may wrap around. */
+/* It must be all zeros before the job. `claimed` and `done` count phases, and may wrap around. */
 typedef struct tc_lane {
     _Alignas(64) atomic_uint claimed;
     atomic_int holder; /* the share that claimed it last */

@@ -1,3 +1,4 @@
+/* Cuts the packing of a matrix, a product and a sum of outer products into chunks for a team. */
 #include "matmul.h"
 
 #include <stdlib.h>
@@ -6,7 +7,8 @@
 #include "denormals.h"
 #include "team.h"
 
-/* Each chunk reads the whole of the other operand, which this many rows or columns pay for. */
+/* Each chunk reads the whole of the other operand, so it needs about this many rows or columns to
+ * be worth that. */
 #define CHUNK_ROWS 96
 #define CHUNK_COLS 256
 
@@ -78,8 +80,9 @@ tc_dense tc_pack_dense(const tc_team *team, const tc_matrix *m, char *packed) {
     return (tc_dense){.product = product, .format = m->format};
 }
 
-/* Lists the active rows of two sequences; those of the second start at `steps * batch`. The
- * scratch memory has `more_bytes` after them. */
+/* Lists the addresses of the active rows of two sequences, in `scratch`. Those of the second start
+ * at index `steps * batch`, and `more_bytes` are free after the list. Returns NULL if there is no
+ * memory. */
 static char **list_rows(const tc_rows *rows, tc_sequence a, tc_sequence b, size_t *count,
                         tc_scratch *scratch, size_t more_bytes) {
     size_t most = rows->steps * rows->batch;

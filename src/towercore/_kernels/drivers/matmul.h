@@ -11,8 +11,9 @@
 typedef struct tc_sequence {
     char *data;
     ptrdiff_t step, row;
-    /* Unless this is NULL the sequence is ragged. It has only its active rows, which are the first
-     * of each step, and this says where each step's begin. */
+    /* If this is not NULL, the sequence is ragged, like PyTorch's packed ones. It stores only the
+     * active rows, which are the first of each step, and this has the index of each step's first
+     * row. */
     const ptrdiff_t *first_rows;
 } tc_sequence;
 
@@ -37,13 +38,14 @@ typedef struct tc_rows {
     bool flush_denormals;
 } tc_rows;
 
-/* The values in a packed matrix: `depth` times `cols` rounded up to this. */
+/* The width of a panel. A packed matrix has `depth` rows, and `cols` rounded up to this. */
 size_t tc_panel_cols(size_t itemsize);
 
+/* Packs a matrix of `depth` by `cols`, whose strides `row` and `col` are in bytes, into panels. */
 void tc_pack_matrix(const tc_team *team, size_t itemsize, void *panels, const char *matrix,
                     ptrdiff_t row, ptrdiff_t col, size_t depth, size_t cols);
 
-/* The time of so many multiply-adds, counted in those of floats. */
+/* How many multiply-adds of floats take as long as `products` of them in this format. */
 static inline size_t tc_cost_of(size_t products, tc_format format) {
     return format == TC_INT8_WEIGHTS    ? products / 4
            : format == TC_INT16_WEIGHTS ? products / 2
@@ -54,7 +56,7 @@ static inline void tc_multiply(const tc_product *p, tc_format format, size_t ite
     (format == TC_PLAIN_WEIGHTS ? tc_real(itemsize)->product : tc_narrow[format]->product)(p);
 }
 
-/* A product, and what is done around it. */
+/* A product with the format of its weights, and the activation that follows it. */
 typedef struct tc_dense {
     tc_product product;
     tc_format format; /* of B; for integers, the rows of A are quantized first */
@@ -62,8 +64,9 @@ typedef struct tc_dense {
     tc_scratch *scratch; /* or NULL */
 } tc_dense;
 
-/* A matrix to be packed, with strides in bytes. A narrow one is contiguous, and `itemsize` is that
- * of all else. Only integers have `scales`, and `bias` may be NULL. */
+/* A matrix to be packed, with strides in bytes. A narrow one must be contiguous, and `itemsize` is
+ * then that of its bias, inputs and results. Only integers have `scales`, and `bias` may be
+ * NULL. */
 typedef struct tc_matrix {
     tc_format format;
     size_t itemsize, depth, cols;
@@ -74,14 +77,14 @@ typedef struct tc_matrix {
 } tc_matrix;
 
 size_t tc_packed_bytes(const tc_matrix *matrix);
-/* `packed` has those bytes, and starts a cache line. */
+/* `packed` must have tc_packed_bytes of room, and start a cache line. */
 tc_dense tc_pack_dense(const tc_team *team, const tc_matrix *matrix, char *packed);
 
-/* Both of these fill in the rows of their last argument from the two sequences, and share it out.
- */
+/* c = activation(a @ B + bias) in the active rows. `dense` gives all but the rows. */
 tc_status tc_matmul(const tc_team *team, const tc_rows *rows, tc_sequence a, tc_sequence c,
                     tc_dense dense);
-/* Scratch memory comes from `place`. */
+/* Sums the outer products of the active rows of `a` and `b`. `sum` gives all but the rows. Scratch
+ * memory comes from `place`. */
 tc_status tc_outer_sums(const tc_team *team, const tc_place *place, const tc_rows *rows,
                         tc_sequence a, tc_sequence b, tc_outer_sum sum);
 

@@ -15,6 +15,7 @@ static size_t times(size_t a, size_t b) {
     return __builtin_mul_overflow(a, b, &product) ? SIZE_MAX : product;
 }
 
+/* Takes whole cache lines from the block. A block at address 0 only counts what is needed. */
 static char *take(block *b, size_t bytes) {
     char *taken = (char *)(b->start + b->used);
     if (__builtin_add_overflow(b->used, times(tc_ceil_div(bytes, TC_LINE_BYTES), TC_LINE_BYTES),
@@ -28,6 +29,8 @@ static tc_sequence in_tile(const tc_run *run, char *data, size_t row_bytes) {
                          NULL};
 }
 
+/* Gives a value its buffer. It takes over that of an earlier value of the same size in this stage,
+ * if that is no longer read. */
 static void place_value(const tc_run *run, tc_value *value, size_t first, block *b) {
     const size_t row_bytes = value->size * value->itemsize;
     value->is_taken_over = false;
@@ -45,7 +48,8 @@ static void place_value(const tc_run *run, tc_value *value, size_t first, block 
     value->rows = in_tile(run, take(b, times(rows, row_bytes)), row_bytes);
 }
 
-/* A cell's records that are not kept, or going backward its deltas. Returns their bytes. */
+/* Puts a cell's scratch rows at `data`, and returns their bytes. They are its records if those are
+ * not kept, or going backward its deltas. */
 static size_t place_scratch(const tc_run *run, tc_cell_pass *pass, char *data) {
     const tc_cell *cell = pass->cell;
     const size_t row_size = run->is_backward ? cell->at.delta_size : cell->at.record_size;

@@ -1,6 +1,7 @@
-/* Shares out the steps of a sequence. Threads form groups, which share out the batch and never
- * meet. The lanes of one group share out the units, so a step has a phase for each product that
- * needs all units of the last result. */
+/* Shares a cell's pass over a sequence among threads. The threads form groups, which divide the
+ * batch and never wait for each other. Within a group each thread has a lane, which is a range of
+ * the units. Lanes wait for each other before each product that needs all units of the previous
+ * result, so a step has one phase for each such product. */
 #include "recurrent.h"
 
 #include <stdint.h>
@@ -12,7 +13,7 @@
 #include "lanes.h"
 #include "relay.h"
 
-/* Inputs are projected this many rows at a time, which pays for reading their weights. */
+/* Inputs are multiplied this many rows at a time, so that their weights are read less often. */
 #define CHUNK_ROWS 96
 /* Recurrent weights up to these sizes stay in one core's L2, and in its share of L3. */
 #define L2_WEIGHT_BYTES (tc_l2_bytes / 5 * 3)
@@ -117,9 +118,10 @@ static void run_share(void *argument, int share, int num_shares) {
     tc_restore_denormals(mode);
 }
 
-/* Lanes pass the state from core to core in every step, which is slow between cores that share no
- * cache. So they are for batches too small to share out, and for weights that every group would
- * otherwise read from afar for only a few rows, or pack for itself. */
+/* Chooses the numbers of groups and lanes. Lanes pass the state from core to core in every step,
+ * which is slow between cores that share no cache. So they are used only if the batch is too small
+ * to divide, or if each group would have too few rows to repay reading the weights from a distant
+ * cache, or packing them for itself. */
 static void form_groups(job *j, size_t threads) {
     const size_t batch = j->u->batch,
                  weights = j->cell->at.num_gates * j->cell->at.units * j->cell->outputs;
@@ -163,7 +165,7 @@ static tc_status run(const tc_team *team, const tc_cell *cell, const tc_unroll *
             j.coded_state_bytes + j.chunk_steps * most_rows * loops->row_bytes(cell->inputs);
     }
     const size_t bytes = zeroed + count * (3 * j.list_size * sizeof *j.lists + j.coded_bytes);
-    tc_lane few[16]; /* enough for a single step, in which an allocation would be felt */
+    tc_lane few[16]; /* This is enough for a single step, which an allocation would slow down. */
     tc_scratch own = {0};
     j.lanes =
         bytes <= sizeof few ? few : (tc_lane *)tc_reserve(u->scratch ? u->scratch : &own, bytes);

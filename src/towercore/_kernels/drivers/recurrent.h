@@ -4,14 +4,15 @@
 
 #include "cell_weights.h"
 
+/* One pass of a cell over some steps. `active`, `resets` and `h_mask.data` may be NULL. */
 typedef struct tc_unroll {
     size_t steps, batch;
     const unsigned char *active;   /* [step][row]; an idle row keeps its state and outputs zeros */
     const unsigned char *resets;   /* [step][row]; restarts the state before the step */
-    tc_sequence h_mask;            /* multiplies h before the step. These three may be NULL */
+    tc_sequence h_mask;            /* dropout's factors, which multiply h before the step */
     char *h, *c;                   /* [row][padded]: the state or its gradient, updated in place */
     const char *h_start, *c_start; /* [row][unpadded]: what a reset gives; NULL for zeros */
-    tc_sequence x, y;              /* going backward, `y` is its gradient */
+    tc_sequence x, y; /* inputs and outputs; going backward, `y` is the outputs' gradient */
     tc_sequence records, deltas;
     size_t num_slots;    /* step t has record t % num_slots; 2 or more, unless there is one step */
     bool starts_at_zero; /* h is all zeros before step 0, which then needs no recurrent product */
@@ -23,7 +24,8 @@ typedef struct tc_unroll {
 /* Whether all of `h` is zero, of either sign. */
 bool tc_is_zero_state(const tc_cell *cell, const tc_unroll *unroll);
 
-/* The cell is packed for the pass. The backward pass fills the deltas; see cell_gradients.h. */
+/* The cell must have been packed for the pass. The backward pass fills the deltas, from which
+ * cell_gradients.h computes the gradients. */
 tc_status tc_unroll_forward(const tc_team *team, const tc_cell *cell, const tc_unroll *unroll);
 tc_status tc_unroll_backward(const tc_team *team, const tc_cell *cell, const tc_unroll *unroll);
 

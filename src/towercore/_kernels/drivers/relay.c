@@ -1,14 +1,17 @@
+/* Two threads trade chains between phases, through a compare-and-swap on each chain's `offer`. */
 #include "relay.h"
 
 #include "simd/loops.h"
 
-/* A trade costs about a phase of waiting, so it is made only for a lead of several. */
+/* A trade costs about a phase of waiting. So a thread asks for one only if it leads by MIN_LEAD
+ * phases, and by at least 1 / LEADS_PER_CHAIN of the chain's length. */
 #define MIN_LEAD 3
 #define LEADS_PER_CHAIN 10
 /* A thread that does not answer in this many of the asker's phases has lost its core. */
 #define PATIENCE_PHASES 3
 #define SPIN_SECONDS 200e-6
 
+/* The values of a chain's `offer`. */
 enum { CLOSED, OPEN, ASKED /* plus the number of the asker's chain */ };
 
 static size_t furthest_behind(tc_chain *chains, size_t num_chains, size_t own) {
@@ -51,7 +54,7 @@ void tc_run_relay(tc_chain *chains, size_t num_chains, size_t num_phases, size_t
                   void (*run)(void *context, size_t phase, size_t chain), void *context) {
     const size_t min_lead = TC_MAX(MIN_LEAD, num_phases / LEADS_PER_CHAIN);
     size_t phases_run = 0, next_look = min_lead, phase;
-    size_t given_lead = 0; /* which this thread took over, and did not earn */
+    size_t given_lead = 0; /* the part of its lead that came with a traded chain */
     const double start = tc_now();
     atomic_store(&chains[own].offer, OPEN);
     while ((phase = atomic_load(&chains[own].progress)) < num_phases) {

@@ -8,10 +8,10 @@
 
 #include "system/event.h"
 
-/* All zeros before the job. */
+/* It must be all zeros before the job. */
 typedef struct tc_chain {
     _Alignas(64) atomic_size_t progress; /* the phases that are done */
-    atomic_size_t offer; /* whether it may be traded, and for which chain that has been asked */
+    atomic_size_t offer; /* whether it may be traded, or which chain is offered for it */
     tc_event traded;
 } tc_chain;
 

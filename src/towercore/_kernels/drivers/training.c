@@ -1,3 +1,4 @@
+/* Shares the loss, the gradient's norm and an optimizer's update among a team's threads. */
 #include "training.h"
 
 #include <string.h>
@@ -36,7 +37,7 @@ void tc_cross_entropy(const tc_team *team, size_t itemsize, size_t rows, size_t 
 
 void tc_add_rows(size_t itemsize, size_t rows, size_t cols, const int64_t *ids, const void *values,
                  void *table) {
-    tc_combine add = tc_active->reduce[itemsize == sizeof(float) ? TC_FLOAT32 : TC_FLOAT64].add;
+    tc_combine add = tc_real_reduce(itemsize)->add;
     for (size_t r = 0; r < rows; r++) {
         if (ids[r] >= 0) {
             char *row = (char *)table + (size_t)ids[r] * cols * itemsize;

@@ -17,6 +17,7 @@ void tc_cross_entropy(const tc_team *team, size_t itemsize, size_t rows, size_t 
 void tc_add_rows(size_t itemsize, size_t rows, size_t cols, const int64_t *ids, const void *values,
                  void *table);
 
+/* The sum of the squares of `count` values, accumulated in float64. */
 double tc_sum_squares(const tc_team *team, size_t itemsize, const void *values, size_t count);
 
 /* Updates `count` parameters as one job. Laid end to end, parameter i has the values from starts[i]

@@ -1,4 +1,5 @@
 # What a layer keeps from call to call, which is its packed weights and its programs.
+# It uses no other included file.
 
 cdef extern from "Python.h":
     object PyObject_GenericGetDict(object, void *)
@@ -10,17 +11,18 @@ cdef enum:
 
 
 cdef inline value_of(target, name):
-    """A method of the target counts as its function."""
+    """An attribute. A method gives its function, since each lookup makes a new bound method."""
     value = getattr(target, name)
     return value.__func__ if PyMethod_Check(value) and value.__self__ is target else value
 
 
 @cython.final
 cdef class Stamp:
-    """The instruction set, and the values that some attributes had when they were added.
+    """What a cached object was made from: the instruction set, and some attributes' values.
 
-    It holds no reference to `owner`, so the owner can keep it without making a cycle, and a shallow
-    copy of the owner can share it. A void stamp never holds.
+    The object is valid for as long as the stamp holds, and a void stamp never does. It has no
+    reference to `owner`, so the owner can keep it without making a cycle, and a shallow copy of the
+    owner can share it.
     """
 
     cdef const void *loops
@@ -32,6 +34,7 @@ cdef class Stamp:
         self.loops, self.owner, self.entries = tc_active, <void *>owner, []
 
     def add(self, target, tuple names not None):
+        """Record the present values of these attributes of `target`."""
         cdef tuple values = tuple([value_of(target, name) for name in names])
         for value in values:
             self.is_void |= isinstance(value, (list, cnp.ndarray))  # It could change unseen.
@@ -45,7 +48,7 @@ cdef class Stamp:
             target = owner if target is None else target
             attributes = PyObject_GenericGetDict(target, NULL)
             for i in range(len(names)):
-                # Most are the object's own, or methods of its class, which are quickly found.
+                # A lookup in the object's dict or in its class is quicker than getattr.
                 found = PyDict_GetItemWithError(attributes, PyTuple_GET_ITEM(names, i))
                 if found == NULL:
                     found = find_in_class((<PyObject *>target).ob_type, PyTuple_GET_ITEM(names, i))
@@ -75,7 +78,10 @@ def cached(layer, key):
 
 
 def remember(layer, key, Stamp stamp not None, value):
-    """If the oldest entry is stale then the layer has changed, and all entries are dropped."""
+    """Keep `value` in the layer's cache, unless its stamp is void.
+
+    If the oldest entry is stale then the layer has changed, and all entries are dropped.
+    """
     cdef Cache cache = layer._compiled_cache
     entries = [] if cache is None else list(cache.entries.values())
     if not entries or len(entries) > MAX_ENTRIES or not entries[0][0].holds(layer):
@@ -88,10 +94,11 @@ def remember(layer, key, Stamp stamp not None, value):
 
 @cython.final
 cdef class Packing:
-    """Some variables, in the form that the kernels read. That is made anew after an assignment, so
-    the programs that use it last through training.
+    """Some variables, packed into the form that the kernels read.
 
-    `pack` takes the dict of variables. `record` takes their values, for its part of a saved file.
+    They are packed anew after an assignment, so the programs that use them last through training.
+    `pack` takes the dict of variables. `record` takes their values, and returns their part of a
+    saved stream.
     """
 
     cdef readonly dict variables
@@ -102,7 +109,7 @@ cdef class Packing:
         self.variables, self.pack, self.write = variables, pack, record
 
     cpdef get(self):
-        """Threads that arrive together pack equal copies."""
+        """The packed form of the present values. Concurrent callers may each pack a copy."""
         cdef tuple latest = self.latest
         cdef Py_ssize_t i = 0
         if latest is not None:
@@ -112,7 +119,8 @@ cdef class Packing:
                 i += 1
             else:
                 return latest[1]
-        # The states come before the values, so a concurrent assignment only causes a repacking.
+        # The old copy is freed first. The states are read before the values, so a concurrent
+        # assignment only causes one more packing.
         self.latest = latest = None
         states = [variable._state for variable in self.variables.values()]
         self.latest = latest = states, self.pack(self.variables)

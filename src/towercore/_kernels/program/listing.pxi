@@ -1,4 +1,6 @@
-# A list of operations, as the loop reads it. nn/program/_operations.py describes what goes in.
+# Translates a list of operations, from nn/program/_operations.py, into the tables that the C loop
+# reads.
+# It uses cache, products, saved and weights, and the name of the class `Call` from calls.
 
 LOAD_STATE, STORE_STATE, CALL = <int>TC_LOAD_STATE, <int>TC_STORE_STATE, <int>TC_CALL
 COPY, CONVERT, ADD = <int>TC_COPY_ROWS, <int>TC_CONVERT_ROWS, <int>TC_ADD_ROWS
@@ -14,7 +16,8 @@ cdef size_t bytes_of(const tc_run *run) noexcept:
 
 
 cdef int make_tables(tc_run *run) except -1:
-    """All three are in one allocation, which `operations` starts."""
+    """Allocate a run's operations, values and carried state. Freeing `operations` frees all three.
+    """
     run.operations = <tc_operation *>PyMem_Calloc(1, bytes_of(run))
     if run.operations == NULL:
         raise MemoryError()
@@ -27,7 +30,7 @@ cdef object new_tuple = tuple.__new__
 
 
 cdef inline list frame_in(scopes):
-    """This thread's innermost device scope, which has its device first and its functions third."""
+    """This thread's innermost device scope. Item 0 is its device, and item 2 its functions."""
     cdef list frames = scopes.frames
     return frames[len(frames) - 1]
 
@@ -38,7 +41,7 @@ cdef inline placement_of(operation):
 
 
 cdef int give_weights(tc_run *run, size_t position, weights, placement) except -1:
-    """`weights` is what an operation's `Packing` has made."""
+    """Point the operation at `position` to `weights`, which its `Packing` has made."""
     cdef tc_operation *op = run.operations + position
     cdef const tc_value *source = run.values + op.source
     cdef cnp.ndarray table
@@ -63,7 +66,7 @@ cdef int give_weights(tc_run *run, size_t position, weights, placement) except -
 
 
 cdef bint add_usual_leaves(outline, state, size_t batch, list leaves) except -1:
-    """Whether the state is tuples of arrays that fit as they are. It then appends them."""
+    """Append a state's leaves, and return whether they are all None or arrays that fit exactly."""
     cdef cnp.ndarray array
     cdef Py_ssize_t i
     if isinstance(outline, tuple):
@@ -82,6 +85,7 @@ cdef bint add_usual_leaves(outline, state, size_t batch, list leaves) except -1:
 
 
 cdef usual_tree(outline, leaves):
+    """Nested tuples like `outline`, filled from the iterator `leaves`."""
     if isinstance(outline, tuple):
         return new_tuple(type(outline), [usual_tree(part, leaves) for part in <tuple>outline])
     return next(leaves)
@@ -89,10 +93,11 @@ cdef usual_tree(outline, leaves):
 
 @cython.final
 cdef class Listing:
-    """The second operation copies the input, which is the first value. `outputs` are the values
-    that the caller gets. The `program` gives the form of the state, and is not kept.
+    """One pass of a program, forward or backward, as tables that each `Run` copies.
 
-    The `schedule` runs the list wherever that takes more than the calling thread, as it is.
+    The first operation loads the state, and the second copies the input, which is value 0.
+    `outputs` are the values that the caller gets. `program` gives the form of the state, and is not
+    kept. `schedule` drives a run that needs another device than the caller's, or is traced.
     """
 
     cdef tc_run c
@@ -160,6 +165,7 @@ cdef class Listing:
         return 0
 
     def present_weights(self):
+        """Each operation's packed weights as they are now, or None if it has none."""
         cdef list weights = [None] * len(self.operations)
         for position, packing, _origin in self.weighted:
             weights[position] = packing.get()

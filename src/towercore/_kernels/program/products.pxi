@@ -1,4 +1,6 @@
-# Matrix products over (time, batch, features) arrays of float32 or float64.
+# Matrix products over (time, batch, features) arrays of float32 or float64, and the checks with
+# which the other files pass arrays to C.
+# It uses no other included file.
 
 ACTIVATIONS = (None, "relu", "tanh", "sigmoid")  # in the order of tc_activation
 MAX_INTEGER_DEPTH = TC_MAX_INTEGER_DEPTH
@@ -40,7 +42,7 @@ cdef tc_sequence sequence_of(cnp.ndarray array, Py_ssize_t steps, Py_ssize_t bat
 
 cdef void *flat_data(cnp.ndarray array, Py_ssize_t size, Py_ssize_t itemsize,
                      tc_format format=TC_PLAIN_WEIGHTS) except? NULL:
-    """NULL for None."""
+    """The address of a contiguous array of `size` values, or NULL for None."""
     if array is None:
         return NULL
     if (not (format_of(array) == format if format else is_real(array, itemsize))
@@ -58,7 +60,7 @@ cdef const float *scales_of(cnp.ndarray scales, Py_ssize_t cols, tc_format forma
 
 cdef const unsigned char *mask_data(const unsigned char[:, ::1] mask, Py_ssize_t steps,
                                     Py_ssize_t batch) except? NULL:
-    """NULL for None, and for an empty mask."""
+    """The address of a mask of this shape, or NULL for None and for an empty mask."""
     if mask is None or not steps * batch:
         return NULL
     if mask.shape[0] != steps or mask.shape[1] != batch:
@@ -68,9 +70,10 @@ cdef const unsigned char *mask_data(const unsigned char[:, ::1] mask, Py_ssize_t
 
 @cython.final
 cdef class Panels:
-    """The right side of products: a packed matrix, and the bias and activation that follow it.
+    """The right operand of products: a packed matrix, and the bias and activation that follow it.
 
-    A matrix of integers has `scales`, one for each column. With a narrow one, all else is float32.
+    A matrix of integers has `scales`, one for each column. If the matrix is float16 or of integers,
+    then the bias, the inputs and the results are float32.
     """
 
     cdef cnp.ndarray values, matrix
@@ -107,7 +110,7 @@ cdef class Panels:
 
     @property
     def transposed(self):
-        """For the backward pass, with no bias or activation."""
+        """The transposed matrix, with no bias or activation, which the backward pass uses."""
         if self.turned is None:
             self.turned = Panels(self.matrix.T)
         return self.turned

@@ -1,9 +1,10 @@
-# One call of a listing: its arrays, its memory, and its way through the chunks of time.
+# One call of a listing: its arrays, its memory, and its loop over the chunks of time.
+# It uses cache, listing, products and weights.
 
-# Operations pass this many rows to each other, which pays for reloading each one's weights.
+# Operations pass about this many rows to each other, so that each reloads its weights seldom.
 CHUNK_ROWS = 1024
-# Without a backward pass, records go round a ring of about this many rows: enough for two threads
-# each to project most of a chunk of inputs.
+# Without a backward pass, a cell's records reuse a ring buffer of about this many rows. That is
+# enough for two threads each to multiply most of a chunk of inputs at once.
 RING_ROWS = 160
 # Going backward, the weights' gradients are summed after about this many rows, which frees the
 # deltas for the next.
@@ -31,11 +32,14 @@ cdef bint has_dense_rows(cnp.ndarray array, int axes) noexcept:
 
 
 cdef class Run:
-    """`first_state` has the leaves that were given, and `state` those of the final state. Going
+    """One call of a `Listing`. It is begun, driven through its chunks, and finished.
+
+    `first_state` has the leaves of the initial state, and `state` those of the final one. Going
     backward they are gradients.
 
-    Python's operations keep theirs up to date. Each is called with the run and the chunk's first
-    step: its `detail`, or else the one in `calls` at its position. `results` is theirs to use.
+    An operation that calls Python is given the run and the chunk's first step. Its function is its
+    `detail`, or else the one in `calls` at its position. It keeps its own leaves of `state` up to
+    date, and may store anything in `results`.
     """
 
     cdef tc_run c
@@ -89,7 +93,7 @@ cdef class Run:
         return 0
 
     cdef int bind(self, size_t number, cnp.ndarray array, int axes) except -1:
-        """The array's first `axes` axes are time and batch, or else only the batch."""
+        """Make `array` a value's memory. Its first `axes` axes are time and batch, or the batch."""
         cdef tc_value *value = self.c.values + number
         if (array.ndim < axes or <size_t>array.shape[axes - 1] != self.c.batch
                 or <size_t>(array.shape[0] if axes == 2 else 1) != self.c.steps
@@ -102,7 +106,7 @@ cdef class Run:
         return 0
 
     cdef int read(self, cnp.ndarray x, int axes) except -1:
-        """An input that the kernels can read where it is needs no copy."""
+        """Give the run its input. The copying operation is skipped if the rows are contiguous."""
         cdef bint is_dense = has_dense_rows(x, axes)
         if not is_dense and x.ndim > axes + 1:
             x, is_dense = x.copy(), True
@@ -114,7 +118,11 @@ cdef class Run:
         return 0
 
     cdef int write(self, size_t number, cnp.ndarray target, int axes, bint is_late) except -1:
-        """A target that is late, or that the kernels cannot write, is filled in by `finish`."""
+        """Give an output its memory.
+
+        If it `is_late`, or its rows are not contiguous, the kernels write to a buffer, and
+        `write_late` copies that to the target.
+        """
         if is_late or not has_dense_rows(target, axes):
             rows = allocator_for(None).new(target.descr, target.ndim, target.shape, NULL)
             self.copies.append((target, rows))
@@ -133,8 +141,12 @@ cdef class Run:
     def begin(self, program, course, cnp.ndarray source not None,
               list targets not None, int axes, state, list weights=None, Run forward=None,
               bint gives_state=True):
-        """The arrays' first `axes` axes are time and batch, or only the batch. `weights` is
-        from the listing's `present_weights`. A backward run has its `forward` one."""
+        """Check the state, and give the run its input, its outputs and its weights.
+
+        The arrays' first `axes` axes are time and batch, or only the batch. `weights` is from the
+        listing's `present_weights`, or None for the latest. A backward run is given its `forward`
+        one, and uses that one's weights.
+        """
         cdef cnp.npy_intp sizes[TC_MAX_DIMS]
         cdef Allocator allocator
         cdef tc_carried *carried
@@ -252,6 +264,7 @@ cdef class Run:
         return self.c.chunk_steps
 
     cdef Block room_for(self, size_t first, size_t end, placement):
+        """Give the operations from `first` up to `end` their buffers, in one block of memory."""
         cdef size_t nbytes = tc_lay_out_run(&self.c, first, end, NULL)
         if nbytes > <size_t>PY_SSIZE_T_MAX // 2:
             raise MemoryError()
@@ -271,12 +284,15 @@ cdef class Run:
         return starts[::-1] if self.c.is_backward else starts
 
     cdef int choose_tiles(self) except -1:
+        """A stream overrides this, to take its rows through the operations in tiles."""
         return 0
 
     cdef int store_python_state(self) except -1:
+        """A stream overrides this, to store the state of users' cells in its slots."""
         return 0
 
     cdef int run_chunk(self, size_t first, size_t end, size_t start, tc_room *room) except -1:
+        """Run some operations on one chunk. Those between two calls of Python are one call of C."""
         cdef tc_team team = tc_current_team()
         cdef tc_status status
         cdef size_t stop, store = self.c.num_operations - 1
@@ -288,7 +304,8 @@ cdef class Run:
             else:
                 while stop < min(end, store) and self.c.operations[stop].kind != TC_CALL:
                     stop += 1
-                # No signal's handler runs between this and the kernels' part of the state.
+                # No signal handler runs between this and the kernels' storing of their state, so
+                # either all of the state is stored or none.
                 if first == store and start + self.c.chunk_steps >= self.c.steps:
                     self.store_python_state()
                 with nogil:
@@ -321,6 +338,7 @@ cdef class Run:
             self.listing.schedule.drive(self, self.c.steps, self.c.batch)
 
     cdef int write_late(self) except -1:
+        """Copy buffered outputs to their targets, and release the caller's arrays."""
         for target, rows in self.copies:
             cnp.PyArray_CopyInto(target, rows)
         self.held = self.copies = self.results = self.calls = self.first_state = None
@@ -333,6 +351,6 @@ cdef class Run:
         return self.listing.tree_of(state)
 
     def gradients(self, size_t position):
-        """Those of the built-in cell at this position."""
+        """The gradients of the weights of the built-in cell at this position, by name."""
         cdef Weights weights = self.weights[position]
         return {name: self.sums[position][name] for name in weights.values}

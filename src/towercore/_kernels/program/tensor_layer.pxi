@@ -1,9 +1,11 @@
 # One layer of a recurrent module of PyTorch, in one or both directions, on that module's tensors.
+# It uses products and run.
 #
 # Nothing can tell when a tensor has been written to, so no packed weights are kept from one pass to
 # the next. The backward pass is given all that it reads, so that autograd can hold it meanwhile.
 
-# With no more steps than this, or no more rows in all, packing all the weights would not repay.
+# With no more steps than this, or no more rows in all, packing the weights would cost more than it
+# saves.
 UNPACKED_STEPS, UNPACKED_ROWS = 2, 16
 
 cdef dict kinds = {"RNN_TANH": <int>TC_BASIC_CELL, "RNN_RELU": <int>TC_BASIC_CELL,
@@ -11,8 +13,7 @@ cdef dict kinds = {"RNN_TANH": <int>TC_BASIC_CELL, "RNN_RELU": <int>TC_BASIC_CEL
 
 
 class Uncovered(Exception):
-    """The arguments are not what the kernels take. PyTorch will compute with them, or say why not.
-    """
+    """The kernels do not take these arguments, so PyTorch's own code is to get the call."""
 
 
 cdef cnp.ndarray array_of(tensor):
@@ -44,10 +45,11 @@ cdef inline char *part_of(cnp.ndarray state, int direction) noexcept:
 
 @cython.final
 cdef class TensorLayer:
-    """One call. Sequences are (steps, batch, features), or with `batch_sizes` (rows, features).
+    """One call of the layer, forward and perhaps backward. Results are NumPy arrays.
 
-    States are (directions, batch, features), and None stands for zeros. `weights` has those of each
-    direction in turn, in PyTorch's order. Results are NumPy arrays.
+    Sequences are (steps, batch, features), or with `batch_sizes` (rows, features). States are
+    (directions, batch, features), and None stands for zeros. `weights` has those of each direction
+    in turn, in PyTorch's order.
     """
 
     cdef tc_cell cell
@@ -133,7 +135,7 @@ cdef class TensorLayer:
                 new_array(self.dtype, 3, count, batch, self.cell.units)]
 
     cdef list read_weights(self, weights):
-        """Five for each direction, of which those that the layer lacks are None."""
+        """For each direction: the two kernels, the two biases and the projection, or None."""
         cdef const tc_cell *cell = &self.cell
         cdef Py_ssize_t gates = cell.at.num_gates * cell.units, _bias, _direction
         cdef list arrays = []
@@ -159,7 +161,7 @@ cdef class TensorLayer:
                                   NULL)
 
     cdef cnp.ndarray prepare(self, OneCell *p, bint is_backward, bint keep):
-        """Begin a pass. Its memory has the packed weights, and then all that the run needs."""
+        """Fill in `p` for a pass, and return its memory: the packed weights, and then buffers."""
         memset(p, 0, sizeof(OneCell))
         p.cell = self.cell
         p.cell.is_unpacked = self.steps <= UNPACKED_STEPS or self.rows <= UNPACKED_ROWS
@@ -229,7 +231,7 @@ cdef class TensorLayer:
         return y, state[0], state[1], records
 
     cdef list new_gradients(self, list arrays):
-        """The kernels always sum the biases' gradients."""
+        """Room for the gradients. The kernels sum those of the biases even if there are none."""
         cdef Py_ssize_t i, gates = self.cell.at.num_gates * self.cell.units
         cdef cnp.ndarray array
         return [new_array(self.dtype, 1, gates) if i % 5 in (2, 3) else

@@ -1,4 +1,5 @@
 # The loss, the embedding's gradient and the optimizers' update.
+# It uses products.
 
 cdef extern from "drivers/training.h" nogil:
     ctypedef struct tc_update_rule:
@@ -84,11 +85,11 @@ cdef inline char *moved(char *data, size_t nbytes) noexcept:
 
 def update(cnp.ndarray gradient not None, list moments not None, list new_moments not None,
            list weights not None, list rules not None):
-    """One step. Returns each parameter's new weights, in the gradient's dtype.
+    """Take one optimizer step, and return each parameter's new weights, in the gradient's dtype.
 
     `gradient` and each of up to two moments hold all the parameters end to end. A parameter whose
-    rule is None keeps its moments, and gets None. The others get memory of their own, so that
-    whoever keeps one of them keeps no more.
+    rule is None keeps its moments, and gets None. Each of the others gets an allocation of its own,
+    so that a reference to one does not keep the rest alive.
     """
     cdef size_t i, at, count = len(weights), num_moments = len(moments)
     cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(gradient), total = cnp.PyArray_SIZE(gradient)

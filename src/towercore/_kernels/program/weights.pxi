@@ -1,4 +1,5 @@
 # A built-in cell's weights, packed for each of the two passes.
+# It uses products.
 
 KINDS = ("basic", "lstm", "gru_after", "gru_before")  # in the order of tc_cell_kind
 
@@ -21,6 +22,8 @@ cdef tc_cell_parameters parameters_of(const tc_cell *cell, dict arrays) except *
 
 @cython.final
 cdef class Packed:
+    """A cell that is packed for one pass, and the memory that it points to."""
+
     cdef tc_cell cell
     cdef cnp.ndarray memory
 
@@ -57,7 +60,7 @@ cdef class Weights:
         self.packed_for(False, None)
 
     cdef const tc_cell *packed_for(self, bint backward, placement) except NULL:
-        """Threads that arrive together pack equal copies, and all use the first."""
+        """The cell as packed for a pass. Concurrent callers may each pack, but use one copy."""
         if self.loops != tc_active or (backward and self.cell.format):
             raise ValueError("the weights were laid out for another instruction set or pass")
         cdef Packed packed = self.packed.get(backward)
@@ -75,7 +78,7 @@ cdef class Weights:
         return &packed.cell
 
     cdef dict new_gradients(self, tc_cell_parameters *sums, placement):
-        """The kernels always sum both biases' gradients, even for a cell that lacks one."""
+        """Room for the gradients. The kernels sum those of both biases, even if one is absent."""
         cdef Py_ssize_t gates = self.cell.at.num_gates * self.cell.units
         cdef cnp.ndarray value
         cdef dict grads = {}

@@ -1,4 +1,4 @@
-/* The elementwise part of each recurrent cell, on one batch row.
+/* The elementwise part of each recurrent cell, on one batch row. It uses real.h.
  *
  * Going forward, `gates` holds the matrix products and is overwritten with what the backward pass
  * needs. Going backward, `h` and `c` hold the gradient of the new state, and `deltas` receives the

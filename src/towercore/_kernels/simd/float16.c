@@ -1,10 +1,10 @@
-/* Matrix products with float16 weights. They are float32's, and widen each weight as they load it.
- */
+/* Matrix products with float16 weights. They use the loops of float32, which widen each weight as
+ * they load it. */
 #define REAL_BITS 32
 #define HALF_WEIGHTS
 #include "packed_typed.h"
 
-/* A column takes the room of a whole number of float32 values. */
+/* The depth is padded to an even number, so that a column fills whole float32 values. */
 static size_t even_depth(size_t depth) { return 2 * tc_column_size(TC_FLOAT16_WEIGHTS, depth); }
 
 static void pack(void *panels, const void *b, size_t row, const float *scales, size_t depth,

@@ -1,13 +1,13 @@
 /* Matrix products of integers of WEIGHT_BITS, which is 8 or 16, with exact sums in 32 bits.
  *
- * A row of A stands for scale * (code - zero), and a column of B for its own scale times its
- * weights. The build names one header of dot/ in TC_DOT_HEADER, which defines these for each width:
+ * The rows of A are quantized to integers, called codes. A row stands for scale * (code - zero),
+ * and a column of B for its own scale times its weights. The build names one header of dot/ in
+ * TC_DOT_HEADER, which defines these for both values of WEIGHT_BITS:
  *
- *   TC_DOT         its name in the table of loops
+ *   TC_DOT         the end of the name of this file's table of loops
  *   code           the type in which a code is stored; GROUP of them fill a lane of `ints`
  *   load_weights   loads GROUP weights for each lane, in the form that `dot` takes
- *   dot            adds to each lane the GROUP products of its codes and weights
- */
+ *   dot            adds to each lane the GROUP products of its codes and weights */
 #include <float.h>
 
 #define REAL_BITS 32
@@ -31,7 +31,7 @@ typedef int16_t weight;
 #define PANEL_COLS (2 * LANES)
 #define MAX_TILE_PANELS 4
 #define TILE_PANELS(rows) TC_MIN(MAX_TILE_PANELS, TC_TILE_SUMS / 2 / (rows))
-/* So many rows of codes stay in the cache while all of B passes by. */
+/* This many rows of codes stay in the cache while all of B is read. */
 #define BLOCK_ROWS 96
 
 typedef struct panel {
@@ -68,7 +68,8 @@ static void pack(void *panels, const void *b, size_t row, const float *scales, s
     }
 }
 
-/* A row that is too small for a scale counts as zeros, and one that is not finite as NaN. */
+/* Writes a row's scale, and returns whether its codes are still to be written. A row that is too
+ * small for a scale counts as zeros, and one that is not finite as NaN. */
 static bool begin_row(coded_row *row, float scale, size_t depth) {
     const size_t groups = tc_ceil_div(depth, GROUP);
     if (!(scale >= FLT_MIN && scale <= FLT_MAX)) {
@@ -82,7 +83,7 @@ static bool begin_row(coded_row *row, float scale, size_t depth) {
 }
 
 #if WEIGHT_BITS == 8
-/* The codes, from 0 to 255, span the row's values and zero, which so has a code of its own. */
+/* The codes, from 0 to 255, span the row's values and zero, so that zero is represented exactly. */
 static void quantize_row(coded_row *restrict row, const float *restrict x, size_t depth) {
     /* As signed integers the bits of positive floats keep their order, and as unsigned ones those
      * of negative floats do. Infinities and NaN come last in both. */
@@ -190,7 +191,7 @@ TC_INLINE void run_tile(const tile *given, const int rows, const int panels) {
     const char *a = t.a + sizeof(coded_row), *b = t.b + sizeof(panel);
     for (size_t k = 0; k < t.groups; k++, a += sizeof(int32_t), b += 2 * vector_bytes) {
         ints left[TC_TILE_ROWS], right[2 * MAX_TILE_PANELS];
-        /* The shorter side is held in registers, while the longer passes by. */
+        /* The operand with fewer vectors is held in registers, while the other is loaded. */
         const int held_rows = rows < 2 * panels ? rows : 0;
         int32_t codes;
         TC_UNROLL
@@ -256,7 +257,7 @@ static void product_block(const tc_product *p, size_t first_row, size_t rows) {
               .groups = tc_ceil_div(p->panel_depth, GROUP),
               .accumulate = p->accumulate};
     size_t num_tiles = 1, height = rows, num_taller = 0;
-    if (rows > TC_TILE_ROWS) { /* divisions would be felt in a small step */
+    if (rows > TC_TILE_ROWS) { /* Divisions would slow a small step down. */
         num_tiles = tc_ceil_div(rows, TC_TILE_ROWS);
         height = rows / num_tiles, num_taller = rows % num_tiles;
     }

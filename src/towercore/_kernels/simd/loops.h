@@ -1,5 +1,5 @@
-/* The serial loops: compiled once per instruction set, and reached through one table.
- * None of them starts a thread or allocates. */
+/* Declares the serial loops, which are compiled once for each instruction set and reached through
+ * one table. None of them starts a thread or allocates. */
 #ifndef TC_LOOPS_H
 #define TC_LOOPS_H
 
@@ -46,8 +46,8 @@ typedef struct tc_span_of_axes {
     size_t first, count;
 } tc_span_of_axes;
 
-/* A copy of items of under a cache line, in which the axes of `rows` continue each other in the
- * source, and those of `cols` in the destination. */
+/* A transposing copy of items that are smaller than a cache line. The axes of `rows` are contiguous
+ * in the source, and those of `cols` in the destination. */
 typedef struct tc_transposition {
     char *dst;
     const char *src;
@@ -56,7 +56,7 @@ typedef struct tc_transposition {
     bool stream;
 } tc_transposition;
 
-/* A transposing tc_block of up to this size is turned in registers, straight to its place. */
+/* A transposing tc_block of up to this size is transposed in registers, with no buffer between. */
 #define TC_SMALL_BLOCK_BYTES (16 << 10)
 
 /* How many rows a transposition takes at once: enough to read the source in runs of several lines,
@@ -112,11 +112,11 @@ typedef struct tc_product {
     const void *bias;   /* padded to whole panels, or NULL */
     bool accumulate;
     const void *upcoming; /* the panels that the next product starts with, or NULL */
-    /* Unless this is 0, B is not packed: B[k][j] is at `k * depth_step + j * panel_depth`, and one
-     * of those two steps is 1. With few rows, the sums then have another order. */
+    /* If this is not 0, B is not packed: B[k][j] is at `k * depth_step + j * panel_depth`, and one
+     * of those two steps is 1. With few rows, the terms are then added in another order. */
     size_t depth_step;
     size_t padding;    /* the last columns, which an unpacked B lacks */
-    const char *coded; /* A from `quantize`, which a product of integers reads in its place */
+    const char *coded; /* A as `quantize` wrote it, which a product of integers reads instead */
 } tc_product;
 
 /* How the B of a product is stored. With all but the first, A and C are float32. */
@@ -128,7 +128,8 @@ typedef enum tc_format {
     TC_NUM_FORMATS
 } tc_format;
 
-/* The loops of products with narrow weights. Their panels' width divides that of float32's. */
+/* The loops of products with narrow weights. The width of their panels divides that of float32
+ * panels, so both can use the same padding. */
 typedef struct tc_narrow_loops {
     /* B[k][j] is item `k * row + j` of `b`. Columns up to `padded_cols` are filled with zeros. */
     void (*pack)(void *panels, const void *b, size_t row, const float *scales, size_t depth,
@@ -150,7 +151,8 @@ static inline size_t tc_weight_size(tc_format format, size_t itemsize) {
     return format == TC_PLAIN_WEIGHTS ? itemsize : format == TC_INT8_WEIGHTS ? 1 : 2;
 }
 
-/* The room that a packed column takes, counted in values of A. Integers come with two more. */
+/* The room that a packed column takes, counted in values of A. A column of integers also holds its
+ * scale and the sum of its weights. */
 static inline size_t tc_column_size(tc_format format, size_t depth) {
     if (format == TC_PLAIN_WEIGHTS)
         return depth;
@@ -167,17 +169,17 @@ typedef struct tc_outer_sum {
     void *b_sums;  /* or NULL */
     void *scratch; /* TC_OUTER_SCRATCH_BYTES, aligned to a cache line */
     bool accumulate;
-    /* Unless `gate_stride` is 0, b has gates of `gate_cols` columns, padded to whole panels and
-     * that far apart. `c` and `b_sums` leave the padding out. They start at b's column 0, not
-     * `b_offset`.
-     */
+    /* If `gate_stride` is not 0, b consists of gates of `gate_cols` columns, which are padded to
+     * whole panels and start that far apart. `c` and `b_sums` have no padding, and their first
+     * column belongs to column 0 of b, whatever `b_offset` is. */
     size_t gate_cols, gate_stride;
 } tc_outer_sum;
 
 #define TC_OUTER_SCRATCH_BYTES ((size_t)384 << 10)
 
-/* One batch row of one time step, from some unit on. `units` is a whole number of panels. Gates lie
- * `stride` values apart in `gates`, `deltas` and `peepholes`. cells_typed.h has the equations. */
+/* One batch row of one time step, from some unit on. The loops round `units` up to whole vectors.
+ * Gates lie `stride` values apart in `gates`, `deltas` and `peepholes`. cells_typed.h has the
+ * equations. */
 typedef struct tc_cell_row {
     size_t units, stride;
     void *gates, *deltas;
@@ -284,8 +286,8 @@ typedef struct tc_elementwise_loops {
 typedef struct tc_loops {
     const char *isa;
     const tc_copy_loops *copy;
-    /* In the widest vectors, which `copy` may not use. They pay only for a transpose that streams.
-     */
+    /* A transposition in the widest vectors, which `copy` may avoid. They are faster only with
+     * streaming stores. */
     void (*wide_transpose)(const tc_transposition *transposition);
     const tc_reduce_loops *reduce; /* indexed by tc_dtype */
     const tc_real_loops *float32, *float64;
@@ -311,6 +313,10 @@ bool tc_select_isa(const char *isa);
 
 static inline const tc_real_loops *tc_real(size_t itemsize) {
     return itemsize == sizeof(float) ? tc_active->float32 : tc_active->float64;
+}
+
+static inline const tc_reduce_loops *tc_real_reduce(size_t itemsize) {
+    return &tc_active->reduce[itemsize == sizeof(float) ? TC_FLOAT32 : TC_FLOAT64];
 }
 
 #endif

@@ -1,4 +1,5 @@
-/* Packs a matrix into panels, and chooses between the products of packed and unpacked ones. */
+/* Packs a matrix into panels, and chooses between the products of packed and unpacked matrices. It
+ * uses move.h, packed_typed.h and unpacked_typed.h. */
 #include "move.h"
 #include "packed_typed.h"
 #include "unpacked_typed.h"

@@ -1,4 +1,4 @@
-/* Sums of outer products, which are the gradients of weights. */
+/* Sums of outer products, which are the gradients of weights. It uses tile_typed.h. */
 #include "tile_typed.h"
 
 /* Both sides are packed, since the sum runs over their rows. The depth of a block sets the order of
@@ -59,8 +59,8 @@ TC_INLINE void pack_strips(real *dst, size_t strip_size, const size_t width, cha
     }
 }
 
-/* Of `count` columns of B from `col`, how many come before any padding. `place` gets the first
- * one's column in the results. */
+/* Returns how many of `count` columns of B, from `col` on, come before any padding. `place` gets
+ * the first one's column in the results. */
 static size_t real_cols(const tc_outer_sum *s, size_t col, size_t count, size_t *place) {
     *place = col += s->b_offset;
     if (!s->gate_stride)

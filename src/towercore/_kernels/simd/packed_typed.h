@@ -1,5 +1,5 @@
-/* Matrix products on packed panels. Rows are given by address, so that strided and ragged
- * sequences need no copy. */
+/* Matrix products on packed panels. Rows are given by address, so that strided and ragged sequences
+ * need no copy. It uses tile_typed.h. */
 #include "tile_typed.h"
 
 static void tile_1(const tile *t, size_t panels) { run_tile_of(t, 1, panels, 1); }
@@ -13,7 +13,7 @@ static const tile_loop tiles[] = {NULL, tile_1, tile_2, tile_3, tile_4, tile_5, 
 _Static_assert(sizeof tiles / sizeof *tiles == TC_TILE_ROWS + 1, "a loop for each height");
 
 /* Goes across B in strips of a tile's width, and down each strip with all of the rows. Meanwhile
- * the tiles share out the fetching of the next strip, which after the last is `next`. */
+ * each tile prefetches a part of the next strip. `next` is what follows the last strip, or NULL. */
 static void product_block(const tc_product *p, size_t first_row, size_t rows, size_t k,
                           size_t depth, const void *next) {
     tile t = {
@@ -22,7 +22,7 @@ static void product_block(const tc_product *p, size_t first_row, size_t rows, si
     /* Tiles of even height: 16 rows are 6 + 5 + 5, since a short tile cannot fill the FMA units. */
     size_t num_tiles = 1, height = rows, num_taller = 0;
     t.upcoming_step = TC_MIN(TC_LINE_BYTES, 2 * WEIGHT_ROW_BYTES);
-    if (rows > TC_TILE_ROWS) { /* divisions would be felt in a small step */
+    if (rows > TC_TILE_ROWS) { /* Divisions would slow a small step down. */
         num_tiles = tc_ceil_div(rows, TC_TILE_ROWS);
         height = rows / num_tiles, num_taller = rows % num_tiles;
         t.upcoming_step = TC_MIN(TC_LINE_BYTES, tc_ceil_div(2 * WEIGHT_ROW_BYTES, num_tiles));
@@ -39,7 +39,7 @@ static void product_block(const tc_product *p, size_t first_row, size_t rows, si
         const size_t left = p->cols - col;
         size_t panels = TC_MIN(most, left / PANEL_COLS);
         if (panels > 2 && left / PANEL_COLS == panels + 1)
-            panels--; /* which leaves no panel alone */
+            panels--; /* The last tile would otherwise have just one panel, which is slow. */
         width = panels ? panels * PANEL_COLS : left;
         t.a = p->a + first_row;
         t.c = p->c + first_row;

@@ -1,4 +1,5 @@
-/* Vectors of the floating-point type that REAL_BITS selects, and their elementary functions. */
+/* Vectors of the floating-point type that REAL_BITS selects, and their elementary functions. The
+ * including file defines REAL_BITS as 32 or 64. It uses vector.h. */
 #ifndef TC_REAL_H
 #define TC_REAL_H
 
@@ -85,7 +86,7 @@ TC_INLINE vec vec_exp(vec x) {
 
 TC_INLINE vec vec_sigmoid(vec x) { return 1 / (1 + vec_exp(-x)); }
 
-/* Through exp(2x) - 1, which keeps its relative accuracy near 0. Past 20, tanh rounds to 1. */
+/* This uses exp(2x) - 1, which keeps its relative accuracy near 0. Past 20, tanh rounds to 1. */
 TC_INLINE vec vec_tanh(vec x) {
     vec power, rest = exp_parts(clamp(x + x, 40), &power);
     vec e = madd(rest, power, power - 1);

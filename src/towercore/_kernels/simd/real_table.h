@@ -1,4 +1,5 @@
-/* Compiles the floating-point loops for REAL_BITS, and names their table TABLE. */
+/* Compiles the floating-point loops for REAL_BITS, and puts them in a table named TABLE. The
+ * including file defines both. It uses the four files below. */
 #include "cells_typed.h"
 #include "matmul_typed.h"
 #include "outer_typed.h"

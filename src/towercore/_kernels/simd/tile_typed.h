@@ -1,4 +1,5 @@
-/* The microkernel of matrix products: a tile of C, summed in registers. */
+/* The microkernel of the matrix product C = A @ B: a tile of C, summed in registers. B is packed in
+ * panels, which are strips of two vectors' width. It uses real.h. */
 #ifndef TC_TILE_TYPED_H
 #define TC_TILE_TYPED_H
 
@@ -22,8 +23,8 @@ typedef real weight;
 
 typedef enum tile_mode { FROM_ZERO, FROM_BIAS, FROM_C, ADD_TO_C } tile_mode;
 
-/* Parts of some rows that are needed soon. A tile fetches a few lines of them every few steps,
- * since a burst would take up all of the core's buffers for misses, and stall it. */
+/* Parts of some rows that are needed soon. A tile prefetches a few cache lines of them every few
+ * steps, since a burst would fill the core's buffers for cache misses, and stall it. */
 typedef struct pending {
     char *const *rows;
     size_t count, offset, bytes;
@@ -62,7 +63,7 @@ typedef vec tile_sums[TC_TILE_ROWS][2 * MAX_TILE_PANELS];
 TC_INLINE void add_step(tile_sums sums, const real *const *a, size_t at, const weight *b,
                         size_t panel_size, const int rows, const int panels) {
     vec left[TC_TILE_ROWS], right[2 * MAX_TILE_PANELS];
-    /* The shorter side is held in registers, while the longer passes by. */
+    /* The operand with fewer vectors is held in registers, while the other is loaded. */
     const int held_rows = rows < 2 * panels ? rows : 0;
     TC_UNROLL
     for (int i = 0; i < held_rows; i++)

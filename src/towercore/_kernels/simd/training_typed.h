@@ -1,4 +1,4 @@
-/* The loss and the optimizers. */
+/* The arithmetic of the loss and the optimizers. It uses real.h. */
 #include "real.h"
 
 /* Loads the `n` values that are left, or a whole vector if there are more; the rest is -inf. */
@@ -45,7 +45,8 @@ static double cross_entropy(void *gradient, const void *logits, size_t n, size_t
     return log(total) - ((double)x[label] - top);
 }
 
-/* In float64, so that float32 gradients cannot overflow it; 16 sums on every instruction set. */
+/* The sum is in float64, so that float32 gradients cannot overflow it. Every instruction set keeps
+ * 16 partial sums, so that all give the same bits. */
 static double sum_squares(const void *values, size_t n) {
     enum { SUMS = 16 };
     const real *x = values;
@@ -66,6 +67,8 @@ TC_INLINE real decayed(real gradient, real weight, real decay) {
     return decay == 0 ? gradient : gradient + decay * weight;
 }
 
+/* Adam if there is a second moment, SGD with momentum if there is only a first, or else plain
+ * SGD. */
 static void update(const tc_update *u, size_t begin, size_t end) {
     const tc_update_rule *rule = &u->rule;
     const real *g = u->gradient, *w = u->weights, *m = u->first, *v = u->second;

@@ -1,4 +1,5 @@
-/* Matrix products that read B where it is, for so few rows that packing it would take longer. */
+/* Matrix products that read B where it is, for so few rows that packing it would take longer. It
+ * uses real.h. */
 #ifndef TC_UNPACKED_TYPED_H
 #define TC_UNPACKED_TYPED_H
 

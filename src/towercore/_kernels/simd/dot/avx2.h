@@ -1,5 +1,5 @@
-/* AVX2 multiplies pairs of 16-bit numbers. Its product of bytes saturates, so those are widened.
- * integers.c has the names. */
+/* Integer dot products for AVX2, which multiplies pairs of 16-bit numbers. Its product of bytes
+ * saturates, so bytes are widened first. integers.c includes this, and describes the names. */
 #define TC_DOT avx2
 typedef int16_t code;
 

@@ -1,5 +1,5 @@
-/* AVX2 with VNNI, which sums four products of bytes, or two of 16-bit numbers, into each lane.
- * integers.c has the names. */
+/* Integer dot products for AVX2 with VNNI, which sums four products of bytes, or two of 16-bit
+ * numbers, into each lane. integers.c includes this, and describes the names. */
 #define TC_DOT avx_vnni
 
 #if WEIGHT_BITS == 8

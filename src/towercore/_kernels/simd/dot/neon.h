@@ -1,4 +1,5 @@
-/* The baseline of aarch64. integers.c has the names. */
+/* Integer dot products for NEON, the baseline of aarch64. integers.c includes this, and describes
+ * the names. */
 #define TC_DOT baseline
 typedef int16_t code;
 

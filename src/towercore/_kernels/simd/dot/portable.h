@@ -1,4 +1,5 @@
-/* Any other processor has one product in each lane. integers.c has the names. */
+/* Integer dot products for any other processor, with one product in each lane. integers.c includes
+ * this, and describes the names. */
 #define TC_DOT baseline
 typedef int32_t code;
 

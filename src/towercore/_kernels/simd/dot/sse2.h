@@ -1,4 +1,5 @@
-/* The baseline of x86-64 multiplies pairs of 16-bit numbers. integers.c has the names. */
+/* Integer dot products for SSE2, the baseline of x86-64, which multiplies pairs of 16-bit numbers.
+ * integers.c includes this, and describes the names. */
 #define TC_DOT baseline
 typedef int16_t code;
 
