@@ -30,6 +30,7 @@ Tokens = NDArray[np.intp]
 
 
 def read_text(path: Path | None, encoding: str = "utf-8") -> str:
+    """The file's text, with one form of each character and line end, or else Python's manual."""
     if path is None:
         return "\n".join(topics.values())
     remedy = "name its encoding with --encoding, such as windows-1252 or utf-16le"
@@ -90,6 +91,7 @@ def sample(
     length: int = 300,
     temperature: float = 0.7,
 ) -> str:
+    """Text that follows `token`. Gumbel noise makes each argmax a draw from the softmax."""
     state, characters = None, []
     for _ in range(length):
         logits, state = model([[token]], initial_state=state)

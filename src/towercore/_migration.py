@@ -1,7 +1,7 @@
 """Brings the attributes that earlier releases pickled up to date.
 
 A class whose attributes have changed calls `restore` from its `__setstate__`, with its function
-here. Each function leaves the attributes of a present pickle as they are.
+from here. Each function leaves the attributes that this release pickles as they are.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ Attributes = dict[str, Any]
 
 
 def restore(instance: object, state: Any, upgrade: Callable[[Attributes], None]) -> None:
-    """`state` has the form that `object.__getstate__` gives it, with or without slots."""
+    """Set the attributes in `state`, which `object.__getstate__` made, after `upgrade` has run."""
     in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
     attributes = {**(in_dict or {}), **(in_slots or {})}
     upgrade(attributes)
@@ -49,7 +49,7 @@ def basic_cell(attributes: Attributes) -> None:
 
 
 def sequential(attributes: Attributes) -> None:
-    """Up to 0.2.0, these were stored beside the layers that they derive from."""
+    """Up to 0.2.0, it stored two attributes that are now computed from its layers."""
     for name in ("_num_rnns", "_recurrent"):
         attributes.pop(name, None)
 

@@ -1,4 +1,4 @@
-"""Replaces a file so that it is, at every moment and after a power cut, the old or the new one."""
+"""Replaces a file atomically: even after a power cut, it is the whole old or the whole new one."""
 
 import contextlib
 import errno
@@ -65,7 +65,8 @@ def _claim(descriptor: int) -> bool:
 
 def _remove_leftovers(folder: str, name: str) -> None:
     """Remove the files of saves that were killed. The system has released their locks."""
-    # The second form is that of earlier releases. It is too plain to be sure of for other names.
+    # Earlier releases wrote the second form. Another program could have made such a name, so it is
+    # removed only if it matches this file's.
     pattern = re.compile(rf"\.(.*\.towercore-|{re.escape(name)}\.)[0-9a-f]{{12}}\.tmp", re.DOTALL)
     for leftover in filter(pattern.fullmatch, _unless_refused(os.listdir, folder) or ()):
         _unless_refused(_remove_unlocked, os.path.join(folder, leftover))
@@ -81,7 +82,10 @@ def _remove_unlocked(path: str) -> None:
 
 
 def _unless_refused(function: Callable[..., _T], *args: object) -> _T | None:
-    """None if the system refuses. An error with no number comes from the handler of an alarm."""
+    """The function's result, or None if the system refuses.
+
+    An OSError with no number is an alarm handler's `TimeoutError`, and is passed on.
+    """
     try:
         return function(*args)
     except OSError as error:

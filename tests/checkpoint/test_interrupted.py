@@ -51,7 +51,7 @@ def test_an_exception_at_any_line_of_a_load(path, optimizer, kind):
 
     def state():
         bias = values(optimizer.model)["fit/bias"]
-        slot = optimizer._slots(optimizer._states)["fit/bias"]
+        slot = optimizer._moments_by_path()["fit/bias"]
         return tc.current_strategy().step, optimizer.learning_rate, bias[0], slot.updates
 
     tc.checkpoint.save(path, optimizer.model, optimizer)

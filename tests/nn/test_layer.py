@@ -46,7 +46,7 @@ def test_names_and_modes():
         (lambda: Scale("s").build(X)(X.T), r"s/w has shape \(3,\).*needs shape \(2,\)"),
         (lambda: Scale("s").build(X)(X.astype("f4")), "float64, but.*float32"),
         (lambda: Scale("s").get_parameter("w", object, (1,)), "dtype must be a dtype"),
-        (lambda: Scale("s").get_parameter("w", float, (-1,)), "negative"),
+        (lambda: Scale("s").get_parameter("w", float, (-1,)), "a size must be at least 0"),
         (lambda: Scale("s").get_parameter("", float, (1,)), "non-empty string"),
     ],
 )
@@ -84,6 +84,11 @@ def test_initial_values_depend_on_seed_and_path_only():
     np.testing.assert_equal(made(1, "ba"), first)
     assert (first["a/w"] != first["b/w"]).all()
     assert (first["a/w"] != made(2, "ab")["a/w"]).all()
+
+
+@pytest.mark.parametrize("shape", [3, [3], range(3, 4), np.array(3), np.array([3])])
+def test_a_shape_is_one_size_or_a_sequence_of_them(shape):
+    assert nn.Layer("a").get_parameter("w", np.float32, shape).shape == (3,)
 
 
 def test_the_default_is_glorot_and_read_only():

@@ -1,4 +1,4 @@
-"""How the manifest names dtypes, and which of them safetensors knows."""
+"""Converts dtypes to and from their descriptions in the manifest and in safetensors' index."""
 
 import ast
 import json
@@ -31,7 +31,8 @@ def entry_for(dtype: np.dtype[Any], label: str) -> dict[str, Any]:
     """A tensor's `dtype` in the manifest, and its `exact_dtype` if the first does not say all."""
     stored = little_endian(dtype)
     entry: dict[str, Any] = {"dtype": _name(stored)}
-    # Readers of version 1 may take any dtype with a standard `char` for NumPy's own.
+    # Earlier releases take any dtype with a standard `char` for NumPy's own, so such a dtype is
+    # stored as raw bytes.
     is_mistakable = dtype.char in _STANDARD_CHARS and safetensors_code(dtype) is None
     if is_mistakable or not _gives(entry, stored):
         entry["dtype"] = f"|V{dtype.itemsize}"

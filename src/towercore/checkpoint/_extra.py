@@ -1,4 +1,8 @@
-"""The user's own tree, as JSON that refers to tensors. Reading it imports and calls nothing."""
+"""Encodes a checkpoint's `extra` as JSON that refers to tensors, and decodes it.
+
+Decoding imports no module that the file names, and runs none of the user's code. The package's
+docstring describes the format.
+"""
 
 import contextlib
 import dataclasses
@@ -29,7 +33,10 @@ _Plain = int | float | complex | str | bytes | None
 
 @contextlib.contextmanager
 def guarding(group: Group, extra: Any) -> Iterator[None]:
-    """Encloses a save. The ranks of a sharded array take part even if they are not the `group`."""
+    """Guard a save in the groups, other than `group`, that hold sharded arrays of `extra`.
+
+    Their ranks take part in the save, and so must learn of a failure on any one of them.
+    """
     found: list[Any] = [leaf for leaf in flatten(extra, True)[0] if isinstance(leaf, ShardedArray)]
     groups = {leaf._strategy._group.link: leaf._strategy._group for leaf in found}
     with contextlib.ExitStack() as guards:
@@ -39,7 +46,10 @@ def guarding(group: Group, extra: Any) -> Iterator[None]:
 
 
 def encode_alike(group: Group, extra: Any, tensors: dict[str, Any]) -> Any:
-    """Encode `extra`, which one rank will write, and so must be the same on all."""
+    """Encode `extra`, and add its arrays to `tensors`.
+
+    Only one rank writes it, so it is refused if it differs between the ranks.
+    """
     leaves, structure = flatten(extra, True)
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, ShardedArray):
@@ -115,7 +125,7 @@ class _Encoder:
         return {"kind": "scalar" if isinstance(node, np.generic) else "array", "tensor": label}
 
     def _in_pieces(self, array: ShardedArray) -> InPieces:
-        """Outside the array's own strategy, any of its ranks may be one that writes."""
+        """Outside the array's own strategy any rank may write, so all get the pieces."""
         is_for_all = array._strategy._group.link is not self._group.link
         return InPieces(array.shape, array.dtype, array._in_pieces(is_for_all))
 
@@ -137,7 +147,7 @@ def _comes_back(key: Any) -> bool:
 
 
 def _refuse_meaning(leaf: Any, label: str) -> None:
-    """A leaf comes back as a bare array."""
+    """Refuse a leaf with labels or a unit, since it would come back as a bare array."""
     is_own = isinstance(leaf, ShardedArray | IndexedSlices)
     meaning = Meaning(unit=leaf._unit) if is_own else meaning_of(leaf)
     if meaning is not None and (meaning.unit is not None or meaning.has_labels):
@@ -152,17 +162,18 @@ def _encode_plain(value: _Plain) -> Any:
         return {"kind": "bytes", "text": value.hex()}
     if isinstance(value, complex):
         return {"kind": "complex", "text": repr(complex(value))}
-    if isinstance(value, float) and not math.isfinite(value):  # which JSON has no word for
+    if isinstance(value, float) and not math.isfinite(value):  # JSON has no NaN or infinity.
         return {"kind": "float", "text": repr(float(value))}
     return value
 
 
 def _public(module: str) -> str:
-    """A file outlives the private modules in which towercore defines its named tuples."""
+    """The public module for towercore's own named tuples, since private modules may move."""
     return "towercore.nn" if module.startswith("towercore.nn.") else module
 
 
 def decode(node: Any, tensors: Mapping[str, NDArray[Any]]) -> Any:
+    """The inverse of `_Encoder.encode`."""
     if isinstance(node, list):
         return [decode(item, tensors) for item in node]
     if not isinstance(node, dict):
@@ -213,13 +224,13 @@ def _class_named(module: str, name: str) -> Any:
 
 
 def _member(kind: Any, value: Any) -> Any:
-    """Of the original enum if its module is already imported, or else the equal value."""
+    """The member with this value if `kind` is an enum, and otherwise the value itself."""
     members: Any = kind.__members__.values() if isinstance(kind, enum.EnumType) else ()
     return next((member for member in members if member.value == value), value)
 
 
 def _record(module: str, name: str, fields: tuple[str, ...], items: list[Any]) -> Any:
-    """Of the original class if its module is already imported, or else of one with its fields."""
+    """A dataclass of the original class if that is imported and safe to fill, or a stand-in."""
     found = _class_named(module, name)
     is_dataclass = isinstance(found, type) and dataclasses.is_dataclass(found)
     if is_dataclass and field_names(found) == fields and not _runs_setters(found, fields):

@@ -1,7 +1,8 @@
-"""The file: safetensors, with a manifest and checksums in its metadata.
+"""Writes and reads the file: safetensors, with a manifest and checksums in its metadata.
 
-The safetensors package checks a file's layout, but moves no data: it needs the checksums before the
-data and every tensor contiguous, and it panics or ends the process if memory runs out.
+The safetensors package only checks a file's layout, and this module moves the data. The package's
+writer would need the checksums in advance and every tensor contiguous, and it panics or ends the
+process if memory runs out.
 """
 
 import contextlib
@@ -24,7 +25,8 @@ from towercore.errors import InvalidArgumentError
 FORMAT = "towercore"
 VERSION = "1"
 _MAX_HEADER_BYTES = 100_000_000  # safetensors reads no more
-_PIECE_BYTES = 256 << 10  # stays in the cache from its copy to its checksum and its write
+# A piece this small stays in the cache while it is copied, summed and written.
+_PIECE_BYTES = 256 << 10
 
 
 class InPieces(NamedTuple):
@@ -39,12 +41,12 @@ Tensors = Mapping[str, NDArray[Any] | InPieces]
 
 
 def in_pieces(tensors: Tensors) -> dict[str, InPieces]:
-    """Those that are, in the order in which `write` takes their pieces."""
+    """The tensors that come in pieces, in the order in which `write` takes those pieces."""
     return {name: each for name, each in sorted(tensors.items()) if isinstance(each, InPieces)}
 
 
 def require_safetensors() -> None:
-    """It is not imported here, since with little memory that fails as if it were not installed."""
+    """Check for the package without importing it, which with little memory fails misleadingly."""
     if not sys.modules.get("safetensors") and not importlib.util.find_spec("safetensors"):
         raise ImportError("checkpoints need safetensors: pip install 'towercore[checkpoint]'")
 

@@ -20,14 +20,17 @@ from towercore.strategies._strategy import DistributionStrategy
 
 
 class Snapshot(NamedTuple):
-    """No array is a copy: an update makes new ones, and never writes to the old."""
+    """What a checkpoint stores. No array is a copy, since an update never writes to old ones."""
 
     tensors: dict[str, NDArray[Any]]
     contents: dict[str, Any]
 
 
 def take(model: Layer | None, optimizer: Optimizer | None) -> Snapshot:
-    """An update or a load is one `set_attributes`, so one `get_attributes` sees all or none."""
+    """The parameters, moments, options and random state of one whole step.
+
+    An update or a load is one `set_attributes`, so one `get_attributes` sees all of it or none.
+    """
     progress = _progress_of(optimizer)
     shared: list[tuple[object, str]] = [(progress, "streams")]
     names = [] if optimizer is None else list(optimizer._options())
@@ -44,7 +47,7 @@ def take(model: Layer | None, optimizer: Optimizer | None) -> Snapshot:
     streams: Streams = found[0]
     contents = {"step": streams.step, "random": _random_state(progress), "optimizer": None}
     if optimizer is None and current_context() is None and not streams.step:
-        contents["is_unscoped"] = True  # so its step and seed are of no run
+        contents["is_unscoped"] = True  # Its step and seed belong to no run.
     # If the next step has begun, a resumed run takes it again, and must make the same draws. The
     # towers are looked at first, since they may finish that step at any moment.
     if (
@@ -52,22 +55,26 @@ def take(model: Layer | None, optimizer: Optimizer | None) -> Snapshot:
     ) or progress.streams is not streams:
         contents["random"] = Streams(streams.seed, streams.step).state()
     if optimizer is not None:
-        slots = optimizer._slots(found[1])
+        by_path = optimizer._by_path(found[1])
         options = dict(zip(names, found[2:], strict=False))
         contents["optimizer"] = {
             "moments": optimizer._moment_names,
             "learning_rate": options.pop("learning_rate"),
             "options": options,
-            "updates": {path: slot.updates for path, slot in slots.items()},
+            "updates": {path: own.updates for path, own in by_path.items()},
         }
-        for path, slot in slots.items():
-            for moment, array in zip(optimizer._moment_names, slot.moments, strict=True):
+        for path, own in by_path.items():
+            for moment, array in zip(optimizer._moment_names, own.moments, strict=True):
                 tensors[f"optimizer/{moment}/{path}"] = array
     return Snapshot(tensors, contents)
 
 
 def _progress_of(optimizer: Optimizer | None) -> Progress:
-    """That of the strategy that the optimizer last ran on, or was made in if it has not run yet."""
+    """The progress to save: that of the strategy that the optimizer last ran on.
+
+    An optimizer that has not run yet takes the enclosing scope's strategy, or outside any scope the
+    one that it was made in.
+    """
     current = current_strategy()._progress
     if optimizer is None or optimizer._progress is None:
         return current
@@ -80,7 +87,7 @@ def _progress_of(optimizer: Optimizer | None) -> Progress:
 
 
 def _random_state(progress: Progress) -> dict[str, Any]:
-    """Outside the scope a rank may save by itself, so it cannot ask for the others' streams."""
+    """The random state of all towers. Outside its scope a rank cannot ask the others for it."""
     if progress is current_strategy()._progress:
         return current_strategy()._random_state()
     state = progress.streams.state()
@@ -93,7 +100,7 @@ def _random_state(progress: Progress) -> dict[str, Any]:
 
 
 def _runs_towers(strategy: DistributionStrategy | None) -> bool:
-    if merging.get():  # the program chose this point, and all towers wait at it
+    if merging.get():  # All towers wait during a merge function, so their streams stand still.
         return False
     if isinstance(strategy, ThreadedStrategy):
         return strategy._crew.busy

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and how it is put back."""
+"""The public functions that save and load checkpoints."""
 
 import collections
 import os
@@ -19,7 +19,7 @@ from towercore.distribute._updates import Assignment
 from towercore.distribute._variable import Variable
 from towercore.errors import ContextError, InvalidArgumentError
 from towercore.nn._layer import Layer
-from towercore.nn._moments import Slot
+from towercore.nn._moments import ParameterState
 from towercore.nn._optimizers import Optimizer
 from towercore.strategies import current_strategy
 
@@ -36,6 +36,18 @@ def save(
     run. It is replaced atomically and durably: if the process is killed or the disk is full, the
     previous one stays whole. In an `MPIStrategy`'s scope all ranks call this, and one writes.
 
+    Call it outside the towers. Towers that are running do not wait for the write. If an optimizer
+    is saved meanwhile, the random streams are stored as they were at the start of that step, so
+    that a resumed run repeats its draws. A merge function stores them as they are, and so does
+    another thread while a `DistributionStrategy` runs its one tower. `extra` is read as it is
+    written, so give a copy of any array in it that the towers change.
+
+    It writes a temporary file beside the target, 256 KiB at a time, and then syncs and renames it.
+    The new file gets the old one's mode, and its owner and group where the user may set those.
+    After a `MemoryError`, a Ctrl-C, an alarm's `TimeoutError` or a kill, the file is the whole old
+    or the whole new one. The next save into the folder removes a killed save's ``.NAME.*.tmp``
+    file, unless the file system has no locks to tell it from a live save's.
+
     Parameters
     ----------
     path : str or path
@@ -45,15 +57,20 @@ def save(
         Its strategy is the one that it last ran on, wherever this is called. With None, the current
         strategy's step and random streams are stored.
     extra : tree, optional
-        Arrays, numbers and strings of your own, such as carried state, which `load` returns.
-        A dataclass comes back as its own class if that class's module has been imported, and
-        a `ShardedArray`, which is saved piece by piece, as its whole array. It must be the same on
-        all ranks.
+        Arrays, numbers, strings and bytes of your own, such as carried state, which `load`
+        returns. It must be the same on all ranks. A `ShardedArray` is saved piece by piece, and
+        comes back as its whole array. Arrays with labels or units are refused.
 
     Raises
     ------
     OSError
         If the system could not write the file. The previous one is then still in place.
+
+    Warns
+    -----
+    RuntimeWarning
+        If the file was saved but syncing its folder failed, so that a power cut may undo the save.
+        A folder that may not be read, or a file system that cannot sync one, gives no warning.
 
     Examples
     --------
@@ -77,7 +94,7 @@ def save(
             _file.write(name, tensors, contents)
         else:
             for tensor in _file.in_pieces(tensors).values():
-                collections.deque(tensor.pieces, 0)  # which sends this rank's cells to the writer
+                collections.deque(tensor.pieces, 0)  # Taking the pieces sends them to the writer.
 
 
 def load(
@@ -88,6 +105,15 @@ def load(
     Loading runs no code from the file, and checks everything before it changes anything. The
     step and the random streams go to the current strategy. Under MPI, if only some ranks have
     loaded, the next `for_each_tower` raises on all.
+
+    Call it outside the towers, in the scope of the strategy that is to go on. On the same number of
+    towers, a resumed run has the bits of one that never stopped. A model that was saved alone,
+    outside any scope and at step 0, leaves that strategy's step and seed as they are.
+
+    In `extra`, a named tuple, a dataclass or an enum comes back as its own class if that class's
+    module has been imported. Otherwise it comes back as a stand-in with the same fields, or for an
+    enum as its value. No constructor is run, and a dataclass whose fields have setters of their own
+    also gets a stand-in.
 
     Parameters
     ----------
@@ -102,7 +128,9 @@ def load(
     Raises
     ------
     InvalidArgumentError
-        Naming the tensor that is missing, misshapen or damaged.
+        Naming the tensor that is missing, misshapen or damaged, or the option that differs.
+    MemoryError
+        If the tensors do not fit in memory. It holds one copy of those that it reads.
 
     Examples
     --------
@@ -134,6 +162,9 @@ def load_weights(
     path: str | os.PathLike[str], model: Layer, *, strict: bool = True
 ) -> tuple[list[str], list[str]]:
     """Restore only a checkpoint's parameters, and leave the strategy and any optimizer as they are.
+
+    Build the model on an example of the dtype that it was trained with. A checkpoint of a quantized
+    model loads into one that was quantized alike.
 
     Parameters
     ----------
@@ -193,6 +224,7 @@ def _refuse_in_tower(name: str) -> None:
 def _checked(
     verb: str, path: str | os.PathLike[str], model: Layer | None, optimizer: Optimizer | None
 ) -> tuple[str, dict[str, Variable]]:
+    """Check the arguments, and return the file's name and the model's variables."""
     name = _checks.file_name(path, "path")
     if not isinstance(model, Layer | None):
         raise InvalidArgumentError(f"model must be a Layer, got {type(model).__name__}")
@@ -256,7 +288,7 @@ def _restore_optimizer(
             f"saved with another kind of optimizer: this {type(optimizer).__name__} keeps {names}, "
             f"and the file has {saved['moments']}"
         )
-    variables, slots = optimizer.model.parameters(trainable=True), {}
+    variables, states = optimizer.model.parameters(trainable=True), {}
     for key, updates in saved["updates"].items():
         if key not in variables:
             raise InvalidArgumentError(
@@ -265,6 +297,6 @@ def _restore_optimizer(
         _checks.at_least(updates, 1, f"the update count of {quoted(key)}")
         shape, dtype = variables[key].shape, working_dtype(variables[key].dtype)
         moments = [_fitting(tensors, f"optimizer/{name}/{key}", shape, dtype) for name in names]
-        slots[key] = Slot(updates, moments)
+        states[key] = ParameterState(updates, moments)
     options = {**saved.get("options", {}), "learning_rate": saved["learning_rate"]}
-    return optimizer._restore(slots, options, contents["step"], int(contents["random"]["seed"]))
+    return optimizer._restore(states, options, contents["step"], int(contents["random"]["seed"]))

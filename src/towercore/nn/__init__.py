@@ -1,4 +1,34 @@
-"""Layers, recurrent cells and optimizers."""
+"""Layers, recurrent cells, losses and optimizers; and the importing and serving of models.
+
+A cell computes one step, and a driver, which is `RNN` or `BidirectionalRNN`, runs a cell over a
+sequence. Wrappers and stacks are cells made of other cells. A wrapper has the state of the cell
+that it wraps, and the name None leaves the paths of that cell's parameters as they are.
+
+Built-in cells
+--------------
+`BasicRNNCell`, `LSTMCell` and `GRUCell` run whole sequences in C, without the GIL, on the current
+device's cores. They do so inside wrappers and stacks too. A step has the bits of a sequence of
+length one, and no result depends on the number of threads. The last bits can differ between
+instruction sets, since some fuse multiplication with addition.
+
+Their matrices start as Glorot uniform, and their biases and peepholes as zeros. Once a cell has
+weights, it refuses an input of another dtype. It keeps them packed for the kernels from call to
+call, and packs them anew after an assignment.
+
+If the initial `h` is None or all zeros, the first step skips its product with ``recurrent_kernel``
+and its share of that gradient. So an infinite or NaN weight there first shows in the second step.
+
+Accuracy
+--------
+The kernels' sigmoid and tanh have a relative error under 2 machine epsilons: 2.4e-7 in float32 and
+4.5e-16 in float64. The bound is measured, and not proved. Over 3 million random arguments on
+x86-64, against ``long double``, the largest errors were 1.24 epsilons for the sigmoid and 1.66 for
+tanh. ``pytest tests/nn/cells -k documented_bound`` checks the bound on your CPU.
+
+Below -87 in float32, or -708 in float64, the sigmoid stays at its value there, which is about
+1.6e-38 or 3.3e-308. NaN passes through. Subnormal numbers count as zero inside the cells' kernels,
+and nowhere else.
+"""
 
 from towercore.nn._combinators import Compose, Concatenate, Sequential
 from towercore.nn._dense import Embedding, Linear

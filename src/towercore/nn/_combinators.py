@@ -41,8 +41,11 @@ def _pull(layer: Layer, pullback: Pullback, d_output: Any) -> tuple[Any, ...]:
 def _for_each(
     owner: Layer, layers: Sequence[Layer], input: Any, options: dict[str, Any]
 ) -> tuple[Any, list[Any]]:
-    """The input, and each layer's keywords: `lengths`, `resets` and `mask` go where needed."""
-    # A Keras tensor carries its mask, which the first layer's output would not.
+    """The input, and for each layer those of `lengths`, `resets` and `mask` that it needs.
+
+    Padding in the input is replaced if it would spoil a layer that is no RNN.
+    """
+    # A Keras tensor carries its own mask, which the first layer's output would lose.
     if (
         (mask := getattr(input, "_keras_mask", None)) is not None
         and options.get("mask") is None
@@ -62,7 +65,7 @@ def _for_each(
                 keywords[keyword] = value
         if not any(keyword in keywords for keywords in given):
             raise owner._error(f"{keyword} needs an RNN among the layers")
-    # An RNN skips padding by itself.
+    # Only layers that get the input itself read its padding, and an RNN skips that anyway.
     readers = layers if isinstance(owner, Concatenate) else layers[:1]
     if options and not all(layer._recurrent for layer in readers):
         input = with_usable_padding(owner, input, options.get("lengths"), options.get("mask"))
@@ -155,6 +158,7 @@ class Concatenate(Layer):
 
 
 def _concatenate(*layers: Layer) -> Layer:
+    """``a + b + c`` gives one flat list of outputs, and not a pair within a pair."""
     flat: list[Layer] = []
     for layer in layers:
         flat += layer.layers if type(layer) is Concatenate and layer.name is None else [layer]
@@ -206,10 +210,13 @@ def _frozen_copy(leaf: Any) -> Any:
 class Sequential(Layer):
     """Runs layers one after another, and carries the state of the RNNs among them.
 
-    With no RNN it returns the last layer's output. Otherwise it acts as an RNN: it takes
+    With no RNN it returns the last layer's output. Otherwise it acts as an `RNN`: it takes
     `lengths`, `initial_state`, `resets` and `mask`, returns ``RNNTuple(output, state)``, and its
-    pullback takes `d_state` and `wrt_state`. The state of several RNNs is a tuple with an item for
-    each. An RNN inside `map`, ``>>``, ``+`` or a layer of your own gets `lengths`, `resets` and
+    pullback takes `d_state` and `wrt_state`. Each RNN passes on its output without its state. The
+    state of several RNNs is a tuple with an item for each.
+
+    Steps that `lengths` or `mask` skip may hold anything, even NaN or invalid ids, and reach no
+    gradient. An RNN inside `map`, ``>>``, ``+`` or a layer of your own gets `lengths`, `resets` and
     `mask`, but its state is not carried. Such a layer must take those keywords and pass them on.
 
     Examples
@@ -305,6 +312,7 @@ class Sequential(Layer):
         return RNNTuple(x, _join(states)) if states else x
 
     def _split(self, state: Any, label: str) -> list[Any]:
+        """The state of each RNN among the layers. `_join` is the inverse."""
         count = sum([layer._recurrent for layer in self.layers])
         if state is None or count == 1:
             return [state] * count

@@ -1,4 +1,4 @@
-"""The layers that stand before and after an RNN."""
+"""`Embedding` and `Linear`, the layers that usually stand before and after an RNN."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -65,7 +65,8 @@ def _normal(shape: tuple[int, ...], dtype: np.dtype[Any], rng: "np.random.Genera
 class Embedding(Layer):
     """Looks up a vector for each token id: ``(...)`` integers give ``(..., dim)``.
 
-    Its parameter ``table``, ``(num_embeddings, dim)``, starts as standard normal draws. Its
+    Its parameter ``table``, ``(num_embeddings, dim)``, starts as standard normal draws. `dtype` is
+    float32 or float64. An id that is negative, or not below `num_embeddings`, is refused. Its
     pullback gives None for the input's gradient.
 
     Examples
@@ -126,13 +127,11 @@ class Embedding(Layer):
             raise self._error(f"expected token ids in [0, {self.num_embeddings}), got {bad}")
         return ids
 
-    def _table_value(self) -> NDArray[Any]:
-        return self.get_parameter("table", self.dtype, (self.num_embeddings, self.dim), _normal)
-
     def _look_up(self, ids: NDArray[np.int64]) -> Any:
+        table = self.get_parameter("table", self.dtype, (self.num_embeddings, self.dim), _normal)
         output = empty((*ids.shape, self.dim), self.dtype)
         # With any mode but "raise", NumPy writes straight into `out`.
-        return self._table_value().take(ids, axis=0, out=output, mode="clip")
+        return table.take(ids, axis=0, out=output, mode="clip")
 
 
 def _panels(activation: str | None, values: dict[str, NDArray[Any]]) -> Panels:
@@ -152,6 +151,9 @@ class Linear(Quantizable):
 
     The first input fixes `features` and the dtype, float32 or float64. The bits of a result do not
     depend on the number of threads.
+
+    Its parameter ``kernel``, ``(features, units)``, starts as Glorot uniform. With `use_bias` it
+    also has ``bias``, ``(units,)``, which starts as zeros.
 
     Parameters
     ----------
@@ -248,7 +250,10 @@ class Linear(Quantizable):
 
 
 def _without_unused(d_rows: NDArray[Any], *saved: NDArray[Any]) -> Sequence[NDArray[Any]]:
-    """Rows whose gradient is zero, as under a mask, may hold anything, and 0 times NaN is NaN."""
+    """The saved arrays, with zeros in the rows whose gradient is zero if any is not finite.
+
+    Such rows, as under a mask, may hold anything, and 0 times NaN is NaN.
+    """
     unused = np.flatnonzero(d_rows[0, :, 0] == 0)
     if not unused.size or all(np.isfinite(rows[0, unused]).all() for rows in saved):
         return saved

@@ -1,4 +1,4 @@
-"""Several named arrays that pass through a program as one, end to end in each row."""
+"""Joins a dict of arrays into one, end to end in each row, so that a program can take it."""
 
 import math
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class Fields(tuple[tuple[str, Shape], ...]):
 
 
 def joined(named: Mapping[Any, Any], axes: int, label: str) -> tuple[Array, Fields]:
-    """The arrays as one. They agree in their dtype, and in their first `axes` axes."""
+    """The arrays joined, and their `Fields`. They must agree in dtype and first `axes` axes."""
     if not named or not all(isinstance(name, str) for name in named):
         raise InvalidArgumentError(f"{label}: expected an array, or a dict of arrays by name")
     arrays = {name: as_array(named[name], f"{label}[{name!r}]") for name in sorted(named)}

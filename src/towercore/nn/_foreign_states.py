@@ -14,7 +14,7 @@ _LISTED = (
 
 
 def state_advice(state: Any) -> str:
-    """The end of the message that refuses `state`, which is empty for a form that is not known."""
+    """Advice to append to the error that refuses `state`, or "" if its form is not recognized."""
     first = state[0] if isinstance(state, (tuple, list)) and state else state
     axes = getattr(first, "ndim", 0)
     return _STACKED if axes == 3 else _LISTED if axes == 2 and isinstance(state, list) else ""

@@ -18,6 +18,7 @@ current_frame: ContextVar[Frame] = ContextVar("towercore.layer", default=(None, 
 
 
 def join(path: str, name: str | None) -> str:
+    """A path with one more name. A name of None adds nothing."""
     if not name:
         return path
     return f"{path}/{name}" if path else name
@@ -57,6 +58,7 @@ class Scope:
 
 
 def scope_of(layer: Any, dtype: np.dtype[Any] | None) -> Scope:
+    """The scope of a call of `layer`. If that is already running, it only changes the dtype."""
     running, path, outer_dtype = current_frame.get()
     if dtype is None:
         dtype = outer_dtype

@@ -1,4 +1,7 @@
-"""Checks of the arrays and states that cells and drivers get. Messages start with a path."""
+"""Checks of the arrays, masks and states that layers and losses get.
+
+Each error message starts with a `label`, which is usually the layer's path.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,12 +31,13 @@ def real_dtype(dtype: Any, label: str) -> np.dtype[Any]:
 
 def as_shape(shape: object, name: str) -> Shape:
     """A sequence of sizes, or one size, as a tuple."""
-    sizes = shape if isinstance(shape, (tuple, list)) else (shape,)
+    is_sequence = isinstance(shape, (tuple, list, range)) or getattr(shape, "ndim", 0) == 1
+    sizes: Any = shape if is_sequence else (shape,)
     return tuple([_checks.at_least(size, 0, name) for size in sizes])
 
 
 def _dense(value: Any, label: str) -> Array:
-    """`value` as an array. The forms that hold sequences of unequal length get their remedy."""
+    """`value` as an array. A ragged batch is refused, with advice on how to pad it."""
     if isinstance(value, tuple) and hasattr(value, "batch_sizes"):
         raise InvalidArgumentError(
             f"{label} is a PackedSequence. Unpack it with torch.nn.utils.rnn.pad_packed_sequence, "
@@ -79,6 +83,19 @@ def gradient(value: object, shape: Shape, dtype: np.dtype[Any], label: str, what
     if array.dtype.kind not in "fiu":
         raise InvalidArgumentError(f"{label}: expected {what} of {dtype}, got {array.dtype}")
     return array.astype(dtype, copy=False)
+
+
+def as_mask(mask: Any, shapes: list[Shape], label: str) -> NDArray[np.bool_]:
+    """`mask` as bools, in one of the given shapes. It may be the caller's own array."""
+    given = as_array(mask, label)
+    if given.shape not in shapes:
+        expected = " or ".join(map(str, shapes))
+        raise InvalidArgumentError(f"{label}: expected shape {expected}, got {given.shape}")
+    if given.dtype.kind != "b" and (
+        given.dtype.kind not in "iuf" or ((given != 0) & (given != 1)).any()
+    ):
+        raise InvalidArgumentError(f"{label}: expected bools, or only 0s and 1s")
+    return given.astype(np.bool_, copy=False)
 
 
 def parts(state: Any, count: int, label: str, what: str) -> Any:

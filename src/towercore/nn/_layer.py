@@ -21,6 +21,7 @@ from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError
 from towercore.nn._frames import Scope, current_frame, join, scope_of
 from towercore.nn._gradients import add_gradients
+from towercore.nn._inputs import as_shape
 from towercore.nn._keywords import SHARED, keywords_of, misfit
 from towercore.nn._parameters import (
     Initializer,
@@ -28,7 +29,6 @@ from towercore.nn._parameters import (
     Regularizer,
     Reuse,
     as_dtype,
-    as_shape,
     create_parameter,
     creation,
     is_serving,
@@ -37,7 +37,8 @@ from towercore.strategies import current_strategy
 
 Pullback = Callable[..., tuple[Any, ...]]
 
-# The combinators are layers, so they import this module, and enter themselves here.
+# The combinators are subclasses of `Layer`, so this module cannot import them. `_combinators.py`
+# puts their constructors here.
 combinators: dict[str, Callable[..., "Layer"]] = {}
 
 
@@ -63,16 +64,24 @@ def input_dtype() -> np.dtype[Any] | None:
 class Layer:
     """A function with named parameters.
 
-    A subclass writes `forward_without_context` and, to be trained, `vjp_without_context`. Layers
-    among its attributes, or in containers and dataclasses there, are its sublayers. A layer keeps
-    nothing from a call, so all towers share one. If those methods take `lengths`, `resets` or
-    `mask`, the combinators pass them on; a layer that holds an RNN and does not take them refuses
-    them.
+    A parameter is created on first use, from the current strategy's seed and its path. The path
+    joins the names of the enclosing layers with ``/``, as in ``model/logits/kernel``. Two
+    parameters on one path are refused. A layer that is used twice has the path of its first place,
+    and its gradients are summed there.
+
+    A subclass writes `forward_without_context` and, to be trained, `vjp_without_context`. It must
+    keep nothing from a call on ``self``, since all towers call one layer at the same time. Layers
+    among its attributes, or in containers and dataclasses there, are its sublayers. The search for
+    them is in C, so other large data, such as a vocabulary, is cheap to keep on a layer.
+
+    If those two methods take `lengths`, `resets` or `mask`, then `Sequential`, ``>>``, ``+`` and
+    `map` pass these on to them. If a layer holds an RNN and does not take them, a call with them is
+    refused. The state of such an RNN is the layer's to carry.
 
     Parameters
     ----------
     name : str or None
-        Leads the paths of its parameters. None adds nothing to them.
+        Starts the paths of its parameters. None adds nothing to them.
 
     Attributes
     ----------
@@ -89,9 +98,9 @@ class Layer:
     """
 
     layer_type: str = "Layer"
-    # Takes lengths, initial_state, resets and mask, and returns an RNNTuple.
+    # Whether it takes lengths, initial_state, resets and mask, and returns an RNNTuple.
     _recurrent: bool = False
-    # creation.token when the paths under this layer were last found to be distinct.
+    # The value that `creation.token` had when the paths under this layer were last found distinct.
     _checked: object = None
     # The packed weights and the programs that it keeps from call to call.
     _compiled_cache: object = None
@@ -139,14 +148,19 @@ class Layer:
         return current_strategy()._generator(self._label())
 
     def forward_without_context(self, input: Any, mode: Mode) -> Any:
-        """The layer's computation, which `forward` runs inside the layer's scope."""
+        """Override this to compute the output. `forward` runs it inside the layer's scope.
+
+        The scope gives parameters their paths, places the call on its device, and traces it.
+        """
         raise NotImplementedError(f"{self.layer_type} must define forward_without_context")
 
     def vjp_without_context(self, input: Any, mode: Mode) -> tuple[Any, Pullback]:
-        """The output, and a function from its gradient to ``(d_input, grads)``.
+        """Override this to return the output, and a function from its gradient to the others.
 
-        `grads` has this layer's parameters under the names given to `get_parameter`, and its
-        sublayers' as their pullbacks return them.
+        That function returns ``(d_input, grads)``. `grads` has this layer's parameters under the
+        names given to `get_parameter`, and its sublayers' as their pullbacks return them. The
+        function should keep its own copy of any input that it reads, since the caller may change
+        that.
         """
         raise self._error(f"{self.layer_type} has no vjp_without_context, so it cannot be trained")
 
@@ -165,15 +179,18 @@ class Layer:
         return output
 
     def __call__(self, input: Any, mode: Mode = Mode.INFERENCE, **options: Any) -> Any:
+        """The layer's output, as from `forward`."""
         return self.forward(input, mode, **options)
 
     apply = __call__
 
     def vjp(self, input: Any, mode: Mode = Mode.TRAINING, **options: Any) -> tuple[Any, Pullback]:
-        """The output and its pullback.
+        """The output, and the pullback, which runs the backward pass.
 
         ``pullback(d_output)`` returns ``(d_input, grads)``, where `grads` maps the paths of
-        `parameters` to arrays. It uses the parameters as they were in this call.
+        `parameters` to arrays. It uses the parameters as they were in this call. A built-in layer's
+        pullback keeps its own copy of what it needs, so it can be called again, and after the input
+        or the output has been changed.
         """
         if type(mode) is not Mode:
             raise self._wrong_mode(mode)
@@ -230,7 +247,9 @@ class Layer:
         regularizer : callable, optional
             ``regularizer(w)`` returns ``(loss, gradient)``. An optimizer adds the gradient once.
         trainable : bool
+            Whether an optimizer may change it.
         reuse : Reuse
+            Whether it must be new, must exist already, or may be either.
         collections : strings
             Labels by which `parameters` can select it.
         caching_device : device function, optional
@@ -285,14 +304,16 @@ class Layer:
         return combinators["map"](self, fn, vjp)
 
     def __rshift__(self, other: "Layer") -> "Layer":
+        """``self >> other`` is `compose`."""
         return self.compose(other)
 
     def __add__(self, other: "Layer | Sequence[Layer]") -> "Layer":
+        """``self + other``, or ``self + [b, c]``, is `concatenate`."""
         others: Any = other if isinstance(other, list | tuple) else [other]
         return self.concatenate(*others)
 
     def _watch_in(self, stamp: Stamp) -> None:
-        """A layer replaces its dict of parameters when it gains one."""
+        """Make the stamp fail once the layer changes. A new parameter replaces `_parameters`."""
         stamp.add(self, ("name", "_parameters", *self._watched_attributes, *self._overridable))
 
     def _input_row(self) -> tuple[Any, np.dtype[Any]] | None:
@@ -300,7 +321,7 @@ class Layer:
         return None
 
     def _needs(self, keyword: str) -> bool:
-        """Whether it must be given a shared keyword, for itself or for a layer inside it."""
+        """Whether it, or a layer inside it, needs this one of `lengths`, `resets` and `mask`."""
         return self._recurrent or any(
             layer._recurrent or keyword in keywords_of(type(layer).forward_without_context)
             for _, layer in self._walk()
@@ -366,13 +387,13 @@ class Layer:
                 return variable
         _checks.text(name, f"{self._label()}: a parameter's name")
         path = join(self._path(), name)
-        dtype, shape = as_dtype(dtype, path), as_shape(shape, path)
+        dtype, shape = as_dtype(dtype, path), as_shape(shape, f"{path}: a size")
         if not isinstance(reuse, Reuse):
             raise InvalidArgumentError(f"{path}: reuse must be a tc.nn.Reuse, got {quoted(reuse)}")
         context = current_tower_context()
-        gate = creation.gate()
-        with gate.lock:
-            gate.holder = None if context is None else context._status
+        held = creation.held_lock()
+        with held.lock:
+            held.holder = None if context is None else context._status
             found = self._parameters.get(name)
             if found is None:
                 if reuse is Reuse.REUSE_ONLY:
@@ -385,7 +406,7 @@ class Layer:
                 found = create_parameter(
                     path, dtype, shape, initializer, regularizer, trainable, collections
                 )
-                # A new dict, since other towers may be walking the old one.
+                # The dict is replaced and not changed, since other towers may be reading it.
                 unless_left_behind(setattr, self, "_parameters", {**self._parameters, name: found})
                 creation.token = object()
             elif reuse is Reuse.CREATE_ONLY and (
@@ -416,7 +437,7 @@ class Layer:
                         pending.append((path, inner, ancestors))
 
     def _index(self) -> tuple[dict[str, Parameter], dict[str, str]]:
-        """The parameters by their first path, and the first path of each further one."""
+        """The parameters by their first path, and a map from each further path to that one."""
         owners: dict[str, Parameter] = {}
         first_paths: dict[Parameter, str] = {}
         for outer, layer in self._walk():
@@ -432,12 +453,14 @@ class Layer:
         return {path: found for found, path in first_paths.items()}, aliases
 
     def _check_paths(self) -> None:
+        """After an outermost call that created parameters, refuse two that have one path."""
         if current_frame.get()[0] is None:
             token = creation.token
             self._index()
             self._checked = token
 
     def _merge_shared(self, grads: dict[str, Any]) -> dict[str, Any]:
+        """Add up the gradients of a parameter that is used in several places, at its first path."""
         for alias, path in self._index()[1].items():
             if alias in grads:
                 add_gradients(grads, {path: grads.pop(alias)})

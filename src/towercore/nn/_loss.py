@@ -10,13 +10,15 @@ from towercore._kernels.arrays import as_array, copy, empty
 from towercore._kernels.program import cross_entropy
 from towercore.errors import InvalidArgumentError
 from towercore.foreign.meaning import compare, meaning_of
-from towercore.nn._masks import as_mask
+from towercore.nn._inputs import as_mask
 
 
 def softmax_cross_entropy(
     logits: Any, labels: Any, mask: Any = None
 ) -> tuple[float, NDArray[Any], int]:
     """The mean cross-entropy of integer labels, in nats, with its gradient.
+
+    `mask` only leaves terms out. For an RNN to skip those steps too, also give the model a mask.
 
     Parameters
     ----------

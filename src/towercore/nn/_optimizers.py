@@ -17,7 +17,7 @@ from towercore.distribute._updates import Assignment, Step, apply_update
 from towercore.distribute._variable import Variable
 from towercore.errors import ContextError, InvalidArgumentError, NonFiniteError
 from towercore.nn._layer import Layer
-from towercore.nn._moments import Moments, Slot, flatten, zeros_like
+from towercore.nn._moments import Moments, ParameterState, end_to_end, zeros_like
 from towercore.nn._parameters import Parameter
 from towercore.nn._quantizable import refuse_quantized
 from towercore.strategies import current_strategy
@@ -59,11 +59,8 @@ def _refusal_of(gradients: dict[str, NDArray[Any]]) -> NonFiniteError:
 class Optimizer:
     """What `SGD` and `Adam` share. One optimizer serves all towers.
 
-    Attributes
-    ----------
-    model : Layer
-    learning_rate, clip_norm, weight_decay, skip_nonfinite
-        May be set between steps. The other options are read-only.
+    `distribute/_updates.py` reduces the gradients and calls `_step`. It then makes all of the
+    step's assignments at once, so that an update is whole or absent.
     """
 
     _moment_names: tuple[str, ...] = ()
@@ -87,7 +84,7 @@ class Optimizer:
         self.skip_nonfinite = skip_nonfinite
         self._states: States = {}
         self._version = 0  # rises with every update and load
-        # That of the strategy whose step and random streams go with this state.
+        # The progress of the strategy whose step and random streams go with these moments.
         self._progress: Progress | None = (
             None if current_context() is None else current_strategy()._progress
         )
@@ -98,6 +95,7 @@ class Optimizer:
 
     @property
     def learning_rate(self) -> float:
+        """The step size. Assign it between steps for a schedule."""
         return self._learning_rate
 
     @learning_rate.setter
@@ -106,6 +104,7 @@ class Optimizer:
 
     @property
     def clip_norm(self) -> float | None:
+        """The L2 norm to which a greater gradient is scaled down, or None. It may be assigned."""
         return self._clip_norm
 
     @clip_norm.setter
@@ -114,6 +113,7 @@ class Optimizer:
 
     @property
     def weight_decay(self) -> float:
+        """The rate of decay, which is not part of the gradient's norm. It may be assigned."""
         return self._weight_decay
 
     @weight_decay.setter
@@ -122,6 +122,7 @@ class Optimizer:
 
     @property
     def skip_nonfinite(self) -> bool:
+        """Whether a step that is not finite is skipped, and does not raise. It may be assigned."""
         return self._skip_nonfinite
 
     @skip_nonfinite.setter
@@ -133,13 +134,21 @@ class Optimizer:
     ) -> float:
         """Take the mean of `grads` over towers, clip it, update the model once and advance `step`.
 
-        In a tower this is a collective: every tower must call it.
+        In a tower this is a collective: every tower must call it. Each regularizer's gradient is
+        added once, before clipping. An error or a Ctrl-C leaves either the whole update or none of
+        it.
+
+        float16 and bfloat16 parameters have float32 moments, and are rounded after each update.
+        Each updated parameter gets a new array of its own. So a ``variable.value`` that you keep
+        does not change, and holds no other parameter's memory.
 
         Parameters
         ----------
         grads : mapping of path to array, IndexedSlices or None
-            A parameter with no gradient on any tower, and no regularizer, keeps its value and its
-            state. One that is not trainable keeps its value in any case.
+            A gradient that is missing or None on some towers counts as zeros there. A parameter
+            with no gradient on any tower, and no regularizer, keeps its value and its moments. One
+            that is not trainable keeps its value in any case. An `IndexedSlices` acts as its dense
+            form, so momentum also moves the rows that it lacks.
         weight : float, optional
             This tower's weight in the mean, such as its number of examples. It is needed if the
             towers' shards differ in length, and 1 gives the plain mean.
@@ -150,12 +159,16 @@ class Optimizer:
         -------
         float
             The gradient's L2 norm, with the regularizers' part and before clipping. With
-            `skip_nonfinite`, a norm that is not finite means that nothing was changed.
+            `skip_nonfinite`, a norm that is not finite means that nothing was changed, not even the
+            strategy's `step`.
 
         Raises
         ------
         NonFiniteError
             If that norm is NaN or infinite, without `skip_nonfinite`. Nothing is changed.
+        ContextError
+            If a checkpoint was loaded into the optimizer outside the current strategy's scope, and
+            the strategy has another step or seed.
         """
         if not isinstance(grads, Mapping):
             raise InvalidArgumentError(
@@ -170,13 +183,8 @@ class Optimizer:
                 f"the scope of this strategy, which is at step {strategy.step} with seed "
                 f"{strategy.seed}; load it inside `with strategy.scope():`"
             )
-        return apply_update(
-            self,
-            current_strategy()._progress,
-            dict(grads),
-            weight,
-            _checks.flag(reduced, "reduced"),
-        )
+        reduced = _checks.flag(reduced, "reduced")
+        return apply_update(self, strategy._progress, dict(grads), weight, reduced)
 
     def _rule(self, updates: int, gradient_scale: float) -> kernels.Rule:
         """The coefficients of a parameter's update number `updates`, counted from 1."""
@@ -189,14 +197,14 @@ class Optimizer:
         return {name: getattr(self, f"_{name}") for name in ASSIGNABLE + self._fixed_options}
 
     def _moments_by_path(self) -> dict[str, Any]:
-        return self._slots(self._states)
+        return self._by_path(self._states)
 
     def _step(self, grads: Mapping[str, Any], parameters: dict[str, Parameter]) -> Step:
         """Compute an update, and change nothing yet."""
         dense = self._gradients(grads, parameters)
         states = self._laid_out(parameters)
         gradients = {
-            dtype: flatten(
+            dtype: end_to_end(
                 [dense[p] if p in dense else zeros_like(v, dtype) for p, v in s.variables.items()],
                 dtype,
             )
@@ -264,6 +272,7 @@ class Optimizer:
         present: Mapping[str, Any],
         assignments: list[Assignment],
     ) -> Moments:
+        """The new moments of one dtype's parameters. Their new values go into `assignments`."""
         # Each parameter's update number, or 0 if it sits this step out.
         numbers = [
             done + 1 if path in present else 0
@@ -289,29 +298,29 @@ class Optimizer:
             list(state.variables.items()) for state in states.values()
         ]:
             return states
-        return self._packed(groups, self._slots(states))
+        return self._packed(groups, self._by_path(states))
 
     def _packed(
-        self, groups: dict[np.dtype[Any], dict[str, Variable]], slots: Mapping[str, Slot]
+        self, groups: dict[np.dtype[Any], dict[str, Variable]], known: Mapping[str, ParameterState]
     ) -> States:
         count = len(self._moment_names)
-        return {dtype: Moments.of(group, dtype, slots, count) for dtype, group in groups.items()}
+        return {dtype: Moments.of(group, dtype, known, count) for dtype, group in groups.items()}
 
-    def _slots(self, states: States) -> dict[str, Slot]:
+    def _by_path(self, states: States) -> dict[str, ParameterState]:
         """The state of each of the model's parameters that has been updated."""
         by_variable = {
-            id(state.variables[path]): slot
+            id(state.variables[path]): own
             for state in states.values()
-            for path, slot in state.slots().items()
-            if slot.updates
+            for path, own in state.by_path().items()
+            if own.updates
         }
         variables = self.model.parameters(trainable=True)
         return {path: by_variable[id(v)] for path, v in variables.items() if id(v) in by_variable}
 
     def _restore(
-        self, slots: Mapping[str, Slot], options: Mapping[str, Any], step: int, seed: int
+        self, known: Mapping[str, ParameterState], options: Mapping[str, Any], step: int, seed: int
     ) -> list[Assignment]:
-        """Assignments that put back what `_slots` and `_options` gave, or as many as are given."""
+        """Assignments that restore saved moments and options. Older files lack some options."""
         for name in self._fixed_options:
             if options.get(name, getattr(self, f"_{name}")) != getattr(self, f"_{name}"):
                 raise InvalidArgumentError(
@@ -320,10 +329,11 @@ class Optimizer:
                     f"{name}={getattr(self, f'_{name}')}; make it with the saved value, or use "
                     "load_weights to start the optimizer afresh"
                 )
+        # A blank optimizer runs the setters' checks, so that this one is not changed yet.
         checked = object.__new__(Optimizer)
         for name in options.keys() & ASSIGNABLE:
             setattr(checked, name, options[name])
-        states = self._packed(_groups(self._parameters()), slots)
+        states = self._packed(_groups(self._parameters()), known)
         assignments: list[Assignment] = [(self, *item) for item in vars(checked).items()]
         assignments.append((self, "_progress", current_strategy()._progress))
         return assignments + self._assignments(states, (step, seed))
@@ -334,6 +344,7 @@ def _updated_in(variable: Variable) -> np.dtype[Any] | None:
 
 
 def _groups(parameters: dict[str, Parameter]) -> dict[np.dtype[Any], dict[str, Variable]]:
+    """The trainable variables by path, for each dtype in which some are updated."""
     groups: dict[np.dtype[Any], dict[str, Variable]] = {}
     # Sorted, so that the norm's bits do not depend on the order in which parameters were made.
     for path in sorted(parameters):
@@ -385,6 +396,7 @@ class SGD(Optimizer):
 
     @property
     def momentum(self) -> float:
+        """The decay of the velocity. It is read-only."""
         return self._momentum
 
     def _rule(self, updates: int, gradient_scale: float) -> kernels.Rule:
@@ -443,14 +455,17 @@ class Adam(Optimizer):
 
     @property
     def beta1(self) -> float:
+        """The decay of the first moment. It is read-only."""
         return self._beta1
 
     @property
     def beta2(self) -> float:
+        """The decay of the second moment. It is read-only."""
         return self._beta2
 
     @property
     def epsilon(self) -> float:
+        """What is added to the root of the second moment. It is read-only."""
         return self._epsilon
 
     def _rule(self, updates: int, gradient_scale: float) -> kernels.Rule:

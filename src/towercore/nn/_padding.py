@@ -30,7 +30,7 @@ def with_usable_padding(model: Layer, input: Any, lengths: Any, mask: Any) -> An
 
 
 def _array_or_none(value: Any) -> NDArray[Any] | None:
-    """A tuple, or a list of arrays, is several inputs. What is no array is its layer's business."""
+    """`value` as one array, or None if it is no array, or is a tuple or a list of arrays."""
     if value is None or isinstance(value, tuple):
         return None
     if isinstance(value, list) and any(hasattr(item, "shape") for item in value[:1]):
@@ -60,7 +60,7 @@ def _usable(model: Layer, x: NDArray[Any], lengths: Any, mask: Any) -> NDArray[A
 def _steps_that_run(
     model: Layer, shape: tuple[int, ...], lengths: Any, mask: Any
 ) -> NDArray[np.bool_]:
-    """Laid out like the input. Lengths or a mask that do not fit it are the RNN's to refuse."""
+    """A bool for each step and row. The RNN will refuse lengths or a mask that do not fit."""
     runs = np.ones(shape, bool)
     lengths, mask = (None if v is None else as_array(v, "lengths or mask") for v in (lengths, mask))
     if mask is not None and mask.shape == shape:
@@ -73,7 +73,10 @@ def _steps_that_run(
 
 
 def without_unused_rows(d_input: Any, d_output: Any) -> Any:
-    """A user's derivative may be infinite at padding, and 0 times that is NaN."""
+    """`d_input`, with zeros for what is not finite in the rows where `d_output` is zero.
+
+    A user's derivative may be infinite at padding, and 0 times that is NaN.
+    """
     if type(d_input) is not np.ndarray or type(d_output) is not np.ndarray or d_input.ndim < 2:
         return d_input
     if d_input.dtype.kind != "f" or d_input.shape[:-1] != d_output.shape[:-1]:

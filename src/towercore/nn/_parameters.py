@@ -39,10 +39,12 @@ class Reuse(enum.Enum):
 
 @dataclass(eq=False)
 class Parameter:
+    """A layer's variable, with what `get_parameter` was told about it."""
+
     variable: Variable
     regularizer: Regularizer | None
     collections: frozenset[str]
-    # Towers make the same calls, so each of them may take part once in "creating" it.
+    # The towers that have asked for it with CREATE_ONLY. All make the same calls, so each may once.
     creators: set[int] = field(default_factory=set)
 
     def penalty(self) -> tuple[Any, Any]:
@@ -57,10 +59,12 @@ class Parameter:
         return result[0], result[1]
 
 
-class _Gate:
+class _HeldLock:
+    """A lock, and the status of the call of the last tower that took it."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.holder: Status | None = None  # of the last tower that took the lock
+        self.holder: Status | None = None
 
 
 class _Creation:
@@ -71,24 +75,25 @@ class _Creation:
         self.renew()
 
     def renew(self) -> None:
-        self._gate, self._renewal = _Gate(), threading.RLock()
+        self._held, self._renewal = _HeldLock(), threading.RLock()
 
-    def gate(self) -> _Gate:
-        """A tower that was left behind in an initializer may keep its lock, so that is replaced."""
+    def held_lock(self) -> _HeldLock:
+        """The lock. It is replaced if an abandoned tower, stuck in an initializer, may hold it."""
         with self._renewal:
-            if self._gate.holder is not None and self._gate.holder.is_abandoned:
-                self._gate = _Gate()
-            return self._gate
+            if self._held.holder is not None and self._held.holder.is_abandoned:
+                self._held = _HeldLock()
+            return self._held
 
 
 creation = _Creation()
-# True while a stream looks its model over, when a missing parameter is refused and not made.
+# True while a stream builds its program. A missing parameter is then refused, and not created.
 is_serving = ContextVar("towercore.serving", default=False)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=creation.renew)
 
 
 def glorot(shape: tuple[int, ...], dtype: np.dtype[Any], rng: "np.random.Generator") -> Any:
+    """Glorot's uniform initializer. Integers and bools start as zeros."""
     if dtype.kind in "biu":
         return np.zeros(shape, dtype)
     fan_in, fan_out = (shape * 2)[-2:] if shape else (1, 1)
@@ -105,14 +110,6 @@ def as_dtype(dtype: Any, path: str) -> np.dtype[Any]:
         raise InvalidArgumentError(f"{path}: dtype must be a dtype, got None")
     result = _checks.dtype(dtype, f"{path}: dtype")
     return result if result.isnative else result.newbyteorder("=")
-
-
-def as_shape(shape: Any, path: str) -> tuple[int, ...]:
-    sizes = shape if isinstance(shape, Iterable) else (shape,)
-    result = tuple(_checks.integer(size, f"{path}: a size") for size in sizes)
-    if result and min(result) < 0:
-        raise InvalidArgumentError(f"{path}: expected no negative size, got shape {result}")
-    return result
 
 
 def create_parameter(

@@ -11,10 +11,10 @@ from towercore.errors import InvalidArgumentError
 from towercore.nn._layer import Layer, Mode
 from towercore.nn._parameters import zeros
 
-# Each of these parameters can be narrow. Integers have their columns' scales under the same name
-# and "_scale".
+# `quantize` stores these parameters as float16 or as integers. A matrix of integers has a further
+# parameter, NAME_scale, with a scale for each column.
 MATRICES = ("kernel", "recurrent_kernel", "projection")
-# These are float32 beside them.
+# These stay in float32 in a quantized layer.
 VECTORS = ("bias", "recurrent_bias", "peepholes")
 
 
@@ -51,7 +51,7 @@ class Quantizable(Layer):
         return kernel.variable.shape[:1], self._float_dtype or kernel.variable.dtype
 
     def _recorder(self) -> Callable[[dict[str, Any]], bytes]:
-        """What writes its part of a saved stream, from the values of its parameters."""
+        """The function that turns its parameters' values into its part of a saved stream."""
         raise NotImplementedError
 
     def get_parameter(

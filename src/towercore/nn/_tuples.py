@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 
 class RNNTuple(NamedTuple):
-    """What a cell takes and returns, and what a driver returns.
+    """An output and a state, which a cell or an `RNN` returns.
+
+    A cell also takes one, with its input in the place of `output`.
 
     Examples
     --------

@@ -17,6 +17,9 @@ _version = attrgetter("_state")  # which each assignment to a variable replaces
 class BoundCell(ABC):
     """One step of a cell, with its parameters at hand: what `RNNCell.create_cell` returns.
 
+    To write a cell, subclass this, set the two attributes, and write `step`. For training, also
+    write `step_backward`. A driver's output has the dtype of its input, whatever `step` returns.
+
     Attributes
     ----------
     output_shape : tuple of int
@@ -54,7 +57,7 @@ class BoundCell(ABC):
 
 
 def take_step(bound: Bound, x: Array, state: Any, keep: bool) -> tuple[Any, Any, Sweep]:
-    """A step is a sequence of length one."""
+    """Run one step as a sequence of length one. Returns the output, the state and the sweep."""
     program, batch, dtype = bound[0], len(x), x.dtype
     course = new_tuple(Course, (1, batch, dtype, keep, None, None, None))
     value, device = program.outputs[0], program.device
@@ -68,6 +71,7 @@ def take_step(bound: Bound, x: Array, state: Any, keep: bool) -> tuple[Any, Any,
 def take_step_back(
     forward: Sweep, d_output: Any, d_state: Any, label: str, name: str | None
 ) -> tuple[Array, Any, Gradients]:
+    """The backward pass of `take_step`. Returns ``(dx, d_state, grads)``."""
     program, (_, batch, dtype, *_) = forward.program, forward.course
     device = program.backward.schedule.device
     shape = (batch, *program.outputs[0].shape)
@@ -79,7 +83,10 @@ def take_step_back(
 
 
 class ProgramCell(BoundCell):
-    """A program, and the users' bound `cells` in it. `name` leads the paths of its gradients."""
+    """A `BoundCell` that runs a program, with the weights as they were when it was made.
+
+    `cells` are the users' bound cells in the program, and `name` starts the paths of its gradients.
+    """
 
     def __init__(self, bound: Bound, label: str, name: str | None) -> None:
         program, self.cells, _ = bound

@@ -27,6 +27,8 @@ _ACTIVATIONS = ("tanh", "relu")
 
 
 class _BuiltInCell(RNNCell, Quantizable):
+    """What the three cells share. Each gives the shapes of its weights, and its options."""
+
     _gates_per_unit = 1
     _watched_attributes: tuple[str, ...] = (
         "units",
@@ -142,6 +144,9 @@ class _BuiltInCell(RNNCell, Quantizable):
 class BasicRNNCell(_BuiltInCell):
     """``h = activation(x @ kernel + h @ recurrent_kernel + bias)``. Output and state are both h.
 
+    Its parameters are ``kernel``, (inputs, units); ``recurrent_kernel``, (units, units); and
+    ``bias`` and ``recurrent_bias``, each (units,), which are both added if present.
+
     Parameters
     ----------
     name : str or None
@@ -180,6 +185,19 @@ class BasicRNNCell(_BuiltInCell):
 
 class LSTMCell(_BuiltInCell):
     """Long short-term memory, with gates in the order i f g o. Its state is an `LSTMState`.
+
+    With ``a = x @ kernel + bias`` and ``b = h @ recurrent_kernel + recurrent_bias``, each cut into
+    the four gates, and with `p` for the peepholes, a step computes:
+
+        i = sigmoid(a_i + b_i + p_i * c)
+        f = sigmoid(a_f + b_f + p_f * c + forget_bias)
+        c = clip(f * c + i * activation(a_g + b_g))
+        h = sigmoid(a_o + b_o + p_o * c) * activation(c)
+        h = clip(h @ projection)    # only with a projection
+
+    The output is `h`. Its parameters are ``kernel``, (inputs, 4 * units); ``recurrent_kernel``,
+    (projection or units, 4 * units); ``bias`` and ``recurrent_bias``, each (4 * units,);
+    ``peepholes``, (3, units); and ``projection``, (units, projection).
 
     Parameters
     ----------
@@ -270,6 +288,18 @@ class LSTMCell(_BuiltInCell):
 
 class GRUCell(_BuiltInCell):
     """A gated recurrent unit, with gates in the order r z n. Output and state are both h.
+
+    With ``a = x @ kernel + bias`` and ``b = h @ recurrent_kernel + recurrent_bias``, each cut into
+    the three gates, a step computes:
+
+        r = sigmoid(a_r + b_r)
+        z = sigmoid(a_z + b_z)
+        n = activation(a_n + r * b_n)
+        h = (1 - z) * n + z * h
+
+    Without `reset_after`, ``n = activation(a_n + b_n)``, where `b_n` is computed from ``r * h`` in
+    the place of `h`. Its parameters are ``kernel``, (inputs, 3 * units); ``recurrent_kernel``,
+    (units, 3 * units); and ``bias`` and ``recurrent_bias``, each (3 * units,).
 
     Parameters
     ----------

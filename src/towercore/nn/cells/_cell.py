@@ -38,6 +38,10 @@ class RNNCell(Layer):
     A state of None stands for `zero_state`. The pullback of `vjp` takes an `RNNTuple` of gradients
     (or ``d_output, d_state``) and returns ``(RNNTuple(dx, d_state), grads)``.
 
+    That method is called in each call of the cell or of its driver, and the bound cell then runs in
+    Python, step by step. In a pipeline it overlaps with other stages only while NumPy releases the
+    GIL.
+
     Examples
     --------
     >>> class BoundTotal(tc.nn.BoundCell):
@@ -58,7 +62,10 @@ class RNNCell(Layer):
     _takes_dicts = False
 
     def create_cell_without_context(self, mode: Mode, input_shape: Shape) -> BoundCell:
-        """Get the parameters and return a `BoundCell`. `create_cell` runs this in the scope."""
+        """Override this to get the parameters, and to return a `BoundCell` that uses them.
+
+        It runs inside the cell's scope. `input_shape` is that of one row, without the batch.
+        """
         if not hasattr(self, "_append_operations"):
             raise NotImplementedError(f"{self.layer_type} must define create_cell_without_context")
         bound = self._bound_program(mode, tuple(input_shape), input_dtype(), True)
@@ -86,7 +93,13 @@ class RNNCell(Layer):
         return ProgramCell(self._bound_program(mode, shape, given), label, self.name)
 
     def zero_state(self, batch_size: int, dtype: DTypeLike | None = None) -> Any:
-        """A state of zeros. `dtype` defaults to that of the parameters, or else float32."""
+        """A state of zeros. `dtype` defaults to that of the parameters, or else float32.
+
+        An override, on a built-in cell too, gives the state from which a sequence, a segment or a
+        stream's slot starts. Before a cell of your own has had an input, this finds the state's
+        shapes by binding copies of the cell. If they depend on the input, pass None as the state,
+        or override this.
+        """
         label = self._label()
         batch = _checks.at_least(batch_size, 0, f"{label}: batch_size")
         checked = None if dtype is None else _inputs.real_dtype(dtype, label)
@@ -97,8 +110,8 @@ class RNNCell(Layer):
 
     def forward(self, input: Any, mode: Mode = Mode.INFERENCE, **options: Any) -> Any:
         """One step: ``RNNTuple(output, state)`` from ``RNNTuple(input, state)``."""
-        # The program has the scopes of all that it calls, so unless a user's method comes between,
-        # this cell's own matters only to a trace or a device function.
+        # This skips the cell's own scope, which is slow to enter and which its program already
+        # accounts for. Only a user's method, a trace or a device function needs it.
         is_plain = getattr(self.forward_without_context, "__func__", None) is _PLAIN_FORWARD
         if not is_plain or tracing._active or has_device_function() or options:
             return super().forward(input, mode, **options)
@@ -149,11 +162,13 @@ class RNNCell(Layer):
     ) -> Bound:
         """The cell's program, and the users' cells in it, bound to their parameters as they are.
 
-        With `as_built_in`, a subclass's own `create_cell_without_context` is left aside.
+        With `as_built_in`, a subclass's own `create_cell_without_context` is ignored. That is how
+        its call of ``super()`` gets the built-in cell.
         """
         (running, path, _), node = current_frame.get(), current_node()
-        # All else that building reads. The path has the cell's name only if it is `running`, and a
-        # mode's id is quicker to hash than the mode. A shallow copy of the cell shares its cache.
+        # The key has all that building reads and the stamp does not cover. The path includes the
+        # cell's name only if the cell is `running`. A mode's id is quicker to hash than the mode.
+        # The cell's id is there because a shallow copy shares its cache.
         device, _, functions, _, _ = _scope._state.frames[-1]
         key = (id(self), id(mode), shape, dtype, as_built_in, running is self, path, device, node)
         program = None if functions else kernels.cached(self, key)
@@ -174,7 +189,7 @@ class RNNCell(Layer):
         dtype: np.dtype[Any] | None = None,
         as_built_in: bool = False,
     ) -> Value:
-        """Append the cell, and leave the form of its state last among the builder's."""
+        """Append the cell's operations, and append the form of its state to `builder.forms`."""
         with builder.inside(self, scope := self._scope(dtype)), scope:
             builder.stamp.add(self, ("name", "create_cell_without_context", "zero_state"))
             is_own = as_built_in or is_built_in(self, "create_cell_without_context")
@@ -201,7 +216,7 @@ class RNNCell(Layer):
         return map_leaves(lambda leaf: np.zeros((batch, *leaf.shape), dtype), outline)
 
     def _state_shape(self) -> Any:
-        """Before the first input, copies of the cell are bound to inputs of two sizes."""
+        """The state's shapes. Before the first input, copies bound to two sizes must agree."""
         if self._known_state is not None:
             return self._known_state[0]
         message = "the shape of the state is not known before the first input: use None for it"

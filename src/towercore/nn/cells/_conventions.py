@@ -1,4 +1,4 @@
-"""Where a driver that was imported from Keras behaves as Keras does, and not as other drivers."""
+"""Makes a driver that was imported from Keras give Keras's outputs, masked or reversed."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from towercore.nn.program._operations import Course
 
 
 class KerasConventions(NamedTuple):
-    """None of these bears on a forward driver that runs in inference with no mask."""
+    """How the Keras layer differs. Nothing does for unmasked inference, forward in time."""
 
     repeats_outputs: bool  # A masked step has the output of the step that ran before it.
     flips_outputs: bool  # The outputs come last step first.
@@ -34,7 +34,7 @@ class Repeats:
         if course.resets is not None:
             segments = np.cumsum(course.resets, axis=0)[order]
             masked &= segments == np.take_along_axis(segments, latest, axis=0)
-        # Listed row by row, the copies of one output stand together.
+        # They are listed row by row, so that the copies of one output are consecutive.
         self._rows, self._steps = np.nonzero(masked.T)
         self._sources = latest[self._steps, self._rows]
 

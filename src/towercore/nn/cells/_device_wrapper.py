@@ -1,4 +1,4 @@
-"""A cell on a device."""
+"""The wrapper that places a cell on a device."""
 
 import re
 import warnings
@@ -27,12 +27,14 @@ def _same_device(op: OpSpecification) -> str:
 
 
 class _Names:
+    """Lets a stamp watch what the names of devices stand for."""
+
     @property
     def meaning(self) -> object:
-        """A new object whenever a cell on a named device must be bound again."""
+        """Changes whenever a program that names a device must be built again."""
         context = current_tower_context()
         if context is not None and context.num_towers > 1:
-            return object()  # Binding warns of a shared device.
+            return object()  # Each tower builds it anew, which warns of a shared device.
         return naming()
 
 
@@ -44,6 +46,22 @@ class DeviceWrapper(Wrapper):
 
     Results equal the bare cell's. In a `StackedCell` or a `BidirectionalRNN`, cells on different
     devices run at the same time.
+
+    Moving to another core, or starting a pipeline, costs more than a brief call can save. So a call
+    of built-in cells with fewer than 2^26 multiply-adds, counting at least three rows, runs on just
+    one of their devices, if these share a memory node. If the thread is running on one of them,
+    nothing is pinned or moved. Otherwise it goes to the first for the call. Under a trace, every
+    cell goes to its own device. An exception in any stage of a pipeline reaches the caller.
+
+    All towers share one model. For a pipeline within each tower, wrap the whole stack, and let a
+    device function choose among that tower's cores:
+
+        def place(op):
+            cores = tc.current_tower_context().devices
+            return cores[-1] if "/upper" in op.name else cores[0]
+
+    The cells are bound anew in each call under a device function, and if a wrapper names a device
+    while there are several towers.
 
     Parameters
     ----------
@@ -77,7 +95,8 @@ class DeviceWrapper(Wrapper):
         super().__init__(name, cell)
         if not isinstance(device, (str, Device)):
             raise self._error(f"device must be a name or a Device, got {quoted(device)}")
-        # Only the form is checked, since the device may be made later. A word is a user's device.
+        # Only the name's syntax is checked, since the device may be made later. A plain word is the
+        # name of a user's own device.
         if isinstance(device, str) and not re.fullmatch(r"[\w.-]*", device):
             try:
                 DeviceSpec.parse(device)
@@ -117,7 +136,7 @@ class DeviceWrapper(Wrapper):
         for device in dict.fromkeys(op.device for op in operations):
             if device is None or device.name == context.device:
                 continue
-            # A device that is another tower's own is shared as soon as this one comes to it.
+            # Another tower's own device is shared as soon as this tower uses it.
             first = self._first_towers.setdefault(
                 (context.num_towers, device.name), context.local_id
             )

@@ -16,7 +16,6 @@ from towercore.nn._fields import joined
 from towercore.nn._gradients import add_gradients
 from towercore.nn._inputs import Array, Shape
 from towercore.nn._layer import Layer, Mode, Pullback
-from towercore.nn._masks import as_mask
 from towercore.nn._tuples import RNNTuple
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.cells._conventions import (
@@ -32,6 +31,8 @@ from towercore.nn.program._sweep import BackwardSweep, Sweep
 
 
 class _Driver(Layer):
+    """Checks the arguments of a call over a sequence, and leaves the running to `_unroll`."""
+
     _recurrent = True
     _keras_conventions: KerasConventions | None = None
 
@@ -89,7 +90,7 @@ class _Driver(Layer):
                 mask = getattr(input, "_keras_mask", None)
         if mask is not None:
             shape = self._by_time(x).shape[:2]
-            mask = self._by_time(as_mask(mask, [shape], f"{self._label()}: mask"))
+            mask = self._by_time(_inputs.as_mask(mask, [shape], f"{self._label()}: mask"))
             if not mask.all():
                 active = mask if course.active is None else mask & course.active
                 masked = course._replace(active=active.copy())
@@ -117,13 +118,14 @@ class _Driver(Layer):
         return array.swapaxes(0, 1) if self.batch_first else array
 
     def _result(self, source: Array, shape: Shape, device: Device | None) -> tuple[Array, Array]:
-        """A new array with a row for each of `source`, in the caller's layout and by time."""
+        """A new array with the steps and rows of `source`, and a time-major view of it."""
         outer = source.shape[1::-1] if self.batch_first else source.shape[:2]
         placement = None if device is None else device._placement
         result = empty(outer + shape, source.dtype, placement, True)
         return result, result.swapaxes(0, 1) if self.batch_first else result
 
     def _course(self, input: Any, lengths: Any, resets: Any, keep: bool) -> tuple[Array, Course]:
+        """The checked input as a time-major array, and the call's sizes and masks."""
         axes = ("batch", "time") if self.batch_first else ("time", "batch")
         fields = None
         if type(input) is not np.ndarray and isinstance(input, Mapping):
@@ -157,13 +159,25 @@ class RNN(_Driver):
     """Runs a cell over a sequence of shape (time, batch, features).
 
     ``rnn(x, mode, lengths=None, initial_state=None, resets=None, mask=None)`` returns an `RNNTuple`
-    of all outputs and the final state. `vjp` takes the same, and ``pullback(d_output, d_state=None,
-    wrt_state=False)`` returns ``(dx, grads)``, followed by the initial state's gradient on request.
+    of all outputs and the final state. `x` is float32 or float64, with any strides.
 
-    `lengths` has an integer for each row. Past it, the input is not read, the output is zero and
-    the state stays as it is. `mask` has a bool for each step and row, and its false steps are
-    skipped in the same way. So has `resets`, which is true where a new segment starts: it starts
-    from the cell's `zero_state`, and nothing crosses into it, in either direction of time.
+    - `lengths` has an integer for each row, from 0 to the number of steps. Past it, the input is
+      not read, the output and `dx` are zero, and the state stays as it is.
+    - `mask` has a bool for each step and row. A false step is skipped in the same way, wherever it
+      stands. With `lengths` too, a step must pass both. A driver from `from_keras` gives Keras's
+      outputs at masked steps.
+    - `initial_state` is the cell's `zero_state` by default. A final state can be passed back in.
+    - `resets` has a bool for each step and row, which is true where a new segment starts. Each
+      segment starts from `zero_state`, and no state or gradient crosses between them, in either
+      direction of time. A reset on a masked step acts at the row's next step that runs, or else on
+      the final state. One at or past the row's length is ignored.
+
+    `vjp` takes the same. Its ``pullback(d_output, d_state=None, wrt_state=False)`` returns ``(dx,
+    grads)``, followed by the initial state's gradient if `wrt_state` is true. None stands for a
+    gradient of zeros.
+
+    Beside its input, its output and its masks, dropout's among them, a call keeps only a bounded
+    chunk of time in memory. `vjp` keeps every step.
 
     Parameters
     ----------
@@ -304,6 +318,7 @@ class BidirectionalRNN(_Driver):
 
 
 def _drive_both(course: Course, *sweeps: Sweep | BackwardSweep) -> None:
+    """Run two directions: at the same time if they are long, and are on different devices."""
     one, other = (sweep.listing.schedule for sweep in sweeps)
     placements, cost = one.placements + other.placements, one.cost_of(sweeps[0])
     if placements and is_brief(placements, cost + other.cost_of(sweeps[1]), *course[:2]):

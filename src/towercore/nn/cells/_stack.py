@@ -1,4 +1,4 @@
-"""Cells on top of each other."""
+"""The cell that stacks other cells."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The operation of a user's cell, which calls it once for each step on the rows that are active."""
+"""Runs a user's cell inside a program, one step at a time, on the rows that are not skipped."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -73,7 +73,7 @@ class UsersCell:
 
 
 class _Stepper:
-    """What the two passes share. Each keeps its leaves of the run's state up to date."""
+    """Takes a user's cell through each chunk, and keeps its leaves of the run's state current."""
 
     direction = 1  # of time
 
@@ -90,7 +90,7 @@ class _Stepper:
                 if rows is not _ALL:
                     target[index] = 0
                 if count:
-                    # The step may save its input or make it the state, and the chunk is reused.
+                    # The input is copied, since the step may keep it and its buffer is reused.
                     target[index, rows] = self.step(start + index, source[index, rows].copy(), rows)
         stop_if_cancelled()
         run.state[self.op.leaves] = _copies(self.state)
@@ -107,13 +107,14 @@ class _Stepper:
         return rows, len(rows)
 
     def _filled(self, leaves: list[Any], count: int) -> list[Any]:
+        """The leaves, with `count` rows of zeros for each array that is given as None."""
         return [
             np.zeros((count, *leaf.shape), self.course.dtype) if value is None and leaf else value
             for leaf, value in zip(self.form.parts, leaves, strict=True)
         ]
 
     def _returned(self, result: Any, method: str, count: int, what: str) -> tuple[Any, Any, Any]:
-        """The three values from a step, of which the second becomes checked leaves."""
+        """Check the three values that a step returned, and turn the second into its leaves."""
         if type(result) is not tuple or len(result) != 3:
             expected = f"three values from {method}"
             result = _inputs.parts(() if result is None else result, 3, self.users.label, expected)

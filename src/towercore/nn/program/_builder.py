@@ -21,9 +21,9 @@ from towercore.nn.program._forms import Form, Leaf
 from towercore.nn.program._operations import Dropout, Operation, Value
 from towercore.nn.program._schedule import on_device
 
-# Binds a user's cell anew, and returns what `Builder.cells` had for it, or None if that no longer
-# fits the program.
-Binding = Callable[[], list[Any] | None]
+# Binds a user's cell anew for one call, and returns its entries of `Builder.cells`. It returns None
+# if the cell no longer fits the program.
+Rebind = Callable[[], list[Any] | None]
 
 
 def is_replaced(layer: Layer, *methods: str) -> bool:
@@ -48,7 +48,11 @@ def packing_of(
     pack: Callable[[dict[Any, Any]], object],
     record: Callable[[dict[Any, Any]], bytes],
 ) -> kernels.Packing:
-    """The layer's one packing on this memory node. Both functions take the variables' values."""
+    """The layer's packing on the current memory node, which is made on first use.
+
+    `pack` and `record` take the variables' values. The first returns the kernels' form of them, and
+    the second their part of a saved stream.
+    """
     packing: kernels.Packing | None = kernels.cached(layer, current_node())
     if packing is None:
         device = current() if current_node() >= 0 else None
@@ -64,7 +68,10 @@ def _pack_on(device: Device | None, pack: Callable[[Any], object], variables: An
 
 
 def _summable(variable: Variable) -> Array:
-    """Its value. `quantize` scales int16 so that sums fit int32, but an assigned one may not."""
+    """The variable's value, unless it is int16 whose sums could overflow int32.
+
+    `quantize` scales int16 so that they cannot, but a user may have assigned others.
+    """
     value = variable.value
     if value.dtype == np.int16 and np.einsum("i...,i...", value, value, dtype=int).max() >= 2**31:
         raise InvalidArgumentError(
@@ -75,9 +82,11 @@ def _summable(variable: Variable) -> Array:
 
 
 class Builder:
-    """A built-in layer's ``_append_operations(builder, x)`` returns the value of its output.
+    """Collects a program's operations.
 
-    `root` will keep the program. A cell's program leaves `dtype` open, as None.
+    A built-in layer's ``_append_operations(builder, x)`` appends its own, and returns the `Value`
+    of its output. `root` is the layer that will keep the program. For a cell's program `dtype` is
+    None, which stands for that of each call's input.
     """
 
     def __init__(
@@ -95,8 +104,9 @@ class Builder:
         self.without_gradients: str | None = None  # why there is no backward pass
         self.dropouts: list[Dropout] = []
         self.open_dropouts: list[Dropout] = []
-        self.dtypes: list[tuple[np.dtype[Any], str]] = []  # which layers need of the input
-        self.bindings: list[Binding] = []
+        # the input dtype that each cell needs, and that cell's label
+        self.dtypes: list[tuple[np.dtype[Any], str]] = []
+        self.bindings: list[Rebind] = []
         self.cells: list[Any] = []  # the users' bound cells, in the order of their operations
         self.source = Value(shape, dtype)
         self.input = self.append(kernels.COPY, (self.source,), shape, dtype)
@@ -105,7 +115,8 @@ class Builder:
     def inside(self, layer: Layer, scope: Scope) -> Iterator[None]:
         """Label the operations that the layer appends, so that a trace shows them and not `scope`.
 
-        The caller enters `scope` itself. After Ctrl-C, a generator might leave it much later.
+        The caller enters `scope` itself, since after a Ctrl-C this generator might leave it only
+        when it is collected.
         """
         outer = self.labels, self.path
         self.labels += (scope.label,) if scope.label else ()
@@ -128,7 +139,7 @@ class Builder:
         return output
 
     def append_as_placed(self, operation: Operation) -> None:
-        """Only a device function gives a layer without state a device of its own."""
+        """Append an operation that has no state. Only a device function gives it a device."""
         if operation.detail is not None and has_device_function():
             operation = operation._replace(is_placed=True, device=current())
         self.operations.append(operation)
@@ -150,7 +161,7 @@ class Builder:
         return output
 
     def _masked(self, leaf: Leaf | None, mask: Value | None) -> Value | None:
-        """The mask of a leaf of the state, to which each enclosing wrapper adds a factor."""
+        """The dropout mask of a leaf of the state. Each enclosing wrapper gives it a factor."""
         for dropout in self.open_dropouts:
             if leaf is not None and not leaf.is_memory and dropout.state_rate:
                 mask = mask or Value(leaf.shape, None)
@@ -161,7 +172,7 @@ class Builder:
         return self.append(kernels.CONVERT, (x,), x.shape, dtype)
 
     def need_features(self, x: Value) -> None:
-        """A stream's builder refuses rows that are single numbers, in its own terms."""
+        """Does nothing here. A stream's builder overrides it to refuse rows with no axis."""
 
     def splice(self, other: "Builder", x: Value, output: Value, name: str | None) -> Value:
         """Append what another builder has, with `x` for its input and `name` before its paths."""
@@ -177,6 +188,7 @@ class Builder:
             draws = [(rename(mask), rate) for mask, rate in dropout.draws]
             self.dropouts.append(dropout._replace(draws=draws))
         shift = len(self.leaves)
+        # Its first two operations, which load the state and copy the input, are left out.
         for op in other.operations[2:]:
             inputs: list[Any] = [*map(rename, op.inputs)]
             for index, leaf in enumerate(other.leaves[op.leaves], 1):

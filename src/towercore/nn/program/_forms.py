@@ -1,4 +1,8 @@
-"""The forms of states. A form checks a user's tree, and lists its leaves as a program has them."""
+"""The form of a state says what tree it is, with what shapes and dtypes.
+
+A form checks the state that a user gives, and lists its leaves in the order of a program's
+operations.
+"""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -27,9 +31,11 @@ class Form(Protocol):
 
 
 class Leaf:
-    """One array of a state. An open one is of a user's cell, and may be given in any dtype.
+    """The form of one array of a state.
 
-    `dtype` is that of its zeros, where None is the input's. One that `narrows` takes any floats.
+    A leaf `is_open` if it is of a user's cell, and may then be given in any dtype. `dtype` is that
+    of its zeros, and None stands for the input's. A leaf of a quantized cell `narrows`: it takes
+    any floats, and converts them.
     """
 
     is_open = narrows = False
@@ -37,7 +43,7 @@ class Leaf:
     def __init__(self, label: str, name: str, shape: Shape, dtype: np.dtype[Any] | None) -> None:
         self.label, self.name, self.shape, self.dtype = label, name, shape, dtype
         self.device = current()
-        self.is_memory = False  # An LSTM's `c` is, and so it is spared dropout.
+        self.is_memory = False  # This is true for an LSTM's `c`, which dropout leaves alone.
 
     @property
     def outline(self) -> "Leaf":
@@ -64,7 +70,7 @@ class Leaf:
 
 
 class Group:
-    """A tuple of states, or with `kind` a named one."""
+    """The form of a tuple of states, or with `kind` of a named tuple."""
 
     def __init__(self, label: str, expected: str, parts: list[Form], kind: Any = tuple) -> None:
         self._label, self._expected, self._parts = label, expected, parts
@@ -82,7 +88,7 @@ class Group:
 
 
 class Tree:
-    """The state of a user's cell, which is any tree. Its outline may have None for a leaf."""
+    """The form of a user's cell's state, which is any tree. A leaf may be None."""
 
     def __init__(self, label: str, outline: Any, shape: Any = None) -> None:
         self.label, self.outline, self.shape = label, outline, shape
@@ -131,6 +137,7 @@ class Tree:
 
 
 def _outline(label: str, shapes: Any, dtype: np.dtype[Any] | None, is_memory: bool) -> Any:
+    """The tree of a `state_shape`, with a `Leaf` for each shape. A tuple of sizes is one shape."""
     if shapes is None:
         return None
     if isinstance(shapes, LSTMState):
@@ -146,7 +153,7 @@ def _outline(label: str, shapes: Any, dtype: np.dtype[Any] | None, is_memory: bo
 
 
 class Started:
-    """A form whose None stands for ``zero_state(batch, dtype)``, which a user has written."""
+    """A form for which None stands for a user's ``zero_state(batch, dtype)``, and not for zeros."""
 
     def __init__(
         self, form: Form, zero_state: Callable[[int, Any], Any], dtype: np.dtype[Any] | None
@@ -161,7 +168,7 @@ class Started:
 
 
 class Unreached:
-    """The state of a layer that an unfinished program stops short of."""
+    """The empty form of a layer that a stream's unfinished program does not yet reach."""
 
     outline = shape = ()
 

@@ -1,4 +1,4 @@
-"""What a program is made of."""
+"""The records that a program is made of: values, operations, dropout and a call's sizes."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from towercore.nn._inputs import Array, Shape
 
 Gradients = dict[str, Any]
 
-# Makes a named tuple without the Python frame of its constructor, which a single step would feel.
+# Makes a named tuple without calling its constructor, whose Python frame would slow a single step.
 new_tuple = tuple.__new__
 
 
@@ -30,7 +30,7 @@ class Value:
 
 
 class Operation(NamedTuple):
-    """One entry of a program. drivers/program.h lists the kinds.
+    """One entry of a program. drivers/operations.h lists the kinds.
 
     After its input, a cell reads a mask of dropout, or None, for each leaf of its state.
     """
@@ -42,7 +42,7 @@ class Operation(NamedTuple):
     labels: tuple[str, ...] = ()  # of the layers that it is inside, for a trace
     is_placed: bool = False  # If not, it runs wherever the operation before it does.
     device: Device | None = None
-    path: str = ""  # leads the names of its gradients
+    path: str = ""  # starts the paths of its gradients
     leaves: slice = slice(0, 0)  # its part of the leaves of the state
     origin: int = 0  # going backward, the position of the forward operation
 

@@ -20,7 +20,11 @@ def _has_only_vectors(outline: Any) -> bool:
 
 
 class Program:
-    """It does not change, so threads share it. `parts` is the builder, which holds no layer now."""
+    """A model's operations, ready to run. It does not change, so threads share it.
+
+    `parts` is its builder, without the references to layers: the layer keeps its program, and they
+    would make a cycle.
+    """
 
     def __init__(self, builder: Builder, outputs: list[Value]) -> None:
         self.parts, self.outputs = builder, outputs
@@ -44,21 +48,24 @@ class Program:
     def bind_again(self) -> list[Any] | None:
         """The users' cells, bound to their present parameters; None if one has changed its form."""
         cells = []
-        for binding in self.parts.bindings:
-            if (bound := binding()) is None:
+        for rebind in self.parts.bindings:
+            if (bound := rebind()) is None:
                 return None
             cells += bound
         return cells
 
     @cached_property
     def variables(self) -> list[Any]:
-        """Those that the built-in layers read."""
+        """The variables that the built-in layers read."""
         details = [op.detail for op in self.parts.operations if type(op.detail) is kernels.Packing]
         return [variable for packing in details for variable in packing.variables.values()]
 
     @cached_property
     def backward(self) -> kernels.Listing:
-        """For a cell's program. A value's gradient is the sum of a term from each reader."""
+        """The backward pass of a cell's program, which visits the operations in reverse.
+
+        A value's gradient is the sum of one term from each operation that reads it.
+        """
         if self.parts.without_gradients:
             raise InvalidArgumentError(self.parts.without_gradients)
         (output,), operations = self.outputs, [Operation(kernels.LOAD_STATE)]

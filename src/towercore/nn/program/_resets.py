@@ -1,4 +1,4 @@
-"""What resets do around the steps that are skipped."""
+"""Puts a call's masks in the order of running, and moves resets off the steps that are skipped."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ def directed(course: Course, reverse: bool) -> tuple[Course, Array | None]:
         course = course._replace(active=active[::-1].copy())
     if resets is None:
         return course, None
-    # Each of these has a further step, which stands for the final state.
+    # Each of these has one more step at the end, which stands for the final state.
     starts, counted = np.zeros((2, course.steps + 1, course.batch), bool)
     counted[:-1], counted[-1] = runs[::-1] if reverse else runs, True
     if reverse:

@@ -20,7 +20,7 @@ from towercore.nn.program._operations import Operation
 
 # With n chunks, two equal stages are both busy for n of every n + 1 turns.
 _PIPELINE_CHUNKS = 24
-# Fewer rows than this cost more to hand over than to compute.
+# A chunk with fewer rows than this costs more to hand over than to compute.
 _LEAST_PIPELINE_ROWS = 16
 # How many chunks a pipeline has under way, beside one for each stage.
 _SPARE_CHUNKS = 3
@@ -34,7 +34,7 @@ def on_device(device: Device | None) -> AbstractContextManager[object]:
 
 
 class _Stopped(BaseException):
-    """Unwinds a run. The failure that caused it came first, and so is the one that is raised."""
+    """Unwinds a stage after another has failed. The caller gets only that first failure."""
 
 
 # A list for each enclosing `run_together`, which gets an item when a stage fails.
@@ -79,9 +79,13 @@ class Stage(NamedTuple):
 
 
 class Schedule:
-    """`device` is the one that all of the list runs on, if there is one."""
+    """Cuts a list of operations into stages, and runs those on their devices.
 
-    # What the compiled run looks at, to see whether it needs `drive`, and calls in a long run.
+    `device` is the one that the whole list runs on, if there is one.
+    """
+
+    # A compiled `Run` reads these two to see whether it needs `drive`. It calls `between_chunks` so
+    # that a long run can be cancelled.
     scopes, traces = _scope._state, tracing._active
     between_chunks = staticmethod(stop_if_cancelled)
 
@@ -124,7 +128,11 @@ class Schedule:
                     self._advance(run, stage, start)
 
     def _run_pipeline(self, run: kernels.Run, steps: int, batch: int) -> None:
-        """A stage takes a token for each chunk and hands it on, and the last back to the first."""
+        """Run all stages at once, each on its own chunk.
+
+        A stage waits for a token before each chunk, and then passes it on. The last stage returns
+        it to the first, so no more chunks are under way than the buffers hold.
+        """
         least = min(-(-_LEAST_PIPELINE_ROWS // batch), -(-steps // 4))
         chunk = min(max(1, kernels.CHUNK_ROWS // batch), max(least, -(-steps // _PIPELINE_CHUNKS)))
         depth = len(self.stages) + _SPARE_CHUNKS

@@ -17,7 +17,7 @@ from towercore.nn.program._program import Program
 from towercore.nn.program._resets import directed
 from towercore.strategies import current_strategy
 
-# A program, the users' bound cells in it, and its weights as they once were or else None.
+# A program, the users' bound cells in it, and the packed weights to use, or None for the latest.
 Bound = tuple[Program, list[Any], list[Any] | None]
 
 
@@ -71,14 +71,15 @@ def _draw_masks(program: Program, course: Course, state: list[Any]) -> dict[Valu
 
 
 class Sweep(kernels.Run):
-    """It is begun on the calling thread, which checks the state and draws any random numbers.
+    """The forward pass of one call.
 
-    The first `axes` axes of `x` and the `targets` are time and batch, or for a step only the batch.
-    `drive` may be called on another thread.
+    It is made on the calling thread, which checks the state and draws any random numbers. `drive`
+    may then be called on another. The first `axes` axes of `x` and of the `targets` are time and
+    batch, or for a single step only the batch.
     """
 
     reverse = False
-    ended_rows: Array | None = None  # those whose final state is to be reset
+    ended_rows: Array | None = None  # the rows whose final state is to be reset
     masks: Mapping[Value, Array] = MappingProxyType({})
     steppers: Mapping[int, Any] = MappingProxyType({})
     _starts: list[Any] | None = None
@@ -118,13 +119,13 @@ class Sweep(kernels.Run):
 
 
 class BackwardSweep(kernels.Run):
-    """It fills `dx`, and leaves the `forward` sweep as it is, so that another may follow."""
+    """The backward pass of one call, which fills `dx`. It can be repeated on one `forward`."""
 
     def __init__(self, forward: Sweep, dy: Array, dx: Array, d_state: Any, wrt_state: bool) -> None:
         program, course, listing = forward.program, forward.course, forward.program.backward
         if forward.reverse:
             dy, dx = dy[::-1], dx[::-1]
-        if (rows := forward.ended_rows) is not None:  # Nothing passes back through these.
+        if (rows := forward.ended_rows) is not None:  # No gradient passes through a final reset.
             leaves = program.form.leaves(d_state, course, True)
             leaves = [leaf if leaf is None else leaf.copy() for leaf in leaves]
             for leaf in leaves:
@@ -141,7 +142,7 @@ class BackwardSweep(kernels.Run):
         }
 
     def all_gradients(self, name: str | None) -> tuple[Any, Gradients]:
-        """Those of the initial state and of the weights, whose paths `name` leads."""
+        """The gradients of the initial state, and of the weights by path under `name`."""
         grads: Gradients = {}
         for position, op in reversed(list(enumerate(self.listing.operations))):
             if op.kind in (kernels.CALL, kernels.CELL_BACKWARD):
