@@ -128,6 +128,8 @@ def gathering(*values):
         (lambda s: s.distribute({"x": DENSE}, {"y": 0}), "axis: expected the key 'x'"),
         (lambda s: s.distribute(DENSE, 0, copy=None), "copy must be True or False"),
         (lambda s: s.distribute_batches([], 0, copy=0), "copy must be True or False"),
+        (lambda s: s.distribute(DENSE, 0, per_rank="no"), "per_rank must be True or False"),
+        (lambda s: s.distribute_batches([], 0, per_rank=None), "per_rank must be True or False"),
         (gathering([1], np.ones(1), [2]), r"tower 1 at \['k'\]: expected a list"),
         (gathering(np.ones(1), [1], [2]), r"tower 0 at \['k'\]: expected a list, like others"),
         (

@@ -1,3 +1,5 @@
+"""The types of the compiled module `exchange`, whose sources describe each name."""
+
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from contextvars import Context, ContextVar
@@ -100,7 +102,6 @@ class Roster:
     record: Callable[[str, float, float, int | None], None]
     size: int
     first: int
-    ranks: list[int]
     amounts: list[float]
     wiring: object
     def __init__(

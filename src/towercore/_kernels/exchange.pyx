@@ -1,8 +1,11 @@
 # cython: infer_types=True
-"""The one exchange. Every collective encodes its trees, agrees, runs in C, and decodes.
+"""Runs towers, and moves data between them, within a process and between ranks.
 
-This module is built from the files that it includes at its end. Each uses only those before it,
-unless its first lines say otherwise.
+Every collective takes the same four steps: each tower encodes its tree as dense leaves, the ranks
+agree that their calls match, C copies or reduces the leaves, and the results are decoded.
+
+This module is built from the files that it includes at its end. The first lines of each say which
+others it uses.
 """
 
 cimport cython

@@ -24,47 +24,77 @@ from towercore.errors import ContextError
 
 
 class Collectives:
-    """Positions, such as a root, are counted among the towers that take part."""
+    """The collectives that `InTowerContext` and `TowerGroup` share.
 
-    _where = ""  # ends the name of each call
+    A position, such as a root, is counted among the towers that take part.
+    """
+
+    _where = ""  # Error messages add this to the name of each call, to say which group made it.
 
     def _seat_for(self, name: str) -> Seat:
+        """The calling tower's place at the meeting. Any other caller is refused."""
         raise NotImplementedError
 
     def all_reduce(self, tree: Any, op: str = "sum", *, weight: Any = None, out: Any = None) -> Any:
-        """Reduce a tree over all towers, as `tc.reduce` does.
+        """Reduce a tree over all towers, by the rules of `tc.reduce`.
+
+        Every tower gets the same bits. A Python number comes back as an array with no dimensions.
 
         Parameters
         ----------
         tree : tree
+            It has the same structure, shapes and dtypes on all towers.
         op : {"sum", "mean", "min", "max", "prod"}
         weight : number, optional
-            This tower's weight, such as its number of rows. All towers give one, or none does.
+            This tower's weight in a sum or a mean, such as its number of rows. All towers give one,
+            or none does. The values of a tower of weight 0 are not read.
         out : tree, optional
             Receives the result; `out=tree` is in place. All towers give one, or none does.
+
+        Examples
+        --------
+        >>> def mean(shard):
+        ...     ctx = tc.current_tower_context()
+        ...     return float(ctx.all_reduce(shard.mean(), "mean", weight=len(shard)))
+        >>> with tc.MirroredStrategy(2) as strategy:
+        ...     strategy.for_each_tower(mean, strategy.distribute(np.arange(5), axis=0)).values
+        (2.0, 2.0)
         """
         return bring(self, AllReduce, (op, weight is not None, out is not None), tree, weight, out)
 
     def reduce_scatter(
         self, tree: Any, axis: Any, op: str = "sum", *, weight: Any = None, out: Any = None
     ) -> Any:
-        """Reduce over all towers, and return this tower's balanced shard along `axis`."""
+        """Reduce a tree over all towers, and return this tower's shard of the result.
+
+        It has the bits of `all_reduce`, with the same `op` and `weight`, and is cut as by
+        `distribute` along `axis`, an integer or a tree of them. `out` has the shard's shapes.
+        """
         return bring(self, ReduceScatter, (op, axis, weight is not None), tree, weight, out)
 
     def all_gather(self, tree: Any, axis: Any, *, out: Any = None) -> Any:
-        """Join all towers' trees along `axis`, an integer or a tree of them."""
+        """Join all towers' trees along `axis`, in order of tower, and return the whole.
+
+        `axis` is an integer or a tree of them, and lengths may differ along it. The leaves may be
+        any that `DistributionStrategy.gather` takes. `out` has the shapes of the whole.
+        """
         return bring(self, AllGather, (axis,), tree, None, out)
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        """A list of every tower's Python value. Only those from other processes are copies."""
+        """A list of every tower's Python value, in order of tower.
+
+        The values of towers in this process are shared. Those of other ranks travel as pickles.
+        """
         seat, name = self._seat_for("all_gather_object"), f"all_gather_object(){self._where}"
         values: list[Any] = seat.meet(name, kernels.all_objects, None, value)
         return values
 
     def all_to_all(self, tree: Any, split_axis: Any, concat_axis: Any, *, out: Any = None) -> Any:
-        """Cut `split_axis` into a balanced piece for each tower, and join the pieces that arrive.
+        """Send a piece of a tree to each tower, and join the pieces that arrive.
 
-        They are joined along `concat_axis` in order of sender, and may differ in that length.
+        The tree is cut along `split_axis` as by `distribute`, and tower i gets piece i. Pieces are
+        joined along `concat_axis` in order of sender, and may differ in that length. Each axis is
+        an integer or a tree of them.
 
         Examples
         --------
@@ -78,21 +108,26 @@ class Collectives:
         return bring(self, AllToAll, (split_axis, concat_axis), tree, None, out)
 
     def broadcast(self, tree: Any, root: int = 0, *, out: Any = None) -> Any:
-        """A copy of tower `root`'s tree. The other towers' trees are not read."""
+        """A copy of tower `root`'s tree of arrays.
+
+        All towers give the same `root`. The others' trees are not read, and may be None.
+        """
         return bring(self, Broadcast, (root,), tree, None, out)
 
     def shift(self, tree: Any, offset: int = 1, *, wrap: bool = True, out: Any = None) -> Any:
         """A copy of the tree of the tower that is `offset` places before this one.
 
-        Without `wrap`, a tower that has no such sender gets None, and its `out` is untouched.
+        All towers give the same `offset`, which may be negative, and their trees may differ in
+        shape. With `wrap` the towers form a ring. Without it, a tower that has no sender gets None,
+        and its `out` is untouched.
         """
         return bring(self, Shift, (offset, wrap), tree, None, out)
 
     def scan(self, tree: Any, op: str = "sum", *, inclusive: bool = True, out: Any = None) -> Any:
-        """The `tc.reduce` of the trees of the towers up to this one.
+        """Reduce the trees of the towers up to this one, with the bits that `tc.reduce` gives.
 
-        Unless `inclusive`, this tower's own is left out, and the first tower gets zeros for a sum
-        or ones for a product.
+        With ``inclusive=False`` this tower's own tree is left out. `op` must then be "sum" or
+        "prod", and the first tower gets zeros or ones.
 
         Examples
         --------
@@ -221,11 +256,14 @@ class Collectives:
         )
 
     def barrier(self) -> None:
-        """Wait for all towers."""
+        """Wait until all towers have called this."""
         self._seat_for("barrier").meet(f"barrier(){self._where}", kernels.barrier, None, None)
 
     def split(self, color: int) -> TowerGroup:
-        """The group of the towers that give this integer, which lasts until they return.
+        """Return a `TowerGroup` of the towers that give the same integer, in order of id.
+
+        The group lasts until `for_each_tower` returns. In one such call, a tower may be in up to
+        4,096 different groups.
 
         Examples
         --------
@@ -247,7 +285,14 @@ class Collectives:
 class TowerGroup(Collectives):
     """Some of the towers, which meet independently of the others. `ctx.split` makes one.
 
-    Each tower has its own object. Its collectives count positions within the group.
+    Each tower has its own object, which only it may use, and which cannot be copied or pickled. It
+    has the collectives of `InTowerContext`, with the same rules, except for `merge_call`. Roots,
+    offsets and destinations count positions within the group. Towers that wait for each other in
+    different groups raise `TowerMismatchError`.
+
+    Under MPI, a group whose ranks are all on one host meets in shared memory. A rank has room for
+    eight such groups in one `for_each_tower`, of up to 64 ranks each. Any other group sends
+    messages between all of its ranks.
     """
 
     _seat: Seat

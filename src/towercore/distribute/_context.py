@@ -1,4 +1,4 @@
-"""Where code is running: in a tower, or across them."""
+"""The contexts, which say whether code is running in a tower or outside them, and for whom."""
 
 from __future__ import annotations
 
@@ -27,18 +27,25 @@ from towercore.errors import ContextError, InvalidArgumentError
 _current: ContextVar[DistributionContext | None] = kernels.current
 _running: ContextVar[tuple[InTowerContext, Run] | None] = kernels.running
 merging: ContextVar[bool] = ContextVar("merging", default=False)
-"""Whether this runs in the function of a `merge_call`."""
+"""Whether the current code runs in the function of a `merge_call`."""
 
 _T = TypeVar("_T")
 
 
 def current_context() -> DistributionContext | None:
-    """The running tower's context, or that of a strategy's scope or merge function, or None."""
+    """The context in which the calling code runs, or None if there is none.
+
+    It is an `InTowerContext` in a tower, and a `CrossTowerContext` in a strategy's scope or in the
+    function of a `merge_call`.
+    """
     return _current.get()
 
 
 def current_tower_context() -> InTowerContext | None:
-    """The running tower's context. None elsewhere, and so inside a merge function."""
+    """The `InTowerContext` of the running tower, which has its id and its collectives.
+
+    It is None outside the towers, and so also in the function of a `merge_call`.
+    """
     context = _current.get()
     return context if isinstance(context, InTowerContext) else None
 
@@ -56,7 +63,7 @@ def is_cancelled() -> bool:
 
 
 def unless_left_behind(action: Callable[..., _T], *args: Any) -> _T:
-    """Touch state that outlives a call, unless this runs in a tower that was left behind."""
+    """Call `action`, which changes lasting state. A tower that was left behind ends instead."""
     running = _running.get()
     return action(*args) if running is None else running[1].status.unless_abandoned(action, *args)
 
@@ -82,7 +89,10 @@ def refuse_in_one_tower_of_several(name: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class DistributionContext:
-    """The base of the two contexts. Both are frozen values."""
+    """The base of `InTowerContext` and `CrossTowerContext`.
+
+    A context is a frozen value, whose `strategy` is the one that it belongs to.
+    """
 
     strategy: Any  # a DistributionStrategy
 
@@ -98,7 +108,7 @@ class DistributionContext:
         return group
 
     def scope(self) -> AbstractContextManager[Self]:
-        """Make this the current context."""
+        """A context manager that makes this the current context."""
         return Changes(self._begin_scope)
 
     def _begin_scope(self, changes: Changes) -> Self:
@@ -108,14 +118,28 @@ class DistributionContext:
 
 @dataclasses.dataclass(frozen=True)
 class CrossTowerContext(DistributionContext):
-    """The context of a strategy's scope and of a merge function."""
+    """The context outside the towers: in a strategy's scope, or in a `merge_call`'s function."""
 
 
 @dataclasses.dataclass(frozen=True)
 class InTowerContext(DistributionContext, Collectives):
-    """The context of one tower, with its collectives.
+    """The context of one tower, which `tc.current_tower_context()` returns.
 
-    Every tower must make the same collective calls in the same order, and each owns its result.
+    `tower_id` counts the towers of all processes, from 0. Most of the methods are collectives:
+    every tower must call the same ones in the same order, from its own thread, and each gets a
+    result of its own. If a collective refuses its arguments, every tower gets the exception, and
+    may catch it.
+
+    Notes
+    -----
+    An `out` may be the input itself, or overlap it in any other way. If any tower's is refused,
+    none is written. If the call of `for_each_tower` fails during a collective, `out` may be written
+    until that call raises. A tree with a column, which is a list of items, takes no `out`.
+
+    A tree may hold None and `IndexedSlices`. A sparse leaf stays sparse when it is reduced, cut or
+    joined, unless some tower's is dense. Between processes, columns and sparse leaves travel as
+    pickles. Labels, units, and dicts whose keys are not strings, integers or tuples of those cost a
+    further round of messages, in which the ranks compare them.
 
     Examples
     --------
@@ -128,7 +152,7 @@ class InTowerContext(DistributionContext, Collectives):
     """
 
     tower_id: int
-    # A running tower's context replaces these two with its own.
+    # These defaults are for a context that a user makes. A running tower's has its own values.
     _status: ClassVar[Status] = Status()
     _seat: ClassVar[Seat | None] = None
 
@@ -171,24 +195,33 @@ class InTowerContext(DistributionContext, Collectives):
 
     @property
     def rng(self) -> np.random.Generator:
-        """A generator that derives from the strategy's seed and step, and from `tower_id`."""
+        """This tower's generator, which derives from the seed, the step and `tower_id`.
+
+        It carries on from call to call until the strategy's step changes. Dropout has separate
+        streams, which only training advances.
+        """
         return self._status.unless_abandoned(self._streams.of_tower, self.tower_id)
 
     @property
     def cancelled(self) -> bool:
-        """True once the call has failed, timed out or been interrupted, so that a loop can end."""
+        """Whether this call of `for_each_tower` has failed, timed out or been interrupted.
+
+        That includes a failure in another rank. A long loop with no collective can look at it, and
+        end early. Recurrent layers do so between the pieces of a long sequence.
+        """
         return self._status.has_failed
 
     def rng_for(self, index: int) -> np.random.Generator:
         """A new generator that derives only from the strategy's seed and step, and from `index`.
 
-        So a task draws the same numbers on whichever tower it runs, however many there are.
+        So a task draws the same numbers on whichever tower it runs, however many there are. `index`
+        is an integer from 0 to below ``2**8192``.
         """
         index = _checks.seed(index, "index")
         return self._status.unless_abandoned(self._streams.of_task, index)
 
     def _enter(self, name: str) -> tuple[Run, Seat]:
-        """For a context that may be only equal to the running tower's own."""
+        """The run and seat of the calling tower, of whose context this one may be a copy."""
         running = _running.get()
         if running is not None:
             context, run = running
@@ -204,10 +237,23 @@ class InTowerContext(DistributionContext, Collectives):
         return seat if seat is not None and seat.is_mine() else self._enter(name)[1]
 
     def merge_call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Pause all towers, and run ``fn(strategy, *args)`` once, with each argument a `PerDevice`.
+        """Pause all towers, and call ``fn(strategy, *args, **kwargs)`` once.
 
-        The first tower's `fn` runs, on the thread that called `for_each_tower`. Each tower gets
-        the result, or its own part of any `PerDevice` in it.
+        Each argument arrives as a `PerDevice` of what the towers gave. `fn` runs on the thread that
+        called `for_each_tower`, and under MPI once in each rank. It may assign to variables and
+        call the strategy's methods, but may not run the towers or close the strategy. All towers
+        must give the same function; of several closures, the first tower's is called.
+
+        Each tower gets the result, with its own value of any `PerDevice` in it. If `fn` raises,
+        every tower gets the exception. `merge_run` is another name for this method.
+
+        Examples
+        --------
+        >>> def step(x):
+        ...     return tc.current_tower_context().merge_call(lambda _, xs: max(xs.values), x)
+        >>> with tc.MirroredStrategy(2) as strategy:
+        ...     strategy.for_each_tower(step, tc.PerDevice([3, 8])).values
+        (8, 8)
         """
         run, seat = self._enter("merge_call")
         _checks.function(fn, "fn")
@@ -219,6 +265,7 @@ class InTowerContext(DistributionContext, Collectives):
     merge_run = merge_call
 
     def _merge(self, group: Group, payloads: list[Any], run: Run) -> list[Any]:
+        """Compare the arguments between ranks, for `fetch`, and call the merge function."""
         _, args, kwargs = payloads[0]
         differs = group.compare({**dict(enumerate(args)), **kwargs})
         return run.outer.copy().run(self._run_merge_function, payloads, Origin(differs=differs))

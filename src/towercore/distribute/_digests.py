@@ -24,18 +24,18 @@ from towercore.foreign.meaning import meaning_of
 Path = tuple[Any, ...]
 """The keys, positions and names of fields that lead to a part of a tree."""
 
-_WHOLE_BYTES = 4096
-_WHOLE_ITEMS = 512  # of a container, or of a sample of another library's array
-_RUNS = 64  # in a sample
-_MAX_DEPTH = 4  # of values within a leaf, such as the items of a set
+_WHOLE_BYTES = 4096  # A larger array or string is sampled.
+_WHOLE_ITEMS = 512  # A longer container is sampled. Another library's array gives about this many.
+_RUNS = 64  # the number of runs of consecutive items in a sample
+_MAX_DEPTH = 4  # how deep to look into the values within a leaf, such as the items of a set
 
 
 def checksum(array: NDArray[Any]) -> int:
-    """Of all the values, whatever the array's layout and byte order."""
+    """A hash of all of an array's values, which does not depend on its strides or byte order."""
     dtype = array.dtype
     if dtype.names is not None:  # The bytes between fields may hold anything.
         return hash(tuple([checksum(array[name]) for name in dtype.names]))
-    if dtype.char in "gG":  # So may some of a long double's.
+    if dtype.char in "gG":  # So may the padding of a long double.
         array = array.astype(complex)
     elif not dtype.isnative:
         array = array.astype(dtype.newbyteorder("="))
@@ -48,7 +48,11 @@ def checksum(array: NDArray[Any]) -> int:
 
 @functools.lru_cache(64)
 def _sample(size: int, run_length: int) -> NDArray[np.intp]:
-    """Runs of positions. Steps of the golden ratio keep clear of any period in the data."""
+    """The positions to sample among `size` items, in runs of `run_length`.
+
+    The runs start at multiples of the golden ratio, so that no period in the data lines up with
+    them.
+    """
     starts = np.sort(np.arange(_RUNS - 1) * 0.6180339887498949 % 1) * (size - run_length)
     starts = np.append(starts.astype(np.intp), size - run_length)
     positions: NDArray[np.intp] = np.add.outer(starts, np.arange(run_length))
@@ -80,14 +84,17 @@ def _of_items(items: Any, depth: int) -> int:
 
 
 def _of_foreign(value: Any, depth: int) -> int:
-    """Another library's array, sampled before it is converted. One that is lazy is not read."""
+    """The digest of another library's array, which is sampled before it is converted.
+
+    A lazy array is not read, and only its shape counts.
+    """
     family, shape = family_of(value), tuple(value.shape)
     if family == "scipy sparse":
         return hash((shape, digest(value.sum())))
     is_lazy = family in LAZY_FAMILIES or (family == "xarray" and value.chunks)
     if is_lazy or (family is None and not hasattr(value, "__dlpack__")):
         return hash(shape)
-    if np.prod(shape) > _WHOLE_BYTES:  # which has more bytes, whatever its dtype
+    if np.prod(shape) > _WHOLE_BYTES:  # An item has at least one byte, so this is too large.
         most = _WHOLE_ITEMS ** (1 / sum(length > 1 for length in shape))
         steps = tuple(slice(None, None, int(length / most) + 1) for length in shape)
         value = getattr(value, "iloc", value)[steps if len(steps) > 1 else steps[0]]
@@ -117,14 +124,14 @@ def _of_object(value: Any, depth: int) -> int:
         names = [field.name for field in dataclasses.fields(value) if field.compare]
         return _of_items([getattr(value, name) for name in names], depth)
     kind: Any = type(value)
-    if kind.__eq__ is object.__eq__:  # It equals only itself, so it may be shared.
+    if kind.__eq__ is object.__eq__:  # It equals only itself, so only its class can be compared.
         return _of_text(value.name if isinstance(value, enum.Enum) else kind.__name__)
     _, *state = value.__reduce_ex__(2)
     return _of_items([list(part) if hasattr(part, "__next__") else part for part in state], depth)
 
 
 def digest(value: Any, depth: int = 0) -> int:
-    """Of one leaf. Values that cannot be read, or that equal only themselves, go by their class."""
+    """The digest of one leaf. If the value cannot be read, only the name of its class counts."""
     if type(value) is np.ndarray:
         return _of_array(value, depth)
     if isinstance(value, str | bytes):
@@ -147,7 +154,7 @@ def _is_one_leaf(container: Any) -> bool:
 
 
 def of_parts(tree: Any) -> dict[Path, int]:
-    """The digest of each leaf and container in a tree. A large container counts as a leaf."""
+    """The digest of each leaf and container in a tree, by path. A large container is one leaf."""
     try:
         leaves, structure = flatten(tree, True, _is_one_leaf)
     except InvalidArgumentError:  # It holds itself, or is too large to be a tree.
@@ -156,12 +163,15 @@ def of_parts(tree: Any) -> dict[Path, int]:
 
 
 def combine(structure: Structure, of_leaves: list[int]) -> dict[Path, int]:
-    """A container's digest is a sum over its leaves, so the order of its keys does not count."""
+    """The digest of each leaf and container, by path, from the digests of the leaves' values.
+
+    A container's digest is a sum over its leaves, so the order of its keys does not count.
+    """
     digests: dict[Path, int] = {(): 0}
     for index, own in enumerate(of_leaves):
         path = structure.keys(index)
         own = hash((own, *[key if type(key) is int else digest(key) for key in path]))
         for length in range(len(path) + 1):
-            # With the length in it, a container's digest is not that of its only part.
+            # The sum starts from the depth, or a container of one item would have its digest.
             digests[path[:length]] = (digests.get(path[:length], length) + own) % (1 << 63)
     return digests

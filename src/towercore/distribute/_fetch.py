@@ -1,4 +1,4 @@
-"""Takes one copy of values that are the same on all towers."""
+"""Implements `strategy.fetch`, which takes one copy of values that are the same on all towers."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _search = Search(PerDevice, Variable, TowerLocalVariable)
 
 
 def fetch(tree: Any, spans_processes: bool) -> Any:
-    """The tree with one copy of each variable and `PerDevice`. A tree of neither is not copied."""
+    """The tree with one value for each variable and `PerDevice`, or itself if it has none."""
     if _search.run(tree) is None:
         return tree
     return map_leaves(lambda leaf: _one_copy(leaf, spans_processes), tree)

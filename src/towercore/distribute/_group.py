@@ -1,4 +1,4 @@
-"""The towers of a strategy or of a `split`, and what is done for them outside the collectives."""
+"""The towers of a strategy or of a `split`, and the operations that all of them share."""
 
 from time import perf_counter
 from typing import Any
@@ -14,7 +14,7 @@ from towercore.distribute import _digests
 from towercore.errors import InvalidArgumentError
 from towercore.packing import Packer
 
-OUTSIDE = " outside towers"  # ends the name of a call that no tower makes
+OUTSIDE = " outside towers"  # Error messages add this to the name of a call that no tower makes.
 
 
 def _record(call: str, start: float, waited: float, tower: int | None) -> None:
@@ -22,13 +22,16 @@ def _record(call: str, start: float, waited: float, tower: int | None) -> None:
 
 
 class Group(Roster):
-    """`members` has the ids of all the towers, and `tower_ids` those of the ones here. If they span
-    processes, `counts` has the number in each of the link's ranks.
+    """A set of towers, which may span processes.
 
-    Lists have an item for each tower here. The methods are steps of a guarded call.
+    `members` has the ids of all of them, and `tower_ids` the ids of those in this process. If they
+    span processes, `counts` has the number in each of the link's ranks.
+
+    The methods take lists with an item for each tower in this process. All ranks must call them
+    together, inside a `guard`.
     """
 
-    mirror: Any = None  # which keeps the model of a strategy's ranks the same
+    mirror: Any = None  # the `Mirror` of a strategy that has several ranks
 
     def __init__(
         self,
@@ -52,7 +55,10 @@ class Group(Roster):
         return self.run(reduction, trees, weights, None, [None], last)[0]
 
     def mean_gradients(self, payloads: list[Any]) -> dict[str, Any]:
-        """A path that a tower lacks counts as zeros there."""
+        """The weighted mean of the towers' gradients, from a (gradients, weight) pair of each.
+
+        A parameter for which a tower has no gradient counts as zeros there.
+        """
         grads, weights = map(list, zip(*payloads, strict=True))
         if self.size == 1:
             check_lone_weight(weights[0])
@@ -65,7 +71,10 @@ class Group(Roster):
         return mean
 
     def compare(self, tree: Any) -> dict[Any, bool]:
-        """Whether the ranks differ in each part of a tree, by its path. This is a last step."""
+        """Whether the ranks differ in each part of a tree, by its path.
+
+        It must be the last step of its guarded call.
+        """
         if not self.spans_processes:
             return {}
         parts = {(): 0} if tree is None else _digests.of_parts(tree)
@@ -81,6 +90,7 @@ LONE_GROUP = Group(tuple(simulated_devices(1)), None)
 
 
 def check_lone_weight(weight: Any) -> None:
+    """Refuse a weight of 0 for a single tower, as the mean over several would."""
     if weight is not None and _checks.number(weight, "weight") == 0:
         raise InvalidArgumentError("the weights of a mean must not be all 0, got [0]")
 

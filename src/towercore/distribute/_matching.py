@@ -14,7 +14,10 @@ Kind = tuple[str | None, tuple[int, ...], str]
 
 
 class Candidates(NamedTuple):
-    """One rank's variables that have no counterpart yet."""
+    """One rank's variables that have not been matched yet, by name, shape and dtype.
+
+    The `new` ones were made since the last check, and the `older` ones found no match before.
+    """
 
     new: dict[Kind, list[Variable]]
     older: dict[Kind, list[Variable]]
@@ -24,7 +27,7 @@ class Candidates(NamedTuple):
         return cls(_by_kind(new), _by_kind(each for each in older if not each._birth.is_copy))
 
     def births(self) -> "Births":
-        """What the other ranks need to know of them."""
+        """How each was made, which is all that the other ranks need to know of it."""
         new, older = ({k: [v._birth for v in own] for k, own in part.items()} for part in self)
         return Births(new, older)
 
@@ -45,7 +48,10 @@ def _by_kind(variables: Iterable[Variable]) -> dict[Kind, list[Variable]]:
 
 
 def match(own: Candidates, by_rank: list[Births]) -> tuple[list[Variable], bool]:
-    """This rank's variables that all ranks have, in one order, and whether any had to be chosen."""
+    """This rank's variables that all ranks have, in an order that is the same on all.
+
+    It also returns whether the ranks had different numbers of some kind, so that it had to choose.
+    """
     matched, is_ambiguous = [], False
     for kind in dict.fromkeys(kind for births in by_rank for kind in births.new):
         # What one rank's towers build on first use, another rank may have built beforehand.
@@ -59,7 +65,10 @@ def match(own: Candidates, by_rank: list[Births]) -> tuple[list[Variable], bool]
 
 
 def _most_like(births: list[Birth], variables: list[Variable]) -> list[Variable]:
-    """As many as `births`: those that the same calls made, then originals, then the first."""
+    """Choose as many variables as there are `births`, and keep them in their order.
+
+    It prefers those that the same calls made, then originals to copies, and then earlier ones.
+    """
     wanted, ranking = collections.Counter(births), []
     for position, variable in enumerate(variables):
         ranking.append((wanted[variable._birth] <= 0, variable._birth.is_copy, position))

@@ -28,7 +28,11 @@ _last_run_on_ranks: list[tuple[int, Group]] = []
 
 
 def note_run_on_ranks(group: Group) -> None:
-    """Any metric that exists now may be written by another rank's towers, if not by this one's."""
+    """Record that towers are about to run on several ranks.
+
+    Another rank's towers may then write to any `TowerLocalVariable` that exists now, even if this
+    rank's do not, so reading it has to involve all ranks.
+    """
     _runs[group] = _runs.get(group, 0) + 1
     _last_run_on_ranks[:] = [(next(_clock), group)]
 
@@ -36,15 +40,19 @@ def note_run_on_ranks(group: Group) -> None:
 class TowerLocalVariable:
     """A value of which each tower has its own, such as a metric.
 
-    Inside a tower, every method acts on that tower's value. Outside, `value` is their reduction.
-    Under MPI that is over all ranks, in the strategy's scope or after it, so all ranks read it
-    together. Outside towers they must also all make the same changes to it.
+    Inside a tower, every method acts on that tower's value. Outside, `value` is the reduction of
+    all towers' values, and reads back what was assigned there, on any number of towers.
+
+    Under MPI the reduction is over all ranks, in the strategy's scope or after it, so all ranks
+    must read it together. Outside towers they must also all make the same changes to it.
 
     Parameters
     ----------
     value : array
-        What each tower starts from.
+        What each tower starts from, so a sum usually starts from zero. It fixes the shape and the
+        dtype: write ``0.0`` for a sum of floats.
     op : {"sum", "mean", "min", "max", "prod"}
+        How the towers' values combine.
 
     Examples
     --------
@@ -63,21 +71,23 @@ class TowerLocalVariable:
         self._was_set = False
 
     def _restart(self, first: NDArray[Any], others: NDArray[Any]) -> None:
-        self._starts = first, others  # of tower 0 and of the others, until they write
+        """Drop what towers have written. Tower 0 starts from `first`, the rest from `others`."""
+        self._starts = first, others
         self._values: dict[int, NDArray[Any]] = {}  # by local id
-        self._num_towers = 1  # in this process, of the largest strategy that has written
+        self._num_towers = 1  # the most towers in this process of any strategy that has written
         self._writers: Group | None = None
         self._is_partial = False  # whether the towers of other ranks have values too
         self._since = next(_clock)
-        self._was_set = True  # outside towers, since the ranks last read it
-        # Ranks compare when they restarted, since one that does so later drops its towers' parts.
+        self._was_set = True  # whether it has changed outside towers since the ranks last read it
+        # A rank that restarts later than the others drops its towers' parts, which a read detects.
         self._runs_before = _runs.copy()
-        self._labels: list[Meaning] = []  # of the first value that had any
+        self._labels: list[Meaning] = []  # the labels of the first value that had any
 
     def _fitted(self, value: Any, name: str, broadcast: bool = False) -> NDArray[Any]:
         array = fitted(value, self._initial, name, broadcast)
         if (labels := meaning_of(value)) is not None:
-            self._labels.append(labels)  # first, so that of two towers one sees the other's
+            # Appending before comparing lets one of two racing towers see the other's labels.
+            self._labels.append(labels)
             del self._labels[1:]
             compare([self._labels[0], labels], ["an earlier value", name].__getitem__)
         return array
@@ -115,7 +125,7 @@ class TowerLocalVariable:
 
     @property
     def value(self) -> NDArray[Any]:
-        """This tower's value, or outside a tower, the reduction of all."""
+        """This tower's value, or outside a tower, the reduction of all. It is read-only."""
         if (context := current_tower_context()) is not None:
             return self._of_tower(context.local_id, context.tower_id)
         group = self._readers()
@@ -137,7 +147,7 @@ class TowerLocalVariable:
         return frozen(Reduction(self._op, None, len(values)).run(values, [None])[0])
 
     def assign(self, value: Any) -> None:
-        """Replace this tower's value, or outside a tower, the result."""
+        """Replace this tower's value. Outside a tower, make `value` the reduction of all."""
         array = frozen(copy(self._fitted(value, "value")))
         if (context := current_tower_context()) is not None:
             self._write(context, array)
@@ -147,7 +157,10 @@ class TowerLocalVariable:
             self._restart(array, array)
 
     def assign_add(self, delta: Any) -> None:
-        """Add an array or a number to this tower's value, or outside a tower, to the result."""
+        """Add an array or a number to this tower's value, or outside a tower, to the reduction.
+
+        A product over several towers can be added to only inside a tower.
+        """
         array = self._fitted(delta, "delta", broadcast=True)
 
         def plus(value: NDArray[Any]) -> NDArray[Any]:
@@ -158,7 +171,7 @@ class TowerLocalVariable:
         group = self._writers or current_group()
         if self._op == "prod" and max(self._num_towers, current_group().size, group.size) > 1:
             raise InvalidArgumentError("a product over towers can be added to only inside a tower")
-        to_all = self._op not in ("sum", "prod")  # or else to tower 0's alone
+        to_all = self._op not in ("sum", "prod")  # Otherwise only tower 0's value changes.
         first, others = self._starts
         self._starts = plus(first), plus(others) if to_all else others
         self._was_set = True
@@ -167,7 +180,7 @@ class TowerLocalVariable:
                 self._values[local] = plus(value)
 
     def reset(self) -> None:
-        """Go back to the starting value."""
+        """Go back to the starting value: on this tower, or outside a tower, on all of them."""
         if (context := current_tower_context()) is not None:
             self._write(context, self._initial)
         else:

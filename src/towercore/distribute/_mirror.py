@@ -20,7 +20,7 @@ from towercore.distribute._updates import Assignment, Trainer
 from towercore.distribute._variable import Variable
 from towercore.errors import TowerMismatchError
 
-_MAX_NAMED = 4  # differences in one message
+_MAX_NAMED = 4  # the most differences that one error message lists
 _REMEDY = (
     "Every rank must make the same calls of assign and load, and set the same options; and apply "
     "belongs inside the towers. To give all ranks one rank's values, pass them through "
@@ -28,8 +28,8 @@ _REMEDY = (
 )
 
 
-class _Listing(NamedTuple):
-    """What one rank has that the others may not."""
+class _Inventory(NamedTuple):
+    """What one rank tells the others of its variables and optimizers, so as to match them."""
 
     births: Births
     changed: list[int]  # the numbers of matched variables
@@ -38,30 +38,31 @@ class _Listing(NamedTuple):
     updater: int | None  # the number of the optimizer that is about to update
 
 
-class _Reading(NamedTuple):
-    """One rank's checksum of a variable, and what it has done with it."""
+class _Checksum(NamedTuple):
+    """One rank's checksum of a variable, and whether it is new there or has been assigned to."""
 
     value: int
     is_new: bool
     is_assigned: bool
 
 
-class _Findings(NamedTuple):
+class _Comparison(NamedTuple):
     """The outcome of comparing the ranks, which is the same on all."""
 
-    matched: list[Variable]  # those that get a number
+    matched: list[Variable]  # those that all ranks turn out to have, and that now get a number
     adopting: list[Variable]  # the new ones that take rank 0's values
     equal: list[Variable]
     unequal: list[Variable]
     optimizers: list[tuple[Trainer, bool]]  # those that all have, and whether their moments agree
     differences: list[str]
-    is_ambiguous: bool
+    is_ambiguous: bool  # whether the ranks have made different numbers of like variables
 
 
 class Mirror:
-    """What one strategy's ranks keep the same. Matched objects have the same number on all ranks.
+    """Keeps the variables, the step and the optimizers of one strategy the same on all its ranks.
 
-    Its checks are steps of a guarded call on `ranks`, in which each rank is one tower.
+    A variable or an optimizer that all ranks have is matched: it gets the same number on each. In
+    the group `ranks`, each rank is one tower. All ranks call `check` together, inside a guard.
     """
 
     def __init__(self, ranks: Group, progress: Progress) -> None:
@@ -71,9 +72,9 @@ class Mirror:
         self._numbers: weakref.WeakKeyDictionary[Variable, int] = weakref.WeakKeyDictionary()
         self._variables: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
         self._unmatched: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
-        self._changed: dict[int, int] = {}  # the version that each is given, by number
+        self._changed: dict[int, int] = {}  # by number, the version of the last assignment
         self._optimizers: weakref.WeakValueDictionary[int, Trainer] = weakref.WeakValueDictionary()
-        self._agreed_versions: dict[int, int] = {}  # of the optimizers' moments
+        self._agreed_versions: dict[int, int] = {}  # by number, when the moments last agreed
         _variable.watchers.append(self._note_change)
 
     def close(self) -> None:
@@ -85,7 +86,7 @@ class Mirror:
             self._changed[number] = version
 
     def note_update(self, assignments: list[Assignment]) -> None:
-        """All ranks have made these assignments, from the same state and the same gradients."""
+        """Count an update as no change, since all ranks made it from the same gradients."""
         for target, name, value in assignments:
             if isinstance(target, Variable):
                 self._changed.pop(self._numbers.get(target, -1), None)
@@ -100,8 +101,9 @@ class Mirror:
     ) -> set[float]:
         """Give new variables rank 0's values, and raise on all ranks if anything else differs.
 
-        Before an update, the optimizer and its parameters are matched by their part in it. The
-        amounts that the ranks bring are returned.
+        Before an update, the ranks' optimizers are taken to be the same one, and so are their
+        parameters of the same path. `amount` travels with the agreement, and the set of all ranks'
+        amounts is returned.
         """
         stop = next(_variable.serials)
         variables = {path: each.variable for path, each in (parameters or {}).items()}
@@ -116,13 +118,13 @@ class Mirror:
             self._since = stop + 1
             return amounts
         del changed, optimizers
-        findings = self._compare(stop, optimizer, variables)
-        if findings.is_ambiguous or findings.differences:
-            del findings
-            gc.collect()  # or what was discarded would still count on some ranks
-            findings = self._compare(stop, optimizer, variables)
-        self._settle(stop, findings)
-        if differences := findings.differences:
+        comparison = self._compare(stop, optimizer, variables)
+        if comparison.is_ambiguous or comparison.differences:
+            del comparison
+            gc.collect()  # A discarded model in a reference cycle may live on in only some ranks.
+            comparison = self._compare(stop, optimizer, variables)
+        self._settle(stop, comparison)
+        if differences := comparison.differences:
             more = len(differences) - _MAX_NAMED
             listed = "\n  ".join(differences[:_MAX_NAMED] + [f"and {more} more"] * (more > 0))
             raise TowerMismatchError(
@@ -179,53 +181,58 @@ class Mirror:
 
     def _compare(
         self, stop: int, updater: Trainer | None, variables: dict[str, Variable]
-    ) -> _Findings:
-        """Two exchanges: of what each rank has, and then of the values of what all have."""
+    ) -> _Comparison:
+        """Exchange what each rank has, and then the checksums of what all of them have."""
         new, known = self._new_variables(stop), dict(self._optimizers)
         claimed = set(variables.values())
         candidates = Candidates.of(
             (each for each in new.values() if each not in claimed),
             (each for each in self._unmatched.values() if each not in claimed),
         )
-        listing = _Listing(
+        inventory = _Inventory(
             candidates.births(),
             list(self._changed_variables()),
             {path: self._numbers.get(v) for path, v in variables.items()},
             {number: self._has_changed(number, each) for number, each in known.items()},
             self._number_of(updater),
         )
-        listings: list[_Listing] = self._ranks.all_values([listing])
+        inventories: list[_Inventory] = self._ranks.all_values([inventory])
 
-        paths = [p for p in listings[0].parameters if all(p in x.parameters for x in listings)]
-        matched, is_ambiguous = match(candidates, [each.births for each in listings])
+        paths = [
+            p for p in inventories[0].parameters if all(p in x.parameters for x in inventories)
+        ]
+        matched, is_ambiguous = match(candidates, [each.births for each in inventories])
         for path in paths:
-            numbers = {each.parameters[path] for each in listings}
+            numbers = {each.parameters[path] for each in inventories}
             if len(numbers) > 1 or None in numbers:
                 matched.append(variables[path])
-        changed = sorted({number for each in listings for number in each.changed})
+        changed = sorted({number for each in inventories for number in each.changed})
         rematched, are_new = set(matched), set(new.values())
         older = (self._variables.get(number) for number in changed)
         compared = [*matched, *(None if v in rematched else v for v in older)]
-        readings = [
-            None if v is None else _Reading(checksum(v._state.array), v in are_new, v.version > 0)
+        checksums = [
+            None if v is None else _Checksum(checksum(v._state.array), v in are_new, v.version > 0)
             for v in compared
         ]
-        optimizers = _common_optimizers(known, updater, listings)
+        optimizers = _common_optimizers(known, updater, inventories)
         settings = self._settings(optimizers, {p: variables[p].trainable for p in paths})
-        by_rank = self._ranks.all_values([(readings, settings)])
+        by_rank = self._ranks.all_values([(checksums, settings)])
 
-        findings = _Findings(matched, [], [], [], [], [], is_ambiguous)
-        self._judge_settings([settings for _, settings in by_rank], optimizers, findings)
-        columns = zip(*(readings for readings, _ in by_rank), strict=True)
+        comparison = _Comparison(matched, [], [], [], [], [], is_ambiguous)
+        self._judge_settings([settings for _, settings in by_rank], optimizers, comparison)
+        columns = zip(*(checksums for checksums, _ in by_rank), strict=True)
         for variable, column in zip(compared, columns, strict=True):
             if variable is not None:
-                self._judge_variable(variable, column, findings)
-        return findings
+                self._judge_variable(variable, column, comparison)
+        return comparison
 
     def _settings(
         self, optimizers: list[tuple[Trainer, bool]], trainable: dict[str, bool]
     ) -> dict[Any, Any]:
-        """All that is compared but the variables' values, by what a message calls it."""
+        """Everything that is compared, other than the variables' values.
+
+        A key is the name that an error message uses, or else an optimizer's position.
+        """
         streams = self._progress.streams
         settings: dict[Any, Any] = {"the strategy's seed": streams.seed}
         settings["the strategy's step"] = streams.step
@@ -240,11 +247,11 @@ class Mirror:
         self,
         by_rank: list[dict[Any, Any]],
         optimizers: list[tuple[Trainer, bool]],
-        findings: _Findings,
+        comparison: _Comparison,
     ) -> None:
         def note(name: str, values: list[Any], shows_values: bool = True) -> bool:
             if difference := self._difference(name, values, shows_values):
-                findings.differences.append(difference)
+                comparison.differences.append(difference)
             return not difference
 
         for name in by_rank[0]:
@@ -254,27 +261,27 @@ class Mirror:
             options, moments = zip(*(settings[position] for settings in by_rank), strict=True)
             for name in options[0]:
                 note(f"the optimizer's {name}", [each.get(name) for each in options])
-            findings.optimizers.append(
+            comparison.optimizers.append(
                 (optimizer, note("the optimizer's state", [*moments], False))
             )
 
     def _judge_variable(
-        self, variable: Variable, column: tuple[_Reading | None, ...], findings: _Findings
+        self, variable: Variable, column: tuple[_Checksum | None, ...], comparison: _Comparison
     ) -> None:
-        """A variable that some rank has dropped is no longer compared."""
-        readings = [reading for reading in column if reading is not None]
+        """Compare the ranks' checksums of one variable, unless some rank has dropped it."""
+        checksums = [each for each in column if each is not None]
         name = f"the variable {variable.name!r}" if variable.name else repr(variable)
-        values = [reading.value for reading in readings]
-        difference = len(readings) == len(column) and self._difference(name, values, False)
+        values = [each.value for each in checksums]
+        difference = len(checksums) == len(column) and self._difference(name, values, False)
         # Rank 0's first value must not silently replace what another rank has assigned or loaded.
-        is_lost = not readings[0].is_assigned and any(each.is_assigned for each in readings)
+        is_lost = not checksums[0].is_assigned and any(each.is_assigned for each in checksums)
         if not difference:
-            findings.equal.append(variable)
-        elif self._since is None or (all(each.is_new for each in readings) and not is_lost):
-            findings.adopting.append(variable)
+            comparison.equal.append(variable)
+        elif self._since is None or (all(each.is_new for each in checksums) and not is_lost):
+            comparison.adopting.append(variable)
         else:
-            findings.unequal.append(variable)
-            findings.differences.append(difference)
+            comparison.unequal.append(variable)
+            comparison.differences.append(difference)
 
     def _difference(self, name: str, values: list[Any], shows_values: bool) -> str | None:
         odd = next((rank for rank, value in enumerate(values) if value != values[0]), None)
@@ -284,18 +291,18 @@ class Mirror:
             return f"{name} is {values[0]} on rank 0, but {values[odd]} on rank {odd}"
         return f"{name} differs between rank 0 and rank {odd}"
 
-    def _settle(self, stop: int, findings: _Findings) -> None:
-        """Give new variables rank 0's values."""
-        ranks, adopting = self._ranks, findings.adopting
+    def _settle(self, stop: int, comparison: _Comparison) -> None:
+        """Give new variables rank 0's values, and record the outcome of the comparison."""
+        ranks, adopting = self._ranks, comparison.adopting
         sent = [variable._state.array for variable in adopting if ranks.first == 0]
         arrays = ranks.all_values(sent) if adopting else []
         ranks.commit([v._assignment(copy(a)) for v, a in zip(adopting, arrays, strict=True)])
         with ranks.unbroken():
-            self._note_findings(stop, findings)
+            self._note_comparison(stop, comparison)
 
-    def _note_findings(self, stop: int, findings: _Findings) -> None:
+    def _note_comparison(self, stop: int, comparison: _Comparison) -> None:
         """Record what has been matched. What differs stays changed, and so is refused again."""
-        for variable in findings.matched:
+        for variable in comparison.matched:
             self._variables.pop(self._numbers.get(variable, -1), None)
             self._numbers[variable] = number = next(self._numbering)
             self._variables[number] = variable
@@ -304,18 +311,18 @@ class Mirror:
                 self._unmatched.pop(serial, None)
             else:
                 self._unmatched[serial] = variable
-        self._note_equal([*findings.equal, *findings.adopting])
-        for variable in findings.unequal:
+        self._note_equal([*comparison.equal, *comparison.adopting])
+        for variable in comparison.unequal:
             self._changed[self._numbers[variable]] = variable.version
         self._optimizers.clear()
         self._agreed_versions.clear()
-        for optimizer, is_agreed in findings.optimizers:
+        for optimizer, is_agreed in comparison.optimizers:
             self._optimizers[number := next(self._numbering)] = optimizer
             self._agreed_versions[number] = optimizer._version if is_agreed else -1
         self._since = stop + 1
 
     def _note_equal(self, variables: list[Variable]) -> None:
-        """One that another thread is about to assign stays changed."""
+        """Mark variables as unchanged, except any that another thread is about to assign to."""
         for variable in variables:
             number = self._numbers.get(variable, -1)
             if self._changed.get(number, 0) <= variable.version:
@@ -328,15 +335,15 @@ def _moments_of(optimizer: Trainer) -> int:
 
 
 def _common_optimizers(
-    known: dict[int, Trainer], updater: Trainer | None, listings: list[_Listing]
+    known: dict[int, Trainer], updater: Trainer | None, inventories: list[_Inventory]
 ) -> list[tuple[Trainer, bool]]:
     """This rank's optimizers that all ranks have, and whether any has changed their moments."""
-    updaters = {each.updater for each in listings}
+    updaters = {each.updater for each in inventories}
     is_rematched = updater is not None and (len(updaters) > 1 or None in updaters)
     common = [
-        (known[number], any(each.optimizers[number] for each in listings))
-        for number in listings[0].optimizers
-        if all(number in each.optimizers for each in listings)
+        (known[number], any(each.optimizers[number] for each in inventories))
+        for number in inventories[0].optimizers
+        if all(number in each.optimizers for each in inventories)
         and not (is_rematched and number in updaters)
     ]
     return [*common, (updater, True)] if is_rematched and updater is not None else common

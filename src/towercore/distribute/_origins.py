@@ -1,4 +1,8 @@
-"""What a `PerDevice` remembers of the call that made it."""
+"""What a `PerDevice` remembers of the call that made it.
+
+`fetch` uses that to know whether the ranks' values differ, and an optimizer to know whether the
+shards differ in length.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -9,7 +13,7 @@ from towercore.distribute._digests import Path
 
 
 class Outline(NamedTuple):
-    """What ranks compare of a global batch, which `distribute` takes to be the same on all."""
+    """What the ranks compare of a batch that `distribute` takes to be the same on all of them."""
 
     digest: int
     structure: Structure
@@ -18,7 +22,7 @@ class Outline(NamedTuple):
     values: list[int]  # the digest of each leaf
 
     def describe(self) -> list[str]:
-        """A phrase for each leaf's shape, for the containers, and for each leaf's values."""
+        """Phrases for an error message, on the leaves' shapes, the containers and the values."""
         names = [self.structure.name("tree", index) for index in range(len(self.shapes))]
         phrases = []
         for name, shape, axis in zip(names, self.shapes, self.axes, strict=True):
@@ -36,10 +40,10 @@ class Origin(NamedTuple):
     lengths: frozenset[tuple[int, ...]] = frozenset()
     are_shards: bool = False
     outline: Outline | None = None
-    # Whether the ranks differ in each part of the first value: None if they have not compared it.
-    # It is empty if there are no other ranks.
+    # By path, whether the ranks differ in that part of their first tower's value, or None if they
+    # have not compared it. It is empty if there are no other ranks.
     differs: Mapping[Path, bool | None] = {}
-    path: Path = ()  # of the part that `unzip` has taken
+    path: Path = ()  # where these values were in the result that `unzip` took them from
 
     def difference_between_ranks(self) -> str | None:
         """Why these values cannot be taken to be the same on all ranks, if they cannot."""
@@ -57,11 +61,14 @@ class Origin(NamedTuple):
 
 
 UNKNOWN = Origin(differs={(): None})
-"""Of values that each rank has made by itself."""
+"""The origin of values that each rank has made by itself."""
 
 
 def lengths_in(origins: Iterable[Origin]) -> frozenset[tuple[int, ...]]:
-    """The lengths of a call's shards, or if it has none, of those behind its other arguments."""
+    """The lengths of the shards among a call's arguments.
+
+    If there are none, it gives the lengths of the shards from which the arguments were computed.
+    """
     known = [origin for origin in origins if origin.lengths]
     chosen = [origin for origin in known if origin.are_shards] or known
     return frozenset().union(*[origin.lengths for origin in chosen])

@@ -13,7 +13,7 @@ from towercore.errors import InvalidArgumentError
 
 
 def _state_of(bits: Any) -> dict[str, Any]:
-    """NumPy's own leaves out how many generators `spawn` has made."""
+    """A bit generator's state, with the number of children spawned, which NumPy leaves out."""
     spawned = bits.seed_seq.n_children_spawned
     return {**bits.state, "spawned": spawned} if spawned else dict(bits.state)
 
@@ -49,11 +49,11 @@ class Streams:
         return self._derive(tower, stream, count)
 
     def detach(self) -> None:
-        """Go on with copies of the generators, out of reach of whoever holds those."""
+        """Go on with copies of the generators, so that a tower left behind cannot advance them."""
         self._generators = copy.deepcopy(self._generators)
 
     def state(self) -> dict[str, Any]:
-        """What JSON can hold, and `restored` can read."""
+        """The state in a form that JSON can hold, and that `restored` reads."""
         return {
             "seed": self.seed,
             "counts": [[*key, count] for key, count in sorted(self._counts.items())],
@@ -79,7 +79,7 @@ class Streams:
 
 
 class Progress:
-    """Where a strategy's step and streams are kept. An optimizer keeps it after the strategy."""
+    """Holds a strategy's step and random streams. An optimizer may keep it for longer."""
 
     def __init__(self, identity: bytes, step: int, state: Any, strategy: Any = None) -> None:
         self.identity = identity  # survives pickling, so that a copy equals its original
@@ -89,7 +89,7 @@ class Progress:
 
     @property
     def strategy(self) -> Any:
-        """None for a copy, or once the strategy has been collected."""
+        """The strategy, or None if this is a copy or the strategy has been garbage collected."""
         return self._strategy and self._strategy()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Cuts a batch into shards."""
+"""Cuts a batch into shards, for `strategy.distribute`."""
 
 from typing import Any
 
@@ -25,7 +25,10 @@ def axes_of(axis: Any, structure: Structure) -> list[Any]:
 
 
 class Batch:
-    """A tree that is ready to be cut. An axis is not negative, or is None for a leaf kept whole."""
+    """A tree that has been checked, and is ready to be cut.
+
+    Each leaf's entry in `axes` is from 0 up, or is None if every shard gets the whole leaf.
+    """
 
     __slots__ = ("axes", "leaves", "shapes", "structure", "units")
 
@@ -56,7 +59,7 @@ class Batch:
     def shards(
         self, num_shards: int, first: int, placements: list[Placement | None], copies: bool = True
     ) -> list[Any]:
-        """Balanced shards from number `first` on, one for each placement."""
+        """Of `num_shards` balanced shards, one for each placement, from number `first` on."""
         count, columns = len(placements), []
         for index, axis in enumerate(self.axes):
             leaf = self.leaves[index]
@@ -74,7 +77,7 @@ class Batch:
         return self.structure.rebuild(leaves)
 
     def lengths(self, num_shards: int, first: int, count: int) -> tuple[int, ...]:
-        """Those of `count` shards from number `first` on, or none if no leaf is cut."""
+        """The lengths of `count` shards from number `first` on. It is empty if no leaf is cut."""
         for shape, axis in zip(self.shapes, self.axes, strict=True):
             if axis is not None:
                 spans = spans_of(shape[axis], num_shards, first, count)
@@ -82,7 +85,7 @@ class Batch:
         return ()
 
     def without_rows(self) -> Any:
-        """The tree with nothing left along its axes."""
+        """The tree with a length of 0 along each axis that is cut."""
         return self._tree_of(
             [
                 leaf if axis is None else pieces_of(leaf, axis, [slice(0, 0)])[0]
@@ -92,7 +95,7 @@ class Batch:
 
 
 def _read(leaf: Any, name: str, is_whole: bool) -> tuple[Any, tuple[int, ...] | None]:
-    """A leaf in the form that is cut, and its shape. One that stays whole need not be an array."""
+    """A leaf in a form that can be cut, and its shape. A leaf that stays whole may have none."""
     if type(leaf) is not np.ndarray:
         if not is_whole:
             refuse_uncuttable(leaf, name)
@@ -105,7 +108,7 @@ def _read(leaf: Any, name: str, is_whole: bool) -> tuple[Any, tuple[int, ...] | 
     try:
         array = as_array(leaf, name)
     except InvalidArgumentError:
-        if is_whole:  # such as a frame of strings, which is shared as it is
+        if is_whole:  # What cannot be converted, such as a frame of strings, is shared as it is.
             return leaf, None
         raise
     return array, array.shape

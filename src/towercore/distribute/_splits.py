@@ -8,7 +8,7 @@ from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError
 from towercore.protocol.deadlock import Members
 
-MAX_GROUPS = 4096  # of one tower, in one run
+MAX_GROUPS = 4096  # the most different groups that one tower may join in one run
 
 
 def split(parent: Group, colors: list[int], run: Run) -> list[tuple[Seat, int]]:
@@ -19,7 +19,11 @@ def split(parent: Group, colors: list[int], run: Run) -> list[tuple[Seat, int]]:
 
 
 class Splits:
-    """Groups of the same towers share a meeting, and serial numbers tell their calls apart."""
+    """The groups of one run.
+
+    Groups of the same towers share one meeting. Each has a serial number in the names of its calls,
+    so that calls on two of them do not match.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run, self._towers, self._courier = run, run.towers, run.courier
@@ -29,7 +33,10 @@ class Splits:
         self._num_groups = [0] * len(self._towers)
 
     def split(self, parent: Group, colors: list[int]) -> list[tuple[Seat, int]]:
-        """For each color, a rank offers some shared memory in which that group could meet."""
+        """Exchange the towers' colors, and seat each tower of this process in its group.
+
+        With each color, a rank offers an area of shared memory in which that group could meet.
+        """
         here = [tower - self._whole.first for tower in parent.tower_ids]
         if max(self._num_groups[local] for local in here) >= MAX_GROUPS:
             raise InvalidArgumentError(
@@ -48,12 +55,13 @@ class Splits:
             return seats
 
     def _meeting_of(self, parent: Group, offers: list[Any], color: int) -> Meeting:
+        """The meeting of one color's towers. An offered area that goes unused is taken back."""
         areas = {m: o[2] for m, o in zip(parent.members, offers, strict=True) if o[0] == color}
-        members, whole, ranks, link = tuple(areas), self._whole, self._whole.ranks, None
+        members, whole, link = tuple(areas), self._whole, None
         here = [tower - whole.first for tower in members if tower in parent.tower_ids]
-        counts = collections.Counter(ranks[tower] for tower in members)
+        counts = collections.Counter(map(whole.rank_of, members))
         if len(counts) > 1 and members not in self._meetings:
-            link = self._courier.connect(members, {ranks[m]: area for m, area in areas.items()})
+            link = self._courier.connect(members, {whole.rank_of(m): areas[m] for m in members})
         elif parent.link is not None:
             self._courier.take_back(areas[whole.first + here[0]])
         if members not in self._meetings:

@@ -1,4 +1,4 @@
-"""What a link needs of whatever connects its ranks."""
+"""The base class of transports, which connect the ranks of a `Link`."""
 
 from typing import Any, NoReturn
 
@@ -9,14 +9,15 @@ from towercore.devices._machine import topology
 from towercore.distribute._group import Group
 from towercore.errors import TowerMismatchError
 
-MAX_SHARING = 256  # ranks in shared memory, past which a box would be too small to be worth a round
+# The most ranks that meet in shared memory. With more, each one's box would be too small to use.
+MAX_SHARING = 256
 
 Messages = tuple[memoryview, list[int], list[int]]
 """A buffer, with the size and the offset of each peer's bytes in it."""
 
 
 class Transport:
-    """Each group that spans ranks has one. `numbers` has each rank's number in the whole job.
+    """Connects the ranks of one group. `numbers` has each rank's number in the whole job.
 
     Within a host, the link needs only `idle`. Between hosts, `gather` and `swap` carry the bytes.
     Each returns a request, whose ``Test()`` says whether it has ended.
@@ -26,20 +27,21 @@ class Transport:
         self.rank, self.size = rank, len(numbers)
         self.link = Link(self, rank, numbers)
         self.group = Group((), None, None, "rank", self.link, [1] * self.size)
-        self.neighbours = [rank]  # the ranks that have its host and its affinity mask
+        self.neighbours = [rank]  # the ranks with the same host and affinity mask as this one
 
     def open(self) -> None:
-        """All ranks call this together, at the start of their first call."""
+        """Set up the connection. All ranks call this together, at the start of their first call."""
         self.share_out_cores("")
 
     def check_thread(self) -> None:
         """Refuse a thread that may not make calls."""
 
     def gather(self, board: memoryview, counts: list[int]) -> Any:
-        """Among the leaders of hosts. Each fills in its own bytes, and gets all of the others'."""
+        """Begin an all-gather in `board` among the hosts' leaders, of `counts` bytes from each."""
         raise NotImplementedError
 
     def swap(self, among_leaders: bool, sent: Messages, received: Messages) -> Any:
+        """Begin to exchange messages with the other ranks, or only among the hosts' leaders."""
         raise NotImplementedError
 
     def idle(self, waited: float) -> None:
@@ -51,6 +53,7 @@ class Transport:
         )
 
     def share_out_cores(self, host: str) -> None:
+        """Find the ranks that use the same cores as this one, and take a share of those."""
         place = digest_of(repr((host, sorted(topology().cpus))))
         self.group.agree(place)
         self.neighbours = [i for i, each in enumerate(self.link.records) if each.digest == place]

@@ -8,7 +8,11 @@ from towercore.distribute._group import Group
 
 
 class Turns:
-    """A tower keeps the turn until it meets others. The next one that can go on then gets it."""
+    """Decides which tower may run.
+
+    A tower keeps the turn until it has to wait for others. The next one that can go on then gets
+    it. `local` is a tower's position in this process.
+    """
 
     def __init__(self, group: Group) -> None:
         self._first = group.first
@@ -18,7 +22,7 @@ class Turns:
         self._lock, self._event = threading.RLock(), Event()
 
     def wait(self, local: int) -> bool:
-        """False if the run has failed."""
+        """Wait for this tower's turn. Returns False if the run has failed."""
         while True:
             seen = self._event.count
             if self._has_stopped or self._holder == local:
@@ -26,15 +30,15 @@ class Turns:
             self._event.wait(seen, 0)
 
     def leave(self, local: int) -> None:
-        """The tower is about to wait for others, or has ended."""
+        """Give up the turn, because the tower is about to wait for others, or has ended."""
         self._pass_on(local, [local], False)
 
     def admit(self, local: int, group: Group) -> None:
-        """The tower has led a meeting of `group`, whose members may now go on."""
+        """Let the towers of `group` have turns again, now that this one has led their meeting."""
         self._pass_on(local, [tower - self._first for tower in group.tower_ids], True)
 
     def pass_on(self, local: int) -> None:
-        """The tower waits for a neighbour, and will look again once the others have had a turn."""
+        """Let the others have a turn, while this tower waits for a partner's message."""
         self._pass_on(local, [], True)
 
     def stop(self) -> None:

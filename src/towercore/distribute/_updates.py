@@ -13,11 +13,11 @@ from towercore.distribute._random import Progress, Streams
 from towercore.errors import InvalidArgumentError, TowerMismatchError
 
 Assignment = tuple[object, str, object]
-_UNEVEN = -1.0
+_UNEVEN = -1.0  # the mark of a process whose own shards differ in length
 
 
 class Step(NamedTuple):
-    """An update that has been computed, and that its assignments will make."""
+    """An update that has been computed, and that takes effect when its assignments are made."""
 
     norm: float
     assignments: list[Assignment]  # none if the step is skipped
@@ -29,10 +29,10 @@ class Trainer(Protocol):
     """What a strategy needs of an optimizer."""
 
     _version: int  # rises whenever the moments change
-    _progress: Any  # of the strategy whose step the moments go with
+    _progress: Any  # the `Progress` of the strategy with which it last updated
 
     def _parameters(self) -> dict[str, Any]:
-        """By path. Each has a `variable`."""
+        """The parameters by path. Each has a `variable`."""
 
     def _step(self, grads: dict[str, Any], parameters: dict[str, Any]) -> Step: ...
 
@@ -45,7 +45,7 @@ class Trainer(Protocol):
 def apply_update(
     optimizer: Trainer, progress: Progress, grads: dict[str, Any], weight: Any, reduced: bool
 ) -> float:
-    """Update the parameters and advance the current strategy's step, at one moment."""
+    """Update the parameters and the strategy's step together. Returns the gradients' norm."""
     context = current_tower_context()
 
     def assignments_of(step: Step) -> list[Assignment]:
@@ -73,7 +73,8 @@ def apply_update(
             )
         mean = payloads[0][0] if reduced else group.mean_gradients(payloads)
         step = optimizer._step(mean, parameters)
-        # A mean has the same bits in every process, but what users bring or add may not.
+        # The mean has the same bits on every rank. Gradients that the user has reduced, or that a
+        # regularizer has added to, may not, so the ranks compare their checksums.
         is_doubtful = group.spans_processes and (reduced or step.is_regularized)
         sums = map(checksum, step.gradients if is_doubtful else ())
         assignments = assignments_of(step)
@@ -88,14 +89,18 @@ def apply_update(
 
     options = ", weight=..." * (weight is not None) + ", reduced=True" * reduced
     name = f"{type(optimizer).__name__}.apply(grads{options})"
-    # Between processes the caller commits, so that it knows if a Ctrl-C has come first.
+    # Under MPI the update runs on the caller's thread, which is the one that Ctrl-C interrupts.
+    # That thread then knows whether the interrupt came before the ranks agreed to update.
     on_caller = run.group.spans_processes
     norm: float = seat.meet(name, work, None, (grads, weight), id(optimizer), on_caller)
     return norm
 
 
 def _mark_of(lengths: frozenset[tuple[int, ...]]) -> float:
-    """A number that is the same in all processes if all shards of each batch are equally long."""
+    """A number that stands for the shards' lengths, for the ranks to compare.
+
+    It is the same on all if each batch's shards are equally long, and 0 if the lengths are unknown.
+    """
     if any(len(set(batch)) > 1 for batch in lengths):
         return _UNEVEN
     return float(hash(frozenset(batch[0] for batch in lengths)) % 2**52 + 1) if lengths else 0.0

@@ -1,4 +1,4 @@
-"""Values that differ from tower to tower."""
+"""`PerDevice`, which holds a value for each tower, and how it is unwrapped in arguments."""
 
 import math
 from collections.abc import Iterable
@@ -18,14 +18,17 @@ _T = TypeVar("_T")
 class PerDevice(Generic[_T]):
     """One value for each of this process's towers.
 
-    Wherever it stands in the arguments of `for_each_tower`, each tower gets its own value.
+    Wherever it stands in the arguments of `for_each_tower`, each tower gets its own value. It is
+    not iterable: use `values` for the towers' values, and `unzip` for the parts of each.
 
     Parameters
     ----------
     values : iterable
+        One for each tower, in order.
     devices : iterable of str or Device, optional
+        Each value's device. This only labels the values, and does not move them.
     tower_ids : iterable of int, optional
-        0, 1, 2 and so on by default.
+        0, 1, 2 and so on by default. These too are only labels.
 
     Examples
     --------
@@ -66,14 +69,14 @@ class PerDevice(Generic[_T]):
         tower_ids: tuple[int, ...],
         origin: Origin | None = None,
     ) -> Self:
-        """Without checks."""
+        """Make one from arguments that need no checks."""
         self = cls.__new__(cls)
         self._values, self._devices, self._tower_ids = tuple(values), devices, tower_ids
         self._origin = origin
         return self
 
     def __getstate__(self) -> Any:
-        """The origin goes as built-in values, and without the outline, which holds for one job."""
+        """The origin is stored as a plain tuple, without its outline, which holds for one job."""
         in_dict, in_slots = cast(tuple[Any, dict[str, Any]], super().__getstate__())
         origin = in_slots.pop("_origin")
         return in_dict, {**in_slots, "_origin": origin and (*origin._replace(outline=None),)}
@@ -89,16 +92,19 @@ class PerDevice(Generic[_T]):
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        """Each value's device."""
+        """Each value's device. It is empty if none were given."""
         return self._devices
 
     @property
     def tower_ids(self) -> tuple[int, ...]:
-        """Each value's tower."""
+        """The id of each value's tower."""
         return self._tower_ids
 
     def unzip(self) -> Any:
-        """Turn per-tower tuples, lists, dicts or dataclasses into one container of `PerDevice`s."""
+        """Turn the towers' tuples, lists, dicts or dataclasses into one that holds `PerDevice`s.
+
+        It goes one level deep, and all towers must have the same keys or length.
+        """
         rows: list[dict[Any, Any]] = []
         for tower, value in zip(self._tower_ids, self._values, strict=True):
             if not container_kind(value):
@@ -132,7 +138,10 @@ class PerDevice(Generic[_T]):
 
 
 class Mirrored(PerDevice[_T]):
-    """A `PerDevice` whose values are all equal."""
+    """A `PerDevice` whose values are all equal, such as `strategy.broadcast` returns.
+
+    `fetch` takes the first value without comparing them.
+    """
 
     __slots__ = ()
 
@@ -148,7 +157,10 @@ _search = Search(PerDevice)
 
 
 def _origin_by_sizes(value: PerDevice[Any]) -> Origin | None:
-    """Arrays that a user has cut, alone or first in a tuple or a dict, count as shards."""
+    """The origin of arrays that a user has cut, with their sizes in place of lengths.
+
+    Each tower's array may stand alone, or first in a tuple or a dict. Other values have no origin.
+    """
     sizes = []
     for part in value._values:
         if type(part) in (tuple, dict):
@@ -160,7 +172,7 @@ def _origin_by_sizes(value: PerDevice[Any]) -> Origin | None:
 
 
 def origins_of(values: list[PerDevice[Any]]) -> list[Origin]:
-    """Of those that have one."""
+    """The origins of those values that have one."""
     return [origin for value in values if (origin := value._origin or _origin_by_sizes(value))]
 
 

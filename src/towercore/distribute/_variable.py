@@ -28,9 +28,9 @@ from towercore.foreign.meaning import refuse_unit
 
 serials = itertools.count()
 alive: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
-"""By serial number, so that a strategy over several processes can make new ones start equal."""
+"""All variables by serial number, so that a strategy's ranks can give new ones the same value."""
 watchers: list[Callable[["Variable", int], None]] = []
-"""Each is told of a variable and its next version, just before that is assigned."""
+"""Each is called with a variable and its next version, just before an assignment to it."""
 
 
 class Birth(NamedTuple):
@@ -39,7 +39,7 @@ class Birth(NamedTuple):
     stack: int  # a hash of the calls that were running
     is_copy: bool
     is_in_tower: bool
-    is_local: bool  # made for a strategy of this process alone, beside one of ranks
+    is_local: bool  # whether it was made under a strategy of threads while one of ranks was open
 
 
 def _birth(is_copy: bool) -> Birth:
@@ -91,11 +91,15 @@ class _State(NamedTuple):
 class Variable:
     """An array that all towers read, with a copy on each memory node that reads it.
 
+    Under MPI a new variable gets rank 0's value before the towers next run, and all ranks must then
+    make the same assignments to it.
+
     Parameters
     ----------
     value : array
-        It is copied, and fixes the shape and the dtype.
+        It is copied, and fixes the shape and the dtype. A quantity is refused.
     name : str, optional
+        Error messages show it, and ranks match their variables by it.
     trainable : bool
         Whether optimizers update it.
 
@@ -126,7 +130,7 @@ class Variable:
 
     @property
     def version(self) -> int:
-        """Rises with every change."""
+        """A number that rises with every assignment or update."""
         return self._state.version
 
     @property
@@ -141,17 +145,23 @@ class Variable:
 
     @property
     def device(self) -> str:
-        """The device that it was made on; "" for none."""
+        """The name of the device that it was made on, or "" if it was made on none."""
         return "" if self._home is None else self._home.name
 
     def assign(self, value: Any) -> None:
-        """Replace the value with a copy of `value`. Refused inside one tower of several."""
+        """Replace the value with a copy of `value`.
+
+        It must have the variable's shape, and is cast to its dtype. Floats may be rounded, but are
+        refused for an integer variable, as are integers that do not fit. Inside one tower of
+        several it raises `ContextError`; use an optimizer or `merge_call` there.
+        """
         refuse_in_one_tower_of_several("Variable.assign")
         array = copy(fitted(value, self._state.array, f"the value of {self.name or 'a variable'}"))
         with self._lock:
             unless_left_behind(setattr, *self._assignment(array))
 
     def _assignment(self, array: NDArray[Any]) -> tuple[object, str, object]:
+        """The (object, attribute, value) that makes `array` the value, for the caller to set."""
         version = self._state.version + 1
         for watcher in watchers[:]:
             watcher(self, version)

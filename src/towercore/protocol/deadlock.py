@@ -1,24 +1,28 @@
-"""Finds towers that wait for each other: in different groups, or in a fill and elsewhere."""
+"""Finds towers that wait for each other for ever, in different groups or in fills of a plan."""
 
 from time import monotonic
 from typing import Any, NamedTuple
 
 Members = tuple[int, ...]
 
-_QUIET_SECONDS = 0.2  # that a tower waits before its rank tells all others where its towers are
+# Once a tower has waited this long, its rank tells all other ranks where its towers are.
+_QUIET_SECONDS = 0.2
 
 
 class Position(NamedTuple):
-    """Where a tower waits, or last did. The counts of all its arrivals are read after that."""
+    """Where a tower waits, or last waited.
 
-    group: Members  # which is empty while it waits in a fill
+    `arrivals` and `fills` are read after the other fields, so they are at least as recent.
+    """
+
+    group: Members  # the group that it waits in, or () in a fill
     awaited: Members  # the towers that must come too: the group, or one partner in the fill
-    count_there: int  # it is this many arrivals at the group, or fills with the partner
-    arrivals: dict[Members, int]
-    fills: dict[int, int]  # that it has begun with each partner
+    count_there: int  # the number of this arrival at the group, or of this fill with the partner
+    arrivals: dict[Members, int]  # how often it has arrived at each of its groups
+    fills: dict[int, int]  # how many fills it has begun with each partner
 
     def lacks(self, tower: int, position: "Position") -> bool:
-        """Whether this tower has yet to come to the position of another."""
+        """Whether the tower that is here has yet to come to `position`, where `tower` waits."""
         if position.group:
             return self.arrivals.get(position.group, 0) < position.count_there
         return self.fills.get(tower, 0) < position.count_there
@@ -35,9 +39,9 @@ def position_of(tower: Any) -> Position:
 
 
 def stuck_towers(positions: dict[int, Position]) -> set[int]:
-    """Those that wait for one of the others to arrive, so that none of them can be the first.
+    """The largest set of towers of which each waits for another in the set, so that none can go on.
 
-    That stays true for good, so the positions may be of different ages, and some may be missing.
+    A deadlock never ends, so the positions may be of different ages, and some may be missing.
     """
     stuck = set(positions)
     while True:
@@ -53,7 +57,7 @@ def stuck_towers(positions: dict[int, Position]) -> set[int]:
 
 
 class Watch:
-    """What the caller of one run has seen of its towers."""
+    """Looks for deadlocks in one run, and remembers since when each tower has been where it is."""
 
     def __init__(self) -> None:
         self._since: dict[int, tuple[Position, float]] = {}
@@ -73,6 +77,6 @@ class Watch:
         if is_stalled and own != self._told:
             run.courier.tell(own)
             self._told = own
-        # A rank whose towers all wait for the whole group hears of it from one whose do not.
+        # Towers that wait for the whole group need not report: another rank's failure frees them.
         stuck = stuck_towers({**run.courier.positions(), **own})
         return any(tower in stuck and own[tower].group != run.group.members for tower in own)

@@ -1,4 +1,4 @@
-"""Whether two towers hold the same leaf."""
+"""Compares two towers' leaves, for `fetch` and for leaves that a join takes only once."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from towercore.foreign.meaning import compare, meaning_of
 
 
 def are_equal(ours: Any, theirs: Any, our_name: str, their_name: str) -> bool:
-    """NaN equals NaN. Labels and units are compared as in a reduction, under these names."""
+    """Whether two leaves have the same values and masks. NaN equals NaN.
+
+    Labels or units that differ raise, as in a reduction, with these names in the message.
+    """
     if ours is theirs:
         return True
     if isinstance(ours, IndexedSlices) and isinstance(theirs, IndexedSlices):

@@ -27,8 +27,8 @@ class Record(NamedTuple):
     has_failed: bool
     call: int
     digest: int
-    batches: int
-    tag: int  # which batches those are
+    batches: int  # a digest of the global batches that the ranks compare, or 0 for none
+    tag: int  # Only ranks with the same tag have digests of the same batches.
 
 
 class Failure(NamedTuple):
@@ -48,7 +48,10 @@ class Failure(NamedTuple):
         return cls(pickled, summary_of(error), trace)
 
     def exception(self, rank: int) -> BaseException:
-        """Of the original type if possible, but no `SystemExit`, which would say nothing."""
+        """The exception for another rank to raise, which has the original's type if possible.
+
+        A `SystemExit` becomes a `TowercoreError`, since it would end that rank with no message.
+        """
         try:
             error = pickle.loads(self.pickled)
         except Exception:
@@ -60,6 +63,7 @@ class Failure(NamedTuple):
 
 
 def are_apart(records: list[Record]) -> bool:
+    """Whether the ranks are in different calls."""
     return len({record.call for record in records}) > 1
 
 
@@ -80,7 +84,7 @@ def report_of(link: Any, records: list[Record], error: BaseException | None) -> 
 
 
 def cause_in(link: Any, records: list[Record], reports: list[Any]) -> BaseException:
-    """What a rank that has not failed itself raises."""
+    """The exception for a rank that has not failed itself, from all ranks' reports."""
     numbered = list(zip(link.numbers, reports, strict=True))
     for rank, report in numbered:
         if isinstance(report, Failure):
@@ -102,7 +106,7 @@ def cause_in(link: Any, records: list[Record], reports: list[Any]) -> BaseExcept
 
 
 def _awaited(link: Any) -> str:
-    """Only the ranks of one host can see which of them have come."""
+    """Names the ranks that have not arrived. Only those of this host can be seen."""
     if absent := link.absent():
         return f"rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}"
     return "the ranks of other hosts" if link.num_hosts > 1 else "the other ranks"
@@ -116,7 +120,11 @@ def timed_out(link: Any) -> TowerTimeoutError:
 
 
 def _current_frames() -> dict[int, FrameType]:
-    """Python 3.11 deadlocks if a collection inside this call frees a `threading.local`."""
+    """Each thread's current frame.
+
+    Garbage collection is off meanwhile, because Python 3.11 deadlocks if it frees a
+    `threading.local` inside this call.
+    """
     with _inspection:
         was_enabled = gc.isenabled()
         try:

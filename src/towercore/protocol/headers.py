@@ -1,4 +1,8 @@
-"""Reconciles the towers' headers, where they have more than layouts or do not fit as they are."""
+"""Reconciles the towers' headers, when a collective cannot run on their layouts as they are.
+
+A header is what other towers must know of a tree. This is the path for trees with labels, units or
+unusual keys, and for leaves that must be converted before they fit, or refused.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,12 +34,12 @@ class Note(NamedTuple):
     """What a tower's header has besides its layout. The keys are positions of leaves."""
 
     meanings: Mapping[int, Meaning] = {}
-    values: Mapping[int, Any] = {}  # that a reduction's rules look at
+    values: Mapping[int, Any] = {}  # the scalars and sparse leaves of a reduction
     weight: float | None = None
 
 
 Header = tuple[Layout, list[int] | None, Note | None]
-"""If it has come from a pickle, the list has the position that its sender gave each leaf."""
+"""The list has the position that each leaf had in the sending rank. It is None in one process."""
 
 
 class Extras(NamedTuple):
@@ -43,7 +47,7 @@ class Extras(NamedTuple):
 
     objects: Mapping[int, Any] = {}
     units: dict[int, Any] | None = None
-    labels: Mapping[int, Meaning] = {}  # which an `out` must have, except on the axes that follow
+    labels: Mapping[int, Meaning] = {}  # An `out` must have these, except along `cut_axes`.
     cut_axes: Sequence[Any] = ()  # each an integer, or one for each leaf
 
 
@@ -56,7 +60,7 @@ class Aligned(NamedTuple):
 
 
 def checked_axis(axis: Any, name: str) -> tuple[Any, str]:
-    """An integer or a tree of them, and a text that is the same for equal ones."""
+    """Check an integer or a tree of them. Returns it, and a text that is equal for equal ones."""
     # An empty list may be a tree, or a shard of a column.
     entries, structure = flatten(axis, False, lambda node: type(node) is list and not node)
     entries = [
@@ -75,6 +79,7 @@ def checked_axis(axis: Any, name: str) -> tuple[Any, str]:
 
 
 def refuse_axes(layout: Layout, axes: Any) -> NoReturn:
+    """Raise the error for the first leaf that lacks its axis."""
     for leaf, form in enumerate(layout.forms()):
         if form and not form.is_sparse and (axis := _axis_at(axes, leaf)) is not None:
             _checks.axis(axis, len(form.shape), layout.structure.name("tree", leaf))
@@ -113,7 +118,7 @@ def align(headers: list[Header], first: int, noun: str) -> tuple[list[Aligned], 
 
 
 def extras_of(note: Note | None, numbers: list[int] | None) -> Extras | None:
-    """For a copy of the tree that has this note."""
+    """The units and labels for a copy of the tree that has this note."""
     if note is None:
         return None
     meanings = _renumbered(note.meanings, numbers) if numbers else note.meanings
@@ -121,7 +126,7 @@ def extras_of(note: Note | None, numbers: list[int] | None) -> Extras | None:
 
 
 def scattered(extras: Extras, structure: Structure, axes: Any, count: int) -> list[Extras]:
-    """For each of `count` shards of a result."""
+    """Cut a result's extras into those of `count` shards."""
     cut = {i: objects.cut(each, axes, count, structure, i) for i, each in extras.objects.items()}
     return [
         extras._replace(objects={i: pieces[shard] for i, pieces in cut.items()}, cut_axes=[axes])
@@ -130,7 +135,7 @@ def scattered(extras: Extras, structure: Structure, axes: Any, count: int) -> li
 
 
 def refuse_columns(extras: Extras, structure: Structure) -> None:
-    """For a call that was given an `out`."""
+    """Refuse an `out` for a result that has a column."""
     for leaf in (leaf for leaf, value in extras.objects.items() if isinstance(value, list)):
         raise InvalidArgumentError(
             f"{structure.name('tree', leaf)} is a list of items, which cannot be written to an "
@@ -159,7 +164,11 @@ def check_out(out: Leaves, layout: Layout, extras: Extras | None, label: str, to
 def fit_joins(
     headers: list[Header], sources: list[Leaves], first: int, noun: str, axis: Any, split_axis: Any
 ) -> tuple[list[Layout], list[Any], list[int] | None, Extras]:
-    """Layouts that can be joined, this process's trees in those, their order, and the extras."""
+    """Convert the towers' leaves so that they can be joined, or raise if they cannot be.
+
+    Returns each tower's new layout, this process's converted trees, the order in which leaves
+    travel, and the result's extras.
+    """
     towers, order = align(headers, first, noun)
     structure = sources[0].layout.structure
     axes, here = structure.spread(axis, "axis"), towers[first : first + len(sources)]
@@ -174,7 +183,7 @@ def fit_joins(
         for at, (source, own) in enumerate(zip(sources, values, strict=True), first):
             if forms[at] != given[at]:
                 own[leaf] = _converted(source, towers[at].places[leaf], forms[at], names[at])
-        # An empty tower may give a bare array.
+        # A tower with no rows may give an array without labels or a unit.
         known = {
             name: tower.note.meanings.get(leaf)
             for name, tower, form in zip(names, towers, forms, strict=True)

@@ -6,10 +6,10 @@ from towercore.errors import InvalidArgumentError, TowerMismatchError
 
 
 class ValuesMismatch(TowerMismatchError, InvalidArgumentError):
-    """Either base catches it. Tracebacks show the first, which is a name that users can import."""
+    """Either base catches it. Tracebacks call it `TowerMismatchError`, which is public."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, self.args, vars(self)  # pickle would look the class up by that name
+        return _unpickle, self.args, vars(self)  # By name, pickle would find the base class.
 
 
 def _unpickle(*args: object) -> ValuesMismatch:

@@ -1,10 +1,10 @@
-"""Adds to an exception, and puts it into words, whatever its class does to prevent that."""
+"""Adds a note to any exception, or describes it, even if its class makes that fail."""
 
 import contextlib
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """Unlike the method, this also works on a frozen dataclass."""
+    """Add a note as `error.add_note` does, but also if the exception is a frozen dataclass."""
     with contextlib.suppress(Exception):
         vars(error).setdefault("__notes__", []).append(note)
 

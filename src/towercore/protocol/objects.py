@@ -33,6 +33,7 @@ ITEM = np.dtype("V1")  # the dtype of a column's placeholder
 
 
 def placeholder(shape: tuple[int, ...], dtype: np.dtype[Any]) -> IndexedSlices:
+    """A sparse leaf with no rows, which stands for an object in a layout."""
     return IndexedSlices._of(None, np.empty(0, dtype), shape)
 
 
@@ -43,7 +44,7 @@ COLUMN, EMPTY_COLUMN = placeholder((1,), ITEM), placeholder((0,), ITEM)
 def placeholder_of(
     value: Any, is_joined: bool, structure: Structure, leaf: int
 ) -> IndexedSlices | None:
-    """None for a leaf that a layout can describe."""
+    """The placeholder for a leaf of a join, or None if a layout can describe the leaf itself."""
     if not is_joined:
         return COLUMN
     if isinstance(value, bytes | list):
@@ -74,9 +75,9 @@ def is_array(leaf: Any) -> bool:
     )
 
 
-@functools.lru_cache(64)  # a loop cuts one length again and again
+@functools.lru_cache(64)  # A loop cuts the same length again and again.
 def spans_of(length: int, num_shards: int, first: int, count: int) -> tuple[slice, ...]:
-    """Those of `count` balanced shards, from number `first` on."""
+    """The slices of `count` out of `num_shards` balanced shards, from number `first` on."""
     size, extra = divmod(length, num_shards)
     bounds = [shard * size + min(shard, extra) for shard in range(first, first + count + 1)]
     return tuple(map(slice, bounds, bounds[1:]))
@@ -104,7 +105,7 @@ def cut(value: Any, axes: Any, count: int, structure: Structure, leaf: int) -> l
 
 
 def take_rows(leaf: Any, selections: Sequence[Any]) -> list[Any]:
-    """A piece of a column or of a SciPy matrix, for each array of the numbers of rows."""
+    """For each array of row numbers, those rows of a column or of a SciPy matrix."""
     if isinstance(leaf, list):
         return [[leaf[row] for row in rows.tolist()] for rows in selections]
     return sparse.take_rows(leaf, selections)
@@ -120,7 +121,7 @@ def copy_object(leaf: Any, placement: Placement | None) -> Any:
 
 
 def join(parts: Sequence[Any], axis: int | None, noun: str, structure: Structure, leaf: int) -> Any:
-    """One leaf of all towers. The result is sparse if all parts are, and of one kind."""
+    """Join all towers' parts of one leaf. Sparse parts stay sparse if all are of the same kind."""
     name = noun + " {}" + structure.name("", leaf).replace("{", "{{").replace("}", "}}")
     if axis is None:
         return _one_of(parts, name)
@@ -141,7 +142,7 @@ def join(parts: Sequence[Any], axis: int | None, noun: str, structure: Structure
 
 
 def _one_of(parts: Sequence[Any], name: str) -> Any:
-    """The leaf that every tower has whole. Another library's array becomes NumPy's."""
+    """One copy of a leaf that must be equal on all towers. Any array becomes a NumPy array."""
     first = parts[0]
     for number, part in enumerate(parts):
         is_column = isinstance(part, list) and isinstance(first, list)
@@ -153,5 +154,5 @@ def _one_of(parts: Sequence[Any], name: str) -> Any:
             )
     try:
         return attached(copy(as_array(first, name)), unit_in(first)) if is_array(first) else first
-    except InvalidArgumentError:  # such as a frame of strings, which is shared as it is
+    except InvalidArgumentError:  # What cannot be converted, such as a frame of strings, is shared.
         return first

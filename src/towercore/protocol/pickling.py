@@ -1,4 +1,4 @@
-"""Trees and layouts as bytes, for processes that may lack their classes."""
+"""Pickles trees and layouts for other ranks, which may lack the classes of their containers."""
 
 import collections
 import io
@@ -25,11 +25,11 @@ def _can_pickle(value: object) -> bool:
 
 
 class _Pickler(pickle.Pickler):
-    """Also takes the parts of a tree that pickle refuses."""
+    """Replaces the containers that pickle would refuse, such as a local class's, with like ones."""
 
     def reducer_override(self, value: Any) -> Any:
         kind, container = type(value), container_kind(value)
-        if family_of(value) == "scipy sparse":  # of which DOK is a dict
+        if family_of(value) == "scipy sparse":  # A DOK matrix is a dict, but must stay a matrix.
             return NotImplemented
         if container == "record":
             if not _can_pickle(kind):
@@ -41,7 +41,7 @@ class _Pickler(pickle.Pickler):
         elif isinstance(value, collections.defaultdict):
             factory = value.default_factory if _can_pickle(value.default_factory) else None
             return collections.defaultdict, (factory, dict(value))
-        elif container == "mapping" and kind is not dict:  # as trees rebuild them
+        elif container == "mapping" and kind is not dict:  # Trees rebuild mappings so too.
             ordered = isinstance(value, collections.OrderedDict)
             return collections.OrderedDict if ordered else dict, (list(value.items()),)
         elif container in ("list", "tuple") and kind not in (list, tuple):
@@ -51,7 +51,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _KeyPickler(_Pickler):
-    """For keys that are only compared. One that would not arrive equal goes as its text."""
+    """Pickles keys that are only compared. One that would not arrive equal goes as its repr."""
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
@@ -72,7 +72,10 @@ def dumps_tree(value: Any, protocol: int, buffer_callback: Any = None) -> bytes:
 
 
 def encode_layout(layout: Layout, needs_keys: bool) -> bytes:
-    """Unless the receiver `needs_keys` for a result of its own, any key will do."""
+    """A layout as bytes.
+
+    If the receiver `needs_keys` to build a result, keys that cannot be pickled are refused.
+    """
     stream, structure = io.BytesIO(), layout.structure
     pickler = _Pickler if needs_keys or structure.is_literal else _KeyPickler
     try:

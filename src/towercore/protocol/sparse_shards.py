@@ -57,17 +57,18 @@ def cut_sparse(leaf: Any, axis: int, spans: Sequence[slice]) -> list[Any]:
 
 
 def take_rows(matrix: Any, selections: Sequence[Any]) -> list[Any]:
+    """For each array of row numbers, those rows of a SciPy matrix."""
     by_row = matrix.tocsr()
     return [by_row[rows].asformat(_format_of(matrix)) for rows in selections]
 
 
 def _format_of(matrix: Any) -> str:
-    """A cut does not keep blocks and diagonals whole, so those formats become CSR."""
+    """The format of a matrix's pieces. A cut breaks blocks and diagonals, so those become CSR."""
     return "csr" if matrix.format in ("bsr", "dia") else str(matrix.format)
 
 
 def join_sparse(parts: list[Any], axis: int, name: str) -> Any:
-    """Join parts of one kind. `axis` is not negative, and `name` has a field for a number."""
+    """Join parts of one kind along an axis from 0 up. `name` has a ``{}`` for a part's number."""
     shapes = list(map(shape_of, parts))
     first = shapes[0]
     for number, own in enumerate(shapes):
@@ -102,7 +103,7 @@ def _join_slices(
         part._check()
         rows.append(part.indices.astype(np.int64) + (0 if axis else start))
         block = part.values
-        if axis:  # a row that is listed twice adds up, so each part brings zeros for the others
+        if axis:  # Rows with the same index add up, so each part is padded with zeros.
             block = np.zeros((len(block), *shape[1:]), block.dtype)
             span = slice(start, start + part.dense_shape[axis])
             block[(*[slice(None)] * axis, span)] = part.values

@@ -17,11 +17,14 @@ from towercore.foreign.python_numbers import is_number
 from towercore.protocol.headers import Header, Note, align
 from towercore.protocol.objects import placeholder
 
-_MAX_EXPONENT = 40  # past which the kernel rescales the weights of a mean
+_MAX_EXPONENT = 40  # The kernel rescales a mean's weights if their sum's exponent is beyond this.
 
 
 def note_of(source: Leaves, weight: float | None) -> Note:
-    """It has the sparse leaves, and the scalars, whose dtype may depend on other towers'."""
+    """The note of a tower's header, for a reduction.
+
+    It holds the sparse leaves, and the scalars, whose dtype may depend on other towers' values.
+    """
     values = {}
     for leaf, form in enumerate(source.layout.forms()):
         if form and (form.is_sparse or not form.shape):
@@ -32,17 +35,18 @@ def note_of(source: Leaves, weight: float | None) -> Note:
 
 @functools.lru_cache(4096)
 def _zeros(shape: tuple[int, ...], dtype: np.dtype[Any], is_negative: bool) -> Any:
-    """An array that takes no memory."""
+    """An array of 0.0 or -0.0 that takes no memory."""
     zero = -np.zeros((), dtype) if is_negative and dtype.kind not in "biu" else np.zeros((), dtype)
     return np.broadcast_to(zero, shape)
 
 
-def everyones(
+def trees_of_all_towers(
     group: Any, headers: list[Header], sources: list[Leaves], are_filled: bool
 ) -> tuple[list[Any], list[Any] | None, list[int] | None]:
-    """A tree for each tower, their weights, and the order in which leaves travel.
+    """A tree for each of the group's towers, their weights, and the order in which leaves travel.
 
-    Trees that `are_filled` get memory of their own, even those of the towers here.
+    If they `are_filled`, every tree gets new memory, into which the caller copies its tower's
+    values. Otherwise this process's trees are the real ones, and the others' arrays take no memory.
     """
     towers, order = align(headers, group.first, group.noun)
     structure = sources[0].layout.structure
@@ -76,7 +80,10 @@ def everyones(
 
 
 def first_labels(meanings: dict[int, dict[str, Meaning | None]], op: str) -> dict[int, Meaning]:
-    """Those that an `out` must have. A product's stated unit is not that of its factors."""
+    """The labels that an `out` must have, which are those of the first input that has any.
+
+    A product does not keep the `units` attribute of its factors.
+    """
     found = {
         leaf: next(filter(None, named.values()), Meaning()) for leaf, named in meanings.items()
     }
@@ -86,10 +93,10 @@ def first_labels(meanings: dict[int, dict[str, Meaning | None]], op: str) -> dic
 def dense_trees(
     whole: Reduction, op: str, first: int, count: int
 ) -> tuple[list[Any], list[float] | None, float]:
-    """The trees of the towers here in the result's dtypes, their weights, and a mean's divisor.
+    """This process's trees in the result's dtypes, their weights, and a mean's divisor.
 
-    Zeros take the place of what a tower lacks. They come to -0.0, which changes no bit of a sum,
-    except that a leaf which no tower adds to comes out as 0.0.
+    Zeros take the place of a leaf that a tower lacks. Once weighted they are -0.0, which changes no
+    bit of a sum, except that a leaf to which no tower adds comes out as 0.0.
     """
     weights, divisor = whole.weights or [1.0] * len(whole.inputs), 0.0
     for weight in weights:
@@ -135,6 +142,6 @@ def from_packer(unpacked: Any, order: list[int]) -> list[Any]:
 
 
 def without_sparse(layout: Layout) -> Layout:
-    """That of the reduction of no trees, in which a sparse leaf is None."""
+    """The layout of a reduction of no trees, in which each sparse leaf is None."""
     forms = [None if form and form.is_sparse else form for form in layout.forms()]
     return layout_of(layout.structure, forms)

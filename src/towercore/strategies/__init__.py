@@ -1,4 +1,4 @@
-"""The strategies, which run towers and offer all that the packages under this one can do."""
+"""The strategies, which own the towers, hand out their data and run functions on them."""
 
 from towercore.strategies._mirrored import MirroredStrategy
 from towercore.strategies._strategy import DistributionStrategy, current_strategy

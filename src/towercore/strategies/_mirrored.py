@@ -1,4 +1,4 @@
-"""Towers on pinned threads."""
+"""Runs towers on pinned threads: `MirroredStrategy`, and the base that it shares with MPI's."""
 
 import functools
 import os
@@ -27,7 +27,10 @@ from towercore.strategies._strategy import DistributionStrategy
 
 
 class _Crew:
-    """A strategy's threads. It must not refer to the strategy, whose collection closes it."""
+    """A strategy's worker threads, one for each tower.
+
+    It must not refer to the strategy, because it is closed when that is garbage collected.
+    """
 
     def __init__(self, group: Group) -> None:
         self.workers: list[Worker | None] = [None] * len(group.devices)
@@ -39,14 +42,15 @@ class _Crew:
         _crews.add(self)
 
     def forget_threads(self) -> None:
+        """Start with no threads, as the child of a fork must, since it inherits none."""
         self.workers = [None] * len(self.workers)
         self.lock, self.event = threading.RLock(), Event()
-        self.jobs: tuple[Jobs, ...] = ()  # of all workers, or of none while some are missing
+        self.jobs: tuple[Jobs, ...] = ()  # each worker's queue; empty while any worker is missing
         self.busy = False
         self.census = Census()
 
     def staffed(self) -> tuple[Jobs, ...]:
-        """Start a worker for each tower that has none."""
+        """Start a worker for each tower that has none, and return all workers' queues."""
         for local, device in enumerate(self._devices):
             if self.workers[local] is None:
                 share = 0 if device.cpus else max(1, unscoped_threads() // len(self._devices))
@@ -57,12 +61,13 @@ class _Crew:
         return self.jobs
 
     def unpin_started(self) -> None:
-        """Free the threads that the towers' code has started since the census was taken."""
+        """Unpin any threads that the towers' code has started, which inherited a tower's CPUs."""
         if new_threads := self.census.new_threads():
             for worker in filter(None, self.workers):
                 worker.unpin_started(new_threads)
 
     def dismiss(self, local_ids: Sequence[int]) -> list[Worker]:
+        """Tell these towers' workers to end, and return them. It does not wait for them."""
         self.jobs = ()
         dismissed = [worker for local in local_ids if (worker := self.workers[local])]
         for worker in dismissed:
@@ -137,7 +142,7 @@ class ThreadedStrategy(DistributionStrategy):
                 crew.busy = False
                 _libraries.release_blas(run)
                 crew.unpin_started()
-                if stuck := run.abandon():  # in user code, so the next call needs other threads
+                if stuck := run.abandon():  # These are still in user code, and need new threads.
                     self._progress.streams.detach()
                     crew.dismiss(stuck)
 
@@ -145,7 +150,7 @@ class ThreadedStrategy(DistributionStrategy):
         return run
 
     def _begin_run(self) -> Any:
-        """Returns the run's courier, if there are other ranks."""
+        """Get ready for a call of `for_each_tower`. Under MPI, this returns the run's courier."""
         return None
 
     def close(self) -> None:
@@ -169,23 +174,31 @@ class ThreadedStrategy(DistributionStrategy):
 
 
 class MirroredStrategy(ThreadedStrategy):
-    """Runs a tower on each of several devices of this machine, at the same time.
+    """Runs a tower on each of several devices of this machine, each on a thread of its own.
 
-    As a context manager, it enters its `scope` and closes on exit.
+    The threads start with the first call, and end when the strategy is closed or garbage collected.
+    A forked child starts its own. In a tower BLAS has one thread, and numba, PyTorch and other
+    users of OpenMP have no more than the tower's device. The methods are those of
+    `DistributionStrategy`.
 
     Parameters
     ----------
     devices : None, int, "numa" or list of str or Device
-        A tower for each usable core; that many towers, which share out the cores; a tower for
-        each NUMA node; or a tower for each device listed.
+        None gives a tower for each usable core, "numa" one for each memory node, and a list one for
+        each device. A number gives that many towers, which share out the cores. If they outnumber
+        the cores, they are on simulated devices, which are not pinned.
     packer : Packer, optional
-        Packs the values of each reduction.
+        Packs the values of `all_reduce`, `reduce_scatter`, `reduce` and an optimizer's updates. The
+        built-in one changes no bits and makes no copy, since threads need no aggregates and ranks
+        lay them out as they send them. A subclass's own `pack` and `unpack` are called.
     seed : int, optional
-        Of parameters and random streams. The default is 0, so that runs repeat.
+        The seed of parameters and random streams. The default is 0, so that runs repeat.
     timeout : float, optional
-        The seconds that each tower may take to get through its next collective, or to return.
+        The seconds that each tower may take to get through its next collective, including any wait
+        for the others, or to return. By default there is no limit.
     sequential : bool
-        Run one tower at a time, in order, for a debugger.
+        Run one tower at a time, in order, for a debugger. Each runs until it has to wait for
+        another. The results are the same.
 
     Examples
     --------

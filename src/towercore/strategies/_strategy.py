@@ -1,4 +1,4 @@
-"""What all strategies offer, and the default one."""
+"""The methods that all strategies share, and the default strategy, which has one tower."""
 
 from __future__ import annotations
 
@@ -38,12 +38,19 @@ _NO_ORIGIN = Origin()
 class DistributionStrategy:
     """The base of all strategies. By itself, it runs one tower on the calling thread.
 
-    A pickled or copied strategy goes on from its step and its random streams.
+    ``with strategy:`` makes it the current strategy, and the end of the outermost such block closes
+    it for good. To use one in several blocks, write ``with strategy.scope():``, and call `close` at
+    the end.
+
+    Its methods are for code outside the towers, and for the function of a `merge_call`. Inside a
+    tower they raise `ContextError`. A pickled or copied strategy equals its original, and goes on
+    from the same step and random streams.
 
     Parameters
     ----------
     seed : int, optional
-        Of parameters and random streams. The default is 0, so that runs repeat.
+        The seed of parameters and random streams, from 0 to below ``2**8192``. The default is 0, so
+        that runs repeat.
     """
 
     def __init__(self, *, seed: int | None = None) -> None:
@@ -72,7 +79,11 @@ class DistributionStrategy:
 
     @property
     def step(self) -> int:
-        """The number of updates so far. Assigning to it restarts that step's random streams."""
+        """The number of updates so far, which an optimizer advances.
+
+        The random streams derive from it, so assigning to it replays that step's draws. One tower
+        of several may not assign to it.
+        """
         return self._progress.streams.step
 
     @step.setter
@@ -82,7 +93,10 @@ class DistributionStrategy:
         _context.unless_left_behind(setattr, self._progress, "streams", streams)
 
     def scope(self) -> contextlib.AbstractContextManager[Self]:
-        """Make this the current strategy, and hold BLAS to one thread."""
+        """A context manager that makes this the current strategy, and holds BLAS to one thread.
+
+        Unlike ``with strategy:``, it leaves the strategy open.
+        """
         return Changes(self._begin_scope)
 
     def _begin_scope(self, changes: Changes) -> Self:
@@ -93,9 +107,13 @@ class DistributionStrategy:
         return self
 
     def close(self) -> None:
-        """End the strategy's threads, if it has any."""
+        """End the strategy's threads, if it has any, once any call in progress has finished.
+
+        A strategy with threads then refuses to run its towers. Closing it again does nothing.
+        """
 
     def __enter__(self) -> Self:
+        """Enter `scope`. The strategy is closed when the last of its ``with`` blocks ends."""
         scope = Changes(self._begin_scope)
         try:
             self._entered.setdefault(threading.get_ident(), []).append(scope)
@@ -124,10 +142,58 @@ class DistributionStrategy:
             self.close()
 
     def for_each_tower(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> PerDevice[_T]:
-        """Run `fn` on all towers at the same time, and return what each returned.
+        """Call ``fn(*args, **kwargs)`` on all towers at the same time, and wait for them.
 
-        Each tower gets its own value of any `PerDevice` in the arguments, and shares the rest. If
-        a tower raises, the others are released from their collectives and the error is raised here.
+        Each tower gets its own value of a `PerDevice`, wherever that stands in the tuples, lists,
+        mappings and dataclasses among the arguments. The containers that lead to it are copied for
+        each tower, mappings as `dict`. Anything else is shared, as among threads. Each tower runs
+        in a copy of the caller's Python context, so `np.errstate` reaches it. Calls on one strategy
+        from several threads take turns.
+
+        Returns
+        -------
+        PerDevice
+            What `fn` returned on each of this process's towers.
+
+        Raises
+        ------
+        BaseException
+            The first exception that a tower raised, with a note that names the tower. The other
+            towers are released from their collectives.
+        TowerMismatchError
+            If the towers make different calls, or one returns while others wait for it. The message
+            has each tower's call and line. If their values differ in structure, shape or dtype, it
+            names the tower and the leaf, and is also an `InvalidArgumentError`.
+        TowerTimeoutError
+            If the strategy's `timeout` expires. The message has the line that each tower is at.
+        KeyboardInterrupt
+            Within a second of Ctrl-C. An optimizer's update is then whole or absent.
+
+        Notes
+        -----
+        The strategy works after any of these. Python cannot stop a thread, so a tower that is still
+        in your code 5 seconds after a failure, or 0.3 after a timeout or Ctrl-C, is left behind. A
+        note on the exception names it, and a new thread takes its place. It ends when it next calls
+        a collective, assigns to a variable or to `step`, or asks for a random stream, and the
+        generators that it holds are no longer the strategy's. It can end sooner by looking at
+        `ctx.cancelled`.
+
+        Wherever Ctrl-C lands, the thread's CPUs, allocator, scopes, BLAS limit and number of
+        threads are afterwards as they were. Python 3.14 is an exception: there a signal that lands
+        just as a ``with`` block begins skips the block's exit, in any library, and so can leave a
+        scope open or a lock held.
+
+        The search for a `PerDevice` copies nothing, so a large list or dict is cheap to share. It
+        may have any size or depth, and may hold itself. The search does not read a SciPy DOK
+        matrix, an open ``.npz`` file or an xarray `Dataset`. Any other mapping with an `items`
+        method of its own is read through that method, up to 100 deep and 4,194,304 items in all. If
+        the method raises, the mapping is shared as it is.
+
+        Examples
+        --------
+        >>> with tc.MirroredStrategy(2) as strategy:
+        ...     strategy.for_each_tower(pow, tc.PerDevice([2, 3]), 2).values
+        (4, 9)
         """
         refuse_in_tower("for_each_tower")
         group = self._group
@@ -149,12 +215,13 @@ class DistributionStrategy:
     def _run_towers(
         self, fn: Any, columns: list[list[Any]], named: dict[str, list[Any]], origin: Origin
     ) -> Run:
+        """Run `fn` on each tower, with that tower's item of each list of arguments."""
         with Run(self, self._group, origin.lengths, Event(), 0, 1, None, None) as run:
             run.execute(fn, columns, named, InTowerContext, None, None, None)
         return run
 
     def _note_origins(self, origins: list[Origin]) -> frozenset[tuple[int, ...]]:
-        """Have the call compare any global batches among these, and return the shards' lengths."""
+        """Return the shards' lengths, and have ranks compare any global batches behind them."""
         outlines = {each.outline.digest: each.outline for each in origins if each.outline}
         self._group.compare_batches(list(outlines.values()))
         return lengths_in(origins)
@@ -163,6 +230,7 @@ class DistributionStrategy:
         return Origin(frozenset([lengths] if lengths else []), True)
 
     def _own_values(self, value: Any, name: str) -> list[Any]:
+        """The tree that each tower of this process sees in `value`, which holds a `PerDevice`."""
         met: list[PerDevice[Any]] = []
         values = unwrap(value, len(self._group.devices), met)
         if values[0] is value and self.num_towers > 1:
@@ -174,20 +242,42 @@ class DistributionStrategy:
     def distribute(
         self, tree: Any, axis: Any, *, per_rank: bool = False, copy: bool = True
     ) -> PerDevice[Any]:
-        """Cut a batch into balanced shards, each in its tower's memory.
+        """Cut a batch into a shard for each tower, in that tower's memory.
+
+        The shards are consecutive, and their lengths differ by at most one, with the longer ones
+        first. With fewer rows than towers, some are empty.
 
         Parameters
         ----------
         tree : tree
-            Its leaves must have one length along their axes. A SciPy sparse matrix gives sparse
-            shards, and a quantity gives quantities. A list of numbers, strings, bytes, paths or
-            dates gives lists.
+            The leaves that are cut must have the same length along their axes.
         axis : int, None or tree of them
-            An entry may stand for a whole subtree. With None every tower gets all of it.
+            An entry may stand for a whole subtree. With None every tower gets all of it. There is
+            no default, because time-major input would be cut along time.
         per_rank : bool
-            Whether each process brings its own batch, and not the one that all have.
+            Under MPI, whether each rank brings its own batch. Otherwise all must bring the same
+            one, and each keeps its towers' shards of it.
         copy : bool
-            If false, the shards of arrays are views, so a memmap stays on disk.
+            If false, the shards of arrays are views, so a memmap stays on disk and a write to a
+            shard reaches the batch.
+
+        Returns
+        -------
+        PerDevice
+            A tree for each of this process's towers.
+
+        Notes
+        -----
+        - An array of any library gives NumPy arrays, and a quantity gives quantities.
+        - A SciPy sparse matrix or array gives shards of the same format, except that BSR and DIA
+          become CSR. They are never views.
+        - A column gives lists. That is a list of numbers, strings, bytes, paths or dates, of which
+          some may be None. It has one axis, so its entry is 0. Any tuple, and a list that holds an
+          array, is a tree.
+        - A list of lists that holds no array is refused, since it may be a list of samples or one
+          of columns. Use an array or a tuple.
+        - If a leaf's axis is None, arrays and columns are copied unless `copy` is false, and other
+          objects are shared.
 
         Examples
         --------
@@ -198,7 +288,7 @@ class DistributionStrategy:
         ((5, 2), ['a', 'b'], 0.5)
         """
         refuse_in_tower("distribute")
-        copy = _checks.flag(copy, "copy")
+        per_rank, copy = _checks.flag(per_rank, "per_rank"), _checks.flag(copy, "copy")
         group, batch = self._group, _shards.Batch(tree, axis)
         count, first = (len(group.devices), 0) if per_rank else (group.size, group.tower_ids[0])
         origin = self._origin_of(batch, batch.lengths(count, first, len(group.devices)), per_rank)
@@ -208,7 +298,11 @@ class DistributionStrategy:
     def distribute_batches(
         self, iterable: Iterable[Any], axis: Any, *, per_rank: bool = False, copy: bool = True
     ) -> Iterator[PerDevice[Any]]:
-        """`distribute` each batch as it is needed, the last short one included."""
+        """An iterator that calls `distribute` on each batch as it is needed.
+
+        The last batch is included even if it is short. Under MPI with `per_rank`, a rank that has
+        run out of batches gets shards of no rows until all have.
+        """
         refuse_in_tower("distribute_batches")
         try:
             batches = iter(iterable)
@@ -216,7 +310,7 @@ class DistributionStrategy:
             raise InvalidArgumentError(
                 f"expected an iterable of batches, got a {type(iterable).__name__}"
             ) from None
-        copy = _checks.flag(copy, "copy")
+        per_rank, copy = _checks.flag(per_rank, "per_rank"), _checks.flag(copy, "copy")
         return (self.distribute(batch, axis, per_rank=per_rank, copy=copy) for batch in batches)
 
     def shard(
@@ -299,9 +393,28 @@ class DistributionStrategy:
         return _overlap.map_overlap(self, fn, x, depth, axis, num_splits, boundary, out)
 
     def gather(self, value: Any, axis: Any = ...) -> Any:
-        """Join the towers' trees along `axis`: the inverse of `distribute`.
+        """Join the towers' trees along `axis`, in order of tower. It undoes `distribute`.
 
-        A `ShardedArray` needs no axis, and loses its halos.
+        Parameters
+        ----------
+        value : PerDevice or ShardedArray, or a tree of them
+            A `ShardedArray` needs no axis, and loses its halos.
+        axis : int, None or tree of them
+            Lengths may differ along it. A leaf whose axis is None is returned once, and is refused
+            if it differs between towers.
+
+        Notes
+        -----
+        Columns are joined as lists. Sparse leaves stay sparse, unless some tower's is dense. A
+        tower with no rows may give ``[]`` or ``np.array([])``. A list of lists that holds no array
+        is refused, as in `distribute`; `all_gather_object` collects such samples. Under MPI every
+        rank makes the call, and gets the whole result.
+
+        Examples
+        --------
+        >>> with tc.MirroredStrategy(2) as strategy:
+        ...     strategy.gather(tc.PerDevice([np.array([1, 2]), np.array([3])]), axis=0)
+        array([1, 2, 3])
         """
         refuse_in_tower("gather")
         if type(value) is not PerDevice:
@@ -323,9 +436,22 @@ class DistributionStrategy:
             )[0]
 
     def reduce(self, value: Any, op: str = "sum", *, weights: Any = None) -> Any:
-        """Reduce the towers' trees to one, as `tc.reduce` does.
+        """Reduce the towers' trees to one, by the rules of `tc.reduce`.
 
-        `weights` is a `PerDevice`, or has a number for each tower of this process.
+        Under MPI every rank makes the call, and gets the result.
+
+        Parameters
+        ----------
+        value : PerDevice, or a tree of them
+        op : {"sum", "mean", "min", "max", "prod"}
+        weights : PerDevice or list of numbers, optional
+            One for each tower of this process, for a sum or a mean.
+
+        Examples
+        --------
+        >>> with tc.MirroredStrategy(2) as strategy:
+        ...     float(strategy.reduce(tc.PerDevice([1.0, 5.0]), "mean", weights=[3, 1]))
+        2.0
         """
         refuse_in_tower("reduce")
         weights = weights.values if isinstance(weights, PerDevice) else weights
@@ -337,7 +463,10 @@ class DistributionStrategy:
             return self._group.reduce(trees, op, weights, last=True)
 
     def broadcast(self, tree: Any) -> Mirrored[Any]:
-        """Give each tower a copy of the tree, which under MPI is the first process's."""
+        """Give each tower its own copy of a tree of arrays, and return them as a `Mirrored`.
+
+        Under MPI every rank makes the call, and the copies are of rank 0's tree.
+        """
         refuse_in_tower("broadcast")
         group = self._group
         with group.guard(f"broadcast(...){OUTSIDE}"):
@@ -346,17 +475,29 @@ class DistributionStrategy:
         return Mirrored._of(copies, group.devices, group.tower_ids)
 
     def fetch(self, value: Any) -> Any:
-        """One copy of each variable, and of each value that is the same on all towers.
+        """Return a tree with one value in place of each `PerDevice` and each variable.
 
-        Under MPI it sends nothing, since the ranks compare their results as `for_each_tower` ends.
+        A `PerDevice` whose values differ is refused with `InvalidArgumentError`; NaN equals NaN. A
+        `Mirrored` is not compared.
+
+        Under MPI the ranks compare a digest of their results as `for_each_tower` ends, so one rank
+        may fetch those alone. All ranks must take part in reading a `TowerLocalVariable`.
         """
         refuse_in_tower("fetch")
         return fetch(value, self._group.spans_processes)
 
     def update(self, variable: Variable, fn: Callable[..., Any], /, *args: Any) -> None:
-        """Change a variable on all towers, by calling ``fn(variable, *args)`` once.
+        """Change a variable for all towers, by calling ``fn(variable, *args)`` once.
 
-        `fn` assigns to the variable, or returns its new value. The arguments are fetched first.
+        `fn` assigns to the variable, or returns its new value. Each argument first goes through
+        `fetch`, so it must be the same on all towers.
+
+        Examples
+        --------
+        >>> v = tc.Variable(1.0)
+        >>> tc.current_strategy().update(v, lambda variable, step: variable.value + step, 0.5)
+        >>> float(v.value)
+        1.5
         """
         refuse_in_tower("update")
         if not isinstance(variable, Variable):
@@ -368,12 +509,13 @@ class DistributionStrategy:
             variable.assign(result)
 
     def _generator(self, stream: str) -> np.random.Generator:
+        """A new generator from the named stream of the running tower, or else of the first one."""
         context = _context.current_tower_context()
         tower = self._group.tower_ids[0] if context is None else context.tower_id
         return _context.unless_left_behind(self._progress.streams.fresh, tower, stream)
 
     def _random_state(self) -> dict[str, Any]:
-        """That of all towers. It is a step of a guarded call."""
+        """The state of all towers' random streams. All ranks call this together, inside a guard."""
         own = self._progress.streams.state()
         for key in ("counts", "generators") if self._group.spans_processes else ():
             rows = [row for tower in self._group.tower_ids for row in own[key] if row[0] == tower]
@@ -381,11 +523,12 @@ class DistributionStrategy:
         return own
 
     def _restore(self, step: int, random_state: Any) -> list[tuple[object, str, object]]:
+        """The assignments that would give the strategy this step and random state."""
         streams = Streams.restored(_checks.at_least(step, 0, "step"), random_state)
         return [(self._progress, "streams", streams)]
 
     def _configuration(self) -> dict[str, Any]:
-        """The constructor's arguments."""
+        """The constructor's arguments, from which a pickle makes the strategy again."""
         return {"seed": self.seed}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -435,6 +578,9 @@ _DEFAULT._group = LONE_GROUP
 
 
 def current_strategy() -> DistributionStrategy:
-    """The strategy in whose scope this runs. Outside any, it is a default one with one tower."""
+    """The strategy in whose scope or tower this runs.
+
+    Outside any, it is a default one, which runs one tower on the calling thread.
+    """
     context = _context.current_context()
     return _DEFAULT if context is None else context.strategy

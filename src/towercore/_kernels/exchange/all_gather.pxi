@@ -1,4 +1,6 @@
-# Every tower gets all trees, joined. A process puts them together once, and then copies that.
+# all_gather: every tower gets all trees, joined. Each process joins them once, into its first
+# tower's result, and copies that for its other towers.
+# It uses blocks, collective, delivery and roster.
 
 @cython.final
 cdef class AllGather(Joining):
@@ -17,10 +19,10 @@ cdef class AllGather(Joining):
         if cut is None:
             return False
         if cut.whole.has_sparse:
-            everyones = delivery.gather_objects()
-            if everyones is None:
+            by_sender = delivery.gather_objects()
+            if by_sender is None:
                 return False
-            joins = self.join_objects(delivery, axes, everyones)
+            joins = self.join_objects(delivery, axes, by_sender)
             for i in range(len(delivery.outs)):
                 delivery.give_objects(i, joins)
         delivery.make_targets([cut.whole] * len(delivery.outs), True)

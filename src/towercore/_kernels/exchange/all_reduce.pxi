@@ -1,7 +1,13 @@
-# Every tower gets the reduction of all trees. The schedule is in drivers/all_reduce.c.
+# all_reduce: every tower gets the reduction of all trees. The schedule is in drivers/all_reduce.c.
+# This file also has `Reducing`, the base that reduce_scatter and scan share with it.
+# It uses blocks, collective, delivery, link and roster.
 
 cdef double amount_of(Roster group, Reduction local) noexcept:
-    """This rank's weight, or NaN if the ranks' sum of those might round unlike one process's."""
+    """The total weight of this rank's towers, which travels with the agreement.
+
+    It is NaN if adding the ranks' totals might round differently from adding all towers' weights in
+    order. The ranks then exchange the weights themselves.
+    """
     cdef double weight, total = 0
     cdef Py_ssize_t i
     if local.weights is None:
@@ -15,7 +21,7 @@ cdef double amount_of(Roster group, Reduction local) noexcept:
 
 
 cdef bint is_plain(Reduction local, bint must_be_alike) except -1:
-    """Whether the layout that these inputs have in common says all that there is to them."""
+    """Whether the inputs' common layout describes them fully, so that no header need be sent."""
     for i in range(1, local.num_inputs if must_be_alike else 0):
         if (<Leaves>local.inputs[i]).layout is not (<Leaves>local.inputs[0]).layout:
             return False
@@ -37,7 +43,7 @@ cdef extras_of(Reduction reduction, op):
 
 
 cdef Leaves stage_for(Delivery delivery):
-    """Room for the sum of this rank's towers, or None if its lone tree is sent as it is."""
+    """Scratch for the sum of this rank's towers, or None if their tree can be sent as it is."""
     cdef Reduction local = delivery.local
     cdef bint has_weights = local.weights is not None
     if delivery.link is None:
@@ -55,7 +61,11 @@ cdef const double *weights_of(Reduction reduction) noexcept:
 
 
 cdef bint reduce_towers(Delivery delivery, Order order, list outputs) except -1:
-    """False, with nothing written, if the digests differ, or the amounts give a mean no divisor."""
+    """Reduce the trees of all towers into each of `outputs`.
+
+    It returns False, with nothing written, if the ranks' digests differ, or if their total weights
+    give a mean no divisor.
+    """
     cdef Reduction local = delivery.local
     cdef Link link = delivery.link
     cdef Leaves leaves, stage = stage_for(delivery)
@@ -95,9 +105,10 @@ cdef bint reduce_towers(Delivery delivery, Order order, list outputs) except -1:
 
 
 cdef Order packed_order(Layout layout, packer):
-    """The built-in packer's order: each aggregate's values, and then those that pass through.
+    """The order in which the built-in packer lays out leaves: by aggregate, and then the rest.
 
-    The link lays leaves end to end, so they are packed as they are sent, and are not copied twice.
+    The link puts leaves end to end as it sends them. So sending them in this order packs them, with
+    no further copy.
     """
     cdef PackInformation plan = packer_plan(layout, packer.max_bytes, packer.max_groups)
     if plan.order is None:
@@ -106,8 +117,12 @@ cdef Order packed_order(Layout layout, packer):
 
 
 cdef class Reducing(Collective):
-    """The checks and the rules are those of one process. A rank that has swapped headers applies
-    them to stand-ins for the other ranks' trees, and then encodes its own as alike and dense."""
+    """The base of the collectives that reduce.
+
+    They have the checks and rules of a reduction in one process. If the ranks have had to swap
+    headers, each applies those rules to stand-ins for the others' trees. It then converts its own
+    trees to dense ones with the result's layout.
+    """
 
     cdef str op
 
@@ -121,7 +136,7 @@ cdef class Reducing(Collective):
         return list(map(stand_ins.note_of, delivery.sources, weights or [None] * group.c.count))
 
     cdef bint guess(self, Delivery delivery) except -1:
-        """It is that the other ranks' trees are like this one's."""
+        """Guess that the other ranks' trees are like this one's."""
         cdef Roster group = delivery.group
         cdef Reduction local = group.reduction(self.op, delivery.weights, group.c.first,
                                                group.c.count, group.link is not None)
@@ -139,11 +154,11 @@ cdef class Reducing(Collective):
         # A tower of weight 0 might be the only one that has some leaf.
         return not isnan(delivery.amount) and is_plain(local, local.counted is not None)
 
-    cdef list read_everyones(self, Delivery delivery, bint are_filled):
-        """Make `exchange.whole` the reduction of all towers. Returns their trees."""
+    cdef list read_all_towers(self, Delivery delivery, bint are_filled):
+        """Set `delivery.whole` to the reduction over all towers, and return their trees."""
         cdef Roster group = delivery.group
-        trees, weights, order = stand_ins.everyones(group, delivery.headers, delivery.sources,
-                                                    are_filled)
+        trees, weights, order = stand_ins.trees_of_all_towers(
+            group, delivery.headers, delivery.sources, are_filled)
         delivery.orders = None if order is None else [Order(order)] * group.c.size
         delivery.whole = group.reduction(self.op, weights, 0, group.c.size, False)
         delivery.whole.read_inputs(trees)
@@ -151,7 +166,7 @@ cdef class Reducing(Collective):
 
     cdef int reconcile(self, Delivery delivery) except -1:
         cdef Roster group = delivery.group
-        self.read_everyones(delivery, False)
+        self.read_all_towers(delivery, False)
         delivery.extras = [extras_of(delivery.whole, self.op)] * len(delivery.outs)
         trees, weights, delivery.divisor = stand_ins.dense_trees(
             delivery.whole, self.op, group.c.first, group.c.count)
@@ -162,7 +177,7 @@ cdef class Reducing(Collective):
         return 0
 
     cdef Leaves total_by_packer(self, Delivery delivery):
-        """The dense leaves' total, through a packer of the user's."""
+        """Reduce the dense leaves through the `pack` and `unpack` of a user's own packer."""
         cdef Roster group = delivery.group
         cdef Layout layout = delivery.local.plan.result
         cdef Order order = None if delivery.orders is None else delivery.orders[0]

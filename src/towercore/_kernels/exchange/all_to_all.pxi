@@ -1,4 +1,5 @@
-# Each tower cuts its tree, and block j goes from where it is to its place in tower j's result.
+# all_to_all: each tower cuts its tree, and block j goes straight to its place in tower j's result.
+# It uses blocks, collective, delivery and roster.
 
 @cython.final
 cdef class AllToAll(Joining):

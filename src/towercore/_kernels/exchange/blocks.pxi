@@ -1,14 +1,17 @@
-# Cuts every leaf of a tree along one axis, into blocks that are trees themselves.
+# Works out where the blocks of a tree lie when each leaf is cut along one axis, and the order in
+# which leaves travel between ranks. It uses no other file of this module.
 
 @cython.final
 cdef class Cut(Plan):
+    """How a tree of the layout `whole` divides into blocks, which are trees themselves."""
+
     cdef Layout whole
-    cdef list blocks  # their layouts
+    cdef list blocks  # the layout of each block
     cdef ptrdiff_t[::1] axes  # [leaf]; -1 if it is not cut, and so is whole in every block
     cdef ptrdiff_t[:, ::1] starts  # [block, leaf]
 
     cdef Leaves block(self, Leaves whole, Py_ssize_t number):
-        """Where a block is in leaves that have the shapes of the whole, or are None."""
+        """The sites of one block within `whole`, whose leaves have the whole shapes or are None."""
         cdef Layout layout = self.blocks[number]
         cdef Leaves block = places_in(whole, layout)
         cdef ptrdiff_t given[TC_MAX_DIMS]
@@ -40,8 +43,10 @@ cdef axes_in(Structure structure, axis):
 
 
 cdef Cut new_cut(Layout model, axes, Py_ssize_t count):
-    """With only its axes filled in, or None if a leaf lacks its axis. Without `axes`, each leaf is
-    cut along its longest. Only dense leaves are cut."""
+    """A cut into `count` blocks with only its axes filled in, or None if a leaf lacks its axis.
+
+    Only dense leaves are cut. If `axes` is None, each is cut along its longest axis.
+    """
     cdef Cut cut = Cut.__new__(Cut)
     cdef Py_ssize_t leaf, d, ndim
     cut.axes = np.full(model.count + 1, -1, np.intp)
@@ -71,7 +76,7 @@ cdef int add_resized(Draft draft, Layout model, Py_ssize_t leaf, Py_ssize_t axis
 
 
 cdef Cut balanced(Layout whole, axes, Py_ssize_t count):
-    """`count` blocks, of which the first ones are the longer."""
+    """Cut a layout into `count` blocks whose lengths differ by at most one, the longer first."""
     key = ("balanced", axes, count)
     cdef Cut cut = <Cut>whole.find(key)
     if cut is not None:
@@ -115,8 +120,10 @@ cdef bint can_join(Layout own, Layout model, const ptrdiff_t[::1] axes) except -
 
 
 cdef Cut joined(list blocks, Py_ssize_t model, axes):
-    """The whole of these layouts, with the containers of number `model`; or None if they do not
-    fit each other as they are."""
+    """Join these layouts into a whole that has the containers of ``blocks[model]``.
+
+    It returns None if they do not fit each other without conversion.
+    """
     cdef Layout block, own = blocks[model]
     key = ("joined", axes, *blocks)
     cdef Cut cut = <Cut>own.find(key)
@@ -145,8 +152,8 @@ cdef class Order(Plan):
     """The order in which a tree's leaves travel, if it is not that in which they are listed."""
 
     cdef ptrdiff_t[::1] leaves
-    cdef int64_t digest  # which is 0 if it is that order after all
-    cdef dict layouts  # in this order, by the layouts that they stand for
+    cdef int64_t digest  # 0 if this turns out to be the order in which they are listed
+    cdef dict layouts  # a cache of `of_layout`
 
     def __cinit__(self, leaves):
         self.leaves, self.layouts = np.array(leaves, np.intp), {}

@@ -1,4 +1,5 @@
-# Every tower gets a copy of the root's tree. Each other host receives it once.
+# broadcast: every tower gets a copy of the root's tree. Each other host receives it once.
+# It uses collective, delivery and roster.
 
 @cython.final
 cdef class Broadcast(Copying):
@@ -23,12 +24,12 @@ cdef class Broadcast(Copying):
         cdef Layout layout = delivery.layouts[self.root]
         cdef Leaves source, target
         if layout.has_sparse:
-            everyones = delivery.gather_objects()
-            if everyones is None:
+            by_sender = delivery.gather_objects()
+            if by_sender is None:
                 return False
             for i in range(group.c.count):
                 delivery.give_objects(
-                    i, dict(zip(delivery.objects_of(self.root), everyones[self.root])))
+                    i, dict(zip(delivery.objects_of(self.root), by_sender[self.root])))
         delivery.make_targets([layout] * group.c.count, True)
         if not group.is_here(self.root):
             source = delivery.targets[0]

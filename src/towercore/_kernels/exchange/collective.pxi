@@ -1,18 +1,23 @@
-# The route that every collective of trees takes.
+# The base classes of the collectives of trees, with the steps that every one of them takes.
+# It uses blocks, delivery, link and roster.
 
 cdef enum:
-    NUM_KNOWN = 256
+    NUM_KNOWN = 256  # the size of the cache of `collective_of`
 
 cdef list known_collectives = [None] * NUM_KNOWN
 
 
 cdef class Collective:
-    """One kind of call with its options, which a subclass checks. `where` ends its name.
+    """One kind of collective with its options, which the subclass's constructor checks.
 
-    A tower encodes its tree as dense leaves, and a header. Usually the header is only the layout,
-    and the other ranks' can be guessed. So a rank plans at once, and runs with the digest of its
-    guess. If the digests differ then nothing has been written: the ranks swap headers, and plan
-    again. Python reconciles headers that have labels, units or unusual keys, or that do not fit.
+    `name` describes the call in error messages, and all towers must have the same. It ends with
+    `where`, which says in which group the call is made.
+
+    Each tower encodes its tree as dense leaves and a header. Usually the header is only the layout,
+    and the other ranks' layouts can be guessed. So a rank plans at once, and sends a digest of its
+    guess with the first round. If the digests differ, nothing has been written yet, and the ranks
+    swap headers and plan again. Headers that have labels, units or unusual keys, or that do not fit
+    each other, are first reconciled in Python.
     """
 
     cdef readonly str name
@@ -33,10 +38,11 @@ cdef class Collective:
         return read(tree, label, position)
 
     cdef int read_early(self, Delivery delivery, Py_ssize_t index, tree, weight, out) except -1:
-        """A tower reads its own trees before it meets the others, since its core has those objects.
+        """Read one tower's tree and `out` before it meets the others, while its core has them
+        cached.
 
-        What cannot be read is brought as it is. The tower that leads reads it again, and so all
-        towers get the error.
+        A tree that cannot be read is left as it is. The tower that leads the meeting reads it
+        again, so that all towers get the error.
         """
         try:
             tree = self.encode(tree, delivery.group.label, delivery.group.c.first + index)
@@ -53,22 +59,28 @@ cdef class Collective:
         return 0
 
     cdef list notes(self, Delivery delivery):
-        """What each header here has besides its layout, or None."""
+        """For each tower of this process, what its header has besides the layout, or None."""
         found = [(<Leaves>source).meanings() for source in delivery.sources]
         return [headers.Note(meanings) if meanings else None for meanings in found]
 
     cdef bint guess(self, Delivery delivery) except -1:
+        """Guess the other ranks' layouts. Returns False if the headers have to be swapped."""
         return delivery.guess_layouts(self.name, True)
 
     cdef bint attempt(self, Delivery delivery) except -1:
-        """Plan and run. False if the layouts do not fit as they are, or the guesses differ."""
+        """Plan and run. Returns False if the layouts do not fit, or the ranks' guesses differ."""
         raise NotImplementedError
 
     cdef int reconcile(self, Delivery delivery) except -1:
+        """Make the swapped headers fit, so that the next attempt succeeds, or else raise."""
         raise NotImplementedError
 
     cdef list perform(self, Delivery delivery, bint last):
-        """With `last`, no agreement follows in this call, so none could report a failed decode."""
+        """Run the whole collective, and return the results of this process's towers.
+
+        `last` says that it is the last step of its guarded call. No agreement then follows, so a
+        failure to decode is raised on this rank alone.
+        """
         cdef Link link = delivery.link
         cdef uint64_t round = 0 if link is None else link.c.round
         cdef Py_ssize_t i, first = delivery.group.c.first
@@ -97,8 +109,11 @@ cdef class Collective:
 
 
 cpdef Collective collective_of(kind, str where, tuple options):
-    """``kind(where, *options)``. A loop passes the very same objects each time, so the result is
-    kept by their addresses, if they cannot change."""
+    """Return ``kind(where, *options)``, from a cache if possible.
+
+    A loop passes the very same objects each time, so the cache is keyed by their addresses. It
+    holds only collectives whose options are immutable.
+    """
     cdef uint64_t code = mix(<uintptr_t><void *>kind, <uintptr_t><void *>where)
     cdef Py_ssize_t i, count = len(options)
     for i in range(count):
@@ -120,6 +135,7 @@ cdef class Copying(Collective):
     """A collective in which a result is a copy of one tower's tree."""
 
     cdef int sender_to(self, int position, int size) noexcept:
+        """The position of the tower whose tree this position gets, or -1 for none."""
         return -1
 
     cdef int reconcile(self, Delivery delivery) except -1:
@@ -135,8 +151,10 @@ cdef class Copying(Collective):
 
 
 cdef class Joining(Collective):
-    """A collective that joins leaves along `axis`. Columns, sparse leaves and those whose axis is
-    None travel as objects."""
+    """A collective that joins leaves along `axis`.
+
+    Columns, sparse leaves, and leaves whose axis is None travel as Python objects.
+    """
 
     cdef object axis, split_axis
 
@@ -190,11 +208,11 @@ cdef class Joining(Collective):
         return joins
 
     cdef list cut_object(self, Delivery delivery, Py_ssize_t index, Py_ssize_t leaf):
-        """A piece for each tower, of one leaf of the local tower `index`."""
+        """Cut one leaf of this process's tower `index` into a piece for each tower."""
         raise NotImplementedError
 
     cdef bint send_objects(self, Delivery delivery, axes) except -1:
-        """Give each tower here the join of its pieces. False if the ranks' guesses differ."""
+        """Exchange the pieces of objects, and join them. Returns False if the guesses differ."""
         cdef Roster group = delivery.group
         cdef dict sent = {}
         for i in range(group.c.count):

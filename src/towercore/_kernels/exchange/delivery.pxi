@@ -1,9 +1,13 @@
-# One call of a collective: its leaves, what it knows of the other towers', and its routes.
+# The state of one call of a collective: this process's leaves, what is known of the other towers'
+# layouts, and the routes, which are the copies to make.
+# It uses blocks, link, parcels and roster.
 
 cdef enum:
-    # The digests of the agreements that follow a wrong guess. That of a guess is odd.
+    # The digests of the agreements that swap headers, and of those that follow. A guess has an odd
+    # digest, so it never matches either.
     HEADERS = 2
     SETTLED = 4
+    # A group forgets its guesses, and other ranks' descriptions, once they pass these bounds.
     MAX_GUESSES = 256
     MAX_KNOWN_BYTES = 1 << 20
 
@@ -16,11 +20,12 @@ cdef class Description(Plan):
 
     cdef bytes data
     cdef uint64_t digest
-    cdef Layout layout  # as another rank reads it
-    cdef object numbers  # of its leaves, in the order of the rank that described it
+    cdef Layout layout  # what a rank that receives the data decodes from it
+    cdef object numbers  # the position that each leaf had in the rank that sent it
 
 
 cdef Description describe(Layout layout, bint needs_keys):
+    """The description of one of this rank's layouts."""
     cdef Description description = <Description>layout.find("description")
     if description is None:
         description = Description.__new__(Description)
@@ -31,6 +36,7 @@ cdef Description describe(Layout layout, bint needs_keys):
 
 
 cdef Description described(Roster group, bytes data):
+    """Decode a description that has come from some rank."""
     cdef Description description = group.descriptions.get(data)
     if description is None:
         description = Description.__new__(Description)
@@ -54,12 +60,12 @@ cdef Delivery new_delivery(Roster group, list trees, weights, list outs, list pl
 
 
 cdef Delivery empty_delivery(Roster group):
-    """To which each tower here will bring its trees."""
+    """A delivery in which each tower of this process has yet to put its tree."""
     return new_delivery(group, [None] * group.c.count, None, None, None)
 
 
 cdef tree_of(brought):
-    """A tower brings a tree, or the leaves that it has read from one."""
+    """The tree that a tower gave, whether or not it has been read into `Leaves` yet."""
     return (<Leaves>brought).tree if type(brought) is Leaves else brought
 
 
@@ -70,17 +76,18 @@ cdef class Delivery:
     cdef Roster group
     cdef Link link
     cdef object packer, weights
-    cdef list sources  # for each tower here
-    cdef list layouts, headers  # of all towers; the second only once they have been swapped
+    cdef list sources  # the input of each tower of this process
+    cdef list layouts, headers  # those of all towers; `headers` is None until they are swapped
     cdef list orders  # for each tower, the `Order` of what it sends to other ranks; or None
     cdef list placements, outs, targets  # for each result
     cdef list extras  # for each result, its `Extras` or None; or None for all
-    cdef int64_t digest  # of all that the ranks must know alike
-    cdef Reduction local, whole  # of the towers here, and of all or else of a guess at them
-    cdef double amount, divisor
-    cdef bint is_last  # of the steps of its call
-    cdef list prefixes  # of a scan
-    cdef list kept  # what the routes point to
+    cdef int64_t digest  # a hash of everything that the ranks' plans must have in common
+    # The reductions over this process's towers and over all. While guessing, they are the same.
+    cdef Reduction local, whole
+    cdef double amount, divisor  # this rank's total weight, and a mean's divisor or else 0
+    cdef bint is_last  # whether this is the last step of its guarded call
+    cdef list prefixes  # in a scan whose trees differ, the reduction for each result
+    cdef list kept  # keeps alive the leaves that the routes point to
     cdef tc_route *routes
     cdef Py_ssize_t num_routes, room
     cdef size_t num_bytes
@@ -89,8 +96,10 @@ cdef class Delivery:
         PyMem_Free(self.routes)
 
     cdef tuple situation(self, str call):
-        """What this rank can see of a call. When it last saw that, the others' layouts were the
-        ones that it guesses now."""
+        """The key under which a guess is kept: the call, and this rank's own layouts.
+
+        The guess is that the other ranks' layouts are as they were the last time with this key.
+        """
         out = self.outs[0]
         situation = call, (<Leaves>out).layout if type(out) is Leaves else None
         for source in self.sources:
@@ -98,7 +107,7 @@ cdef class Delivery:
         return situation
 
     cdef bint guess_layouts(self, str call, bint may_be_alike) except -1:
-        """False if this rank has unusual leaves, or has nothing to go by."""
+        """Guess all towers' layouts. Returns False if there are unusual leaves, or no guess."""
         cdef Leaves source
         cdef Layout own = (<Leaves>self.sources[0]).layout
         for i in range(len(self.sources)):
@@ -120,8 +129,10 @@ cdef class Delivery:
         return self.layouts is not None
 
     cdef bint swap_headers(self, str call, list notes, bint needs_keys) except -1:
-        """Learn every tower's layout, and the note of each whose leaves are unusual. Returns
-        whether none's are."""
+        """Exchange every tower's layout and note.
+
+        It returns True if the layouts say everything, so that nothing has to be reconciled.
+        """
         cdef Roster group = self.group
         cdef Leaves source
         cdef Description description
@@ -154,7 +165,7 @@ cdef class Delivery:
         return True
 
     cdef list objects_of(self, Py_ssize_t position):
-        """The positions of a tower's leaves that travel as objects, in the order that they do."""
+        """The positions of a tower's leaves that travel as objects, in the order of travel."""
         cdef Layout layout = self.layouts[position]
         cdef Order order = None if self.orders is None else self.orders[position]
         cdef list found = []
@@ -177,7 +188,10 @@ cdef class Delivery:
         return None if by_rank is None else [each for theirs in by_rank for each in theirs]
 
     cdef dict swap_objects(self, dict sent):
-        """Both this and the result have objects by (sender, receiver). It is None as above."""
+        """Send objects, and return those that arrive, both by (sender, receiver).
+
+        It returns None if the ranks' guesses differ.
+        """
         cdef dict by_rank = {}
         if self.link is None:
             return sent
@@ -197,10 +211,11 @@ cdef class Delivery:
         return 0
 
     cdef int make_targets(self, list layouts, bint are_equal=False, list models=None) except -1:
-        """Check each `out`, or allocate in its place. A result whose layout is None gets nothing.
-        If the results `are_equal`, towers may give the same `out`.
+        """Set `targets` to where each result goes: its checked `out`, or else new arrays.
 
-        The caller gives up `layouts`. Sources that overlap an `out` are replaced by copies.
+        A result whose layout is None gets no target. If the results `are_equal`, towers may give
+        the same `out`. Sources that overlap an `out` are replaced by copies. The list `layouts` is
+        overwritten.
         """
         cdef Py_ssize_t i, first = self.group.c.first
         cdef Leaves target, source
@@ -227,7 +242,7 @@ cdef class Delivery:
         cdef Plan plan = model.find(key) or model.keep(key, Plan(), 0)
         cdef OverlapSearch search = self.search_of_outs(plan, are_equal)
         for i, source in enumerate(self.sources):
-            # A source that is its own tower's result is read before it is written, or not changed.
+            # A source may be its own tower's `out`, since it is read before it is written.
             target = self.targets[i] if are_equal and self.outs[i] is not None else None
             if target is not None and target.layout is not source.layout:
                 target = None
@@ -248,7 +263,7 @@ cdef class Delivery:
         return search
 
     cdef inline int keep(self, Leaves leaves) except -1:
-        """Places within other leaves, and scratch, may have no other owner."""
+        """Keep views of other leaves, and scratch, alive while the routes point to them."""
         if leaves is not None and leaves.values is None:
             if self.kept is None:
                 self.kept = []
@@ -257,7 +272,7 @@ cdef class Delivery:
 
     cdef int add(self, Layout layout, Leaves target, Leaves source, Py_ssize_t sender,
                  Py_ssize_t receiver) except -1:
-        """A route between two positions. The leaves of one that is in another rank are None."""
+        """Add a route between two towers. The end that is in another rank has None for leaves."""
         cdef void *routes
         cdef Order order = None if self.orders is None else self.orders[sender]
         if order is not None and (target is None or source is None):
@@ -283,7 +298,8 @@ cdef class Delivery:
     cdef bint run(self, bint to_all=False, uint64_t balance=0) except -1:
         """Run the routes, and forget them. With `to_all`, what a rank sends goes to all others.
 
-        False, with nothing written, if the ranks' digests differ or their balances do not sum to 0.
+        It returns False, with nothing written, if the ranks' digests differ or their balances do
+        not sum to 0.
         """
         cdef tc_team team = tc_current_team()
         cdef Py_ssize_t count = self.num_routes
@@ -308,7 +324,7 @@ cdef class Delivery:
             source = sources.get(id(source_view))
             if source is None and source_view is not None:
                 source = sources[id(source_view)] = read_array(source_view, "the source")
-                views.append(source_view)  # whose id must not come again
+                views.append(source_view)  # Keeping it alive stops its id from being reused.
             if target is not None:
                 target.check_writable("the target")
                 target.check_fit((target if source is None else source).layout, "the target")
@@ -350,7 +366,7 @@ cdef class Delivery:
 
 
 cdef Leaves copy_of(Leaves source):
-    """Of the dense leaves. The others are the same objects."""
+    """A copy of the dense leaves, with the same objects for the others."""
     cdef Leaves copy = allocate(source.layout)
     for leaf in range(source.layout.count):
         if source.layout.kind_at(leaf) != DENSE:

@@ -1,16 +1,19 @@
-# The one guard of a call that all ranks make.
+# The guard around each call that all ranks make, which tells the others if this rank fails.
+# It uses link.
 
 @cython.final
 @cython.no_gc
 @cython.freelist(4)
 cdef class Guard:
-    """Holds the link for a call, and keeps the ranks in step however the call ends.
+    """Holds the link for one call, and keeps the ranks in step however the call ends.
 
-    An exception is reported at the other ranks' next agreement, so that all raise it. One inside a
-    schedule has stopped the link. The call ends with an agreement of the guard's own, unless one of
-    its steps was marked as the last. An exception after that step is this rank's alone.
+    An exception is reported at the other ranks' next agreement, so that all raise it. An exception
+    in the middle of an exchange cannot be, and stops the link for good. The guard ends the call
+    with an agreement of its own, unless one of the call's steps was marked as the last. An
+    exception after that step is raised on this rank alone.
 
-    The tower that leads a meeting is a delegate, and works while its caller holds the link.
+    The thread that calls `for_each_tower` holds the link. A tower that leads a meeting uses it
+    meanwhile as that thread's delegate, and so does not take the lock.
     """
 
     cdef Link link
@@ -49,7 +52,7 @@ cdef class Guard:
         return 0
 
     cdef int open(self) except -1:
-        """The ranks make MPI's blocking calls together, so one that fails cannot tell others."""
+        """Open the transport. That uses MPI's blocking calls, so a failure cannot be reported."""
         self.link.name, self.link.max_threads = "the first call", 1
         try:
             self.link.transport.open()
@@ -60,7 +63,11 @@ cdef class Guard:
         return 0
 
     cdef int end(self, error, bint may_be_caught) except -1:
-        """Unless the user's code may catch it, an error that all ranks have ends the outer call."""
+        """End the call, and report `error` to the other ranks if there is one.
+
+        A reported error also ends any enclosing guarded call, unless it `may_be_caught` by the
+        user's code.
+        """
         cdef Link link = self.link
         if link is None:
             return 0
@@ -88,10 +95,10 @@ cdef Guard new_guard(Link link, str name, timeout):
 
 @cython.final
 cdef class Unbroken:
-    """Encloses a change that all ranks must make whole. A rank that stops midway stops for good."""
+    """Encloses a change that all ranks must make whole. An exception in it stops the link."""
 
     cdef Link link
-    cdef bint after_last  # whether the change begins only after a last step that it encloses
+    cdef bint after_last  # whether only an exception after the call's last step stops the link
 
     def __cinit__(self, Link link, bint after_last=False):
         self.link, self.after_last = link, after_last

@@ -1,7 +1,8 @@
 # The meeting of a group's towers in one process, for calls from Python and from C.
+# It uses broadcast, collective, delivery, guard, link, ports, roster, run and shift.
 #
 # The last tower to arrive leads: it compares the calls, performs the collective with the others as
-# its team, and releases them. It, run.pxi and ports.pxi use each other.
+# its team, and releases them.
 
 cdef extern from *:
     """
@@ -12,11 +13,11 @@ cdef extern from *:
     #define tc_thread_state() ((void *)__Pyx_PyThreadState_Current)
     """
     const bint HAS_GIL "(!CYTHON_COMPILING_IN_CPYTHON_FREETHREADING)"
-    void *own_seat "tc_own_seat"  # the running tower's, among all towers
+    void *own_seat "tc_own_seat"  # this thread's seat at the meeting of all towers, or NULL
     void store "tc_store_count"(Py_ssize_t *, Py_ssize_t) nogil
     Py_ssize_t load "tc_load_count"(Py_ssize_t *) nogil
     void publish "tc_publish"(unsigned long *, unsigned long) nogil
-    void *thread_state "tc_thread_state"() nogil  # a thread's own only while it has the GIL
+    void *thread_state "tc_thread_state"() nogil  # the calling thread's only if it has the GIL
     void *drop_gil "PyEval_SaveThread"() nogil
     void take_gil "PyEval_RestoreThread"(void *) nogil
 
@@ -37,15 +38,15 @@ cdef class Meeting:
     """Where the towers of `group` that are in this process wait for each other."""
 
     cdef tc_meeting *barrier
-    cdef tc_call *calls  # of the C API
-    cdef Py_ssize_t *arrivals
-    cdef list names, identities, payloads, results
-    cdef Delivery delivery  # to which the towers bring their trees
+    cdef tc_call *calls  # each tower's call, if it has come through the C API
+    cdef Py_ssize_t *arrivals  # how often each tower has arrived
+    cdef list names, identities, payloads, results  # one of each for every tower
+    cdef Delivery delivery  # where the towers put their trees for the next collective
     cdef readonly Roster group
-    cdef Py_ssize_t num_held
+    cdef Py_ssize_t num_held  # how often the towers have met and been released
     cdef int count, max_threads
     cdef double spin_seconds, began
-    cdef bint has_failed  # so that the results are the exception
+    cdef bint has_failed  # whether `results` holds an exception for each tower to raise
     cdef tc_status status
 
     def __cinit__(self, Roster group not None, double spin_seconds, int max_threads):
@@ -102,7 +103,7 @@ cdef class Meeting:
         return tc_team(min(self.count, self.max_threads), 0, NULL, tc_meeting_run, self.barrier)
 
     cdef list do(self, work, option):
-        """It takes what the towers have brought, so that the meeting keeps none of that alive."""
+        """Run `work` on the towers' arguments, which the meeting then no longer keeps alive."""
         if not isinstance(work, Collective):
             payloads, self.payloads = self.payloads, [None] * self.count
             return work(self.group, payloads, option)
@@ -119,7 +120,8 @@ cdef class Meeting:
             publish(&link.delegate, thread)
         tc_set_current_team(self.team())
         try:
-            # The caller uses the link once the run has failed, unless it finds a delegate.
+            # No work may begin once the run has failed. The caller of `for_each_tower` then uses
+            # the link itself, unless it has already seen that there is a delegate.
             if not tc_meeting_begin_work(self.barrier):
                 raise Released
             guard.begin()
@@ -132,7 +134,7 @@ cdef class Meeting:
                 guard.end(error, True)
                 raise
             guard.end(None, True)
-        except Exception as error:  # every tower raises it, and so may catch it
+        except Exception as error:  # Every tower raises it, and so may catch it.
             self.delivery = empty_delivery(self.group)
             self.results, self.has_failed = [error] * self.count, True
         finally:
@@ -143,7 +145,7 @@ cdef class Meeting:
         return 0
 
     cdef bint run_calls(self) noexcept nogil:
-        """Perform the calls from C. False if the link has something to raise."""
+        """Perform the calls from C. Returns False if the link has an error to raise."""
         cdef tc_team team = self.team()
         if self.group.link is not None:
             self.group.link.is_from_c = True
@@ -186,8 +188,12 @@ cdef class Seat:
         tc_meeting_release(self.meeting.barrier)
 
     cpdef meet(self, str name, work, option, payload, identity=None, bint on_caller=False):
-        """Wait for all towers, and return this one's part of ``work(group, payloads, option)``,
-        which is called once, inside a guard. All must give the same name and identity."""
+        """Wait for all towers, and return this one's item of ``work(group, payloads, option)``.
+
+        `work` is called once, inside a guard; it may also be a `Collective`. With `on_caller` it
+        runs on the thread that called `for_each_tower`. All towers must give the same `name` and
+        `identity`.
+        """
         cdef Meeting meeting = self.meeting
         cdef Tower tower = self.tower
         cdef unsigned round
@@ -247,7 +253,10 @@ cdef class Seat:
         return 0
 
     cdef int depart(self) except -1:
-        """Arrive for good. If others wait here, the last of all fails the run."""
+        """Arrive for the last time, because the tower's function has returned.
+
+        If other towers are in a collective instead, the last to arrive fails the run.
+        """
         cdef unsigned round
         settle(self.tower)
         self.meeting.names[self.index] = failures.RETURNED
@@ -312,11 +321,11 @@ cdef class Seat:
 
 
 def bring(towers, kind, tuple options not None, tree, weight, out):
-    """A tower's call of a collective of trees, on its context or on a group."""
+    """Make one tower's call of a collective of trees. `towers` is its context or a group."""
     cdef Seat seat = towers._seat
     if seat is None or not seat.is_mine():
         seat = towers._seat_for(kind.title)
-    if kind is Broadcast or kind is Shift:  # whose options are positions
+    if kind is Broadcast or kind is Shift:  # These check positions against the group's size.
         options += (seat.meeting.group.size,)
     cdef Collective collective = collective_of(kind, towers._where, options)
     collective.read_early(seat.meeting.delivery, seat.index, tree, weight, out)

@@ -1,5 +1,6 @@
-# Python values between ranks. A value is encoded as a pickle, with its large arrays beside that,
-# and those bytes take the same routes as any leaves.
+# Sends Python values between ranks. A value becomes a parcel: a pickle, with its large arrays
+# beside it. Those bytes take the same routes as any leaves.
+# It uses link.
 
 cdef enum:
     # A smaller array is copied into the pickle, which saves a round.
@@ -50,7 +51,7 @@ cdef class ByteRoutes:
 
 
 cdef int move_bytes(Link link, list sends, list receives, bint to_all) except -1:
-    """Each of those is a peer and a buffer."""
+    """Send and receive buffers. Both lists hold pairs of a rank and a buffer."""
     cdef ByteRoutes routes = ByteRoutes.__new__(ByteRoutes, len(sends) + len(receives))
     cdef const unsigned char[::1] buffer
     for peer, buffer in sends + receives:
@@ -62,13 +63,16 @@ cdef int move_bytes(Link link, list sends, list receives, bint to_all) except -1
 @cython.final
 @cython.freelist(8)
 cdef class Parcel:
-    """The `header` has the pickle, then the size of each of the `bodies`, and then their number."""
+    """A pickled value, whose large arrays are apart from the pickle, as its `bodies`.
+
+    `header` holds the pickle, then the size of each body, and then the number of bodies.
+    """
 
     cdef object header
     cdef list bodies
 
     def __call__(self, buffer):
-        """Whether an array goes inside the pickle."""
+        """Pickle's `buffer_callback`, which returns whether an array goes inside the pickle."""
         memory = buffer.raw()
         if len(memory) < MIN_BODY_BYTES:
             return True
@@ -76,6 +80,7 @@ cdef class Parcel:
         return False
 
     cdef int make_room(self) except -1:
+        """Allocate the bodies that a received header announces."""
         cdef const char *data = self.header
         cdef int64_t count, size
         cdef Py_ssize_t i
@@ -93,7 +98,10 @@ cdef Parcel parcel_with(header):
 
 
 cdef Parcel parcel_of(value, bint is_tree):
-    """Large contiguous arrays are not copied. A tree may arrive in other containers than it had."""
+    """Pickle a value, without copying its large contiguous arrays.
+
+    If it `is_tree`, containers that cannot be pickled are replaced with like ones.
+    """
     cdef Parcel parcel = parcel_with(None)
     try:
         data = (pickling.dumps_tree if is_tree else pickle.dumps)(value, 5, buffer_callback=parcel)
@@ -121,9 +129,10 @@ cdef dict open_parcels(Link link, dict sent, dict received, bint to_all, bint la
 
 
 cdef list gather_values(Link link, value, bint is_tree, int64_t digest, bint last=False):
-    """Every rank's value, of which this one's is the same object; or None if the digests differ.
+    """A list of every rank's value, or None if the ranks' digests differ.
 
-    A short header is the note of the agreement, and then that is the only round.
+    This rank's own value is not copied. A short header travels with the agreement, which is then
+    the only round.
     """
     cdef Parcel own = parcel_of(None if link.c.size == 1 else value, is_tree)
     cdef size_t size = len(own.header)
@@ -150,7 +159,10 @@ cdef list gather_values(Link link, value, bint is_tree, int64_t digest, bint las
 
 
 cdef dict swap_values(Link link, dict values, int64_t digest):
-    """Send each of some other ranks a value. Returns those that came, or None as above."""
+    """Send a value to each of some ranks, and return those that arrive, both by rank.
+
+    It returns None if the ranks' digests differ.
+    """
     cdef Parcel parcel
     cdef dict sent = {peer: parcel_of(value, False) for peer, value in values.items()}
     sizes = gather_values(link, {peer: len(parcel.header) for peer, parcel in sent.items()}, False,

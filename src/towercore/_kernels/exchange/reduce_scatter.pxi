@@ -1,6 +1,8 @@
-# Each tower gets its block of the reduction, with the bits that `all_reduce` would give.
+# reduce_scatter: each tower gets its block of the reduction, with the bits of `all_reduce`.
+# It uses all_reduce, blocks, delivery and roster.
 #
-# Each rank reduces its own towers, and sends every block of that to the rank that will keep it.
+# Each rank reduces its own towers' trees, and sends every block of that partial result to the rank
+# that will keep it, which reduces the partial results.
 
 @cython.final
 cdef class ReduceScatter(Reducing):
@@ -13,7 +15,10 @@ cdef class ReduceScatter(Reducing):
         self.name = f"reduce_scatter(axis={text}, {self.op!r}{', weight=...' * has_weight}){where}"
 
     cdef list add_partials(self, Delivery delivery, Cut cut, Leaves stage):
-        """For each tower here, every rank's part of its block, with the routes that bring those."""
+        """Add the routes that exchange the blocks of `stage`, which is this rank's partial result.
+
+        Returns, for each tower of this process, where every rank's version of its block will be.
+        """
         cdef Roster group = delivery.group
         cdef Py_ssize_t to, other
         cdef list partials = []
@@ -25,7 +30,7 @@ cdef class ReduceScatter(Reducing):
             partials.append([])
             for other in range(group.c.size):
                 if other and group.c.ranks[other] == group.c.ranks[other - 1]:
-                    continue
+                    continue  # A rank's first tower stands for the rank.
                 if group.is_here(other):
                     leaves = cut.block(stage, to)
                 else:

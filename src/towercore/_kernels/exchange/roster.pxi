@@ -1,15 +1,19 @@
-# The towers of a group, and the steps that a call takes on it. It uses `Delivery` and `Collective`.
+# Which towers a group has and where they are, and the steps from which its calls are made.
+# It uses collective, delivery, guard, link, parcels and ports.
 
 cdef class Roster:
-    """`counts` has each rank's number of towers. Messages call a tower `noun` and its position.
+    """The towers of a group. `counts` has each rank's number of them.
 
-    The steps below belong inside a `guard`. In one process they move nothing. A step that is marked
-    as the `last` of its call saves the guard an agreement.
+    Error messages name a tower by `noun` and its position, as in "tower 2" or "member 0".
+
+    Methods such as `agree`, `all_values` and `run` are steps, which all ranks take together inside
+    a `guard`. In one process they send nothing. Marking a step as the `last` of its call saves the
+    guard an agreement.
     """
 
     cdef tc_roster c
-    cdef int[::1] rank_table, towers  # the second has the id of the tower at each position
-    cdef public Wiring wiring  # of a strategy's group, from its first run until it closes
+    cdef int[::1] rank_table, towers  # the rank and the tower's id at each position
+    cdef public Wiring wiring  # only a strategy's group has one, from its first run until it closes
     cdef readonly Link link  # None in one process
     cdef readonly list placements
     cdef readonly object packer
@@ -17,9 +21,9 @@ cdef class Roster:
     cdef readonly str noun
     cdef str label, out_label, block_label
     cdef public object timeout
-    cdef public list traces  # that are active
-    cdef public object record  # which adds a collective to them
-    cdef dict guesses, descriptions  # of other ranks' layouts; see delivery.pxi
+    cdef public list traces  # the active traces
+    cdef public object record  # the function that adds a collective to them
+    cdef dict guesses, descriptions  # caches of other ranks' layouts; see delivery.pxi
     cdef Py_ssize_t known_bytes
 
     def __init__(self, Link link, list counts not None, list placements not None, packer,
@@ -43,11 +47,6 @@ cdef class Roster:
     def first(self):
         """The position of this process's first tower."""
         return self.c.first
-
-    @property
-    def ranks(self):
-        """The rank of each position."""
-        return [self.c.ranks[position] for position in range(self.c.size)]
 
     def rank_of(self, Py_ssize_t position):
         return self.rank_table[position]
@@ -73,7 +72,7 @@ cdef class Roster:
         return reduction
 
     cpdef Guard guard(self, str call, timeout=None):
-        """A `timeout` that is refused is reported like any other error in the call."""
+        """The guard for a call. An invalid `timeout` is raised on all ranks, like any error."""
         cdef Guard guard = new_guard(self.link, call, self.timeout)
         try:
             guard.timeout = self.timeout if timeout is None else _checks.timeout(timeout)
@@ -96,13 +95,13 @@ cdef class Roster:
             self.link.outlines = outlines
 
     def agree(self, int64_t digest=0, double amount=0, *, bint last=False):
-        """Whether all ranks have this digest. Only then can it be the last step."""
+        """Whether all ranks have this digest. If they do not, `last` is ignored."""
         cdef bint are_equal = self.link is None or self.link.agree(digest, amount)
         self.finish(last and are_equal)
         return are_equal
 
     def commit(self, list assignments not None, int64_t digest=0, *, bint last=False):
-        """Make the assignments on every rank if all have this digest, and say whether they had."""
+        """Make the assignments on every rank if all have this digest. Returns whether they did."""
         if not self.agree(digest, last=last):
             return False
         with Unbroken(self.link):
@@ -117,18 +116,22 @@ cdef class Roster:
 
     cpdef list run(self, Collective collective, list trees, weights=None, list outs=None,
                    list placements=None, bint last=False):
-        """A collective of the trees of the towers here. It gives a result for each of them, or
-        else for each of `placements`."""
+        """Run a collective on the trees of this process's towers.
+
+        It returns a result for each of those, or else one for each of `placements`.
+        """
         return collective.perform(new_delivery(self, list(trees), weights, outs, placements), last)
 
     def move(self, routes, bint to_all=False, uint64_t balance=0, *, bint may_overlap=False,
              bint last=False):
-        """Copy between arrays on whose sizes the ranks have agreed, either before or through their
-        balances. It is false, with nothing written, if those do not sum to 0.
+        """Copy between arrays, within this rank and to and from others.
 
         `routes` gives (target, source, position). An array that is None belongs to the tower at
-        that position, in another rank, which lists the routes between the two in the same order.
-        If they `may_overlap`, the sources are copied first unless they are clear of the targets.
+        that position, in another rank, which lists the routes between the two in the same order. If
+        they `may_overlap`, sources that overlap the targets are copied first.
+
+        The ranks must have agreed on the arrays' sizes, or else give balances that sum to 0 only if
+        the sizes fit. It returns False, with nothing written, if the balances do not.
         """
         cdef Delivery delivery = new_delivery(self, [], None, None, None)
         delivery.add_arrays(routes, may_overlap)
@@ -137,7 +140,7 @@ cdef class Roster:
         return has_run
 
     def call(self, kind, tuple options not None, tree, weight, out, packer, timeout):
-        """A whole guarded call of a collective, by a rank that is one tower."""
+        """Make a whole guarded call of a collective, for a rank that stands for one tower."""
         cdef Collective collective = None
         cdef double start = perf_counter() if self.traces else 0
         cdef double before = self.link.c.waited_seconds
@@ -169,11 +172,14 @@ cdef class Roster:
 
 
 def all_objects(Roster group not None, list values not None, option):
-    """Unpickling may fail on one rank, so the guard's agreement has to follow."""
-    everyones = group.all_values(values)
-    return [list(everyones) for _ in values]
+    """The work of `all_gather_object`.
+
+    It is not marked as the last step, because unpickling may fail on one rank.
+    """
+    gathered = group.all_values(values)
+    return [list(gathered) for _ in values]
 
 
 def barrier(Roster group not None, list payloads not None, option):
-    """The guard's own agreement is all that it takes."""
+    """The work of `barrier`. There is none, since the meeting and its guard do the waiting."""
     return payloads

@@ -1,10 +1,11 @@
-# One call of for_each_tower: its towers' lives, their failures, and the caller's wait.
-# It, meeting.pxi and ports.pxi use each other.
+# A run, which is one call of for_each_tower. It starts the towers, handles their failures, and has
+# the caller, which is the thread that made the call, wait for them.
+# It uses guard, link, meeting, ports and roster.
 
 # How long the caller waits for towers that are busy in user code, before it leaves them behind.
 GRACE_AFTER_FAILURE_SECONDS = 5.0
 GRACE_AFTER_INTERRUPT_SECONDS = 0.3
-cdef double MIN_PAUSE_SECONDS = 100e-6  # between looks that take the GIL from working towers
+cdef double MIN_PAUSE_SECONDS = 100e-6  # Each time the caller wakes, it takes the towers' GIL.
 cdef double POLL_SECONDS = 0.05  # Python runs signal handlers only between native waits.
 
 current = ContextVar("context", default=None)  # the current DistributionContext
@@ -14,7 +15,7 @@ cdef object new_object = object.__new__
 
 @cython.final
 cdef class Status:
-    """What a tower's context knows of its run, which it must not keep alive."""
+    """Whether a run has failed. A tower's context holds this, so as not to keep the run alive."""
 
     cdef public bint has_failed
     cdef readonly bint is_abandoned  # whether the caller has gone on without some tower
@@ -24,7 +25,7 @@ cdef class Status:
         self.lock = threading.RLock()
 
     def unless_abandoned(self, action, *args):
-        """Touch state that outlives the run. A tower that was left behind is unwound instead."""
+        """Call `action`, which changes lasting state. A tower that was left behind ends instead."""
         with self.lock:
             if self.is_abandoned:
                 raise Released
@@ -33,16 +34,17 @@ cdef class Status:
 
 @cython.final
 cdef class Tower:
-    """One tower of one run. A worker calls it to live the tower's whole life."""
+    """One tower of one run. A worker thread calls this object to run the tower's function."""
 
     cdef readonly Run run  # None once it has ended
     cdef readonly Py_ssize_t local
     cdef readonly unsigned long thread  # 0 until it has begun
     cdef readonly bint is_waiting
-    cdef bint is_watched  # by a trace or by turns, so that its calls from C need the GIL
+    cdef bint is_watched  # whether a trace or `sequential` makes its calls from C take the GIL
     cdef readonly Seat seat  # at the meeting of all towers
     cdef tuple args
-    cdef dict kwargs, seats  # one for each of its meetings, which keeps `last` alive
+    cdef dict kwargs
+    cdef dict seats  # its seat at each of its meetings; this keeps `last` alive
     cdef void *last  # the seat of its last arrival
     cdef void *thread_state
     cdef Py_ssize_t num_tasks, seen_progress
@@ -85,7 +87,7 @@ cdef class Tower:
         try:
             if run.turns is None or run.turns.wait(self.local):
                 self.thread_state, own_seat = thread_state(), <void *>self.seat
-                run.results[self.local] = run.outer.copy().run(self.live, run)
+                run.results[self.local] = run.outer.copy().run(self.call_function, run)
                 self.seat.depart()
         except Released:
             pass
@@ -95,8 +97,8 @@ cdef class Tower:
             own_seat = outer_seat
             run.end(self)
 
-    def live(self, Run run):
-        """In the tower's own copy of the caller's Python context."""
+    def call_function(self, Run run):
+        """Set up the tower's copy of the caller's Python context, and call the user's function."""
         place_new_arrays()
         if run.prepare is not None:
             run.prepare()
@@ -118,7 +120,7 @@ cdef class Tower:
         return self.seats.setdefault(meeting, seat)
 
     cdef int forget(self) except -1:
-        """Drop the seats, which refer to this, and the trees that a failure has left there."""
+        """Once the tower has ended, drop its seats, which refer to it, and any trees left there."""
         cdef Seat seat
         if self.run is None:
             for seat in self.seats.values():
@@ -132,11 +134,11 @@ cdef class Tower:
         return 0
 
     def note_progress(self):
-        """Start its timeout again, as a meeting would."""
+        """Restart the tower's timeout, as getting through a collective would."""
         self.num_tasks += 1
 
     cdef double stalled_seconds(self, double now, bint restarts) except -1:
-        """Since it was last released from a meeting, in any of its groups, or did a task."""
+        """The time since it was last released from any of its meetings, or noted progress."""
         cdef Py_ssize_t progress = self.num_tasks
         for meeting in list(self.seats):
             progress += (<Meeting>meeting).num_held
@@ -145,7 +147,7 @@ cdef class Tower:
         return now - self.progress_time
 
     def position(self):
-        """Its last seat, and how often it had come there; and then those counts for every seat."""
+        """Its last seat, its number of arrivals there, and then that number for every seat."""
         cdef Seat seat = None if self.last == NULL else <Seat>self.last
         count = 0 if seat is None else seat.meeting.num_arrivals(seat.index)
         return seat, count, {each: (<Seat>each).meeting.num_arrivals((<Seat>each).index)
@@ -153,12 +155,12 @@ cdef class Tower:
 
     @property
     def awaited(self):
-        """The partner for which it waits in a fill, and which of their fills that is; or None."""
+        """The partner for which it waits in a fill, and the number of that fill; or None."""
         cdef uint64_t awaited = self.port.awaited
         return (awaited >> 32, <uint32_t>awaited) if awaited else None
 
     def fills(self):
-        """How many it has begun with each partner."""
+        """How many fills it has begun with each partner."""
         if self.port.station.pipes == NULL:
             return {}
         return {other: tc_num_begun(&self.port, other) for other in range(self.wiring.size)
@@ -167,14 +169,18 @@ cdef class Tower:
 
 @cython.final
 cdef class Run:
-    """Inside its `with` block, the caller attends to the towers whenever it waits.
+    """One call of `for_each_tower`.
 
-    `turns`, unless None, runs the towers one at a time. A `courier` sees to what passes between
-    ranks besides the group's own collectives, and `splits` has the groups that towers have made.
+    Inside its `with` block, the caller also calls `attend` whenever it waits for other ranks.
+
+    `turns`, unless None, runs the towers one at a time. Under MPI, `courier` carries the messages
+    that are not part of the whole group's collectives. `splits` has the groups that towers have
+    made.
     """
 
     cdef readonly Roster group
-    cdef readonly list towers, results, meetings, last_words
+    cdef readonly list towers, results, meetings
+    cdef readonly list last_words  # what each tower was doing when another rank left, or None
     cdef readonly Status status
     cdef readonly object strategy, error, courier
     cdef readonly object outer  # the caller's Python context
@@ -183,9 +189,9 @@ cdef class Run:
     cdef public object splits
     cdef Wiring wiring
     cdef set unattended  # the towers whose messages to other hosts the caller moves
-    cdef uint64_t number  # which differs from that of every other run of its strategy
+    cdef uint64_t number  # tells this run's messages from those of the strategy's other runs
     cdef object watch
-    cdef double next_look  # for a deadlock
+    cdef double next_look  # the time at which to look for a deadlock again
     cdef object function, context_type, prepare, turns, request, outer_attendant
     cdef tuple to_wake  # the `Jobs` that have been given towers
     cdef Event event
@@ -223,7 +229,7 @@ cdef class Run:
         return self
 
     def __exit__(self, kind, error, trace):
-        """Groups are left after any failure has been reported, since other ranks wait for that."""
+        """Report any failure, for which other ranks wait, and only then leave any groups."""
         cdef Link link = self.group.link
         try:
             if link is not None and error is not None:
@@ -317,7 +323,7 @@ cdef class Run:
         raise Released
 
     def desert(self):
-        """Fail because a rank has left a group or a fill. It says why when the run ends."""
+        """Fail because another rank has left a group or a fill. Its reason arrives at the end."""
         with self.status.lock:
             if self.error is None:
                 self.last_words = failures.describe(self)
@@ -325,6 +331,7 @@ cdef class Run:
         raise Released
 
     cdef int on_caller(self, function) except -1:
+        """Have the caller's thread call `function`, and wait until it has."""
         if self.caller == PyThread_get_thread_ident():
             function()
             return 0
@@ -348,7 +355,7 @@ cdef class Run:
         return 0
 
     cpdef double attend(self) except -1:
-        """What the caller does whenever it waits. Returns the seconds until it should again."""
+        """Serve the courier, and look for deadlocks. Returns the seconds until it is due again."""
         cdef double pause = POLL_SECONDS
         cdef bint is_over = self.error is not None or not self.num_running
         if self.courier is not None and self.group.link.broken is not None:
@@ -373,8 +380,10 @@ cdef class Run:
         return PyErr_CheckSignals()
 
     cdef int wait(self, double timeout) except -1:
-        """Serve the towers until they end or fail. Each is timed by itself, so that a busy group
-        cannot hide a stuck one."""
+        """Serve the towers until they end or fail.
+
+        Each tower has its own timer, so that a busy group cannot hide a stuck one.
+        """
         cdef Link link = self.group.link
         cdef double spin_seconds = self.spin_seconds
         cdef bint restarts = True
@@ -388,7 +397,7 @@ cdef class Run:
                 self.request, spin_seconds, restarts = None, self.spin_seconds, True
                 self.event.post()
                 continue
-            restarts |= link is not None and link.delegate != 0  # which times itself
+            restarts |= link is not None and link.delegate != 0  # The link has its own timeout.
             for tower in self.towers if timeout >= 0 else ():
                 if tower.stalled_seconds(tc_now(), restarts) > timeout and tower.run is not None:
                     cause = f"the timeout of {timeout:g} s expired"
@@ -397,7 +406,7 @@ cdef class Run:
             spin_seconds, restarts = 0, False
 
     cdef int call_off(self, error) except -1:
-        """Fail for a cause in the caller. A tower that has not begun never will."""
+        """Fail because of an exception in the caller. A tower that has not begun never will."""
         cdef Tower tower
         try:
             self.fail(error)
@@ -409,8 +418,7 @@ cdef class Run:
         return 0
 
     def abandon(self):
-        """Cut off the towers that are still running, since the caller is going on without them.
-        Returns their positions."""
+        """Leave behind the towers that are still running, and return their positions."""
         if not self.num_running:
             return []
         self.fail(TowerTimeoutError("the call was abandoned"))
@@ -442,7 +450,9 @@ cdef class Run:
                 add_note(self.error, f"Left behind, still running: {name}.")
         finally:
             if link is not None:
-                link.stage = AWAITED  # even if the error is one that a collective raised on all
+                # The other ranks must hear of this even if a collective raised it on all of them,
+                # since their towers may have caught it.
+                link.stage = AWAITED
                 if link.delegate:
                     link.stop(self.error)
         if link is not None and self.last_words is not None:

@@ -1,17 +1,21 @@
-# Each tower gets the reduction of the trees up to its own.
+# scan: each tower gets the reduction of the trees up to its own.
+# It uses all_reduce, blocks, delivery and roster.
 #
-# The kernel's order is pairwise, so one result cannot be built on the last. Small trees, and those
-# that are not alike, go whole to every rank. Of large ones, each rank gets one slice of every tree,
-# works out that slice of every result, and sends those back.
+# A reduction adds pairwise, so one tower's result cannot be built on the previous tower's. Small
+# trees, and trees whose layouts differ, go whole to every rank. Large ones are sliced: each rank
+# gets one slice of every tree, works out that slice of every result, and sends those back.
 
 cdef enum:
-    MAX_WHOLE_BYTES = 64 << 10  # that a rank receives
+    MAX_WHOLE_BYTES = 64 << 10  # If a rank would receive more than this, the trees are sliced.
 
 
 cdef list add_slices(Delivery delivery, Cut cut, list own, Py_ssize_t begin, Py_ssize_t end,
                      bint are_results):
-    """This rank's slice for each tower from `begin` to `end`, with the routes that take a tree's
-    slices to their ranks, or bring a result's back."""
+    """Add the routes that take the slices of trees to their ranks, or bring results back.
+
+    `own` has the trees or the results of this process's towers. It returns this rank's slice for
+    each tower from `begin` to `end`.
+    """
     cdef Roster group = delivery.group
     cdef Py_ssize_t position, other
     cdef Leaves leaves
@@ -25,7 +29,7 @@ cdef list add_slices(Delivery delivery, Cut cut, list own, Py_ssize_t begin, Py_
             continue
         for other in range(group.c.size):
             if other and group.c.ranks[other] == group.c.ranks[other - 1]:
-                continue
+                continue  # A rank's first tower stands for the rank.
             leaves = cut.block(own[position - group.c.first], group.c.ranks[other])
             if group.is_here(other):
                 slices.append(leaves)
@@ -56,8 +60,9 @@ cdef class Scan(Reducing):
         """Each prefix has a reduction of its own, since it may lack a leaf that others have."""
         cdef Roster group = delivery.group
         cdef Reduction prefix
-        cdef list trees = self.read_everyones(delivery, True)
-        of_all = extras_of(delivery.whole, self.op)  # which refuses a tree that no prefix includes
+        cdef list trees = self.read_all_towers(delivery, True)
+        # This also checks the last tower's tree, which no prefix of an exclusive scan includes.
+        of_all = extras_of(delivery.whole, self.op)
         delivery.local, delivery.prefixes, delivery.extras = None, [], []
         for count in range(group.c.first + 1, group.c.first + group.c.count + 1):
             if count == self.skipped:

@@ -1,4 +1,5 @@
-# Each tower gets the tree of the one that is some places before it.
+# shift: each tower gets a copy of the tree of the tower that is some places before it.
+# It uses collective, delivery and roster.
 
 @cython.final
 cdef class Shift(Copying):
