@@ -51,10 +51,13 @@ def train(model: nn.Module, data: Batches) -> nn.Module:
 
 
 def with_cells(model: nn.Module, data: Batches) -> nn.Module:
+    """Runs the model's GRU on towercore's kernels."""
     return train(tc.torch.convert(model), data)
 
 
 def on_towers(model: nn.Module, data: Batches) -> nn.Module:
+    """Trains a replica on each core, each with a shard of every batch."""
+
     def step(replica: nn.Module, optimizer: torch.optim.Optimizer, shard: tuple) -> None:
         bits, sums = map(torch.from_numpy, shard)
         optimizer.zero_grad()
@@ -71,6 +74,7 @@ def on_towers(model: nn.Module, data: Batches) -> nn.Module:
 
 
 def on_the_backend(model: nn.Module, data: Batches) -> nn.Module | None:
+    """Trains under DDP, in the processes that torchrun has started. Only rank 0 returns a model."""
     dist.init_process_group("towercore")
     rank, size = dist.get_rank(), dist.get_world_size()
     shards = ((bits[rank::size], sums[rank::size]) for bits, sums in data)

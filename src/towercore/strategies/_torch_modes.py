@@ -8,7 +8,7 @@ from typing import Any
 
 
 def inheriting(tower: Callable[..., Any]) -> Callable[..., Any]:
-    """`tower`, to run on another thread with this one's gradient mode and CPU autocast."""
+    """Wrap `tower`, so that another thread runs it with this one's gradient mode and autocast."""
     torch: Any = sys.modules.get("torch")
     if not hasattr(torch, "inference_mode"):  # It is absent, or still being imported.
         return tower
@@ -20,7 +20,7 @@ def inheriting(tower: Callable[..., Any]) -> Callable[..., Any]:
         scopes.append(functools.partial(torch.autocast, "cpu", dtype, cache_enabled=has_cache))
 
     def with_grad_mode(*args: Any, **kwargs: Any) -> Any:
-        """It need not be undone, since the thread runs only towers."""
+        """The mode need not be restored, since the thread runs only towers."""
         if torch.is_grad_enabled() != has_grad:
             torch.set_grad_enabled(has_grad)
         return tower(*args, **kwargs)

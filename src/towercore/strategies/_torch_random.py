@@ -4,8 +4,9 @@ PyTorch has one generator for the process, so a state that a tower restores woul
 same numbers again: other towers draw in between. `torch.utils.checkpoint` relies on just that, to
 repeat dropout's masks. The tower keeps its generator until its function returns.
 
-PyTorch has no hook for either half of this. So the functions for the state are redirected, and when
-a tower first calls one, each random operator gets a kernel that fills in its `generator`.
+PyTorch has no hook for this. So the functions of `torch.random` that get and set the state are
+redirected. When a tower first calls one, each random operator also gets a kernel that passes it the
+tower's generator.
 """
 
 import functools
@@ -25,11 +26,11 @@ _lock = threading.Lock()
 
 @functools.cache
 def watch() -> None:
-    """For a strategy that runs several towers in this process."""
+    """Redirect `torch.random` once it is imported. A strategy of several towers calls this."""
     _imports.after_import("torch", _install)
 
 
-class _Switch:
+class _GeneratorSwitch:
     """Stands in for the default generator, in the functions of `torch.random`."""
 
     def __init__(self, torch: Any) -> None:
@@ -41,14 +42,14 @@ class _Switch:
 
 
 def _install(torch: Any) -> None:
-    """Only that module's own code sees the switch. Its attribute is still the real generator."""
-    vars(torch.random)["default_generator"] = _Switch(torch)
+    """Replace the generator in `torch.random`'s globals. From outside, it is still the real one."""
+    vars(torch.random)["default_generator"] = _GeneratorSwitch(torch)
     real = property(lambda _: torch.default_generator)
     torch.random.__class__ = type("module", (types.ModuleType,), {"default_generator": real})
 
 
 def _generator(torch: Any) -> Any:
-    """The running tower's own, or None if it has the process to itself."""
+    """The running tower's generator, made on first use. A lone tower has None."""
     context = current_tower_context()
     if _own.get() is None and context is not None and len(context.strategy.devices) > 1:
         with _lock:
@@ -61,7 +62,7 @@ def _generator(torch: Any) -> Any:
 
 
 def _kernels(torch: Any) -> Any:
-    """Operators that are made of others, such as dropout, end in one of these."""
+    """Register a kernel for each operator that takes a generator. Dropout, say, calls one."""
     core, library = torch._C, torch.library.Library("aten", "IMPL")
     below = core._dispatch_keyset_full_after(getattr(core.DispatchKey, _KEY))
 

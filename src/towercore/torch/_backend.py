@@ -1,9 +1,9 @@
-"""The ``"towercore"`` backend of `torch.distributed`: a process group around one of Gloo's.
+"""The ``"towercore"`` backend of `torch.distributed`: a process group that wraps one of Gloo's.
 
-A call in the usual form, with plain tensors in eager mode, goes straight to the group's
-`Collectives`. PyTorch gets any other call. It parses the arguments and shows the operator to its
-profiler, tracers, modes and subclasses. If data is really to move, the operator's kernel brings the
-call to the same `Collectives`. So ranks meet whichever way each has come.
+A call with plain tensors in eager mode goes straight to the group's `CollectiveStarter`. Any other
+call goes to PyTorch, which parses the arguments and shows the operator to its profiler, tracers,
+modes and subclasses. If data is really to move, the kernel in `_operators.py` then passes the call
+to the same starter. So ranks meet even if they have come by different ways.
 """
 
 import functools
@@ -14,14 +14,14 @@ import torch
 import torch.distributed as dist
 
 from towercore.torch import _operators
-from towercore.torch._collectives import Collectives
+from towercore.torch._collectives import CollectiveStarter
 from towercore.torch._gate import is_eager, uncompiled
 from towercore.torch._segment import connect
 
 NAME = "towercore"
 _CPU = torch.device("cpu")
 _is_profiled = torch._C._autograd._profiler_enabled
-_ProcessGroup: Any = dist.ProcessGroup  # Its stubs have overloads that only its users need.
+_ProcessGroup: Any = dist.ProcessGroup  # Its type stubs do not suit a subclass.
 
 
 def register() -> None:
@@ -29,7 +29,7 @@ def register() -> None:
 
 
 def _create(settings: Any, options: object) -> Any:
-    """Like Gloo, it has no use for a `pg_options`."""
+    """Make a process group for PyTorch. As in Gloo, `options` (the ``pg_options``) is unused."""
     place = settings.store, settings.group_rank, settings.group_size
     gloo: Any = dist.ProcessGroupGloo(*place, settings.timeout)
     gloo.options.global_ranks_in_group = settings.global_ranks_in_group
@@ -37,7 +37,7 @@ def _create(settings: Any, options: object) -> Any:
     gloo._set_sequence_number_for_group()
     inner = _ProcessGroup(*place)
     _give_backend(inner, gloo)
-    return Group(inner)
+    return ProcessGroupTowercore(inner)
 
 
 def _give_backend(group: Any, gloo: Any) -> None:
@@ -45,7 +45,7 @@ def _give_backend(group: Any, gloo: Any) -> None:
     group._register_backend(_CPU, _ProcessGroup.BackendType.GLOO, gloo)
 
 
-class Group(_ProcessGroup):  # type: ignore[misc]
+class ProcessGroupTowercore(_ProcessGroup):  # type: ignore[misc]
     """The methods have PyTorch's names and arguments, since its Python and C++ call them.
 
     A subclass in Python cannot be given a store, so the `inner` group has that.
@@ -56,9 +56,11 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         gloo = inner._get_backend(_CPU)
         _give_backend(self, gloo)
         self._set_group_desc(inner.group_desc)
-        self._inner, self._children = inner, list[Group]()
-        self.collectives = Collectives(inner, gloo.options, connect(gloo, self.rank(), self.size()))
-        _operators.intercept(Group)
+        self._inner, self._children = inner, list[ProcessGroupTowercore]()
+        self.starter = CollectiveStarter(
+            inner, gloo.options, connect(gloo, self.rank(), self.size())
+        )
+        _operators.intercept(ProcessGroupTowercore)
 
     def getBackendName(self) -> str:
         return NAME
@@ -66,46 +68,47 @@ class Group(_ProcessGroup):  # type: ignore[misc]
     def get_group_store(self) -> Any:
         return self._inner.get_group_store()
 
-    def split_group(self, *args: Any, **named: Any) -> "Group | None":
+    def split_group(self, *args: Any, **named: Any) -> "ProcessGroupTowercore | None":
         inner = self._inner.split_group(*args, **named)
-        return None if inner is None else Group(inner)
+        return None if inner is None else ProcessGroupTowercore(inner)
 
-    def splitGroup(self, *args: Any) -> "Group | None":
-        """For C++, which keeps only its own half of the new group alive."""
+    def splitGroup(self, *args: Any) -> "ProcessGroupTowercore | None":
+        """C++ calls this, and does not keep the new group's Python object alive, so this does."""
         if (child := self.split_group(*args)) is not None:
             self._children.append(child)
         return child
 
-    def merge_remote_group(self, *args: Any, **named: Any) -> "Group":
-        return Group(self._inner.merge_remote_group(*args, **named))
+    def merge_remote_group(self, *args: Any, **named: Any) -> "ProcessGroupTowercore":
+        return ProcessGroupTowercore(self._inner.merge_remote_group(*args, **named))
 
     def shutdown(self) -> None:
-        self.collectives.close()
-        self.collectives.leave("the process group was destroyed")
+        self.starter.close()
+        self.starter.leave("the process group was destroyed")
         super().shutdown()
 
     def abort(self) -> None:
-        self.collectives.leave("the process group was aborted")
-        self.collectives.close()
+        self.starter.leave("the process group was aborted")
+        self.starter.close()
         super().abort()
 
 
 def _method(name: str, operator: _operators.Operator) -> Callable[..., Any]:
+    """The group's method of this name, such as ``allreduce``."""
     inherited = getattr(_ProcessGroup, name)
 
-    def method(self: Group, *args: Any, **named: Any) -> Any:
+    def method(self: ProcessGroupTowercore, *args: Any, **named: Any) -> Any:
         usual = (*args, named.get("opts")) if named else args
         if len(named) < 2 and operator.fits(usual) and is_eager() and not _is_profiled():
-            return self.collectives.start(name, usual[:-1], usual[-1])
+            return self.starter.start(name, usual[:-1], usual[-1])
         try:
             return inherited(self, *args, **named)
         finally:
-            self.collectives.latest = None
+            self.starter.latest = None
 
-    # By this name, pybind11 tells that the inherited method is not to call this one again.
+    # pybind11 looks at the calling function's name, to keep `inherited` from calling this again.
     method.__code__ = method.__code__.replace(co_name=name)
     return functools.wraps(inherited, ("__name__", "__doc__"))(uncompiled(method))
 
 
 for _name, _operator in _operators.BY_METHOD.items():
-    setattr(Group, _name, _method(_name, _operator))
+    setattr(ProcessGroupTowercore, _name, _method(_name, _operator))

@@ -23,39 +23,42 @@ def dense(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     }
 
 
-class _Reading(NamedTuple):
-    form: tuple[tuple[int, ...], str]
+class _Summary(NamedTuple):
+    form: tuple[tuple[int, ...], str]  # the shape and the dtype
     checksum: int
 
 
-def _read(tensor: Tensor) -> _Reading:
-    """Versions would not do: batch norm writes its statistics without raising theirs."""
+def _summarize(tensor: Tensor) -> _Summary:
+    """It reads the values, since batch norm writes its statistics without raising their version."""
     values = tensor.resolve_conj().resolve_neg().contiguous()
     data = np.from_dlpack(values.as_strided([values.numel()], [1]).view(torch.uint8))
-    return _Reading((tuple(tensor.shape), str(tensor.dtype)), checksum(data))
+    return _Summary((tuple(tensor.shape), str(tensor.dtype)), checksum(data))
 
 
 class Buffers:
-    """One tower's. Only those that differ are written, so constants keep their bits."""
+    """One replica's buffers. Only those that differ are written, so constants keep their bits."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._tensors = module, dense(module.named_buffers())
-        self._readings = {name: _read(tensor) for name, tensor in self._tensors.items()}
-        self.digest = digest_of(repr(self._readings)) % 2**62
+        self._summaries = {name: _summarize(tensor) for name, tensor in self._tensors.items()}
+        self.digest = digest_of(repr(self._summaries)) % 2**62
 
     def agree(self, context: InTowerContext, weight: Any, counts: bool) -> None:
-        """Unless this tower `counts`, it may have skipped its forward pass, and only receives."""
-        everyones = context.all_gather_object((counts, self._readings))
+        """Make all towers' buffers equal.
+
+        Unless this tower `counts`, it may have skipped its forward pass, and so only receives.
+        """
+        everyones = context.all_gather_object((counts, self._summaries))
         counted = [tower for tower, (counts, _) in enumerate(everyones) if counts] or [0]
         floats: dict[str, Tensor] = {}
         others: dict[str, Tensor] = {}
         for name in sorted({name for _, own in everyones for name in own}):
-            readings = [own.get(name) for _, own in everyones]
-            if None in readings or len({readings[tower].form for tower in counted}) > 1:
+            summaries = [own.get(name) for _, own in everyones]
+            if None in summaries or len({summaries[tower].form for tower in counted}) > 1:
                 self._refuse_unless_cache(name)
-            elif len(set(readings)) > 1:
-                tensor, (shape, _) = self._tensors[name], readings[counted[0]].form
-                if tensor.shape != shape:  # as an observer's is, until it has seen data
+            elif len(set(summaries)) > 1:
+                tensor, (shape, _) = self._tensors[name], summaries[counted[0]].form
+                if tensor.shape != shape:  # A quantization observer's is empty until it sees data.
                     tensor = self._tensors[name] = self._module.get_buffer(name).resize_(shape)
                 is_float = tensor.is_floating_point() or tensor.is_complex()
                 (floats if is_float else others)[name] = tensor
@@ -65,7 +68,7 @@ class Buffers:
             copy_into(self._tensors[name], values)
 
     def _refuse_unless_cache(self, name: str) -> None:
-        """A buffer that is not saved may be sized for a tower's own shard, and is left to it."""
+        """A buffer that is not persistent may be sized for a shard, so each tower keeps its own."""
         path, _, own = name.rpartition(".")
         if (
             name in self._tensors

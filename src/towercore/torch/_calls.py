@@ -20,23 +20,23 @@ _SCATTERING = "reduce_scatter", "reduce_scatter_single", "reduce_scatter_single_
 REDUCTIONS = frozenset(["allreduce", "allreduce_coalesced", "reduce", *_SCATTERING])
 
 
-class Reducing(NamedTuple):
-    """The options of one of the `REDUCTIONS`."""
+class ReductionOptions(NamedTuple):
+    """How to run one of the `REDUCTIONS`."""
 
-    op: Any
-    label: str
-    is_for_mean: bool
+    op: Any  # towercore's name for it, or None if Gloo is to run it
+    label: str  # for error messages
+    is_for_mean: bool  # whether it is a sum that is divided afterwards
     root: Any
 
 
-def _lone(items: list[Any]) -> Any:
+def _only(items: list[Any]) -> Any:
     if len(items) != 1:
         raise InvalidArgumentError(f"expected one tensor for each process, got {len(items)}")
     return items[0]
 
 
 def _check_counts(ranks: Group, call: str, outputs: list[Any], inputs: list[Any]) -> None:
-    """Before the first of a coalesced call's parts, so that no rank is left with one more."""
+    """Refuse a coalesced call before its first part, so that all ranks stay in step."""
     if len(outputs) != len(inputs):
         with ranks.guard(call):
             raise InvalidArgumentError(f"got {len(inputs)} inputs, but {len(outputs)} outputs")
@@ -47,8 +47,8 @@ def barrier(ranks: Group, opts: Any) -> None:
         ranks.agree(last=True)
 
 
-def allreduce(ranks: Group, tensors: _Tensors, how: Reducing) -> None:
-    """Gloo takes several tensors from a rank as the parts of further ranks."""
+def allreduce(ranks: Group, tensors: _Tensors, how: ReductionOptions) -> None:
+    """As in Gloo, each of a rank's several tensors counts as that of a further rank."""
     with ranks.guard(f"all_reduce({how.label})"):
         totals = tensors if len(tensors) < 2 else [reduce_trees(tensors, how.op)]
         _exchanges.all_reduce(ranks, how.op, totals, True)
@@ -56,19 +56,19 @@ def allreduce(ranks: Group, tensors: _Tensors, how: Reducing) -> None:
         copy_into(tensor, totals[0])
 
 
-def allreduce_coalesced(ranks: Group, tensors: _Tensors, how: Reducing) -> None:
+def allreduce_coalesced(ranks: Group, tensors: _Tensors, how: ReductionOptions) -> None:
     with ranks.guard(f"all_reduce_coalesced({how.label})"):
         _exchanges.all_reduce(ranks, how.op, tensors, True)
 
 
-def reduce(ranks: Group, tensors: _Tensors, how: Reducing) -> None:
+def reduce(ranks: Group, tensors: _Tensors, how: ReductionOptions) -> None:
     with ranks.guard(f"reduce({how.label}, dst={how.root})"):
         keeps = _checks.between(how.root, 0, ranks.size - 1, "dst") == ranks.first
-        _exchanges.all_reduce(ranks, how.op, [_lone(tensors)], keeps)
+        _exchanges.all_reduce(ranks, how.op, [_only(tensors)], keeps)
 
 
 def broadcast(ranks: Group, tensors: _Tensors, opts: Any) -> None:
-    """Gloo takes several tensors from a rank, and fills all from the one at `rootTensor`."""
+    """As in Gloo, all of a rank's several tensors are filled from the one at `rootTensor`."""
     root, position = opts.rootRank, opts.rootTensor
     with ranks.guard(f"broadcast(src={root})"):
         own = tensors[_checks.between(position, 0, len(tensors) - 1, "rootTensor")]
@@ -83,15 +83,15 @@ def broadcast(ranks: Group, tensors: _Tensors, opts: Any) -> None:
 def gather(ranks: Group, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> None:
     with ranks.guard(f"gather(dst={opts.rootRank})"):
         is_root = _checks.between(opts.rootRank, 0, ranks.size - 1, "dst") == ranks.first
-        receives = for_each_rank(ranks, _lone(outputs), "gather_list") if is_root else {}
-        exchange(ranks, {opts.rootRank: _lone(inputs)}, receives)
+        receives = for_each_rank(ranks, _only(outputs), "gather_list") if is_root else {}
+        exchange(ranks, {opts.rootRank: _only(inputs)}, receives)
 
 
 def scatter(ranks: Group, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> None:
     with ranks.guard(f"scatter(src={opts.rootRank})"):
         is_root = _checks.between(opts.rootRank, 0, ranks.size - 1, "src") == ranks.first
-        sends = for_each_rank(ranks, _lone(inputs), "scatter_list") if is_root else {}
-        exchange(ranks, sends, {opts.rootRank: _lone(outputs)})
+        sends = for_each_rank(ranks, _only(inputs), "scatter_list") if is_root else {}
+        exchange(ranks, sends, {opts.rootRank: _only(outputs)})
 
 
 def _all_gather(ranks: Group, outputs: _Tensors, own: Tensor) -> None:
@@ -101,7 +101,7 @@ def _all_gather(ranks: Group, outputs: _Tensors, own: Tensor) -> None:
 
 def allgather(ranks: Group, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> None:
     with ranks.guard("all_gather()"):
-        _all_gather(ranks, _lone(outputs), _lone(inputs))
+        _all_gather(ranks, _only(outputs), _only(inputs))
 
 
 def allgather_coalesced(ranks: Group, lists: list[_Tensors], inputs: _Tensors, opts: Any) -> None:
@@ -124,7 +124,9 @@ def all_gather_single_coalesced(
         all_gather_single(ranks, output, input, opts)
 
 
-def reduce_scatter(ranks: Group, outputs: _Tensors, inputs: list[_Tensors], how: Reducing) -> None:
+def reduce_scatter(
+    ranks: Group, outputs: _Tensors, inputs: list[_Tensors], how: ReductionOptions
+) -> None:
     call = f"reduce_scatter({how.label})"
     _check_counts(ranks, call, outputs, inputs)
     for output, parts in zip(outputs, inputs, strict=True):
@@ -132,13 +134,15 @@ def reduce_scatter(ranks: Group, outputs: _Tensors, inputs: list[_Tensors], how:
             _exchanges.reduce_scatter(ranks, how.op, output, parts)
 
 
-def reduce_scatter_single(ranks: Group, output: Tensor, input: Tensor, how: Reducing) -> None:
+def reduce_scatter_single(
+    ranks: Group, output: Tensor, input: Tensor, how: ReductionOptions
+) -> None:
     with ranks.guard(f"reduce_scatter({how.label})"):
         _exchanges.reduce_scatter(ranks, how.op, output, pieces(ranks, input, "input"))
 
 
 def reduce_scatter_single_coalesced(
-    ranks: Group, outputs: _Tensors, inputs: _Tensors, how: Reducing
+    ranks: Group, outputs: _Tensors, inputs: _Tensors, how: ReductionOptions
 ) -> None:
     _check_counts(ranks, f"reduce_scatter({how.label})", outputs, inputs)
     for output, input in zip(outputs, inputs, strict=True):

@@ -12,8 +12,8 @@ from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError, TowercoreError
 from towercore.torch import _calls
 from towercore.torch._segment import Segment
-from towercore.torch._staging import Stage, flat, is_integer
-from towercore.torch._work import Line
+from towercore.torch._staging import StandIns, flat, is_integer
+from towercore.torch._work import JobQueue
 
 _OPS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _LOGICAL_OPS = {"sum": "max", "prod": "min", "min": "min", "max": "max"}
@@ -25,26 +25,30 @@ class Refusal(dist.DistBackendError, InvalidArgumentError):
     """Gloo refuses arguments with a `RuntimeError` or a `ValueError`, and this is both."""
 
 
-class Collectives:
-    """`inner` is a group of Gloo's, and PyTorch changes the timeout in its `settings`.
+class CollectiveStarter:
+    """Starts the collectives of one process group.
 
-    Without a `segment`, the ranks share no memory.
+    `inner` is a group of Gloo's, and `settings` its options, in which PyTorch changes the timeout.
+    Without a `segment`, the ranks share no memory, and Gloo carries everything.
     """
 
     def __init__(self, inner: Any, settings: Any, segment: Segment | None) -> None:
         self._inner, self._settings, self._segment = inner, settings, segment
         self._rank, self._size = inner.rank(), inner.size()
-        self._line = Line(functools.partial(_leave, segment, "the program has ended"))
-        self.latest: Any = None  # a handle that is on its way through PyTorch's dispatcher
+        self._queue = JobQueue(functools.partial(_leave, segment, "the program has ended"))
+        self.latest: Any = None  # This keeps a handle alive on its way through the dispatcher.
 
     def leave(self, reason: str) -> None:
         _leave(self._segment, reason)
 
     def close(self) -> None:
-        self._line.close()
+        self._queue.close()
 
     def start(self, name: str, data: Sequence[Any], opts: Any) -> Any:
-        """The handle of the group's method `name`. Its way depends on what all ranks must share."""
+        """Start a call of the group's method `name`, and return its handle.
+
+        The choice of shared memory or Gloo depends only on what must be equal on all ranks.
+        """
         outputs, segment = flat(data[0]) if data else [], self._segment
         root = opts.rootRank if name in ("reduce", "broadcast") else None
         writes = root is None or (root == self._rank) == (name == "reduce")
@@ -52,30 +56,33 @@ class Collectives:
         if name in _calls.REDUCTIONS:
             kinds = tuple([None if x.is_sparse else x.dtype for x in outputs])
             num_parts = len(outputs) if name == "allreduce" else 1
-            how = _reducing(int(opts.reduceOp.op), kinds, root, num_parts > 1)
+            how = _reduction_options(int(opts.reduceOp.op), kinds, root, num_parts > 1)
             is_shared &= how.op is not None
             if how.is_for_mean:
                 divisor, opts = self._size * num_parts, _with_sum(opts)
-        stage = Stage(data, not is_shared, divisor, is_shared and name == "allreduce_coalesced")
+        stand_ins = StandIns(
+            data, not is_shared, divisor, is_shared and name == "allreduce_coalesced"
+        )
         if segment is None:
-            work = self._by_gloo(name, stage, opts, writes)
-            if not stage.copies:
+            work = self._by_gloo(name, stand_ins, opts, writes)
+            if not stand_ins.copies:
                 return work
 
         def job() -> list[Tensor]:
             if segment is None:
                 work.wait()
             elif is_shared:
-                self._in_turn(segment, opts, getattr(_calls, name), *stage.data, how)
+                self._run_shared(segment, opts, getattr(_calls, name), *stand_ins.data, how)
             else:
-                self._in_turn(segment, opts, self._agree_on_gloo, name, stage, opts, writes)
-            if writes and stage.copies:
-                stage.write_back()
+                self._run_shared(segment, opts, self._agree_on_gloo, name, stand_ins, opts, writes)
+            if writes and stand_ins.copies:
+                stand_ins.write_back()
             return outputs
 
-        return self._line.submit(job, opts.asyncOp)
+        return self._queue.submit(job, opts.asyncOp)
 
-    def _in_turn(self, segment: Segment, opts: Any, step: Any, *args: Any) -> None:
+    def _run_shared(self, segment: Segment, opts: Any, step: Any, *args: Any) -> None:
+        """Run `step` on the segment's ranks, and turn towercore's errors into PyTorch's."""
         if (seconds := opts.timeout.total_seconds()) <= 0:
             seconds = self._settings._timeout.total_seconds()
         try:
@@ -88,23 +95,24 @@ class Collectives:
             if segment.link.broken:
                 segment.leave(segment.link.broken)
 
-    def _by_gloo(self, name: str, stage: Stage, opts: Any, writes: bool) -> Any:
-        if stage.data and (writes or name == "reduce"):  # which spoils the other ranks' tensors
-            torch.autograd.graph.increment_version(flat(stage.data[0]))
+    def _by_gloo(self, name: str, stand_ins: StandIns, opts: Any, writes: bool) -> Any:
+        # Gloo's `reduce` also overwrites the tensors of the ranks that are not its root.
+        if stand_ins.data and (writes or name == "reduce"):
+            torch.autograd.graph.increment_version(flat(stand_ins.data[0]))
         with torch.no_grad():
-            return getattr(self._inner, name)(*stage.data, opts)
+            return getattr(self._inner, name)(*stand_ins.data, opts)
 
     def _agree_on_gloo(
-        self, ranks: Group, name: str, stage: Stage, opts: Any, writes: bool
+        self, ranks: Group, name: str, stand_ins: StandIns, opts: Any, writes: bool
     ) -> None:
         """The ranks first compare their calls, since Gloo aborts the process if they differ."""
-        inputs = [f"{tuple(x.shape)} {x.dtype}" for x in flat(stage.data[-1])]
+        inputs = [f"{tuple(x.shape)} {x.dtype}" for x in flat(stand_ins.data[-1])]
         root = [f"dst={opts.rootRank}"] if name == "reduce" else []
         call = f"{name}({', '.join([*inputs, opts.reduceOp.op.name, *root])}) through Gloo"
         with ranks.guard(call):
             ranks.agree(last=True)
         try:
-            self._by_gloo(name, stage, opts, writes).wait()
+            self._by_gloo(name, stand_ins, opts, writes).wait()
         except (RuntimeError, TypeError, ValueError) as error:
             raise InvalidArgumentError(str(error)) from error
 
@@ -115,26 +123,26 @@ def _leave(segment: Segment | None, reason: str) -> None:
 
 
 @functools.lru_cache(256)
-def _reducing(
+def _reduction_options(
     code: int, dtypes: tuple[torch.dtype | None, ...], root: Any, has_parts: bool
-) -> _calls.Reducing:
-    """The operation is None for a reduction that is left to Gloo. A sparse tensor has no dtype.
+) -> _calls.ReductionOptions:
+    """How to run a reduction. In `dtypes`, a sparse tensor has None.
 
-    Gloo's mean overflows for integers, and is wrong if a rank brings several parts. Those are sums,
-    which are divided afterwards.
+    Gloo's mean overflows for integers, and is wrong if a rank brings several tensors (`has_parts`).
+    So such a mean is run as a sum, and divided afterwards.
     """
     op = _OPS.get(dist.ReduceOp.RedOpType(code).name)
     integers = {dtype for dtype in dtypes if dtype is not None and is_integer(dtype)}
     if op == "mean" and (integers or has_parts):
         is_covered = _NUMBERS.issuperset(set(dtypes) - integers)
-        return _calls.Reducing("sum" if is_covered else None, "sum for a mean", True, root)
+        return _calls.ReductionOptions("sum" if is_covered else None, "sum for a mean", True, root)
     if not _NUMBERS.issuperset(dtypes):
         op = _LOGICAL_OPS.get(op or "") if dtypes == (torch.bool,) else None
-    return _calls.Reducing(op, str(op), False, root)
+    return _calls.ReductionOptions(op, str(op), False, root)
 
 
 def _with_sum(opts: Any) -> Any:
-    """A copy, since the caller may use its options again."""
+    """A copy of the options that asks for a sum. The caller may use its own again."""
     other = type(opts)()
     for name in "asyncOp", "timeout", "rootRank":
         if hasattr(opts, name):

@@ -1,7 +1,8 @@
-"""A copy of a module that trains as its original would, and reaches nothing of it.
+"""Copies a module, so that the copy trains as the original would and refers to nothing of it.
 
-`copy.deepcopy` alone shares functions and weak references, drops a parameter's hooks, parts tensors
-that share memory, and refuses those that were computed. So its memo is given twins of those.
+`copy.deepcopy` alone shares functions and weak references, drops a parameter's hooks, separates
+tensors that share memory, and refuses those that were computed. So its memo is first given a copy
+of each of those, which this file calls its twin.
 """
 
 import collections
@@ -97,7 +98,7 @@ def _memory_of(tensor: Tensor) -> int | None:
 
 
 def _twin_of_tensor(tensor: Tensor, memo: _Memo) -> Tensor:
-    """A view of a parameter is made anew. Any other result, as a kept state, loses its history."""
+    """A view of a parameter becomes a view of its twin. Other computed tensors lose their graph."""
     base = tensor._base
     if not tensor.is_leaf and base is not None and base.is_leaf and base.requires_grad:
         twin = copy.deepcopy(base, memo)
@@ -128,7 +129,11 @@ def _add_twins_of_functions(
 
 
 def _add_twins_of_references(found: References, leading: set[int], memo: _Memo) -> list[Any]:
-    """A module usually holds its own weak references, so its twin starts blank. Returns those."""
+    """Copy the weak references that lead to the module.
+
+    A module usually holds weak references to itself, so its twin must exist before its state is
+    copied. Returns the modules whose twins have been left blank for that reason.
+    """
     blank = []
     for reference in found.of_class((weakref.ref, *weakref.ProxyTypes)):
         target, is_proxy = referent(reference), type(reference) in weakref.ProxyTypes

@@ -1,4 +1,7 @@
-"""The collectives of `torch.distributed`, on towercore's schedules, as steps of a guarded call."""
+"""The steps of the collectives in `_calls.py`, on towercore's routes and its reduction.
+
+Each of `all_reduce`, `exchange` and `reduce_scatter` must be the last step of a guarded call.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -15,38 +18,39 @@ from towercore.errors import InvalidArgumentError
 from towercore.protocol.mismatch import ValuesMismatch
 from towercore.reduction import reduce as reduce_trees
 
-Parcels = dict[int, Tensor]
-"""What a rank sends to each rank, itself included, or what it receives from each."""
+ByRank = dict[int, Tensor]
+"""The tensor that a rank sends to each rank, itself included, or that it receives from each."""
 
 
 def all_reduce(ranks: Group, op: str, tensors: list[Tensor], keeps: bool) -> None:
-    """A last step. Unless this rank `keeps` the result, its tensors stay as they are."""
+    """Reduce the tensors in place. They are written only if this rank `keeps` the result."""
     tree: Any = tensors[0] if len(tensors) == 1 else tensors
     reduction = collective_of(AllReduce, "", (op, False, False))
     ranks.run(reduction, [tree], None, [tree if keeps else None], None, True)
 
 
-def exchange(ranks: Group, sends: Parcels, receives: Parcels, to_all: bool = False) -> None:
-    """A last step. With `to_all`, all ranks are sent one tensor.
+def exchange(ranks: Group, sends: ByRank, receives: ByRank, to_all: bool = False) -> None:
+    """Send and receive one tensor for each rank listed. With `to_all`, all are sent the same one.
 
-    A parcel must have the dtype and the number of values that its receiver expects.
+    Each must have the dtype and the number of values that its receiver expects.
     """
-    sent = [_label(ranks.first, to, x) for to, x in sends.items()]
-    expected = [_label(sender, ranks.first, x) for sender, x in receives.items()]
+    sent = [_message(ranks.first, to, x) for to, x in sends.items()]
+    expected = [_message(sender, ranks.first, x) for sender, x in receives.items()]
     routes = _routes(ranks.first, sends, receives, to_all)
+    # Over all ranks this sums to 0, if each tensor that is sent is also expected.
     balance = sum(map(_digest, sent)) - sum(map(_digest, expected))
     if ranks.move(routes, to_all, balance % 2**64, may_overlap=True, last=True):
         return
     everyones = ranks.all_values([(sent, expected)])
-    offered = {label[:2]: label for labels, _ in everyones for label in labels}
-    for sender, to, size, dtype in (label for _, labels in everyones for label in labels):
+    offered = {message[:2]: message for messages, _ in everyones for message in messages}
+    for sender, to, size, dtype in (message for _, messages in everyones for message in messages):
         if (got := offered[sender, to][2:]) != (size, dtype):
             raise ValuesMismatch(
                 f"in {ranks.link and ranks.link.call}, rank {to} expects {size} values of "
                 f"{dtype} from rank {sender}, "
                 f"which sends {got[0]} of {got[1]}"
             )
-    raise AssertionError("the parcels fit")
+    raise AssertionError("the tensors fit")
 
 
 def reduce_scatter(ranks: Group, op: str, output: Tensor, inputs: Sequence[Tensor]) -> None:
@@ -64,7 +68,7 @@ def reduce_scatter(ranks: Group, op: str, output: Tensor, inputs: Sequence[Tenso
     reduce_trees([parts.get(rank, own) for rank in range(ranks.size)], op, out=output)
 
 
-def for_each_rank(ranks: Group, tensors: Sequence[Tensor], name: str) -> Parcels:
+def for_each_rank(ranks: Group, tensors: Sequence[Tensor], name: str) -> ByRank:
     if len(tensors) != ranks.size:
         raise InvalidArgumentError(
             f"{name}: expected a tensor for each of the {ranks.size} ranks, got {len(tensors)}"
@@ -73,7 +77,7 @@ def for_each_rank(ranks: Group, tensors: Sequence[Tensor], name: str) -> Parcels
 
 
 def pieces(ranks: Group, whole: Tensor, name: str, sizes: Sequence[int] = ()) -> list[Tensor]:
-    """Views of these lengths along the first dimension, or else equal ones."""
+    """Cut a tensor into views of these lengths along its first dimension, or else equal ones."""
     if not sizes and whole.is_contiguous():
         whole = whole.view(-1)
     length = whole.size(0) if whole.dim() else 1
@@ -84,27 +88,28 @@ def pieces(ranks: Group, whole: Tensor, name: str, sizes: Sequence[int] = ()) ->
     return list(whole.split_with_sizes(list(sizes) or [length // ranks.size] * ranks.size))
 
 
-def _routes(rank: int, sends: Parcels, receives: Parcels, to_all: bool) -> list[Any]:
+def _routes(rank: int, sends: ByRank, receives: ByRank, to_all: bool) -> list[Any]:
     routes: list[Any] = [(x, None, sender) for sender, x in receives.items() if sender != rank]
     outgoing = [(None, x, to) for to, x in sends.items() if to != rank]
     routes += outgoing[:1] if to_all else outgoing
-    source, target = sends.get(rank), receives.get(rank)
-    if source is not None and target is not None and _label(0, 0, source) == _label(0, 0, target):
-        routes.append((target, source.reshape(target.shape), rank))
+    own, target = sends.get(rank), receives.get(rank)
+    if own is not None and target is not None and _message(0, 0, own) == _message(0, 0, target):
+        routes.append((target, own.reshape(target.shape), rank))
     return routes
 
 
-def _label(sender: int, to: int, tensor: Tensor) -> tuple[int, int, int, str]:
+def _message(sender: int, to: int, tensor: Tensor) -> tuple[int, int, int, str]:
+    """What the sender and the receiver of a tensor must agree on."""
     return sender, to, tensor.numel(), str(tensor.dtype)
 
 
 @functools.lru_cache(4096)
-def _digest(label: tuple[int, int, int, str]) -> int:
-    return digest_of(repr(label))
+def _digest(message: tuple[int, int, int, str]) -> int:
+    return digest_of(repr(message))
 
 
 def _pooled_like(tensor: Tensor) -> Tensor:
-    """PyTorch would map fresh pages for a large one."""
+    """An empty tensor from towercore's pool, since PyTorch maps fresh pages for a large one."""
     nbytes = tensor.numel() * tensor.element_size()
     if not nbytes:
         return torch.empty_like(tensor)

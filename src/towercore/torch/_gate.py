@@ -1,7 +1,8 @@
 """What shared memory and the kernels may take: plain, dense CPU tensors, in eager mode.
 
-Both lists name what is safe, in terms of PyTorch's dispatch keys. Each way of recording or changing
-operators adds a key to a tensor or to the thread, so one that is not known here fails the test too.
+`_TENSOR_KEYS` and `_THREAD_KEYS` list the dispatch keys that are safe. Each of PyTorch's ways to
+record or change operators adds a key to a tensor or to the thread, so even one that is not known
+here sends the call to PyTorch.
 """
 
 import functools
@@ -62,7 +63,7 @@ def _has_function_mode() -> bool:
 
 
 def uncompiled(function: _Function) -> _Function:
-    """Where `torch.compile` calls this function from Python, it and its callees run as they are.
+    """Keep `torch.compile` from compiling a function, and those it calls, when Python calls it.
 
     Unlike with `torch.compiler.disable`, a tracer may still follow a call into it, an eager call
     costs no more, and the compiler is not imported.

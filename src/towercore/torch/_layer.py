@@ -15,21 +15,24 @@ Outputs = tuple[Tensor, Tensor, Tensor | None]
 def run_layer(
     options: tuple[Any, ...], x: Tensor, h: Any, c: Any, weights: Sequence[Tensor]
 ) -> Outputs:
-    """The output, h and c. `options` are the arguments of a `TensorLayer`."""
+    """Run one layer, and return its output, h and c. `options` are a `TensorLayer`'s arguments."""
     if torch.is_grad_enabled():
         for tensor in (*weights, x, h, c):
             if getattr(tensor, "requires_grad", False):
                 if x.layout == torch.strided:
                     # PyTorch too keeps a copy of a transposed input, so callers may write to it.
                     x = x.contiguous()
-                outputs: Outputs = _Layer.apply(options, x, h, c, *weights)  # type: ignore[no-untyped-call]
+                outputs: Outputs = _RecurrentLayer.apply(options, x, h, c, *weights)  # type: ignore[no-untyped-call]
                 return outputs
     y, h, c, _ = TensorLayer(*options).forward(x, h, c, weights, False, torch.get_num_threads())
     return torch.from_numpy(y), torch.from_numpy(h), None if c is None else torch.from_numpy(c)
 
 
-class _Layer(torch.autograd.Function):
-    """The records are a saved tensor, so autograd frees them, and checkpointing can drop them."""
+class _RecurrentLayer(torch.autograd.Function):
+    """`records` has what the backward pass needs from each step.
+
+    It is a saved tensor, so that autograd frees it, and checkpointing can drop it.
+    """
 
     @staticmethod
     def forward(

@@ -19,18 +19,21 @@ from towercore.torch._layer import run_layer
 _Module = TypeVar("_Module", bound=nn.Module)
 _Base = nn.RNNBase if TYPE_CHECKING else object
 _was_eager: "weakref.WeakKeyDictionary[Any, dict[int, bool]]" = weakref.WeakKeyDictionary()
-"""For each call of `torch.utils.checkpoint`, by the id of each module in it."""
+"""For each call of `torch.utils.checkpoint`, whether each module first ran in eager mode, by id."""
 
 
 def _takes_kernels(module: nn.Module) -> bool:
-    """A checkpoint's second pass must save what its first did, so it goes the same way."""
+    """Whether this call may use the kernels.
+
+    A checkpoint's second pass must save the same tensors as its first, so it repeats that choice.
+    """
     if torch.compiler.is_dynamo_compiling():
         return False
-    is_free = is_eager()
+    eager = is_eager()
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if hooks and (call := _checkpoint_of(hooks[0])) is not None:
-        is_free = _was_eager.setdefault(call, {}).setdefault(id(module), is_free)
-    return is_free and not torch.is_autocast_enabled("cpu")
+        eager = _was_eager.setdefault(call, {}).setdefault(id(module), eager)
+    return eager and not torch.is_autocast_enabled("cpu")
 
 
 def _checkpoint_of(hook: Any) -> Any:
@@ -45,13 +48,13 @@ def _checkpoint_of(hook: Any) -> Any:
 
 
 def _path_as_leaf(module: nn.Module, tracer: Any) -> str:
-    """`symbolic_trace` keeps the modules of `torch.nn` whole, and enters these by their name."""
+    """The module's path if `torch.fx` should keep it whole, as it does PyTorch's, or else empty."""
     is_ours = type(module) in _ORIGINALS and isinstance(tracer, Tracer)
     return tracer.path_of_module(module) if is_ours else ""
 
 
 class _OnKernels(_Base):  # type: ignore[misc,valid-type]
-    """Anything out of the ordinary goes to the base class, which thus also words every refusal."""
+    """Runs the usual calls on the kernels. The base class gets the rest, and raises any errors."""
 
     @uncompiled
     def forward(self, input: Any, hx: Any = None) -> Any:
@@ -79,7 +82,7 @@ class _OnKernels(_Base):  # type: ignore[misc,valid-type]
             y, state = y.squeeze(1), [part.squeeze(1) for part in state]
         elif self.batch_first:
             y, state = self._run_layers(x.transpose(0, 1), state, None)
-            y.transpose_(0, 1)  # as in PyTorch, since a view is less free to be written to
+            y.transpose_(0, 1)  # In place, since autograd restricts writes to a view.
         else:
             y, state = self._run_layers(x, state, None)
         return y, state[0] if len(state) == 1 else tuple(state)
@@ -100,7 +103,7 @@ class _OnKernels(_Base):  # type: ignore[misc,valid-type]
         return output, state[0] if len(state) == 1 else tuple(state)
 
     def _parts_of(self, hx: Any) -> list[Tensor]:
-        """h and any c, or nothing for zeros."""
+        """The state as a list: h, and then c for an LSTM. It is empty for a state of zeros."""
         if hx is None:
             return []
         if self.mode != "LSTM":
@@ -135,7 +138,7 @@ class _OnKernels(_Base):  # type: ignore[misc,valid-type]
         return x, [torch.cat(parts) for parts in zip(*finals, strict=True)]
 
     def _current_weights(self) -> list[Any]:
-        """The base class's search for replaced weights takes longer than a small step."""
+        """The flat weights. The base class's own check for replaced ones outlasts a small step."""
         weights, parameters = self._flat_weights, self._parameters
         for name, weight in zip(self._flat_weights_names, weights, strict=False):
             if parameters.get(name) is not weight:
@@ -156,15 +159,24 @@ class _OnKernels(_Base):  # type: ignore[misc,valid-type]
 
 
 class LSTM(_OnKernels, nn.LSTM):
-    """`torch.nn.LSTM` on towercore's kernels, with the same arguments, parameters and results."""
+    """`torch.nn.LSTM` on towercore's kernels, with the same arguments and state dict.
+
+    The results are the same, up to rounding. `convert` changes the modules of an existing model.
+    """
 
 
 class GRU(_OnKernels, nn.GRU):
-    """`torch.nn.GRU` on towercore's kernels, with the same arguments, parameters and results."""
+    """`torch.nn.GRU` on towercore's kernels, with the same arguments and state dict.
+
+    The results are the same, up to rounding. `convert` changes the modules of an existing model.
+    """
 
 
 class RNN(_OnKernels, nn.RNN):
-    """`torch.nn.RNN` on towercore's kernels, with the same arguments, parameters and results."""
+    """`torch.nn.RNN` on towercore's kernels, with the same arguments and state dict.
+
+    The results are the same, up to rounding. `convert` changes the modules of an existing model.
+    """
 
 
 _ORIGINALS: dict[type, Any] = {LSTM: nn.LSTM, GRU: nn.GRU, RNN: nn.RNN}
@@ -176,8 +188,9 @@ for _kind in _ORIGINALS:
 def convert(model: _Module) -> _Module:
     """Make a model's LSTM, GRU and RNN modules run on towercore's kernels, and return the model.
 
-    They change in place, and keep their parameters and hooks. A warning names each recurrent module
-    that is left as it is, such as a subclass or a cell.
+    Their class changes in place, so optimizers, tied weights and hooks go on working. A warning
+    gives the path of each recurrent module that is left as it is: a subclass, a cell, or one that
+    is parametrized, scripted or quantized.
 
     Examples
     --------
@@ -198,7 +211,7 @@ def convert(model: _Module) -> _Module:
 
 
 def _why_left(module: nn.Module) -> str | None:
-    """None for a module that is converted already, or is not recurrent."""
+    """Why `convert` leaves a module alone, or None if it is converted already or not recurrent."""
     if isinstance(module, _OnKernels):
         return None
     if isinstance(module, nn.RNNBase):

@@ -1,7 +1,8 @@
 """PyTorch's operators for collectives: their arguments, and kernels that serve towercore's groups.
 
-PyTorch's own kernels would give every call to Gloo, and Python cannot stand in for that. So these
-sit just above them, below all tracers, modes and subclasses, and pass on other groups' calls.
+PyTorch's own kernels would give every call to Gloo, since they need a backend that is written in
+C++. So these are registered just above them, and below all tracers, modes and subclasses. They pass
+on the calls of other groups.
 """
 
 import functools
@@ -21,12 +22,16 @@ _KEY = "BackendSelect"
 _BELOW = _C._dispatch_keyset_full_after(getattr(_C.DispatchKey, _KEY))
 _OPTIONS = {"root_rank": "rootRank", "root_tensor": "rootTensor", "async_op": "asyncOp"}
 _UNUSED = "tensor", "sparse_indices", "device_ids"  # which only backends for GPUs read
-# How deep the tensors of an argument are in lists. Sizes have none.
+# By an argument's type, how many lists enclose its tensors. A list of sizes has None.
 _DEPTHS = {"Tensor": 0, "List[Tensor]": 1, "List[List[Tensor]]": 2, "List[int]": None}
 
 
 class Operator:
-    """The matching method of a group takes the operator's data, and then an `options`."""
+    """One of PyTorch's collective operators.
+
+    The matching method of a process group takes the operator's data, which is its tensors and
+    sizes, and then an instance of `options`.
+    """
 
     def __init__(self, name: str, options: type) -> None:
         self.overload, self.options = getattr(torch.ops.c10d, name).default, options
@@ -64,7 +69,7 @@ def _fits(item: Any, depth: int | None) -> bool:
 
 
 def _without_class(item: Any) -> Any:
-    """A subclass that reaches a kernel has had its say, and stands for its memory."""
+    """The same memory as a plain tensor. A subclass that reaches a kernel has seen the call."""
     if isinstance(item, list):
         return list(map(_without_class, item))
     if not isinstance(item, Tensor) or type(item) is Tensor or item.is_sparse:
@@ -99,7 +104,7 @@ BY_METHOD = {
 
 @functools.cache
 def intercept(kind: type) -> torch.library.Library:
-    """From now on, groups of this class get their operators' calls, in their `collectives`."""
+    """Register the kernels, which pass the calls of groups of this class to their `starter`."""
     library = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
     kernels = {
         operator.overload: functools.partial(_collective, kind, name, operator)
@@ -123,15 +128,15 @@ def _collective(kind: type, name: str, operator: Operator, keys: Any, *args: Any
     is_for_gloo = key.name in ("CPU", "SparseCPU") and overload.has_kernel_for_dispatch_key(key)
     if not (isinstance(group, kind) and is_for_gloo):
         return overload.redispatch(keys, *args)
-    collectives = group.collectives  # type: ignore[attr-defined]
+    starter = group.starter  # type: ignore[attr-defined]
     with _C.DisableTorchFunction():
-        collectives.latest = work = collectives.start(name, *operator.as_method_takes(args))
+        starter.latest = work = starter.start(name, *operator.as_method_takes(args))
     return work.boxed() if len(overload._schema.returns) == 1 else (args[0], work.boxed())
 
 
 @uncompiled
 def _receive(kind: type, overload: Any, keys: Any, *args: Any) -> Any:
-    """Gloo carries messages, but does not tell autograd of its writes."""
+    """Gloo receives the message, but does not tell autograd that it has written the tensors."""
     if isinstance(_group_in(args), kind):
         torch.autograd.graph.increment_version(args[0])
     return overload.redispatch(keys & _BELOW, *args)

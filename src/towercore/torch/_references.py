@@ -126,12 +126,12 @@ def _steps_of_function(function: types.FunctionType) -> Iterator[tuple[str, Any]
 
 
 def _is_users(function: types.FunctionType) -> bool:
-    """PyTorch's caches refer to many modules, but its functions train none through them."""
+    """Whether to follow its globals. PyTorch's caches refer to many modules, but train none."""
     return not str(function.__module__).startswith(("torch.", "towercore."))
 
 
 def _methods_of_forward(kind: type) -> Iterator[tuple[str, Any]]:
-    """A class's `forward`, and each of its methods that one of these names."""
+    """A class's `forward`, and each of its methods that `forward` may call, however indirectly."""
     names = ["forward"]
     for name in names:
         for base in kind.__mro__:

@@ -19,7 +19,7 @@ from towercore.torch._copies import copy_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
-# The kinds of a gradient. The mean has the last of those that any tower has.
+# The kinds of a gradient. The mean is of the highest kind that any tower has.
 _ABSENT, _SPARSE, _DENSE = range(3)
 
 
@@ -27,8 +27,14 @@ def replicate(module: _Module) -> PerDevice[_Module]:
     """A deep copy of a module for each tower of the current strategy, in that tower's memory.
 
     Hooks, closures and tied tensors are copied too, so that a replica trains as the module would.
-    What cannot be is refused, by its path. Under MPI, all ranks call this, and all copies get
-    rank 0's dense parameters and buffers.
+    What a closure keeps apart from the module, such as a log, is shared. The original is left as it
+    is. Under MPI, all ranks call this, and all copies get rank 0's dense parameters and buffers.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If the module has lazy parameters; or, with the path to it, if something cannot be copied,
+        or a copy would still reach the original, as through a global variable.
 
     Examples
     --------
@@ -61,16 +67,22 @@ def replicate(module: _Module) -> PerDevice[_Module]:
 def all_reduce_gradients(module: nn.Module, *, weight: Any = None) -> None:
     """Replace each `.grad` of a tower's replica with the mean over all towers, in place.
 
-    A gradient that is None counts as zeros, and stays None only if it is on all towers. The mean is
-    sparse if no tower's gradient is dense. Buffers that differ between the towers become equal too:
-    floats take the mean, and others the first tower's values.
+    Call it in every tower, between ``backward()`` and the optimizer's step. A gradient that is None
+    counts as zeros, and stays None only if it is on all towers. The mean is sparse if no tower's
+    gradient is dense. Towers may share only parameters that need no gradient.
+
+    Dense buffers that differ between the towers become equal too: floats take the weighted mean,
+    and others the first tower's values. As under DDP, batch norm and hooks see only their own
+    shard.
 
     Parameters
     ----------
     module : torch.nn.Module
+        This tower's copy, from `replicate`.
     weight : number, optional
         This tower's weight. If its loss is a mean over its rows, then with the number of those the
-        result is the gradient of the whole batch. A tower of weight 0 is left out.
+        result is the gradient of the whole batch. A tower of weight 0 is left out, so an empty
+        shard may leave any gradients, even NaN.
     """
     _check_module(module)
     context = current_tower_context()
@@ -123,12 +135,14 @@ def _kind_of(name: str, grad: Tensor | None) -> int:
 
 
 def _common_kinds(group: Group, payloads: list[Any], option: None) -> list[Any]:
+    """At the meeting: the kind of each mean gradient, and whether all towers' buffers are equal."""
     identities, kinds, digests = zip(*payloads, strict=True)
     if len(set().union(*identities)) < sum(map(len, identities)):
         raise InvalidArgumentError(
             "several towers have the very same module or parameter, and so have added to the "
             "same gradients; give each its own with tc.torch.replicate"
         )
+    # The maxima of the digests and of their negatives cancel only if all digests are equal.
     trees = [
         {"parameters": own, "buffers": np.array([digest, -digest])}
         for own, digest in zip(kinds, digests, strict=True)
@@ -152,7 +166,7 @@ def _grad_dtype(parameter: Tensor) -> torch.dtype:
 
 
 def _as_slices(grad: Tensor) -> IndexedSlices:
-    """All sparse dimensions become one."""
+    """A COO gradient as `IndexedSlices`, with all its sparse dimensions flattened into one."""
     grad = grad.detach().coalesce()
     shape, count = tuple(grad.shape), grad.sparse_dim()
     rows = np.ravel_multi_index(tuple(grad.indices().numpy()), shape[:count])

@@ -18,18 +18,17 @@ from towercore._kernels.exchange import BUFFER_BYTES, area_bytes, clear_area
 from towercore.distribute._transport import MAX_SHARING, Transport
 from towercore.errors import TowerMismatchError
 
-_STRIDE_BYTES = (
-    -(-area_bytes(BUFFER_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE
-)  # an area starts a page
-_LOOK_SECONDS = 0.05  # between two looks for ranks that have gone
+# Each rank's area starts a page.
+_STRIDE_BYTES = -(-area_bytes(BUFFER_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE
+_CHECK_SECONDS = 0.05  # between two checks for ranks that have gone
 
 
 class Segment(Transport):
-    """One rank's end."""
+    """One rank's view of a process group's shared memory."""
 
     def __init__(self, rank: int, size: int, descriptor: int) -> None:
         super().__init__(rank, list(range(size)))
-        self._last_look = 0.0
+        self._last_check = 0.0
         self._gone: int | None = None
         self._memory = mmap.mmap(descriptor, size * _STRIDE_BYTES)
         start = np.frombuffer(self._memory, np.uint8).ctypes.data
@@ -41,14 +40,14 @@ class Segment(Transport):
         self._descriptor: int | None = descriptor
 
     def idle(self, waited: float) -> None:
-        # A rank may have left just after it did its part, so the wait has had one more try.
+        # A rank may have left just after doing its part, so this raises only after one more poll.
         if self._gone is not None:
             raise TowerMismatchError(
                 f"rank {self._gone} died or left the group, while rank {self.rank} waited for it "
                 f"in {self.link.call}"
             )
-        if waited < self._last_look or waited > self._last_look + _LOOK_SECONDS:
-            self._last_look = waited
+        if waited < self._last_check or waited > self._last_check + _CHECK_SECONDS:
+            self._last_check = waited
             self._gone = next(filter(self._has_gone, range(self.size)), None)
 
     def _has_gone(self, rank: int) -> bool:
@@ -70,16 +69,17 @@ class Segment(Transport):
 
 
 def _in_place(collective: Any, array: Any, *args: Any) -> None:
-    """The tensor is real and on the CPU, whatever device or mode the group is made under."""
+    """Run a collective of Gloo's on an array, unseen by any mode that the group is made under."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         collective(torch.from_numpy(array), *args).wait()
 
 
 def connect(gloo: Any, rank: int, size: int) -> Segment | None:
-    """All ranks get a segment or, if any is on another host or cannot have one, none does."""
+    """Give all ranks a segment. If any is on another host or cannot have one, all get None."""
     is_wanted = os.environ.get("TOWERCORE_SHARED_MEMORY") != "0" and size <= MAX_SHARING
     descriptor, segment = -1, None
-    offer = np.array([0, 0, int.from_bytes(os.urandom(7)), 0])  # the last counts ranks that lack it
+    # Rank 0's process id and descriptor, a random token, and the number of ranks that failed.
+    offer = np.array([0, 0, int.from_bytes(os.urandom(7)), 0])
     if rank == 0 and is_wanted and hasattr(os, "memfd_create"):
         with contextlib.suppress(OSError):
             descriptor = os.memfd_create(f"towercore-{int(offer[2])}")

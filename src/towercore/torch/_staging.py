@@ -9,6 +9,7 @@ from torch import Tensor
 
 
 def flat(nested: Any) -> list[Tensor]:
+    """The tensors of one argument, which is a tensor, a list of them, or a list of such lists."""
     if type(nested) is not list:
         return [nested]
     return list(itertools.chain(*nested) if nested and type(nested[0]) is list else nested)
@@ -18,20 +19,22 @@ def is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
 
-class Stage:
-    """`data` is a call's data in the usual form. The first argument has the outputs.
+class StandIns:
+    """Holds a call's `data`, with a copy in place of each tensor that needs one.
 
-    With `is_dense`, every tensor is contiguous. A `divisor` turns the call's sums into means, and
-    integers are then added in 64 bits, and their means rounded towards zero as NCCL's are.
+    The first argument of a call has its outputs, and `copies` pairs each of those that was replaced
+    with its copy. With `contiguous` every tensor is so, and with `separate` no two outputs overlap.
+    A `divisor` turns the call's sums into means. Integers are then added in 64 bits, and their
+    means rounded towards zero as NCCL's are.
     """
 
-    __slots__ = ("_divisor", "_is_dense", "copies", "data")
+    __slots__ = ("_contiguous", "_divisor", "copies", "data")
 
-    def __init__(self, data: Sequence[Any], is_dense: bool, divisor: int, is_apart: bool) -> None:
-        self._is_dense, self._divisor = is_dense, divisor
+    def __init__(self, data: Sequence[Any], contiguous: bool, divisor: int, separate: bool) -> None:
+        self._contiguous, self._divisor = contiguous, divisor
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.data = list(map(self._usual, data, (True, False, False, False)))
-        if is_apart:
+        if separate:
             self._separate(self.data[0])
 
     def _usual(self, item: Any, is_output: bool) -> Any:
@@ -42,8 +45,8 @@ class Stage:
         if item.is_sparse:  # Gloo gives it new indices and values, which no stand-in would share.
             return item
         tensor = item.detach() if item.requires_grad else item
-        is_misread = self._is_dense and not tensor.is_contiguous()
-        if self._divisor or is_misread or tensor.is_neg() or tensor.is_conj():
+        is_strided = self._contiguous and not tensor.is_contiguous()
+        if self._divisor or is_strided or tensor.is_neg() or tensor.is_conj():
             return self._copy(tensor, is_output)
         return tensor
 
@@ -66,6 +69,7 @@ class Stage:
                 reached = start + (1 + sum((n - 1) * step for n, step in steps)) * tensor.itemsize
 
     def write_back(self) -> None:
+        """Copy the results from the stand-ins to the caller's tensors."""
         for tensor, copy in self.copies:
             with torch.inference_mode():  # in which any tensor may be written
                 if self._divisor:

@@ -25,7 +25,7 @@ _dropped: "collections.deque[Work]" = collections.deque(maxlen=1024)
 
 
 class Work(dist.Work):
-    """Its result is the tensors that the collective has written."""
+    """The handle of a collective. Its result is the tensors that the collective has written."""
 
     def __init__(self, is_async: bool, outcome: "Future[None]") -> None:
         super().__init__()
@@ -34,9 +34,9 @@ class Work(dist.Work):
 
     @uncompiled
     def __del__(self) -> None:
-        """C++ may still hold the handle, as DDP's `join` does, and then needs this half of it.
+        """Keep the Python object alive, since C++ may still hold the handle, as DDP's `join` does.
 
-        Nothing tells whether it does, so the latest handles are kept, without any large tensors.
+        There is no way to ask, so the latest handles are all kept, without any large tensors.
         """
         if self._is_async and _dropped is not None:
             if not all(map(_is_small, self._outputs or ())):
@@ -53,7 +53,7 @@ class Work(dist.Work):
 
     @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """A timeout of zero, as in PyTorch, leaves it to the group's own."""
+        """As in PyTorch, a timeout of zero means that only the group's own timeout applies."""
         try:
             if self._outcome is not _DONE:
                 self._outcome.result(timeout.total_seconds() if timeout else None)
@@ -91,7 +91,7 @@ def _is_small(tensor: Tensor) -> bool:
 
 
 def _run_now(job: Job, is_async: bool) -> Work:
-    """A future of its own would take as long to make and to read as a small collective."""
+    """Run a job on this thread, with no future, which would cost as much as a small collective."""
     work = Work(is_async, _DONE)
     try:
         work._outputs = job()
@@ -101,10 +101,10 @@ def _run_now(job: Job, is_async: bool) -> Work:
     return work
 
 
-class Line:
-    """A thread runs the jobs, except that a caller who would only wait for one runs it itself.
+class JobQueue:
+    """Runs jobs in order on a thread. If none is pending, a synchronous caller runs its own.
 
-    `stop` makes a job that waits for other ranks raise, at the end of the program.
+    `stop` is called at the end of the program, and makes a job that waits for other ranks raise.
     """
 
     def __init__(self, stop: Callable[[], None]) -> None:

@@ -1,1 +1,5 @@
-"""Towers and collectives over MPI, which moves the bytes while towercore's kernel adds them."""
+"""Towers and collectives over MPI.
+
+MPI only moves bytes. ``MPI_Allreduce`` is never used, because its order of addition varies.
+towercore's kernel adds in the order of the ranks, so the bits do not depend on which share a host.
+"""

@@ -1,4 +1,4 @@
-"""A private copy of a communicator, with the memory that its ranks share within each host."""
+"""Channels. A channel is towercore's private copy of a communicator, and its shared memory."""
 
 import atexit
 import collections
@@ -21,12 +21,12 @@ from towercore.distribute.mpi._post import Post
 from towercore.distribute.mpi._window import Window, free_windows, share_memory
 from towercore.errors import ContextError, InvalidArgumentError
 
-_FIRST_LOOK_SECONDS, _MAX_LOOK_SECONDS = 0.5, 5.0  # between looks for a rank that has exited
+_FIRST_CHECK_SECONDS, _MAX_CHECK_SECONDS = 0.5, 5.0  # between checks for a rank that has exited
 _PIECE_BYTES = 512 << 10  # of a broadcast
 
 
-class _Errand:
-    """An operation of a tower's, which the strategy's caller starts and tests for it."""
+class _DeferredRequest:
+    """An MPI operation of a tower that may not call MPI. The strategy's caller runs it instead."""
 
     def __init__(self, start: Callable[[], Any]) -> None:
         self.start, self.request, self.is_done = start, None, False
@@ -36,7 +36,7 @@ class _Errand:
 
 
 class _Broadcasts:
-    """Several at once, so that a host passes on one piece while the next is reaching it."""
+    """A broadcast in pieces, so that a host passes on one piece while the next is reaching it."""
 
     def __init__(self, comm: Any, data: memoryview, root: int) -> None:
         starts = range(0, len(data), _PIECE_BYTES)
@@ -64,8 +64,8 @@ class Channel(Transport):
         self._parent, self._mpi = parent, library()
         self._leaders: Any = None  # the communicator of the first rank of each host
         self.is_threaded = self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
-        self._errands: collections.deque[_Errand] = collections.deque()
-        self._next_look, self._last_news = _FIRST_LOOK_SECONDS, 0.0
+        self._deferred: collections.deque[_DeferredRequest] = collections.deque()
+        self._next_check, self._last_progress = _FIRST_CHECK_SECONDS, 0.0
 
     def check_thread(self) -> None:
         refuse_in_tower("an MPI collective")
@@ -78,7 +78,8 @@ class Channel(Transport):
             )
 
     def open(self) -> None:
-        comm, self._request = self._parent.Idup()  # which is kept, in case it never ends
+        # The request is kept, since MPI may still use it if the wait is cut short.
+        comm, self._request = self._parent.Idup()
         wait_until(self._request.Test, self._watch_for_exits)
         self.post, self.freight = Post(comm, self.group), Freight(self._mpi, comm, self.link)
         self.comm = self._leaders = comm
@@ -87,11 +88,11 @@ class Channel(Transport):
         self.share_out_cores(self._mpi.Get_processor_name())
 
     def _watch_for_exits(self, waited: float) -> None:
-        """A rank that exits before its first call can tell the others only by the name service."""
+        """Raise if a rank exited before its first call, which only MPI's name service can tell."""
         self.link.keep_watch(waited)
-        if waited < self._next_look:
+        if waited < self._next_check:
             return
-        self._next_look = waited + min(waited, _MAX_LOOK_SECONDS)
+        self._next_check = waited + min(waited, _MAX_CHECK_SECONDS)
         own, world = self._parent.Get_group(), self._mpi.COMM_WORLD.Get_group()
         world_ranks = own.Translate_ranks(None, world)
         own.free()
@@ -105,12 +106,12 @@ class Channel(Transport):
         return self.is_threaded or link.attendant is None or link.owner == threading.get_ident()
 
     def start(self, function: Callable[..., Any], *args: Any) -> Any:
-        """The request that `function` returns, on whichever thread may call it."""
+        """Start an MPI operation, and return its request. It is deferred if this thread may not."""
         if self._may_call():
             return function(*args)
-        self._errands.append(errand := _Errand(functools.partial(function, *args)))
+        self._deferred.append(deferred := _DeferredRequest(functools.partial(function, *args)))
         self.link.attendant.wake()
-        return errand
+        return deferred
 
     def gather(self, board: memoryview, counts: list[int]) -> Any:
         leaders, in_place, most = self._leaders, self._mpi.IN_PLACE, max(counts)
@@ -130,22 +131,22 @@ class Channel(Transport):
             self.serve()
 
     def serve(self) -> float:
-        """What the caller does whenever it waits. Returns the seconds until it should again."""
+        """Advance all messages while a rank waits. Returns the seconds until it is due again."""
         self.post.serve()
         self.freight.serve()
-        if not self._errands:
+        if not self._deferred:
             return POLL_SECONDS
         with self.group.unbroken():
-            for errand in list(self._errands):
-                if errand.request is None:
-                    errand.request, self._last_news = errand.start(), monotonic()
-                if errand.request.Test():
-                    self._errands.remove(errand)
-                    errand.is_done, self._last_news = True, monotonic()
-        return pause_after(monotonic() - self._last_news)
+            for deferred in list(self._deferred):
+                if deferred.request is None:
+                    deferred.request, self._last_progress = deferred.start(), monotonic()
+                if deferred.request.Test():
+                    self._deferred.remove(deferred)
+                    deferred.is_done, self._last_progress = True, monotonic()
+        return pause_after(monotonic() - self._last_progress)
 
     def begin_run(self, serial: int) -> None:
-        """All ranks have ended their earlier runs, so what those left can go."""
+        """Drop what earlier runs left behind, since all ranks have ended them."""
         for key in [key for key in self.post.letters if key[0][0] < serial]:
             del self.post.letters[key]
         self.freight.forget_before(serial)
@@ -153,6 +154,7 @@ class Channel(Transport):
             self.window.free_all_areas()
 
     def free(self) -> None:
+        """Release the communicators and retire the window, without waiting for other ranks."""
         self.link.stop("the communicator was freed")
         if self.window is not None:
             self.window.retire()
@@ -161,7 +163,7 @@ class Channel(Transport):
             self.freight.serve()
             if self._leaders and self._leaders is not self.comm:
                 self._leaders.Free()
-            # A later communicator might be given a message that is still on its way.
+            # It is kept while a message is on its way, which a later one might otherwise receive.
             if not (self.post.sending or self.freight.is_busy):
                 self.comm.Free()
 
@@ -177,8 +179,8 @@ def _close(comm: Any, key: int, channel: Channel) -> None:
         channel.free()
 
 
-def _say_farewell() -> None:
-    """Match the agreement of any rank that still counts on this one."""
+def _leave_all() -> None:
+    """At the end of the program, tell any rank that waits for this one that it has exited."""
     channels = [channel for channel in _channels if channel.pid == os.getpid()]
     _channels[:] = [channel for channel in _channels if channel not in channels]
     if not is_running() or _process.will_abort():
@@ -191,7 +193,7 @@ def _say_farewell() -> None:
     opened = [channel for channel in channels if channel.comm is not None]
 
     def have_left() -> bool:
-        """Another rank may be waiting in any of them, so all go on together."""
+        """Another rank may be waiting in any channel, so all are polled in turn."""
         for channel in opened:
             channel.serve()
         return False not in [channel.link.leave("the program has ended") for channel in opened]
@@ -213,10 +215,11 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @functools.cache
 def _attribute_key() -> Any:
+    """The key under which a communicator holds its channel. This also registers `_leave_all`."""
     mpi = library()
-    atexit.register(_say_farewell)
+    atexit.register(_leave_all)
     # MPI.Finalize deletes the attributes of COMM_SELF first, while it can still communicate.
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: _say_farewell()), True)
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: _leave_all()), True)
     return mpi.Comm.Create_keyval(delete_fn=_close)
 
 

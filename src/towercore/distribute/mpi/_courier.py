@@ -1,9 +1,9 @@
 """What passes between the ranks during one `for_each_tower`, besides its collectives.
 
-That is the bytes of planned exchanges and of the groups that towers make with `split`, the notice
-of a failure, and where the towers are, by which a deadlock is found. MPICH has only 2,046
-communicators, so a group gets none: it meets in shared memory within a host, and otherwise by
-letters.
+That is the bytes of planned exchanges, the collectives of the groups that towers make with `split`,
+the notice of a failure, and the towers' positions, by which a deadlock is found. MPICH has only
+2,046 communicators, so a group gets none. It meets in shared memory within a host, and otherwise by
+letters (`_post.py`).
 """
 
 import itertools
@@ -20,8 +20,8 @@ from towercore.errors import TowerTimeoutError
 from towercore.protocol.deadlock import Members, Position
 
 
-class _Letters:
-    """One operation of a group's. The keys of `sent` and `awaited` are ranks of the whole job."""
+class _LetterSwap:
+    """The request of one swap by letters. `sent` and `awaited` have buffers, by rank in the job."""
 
     def __init__(
         self, channel: Channel, key: Any, sent: dict[int, Any], awaited: dict[int, Any]
@@ -41,14 +41,14 @@ class _Letters:
         return True
 
 
-class Branch(Transport):
-    """Of one group. Unless it has shared memory, each of its ranks counts as a host."""
+class _GroupTransport(Transport):
+    """The transport of one group. Unless it has shared memory, each rank counts as a host."""
 
     def __init__(self, channel: Channel, key: Any, numbers: list[int]) -> None:
         super().__init__(numbers.index(channel.rank), numbers)
         self._channel, self._keys = channel, zip(itertools.repeat(key), itertools.count())
         self.link.attendant, self.link.is_crowded = channel.link.attendant, channel.link.is_crowded
-        self.link.max_threads = channel.link.max_threads  # so it needs no opening
+        self.link.max_threads = channel.link.max_threads  # This marks the link as already open.
 
     def gather(self, board: memoryview, counts: list[int]) -> Any:
         offsets = [0, *itertools.accumulate(counts[:-1])]
@@ -60,7 +60,7 @@ class Branch(Transport):
             {r: data[at : at + n] for r, n, at in zip(self.link.numbers, *places, strict=True)}
             for data, *places in (sent, received)
         ]
-        return self._channel.start(_Letters, self._channel, next(self._keys), *sides)
+        return self._channel.start(_LetterSwap, self._channel, next(self._keys), *sides)
 
     def refuse_exit(self, rank: int) -> NoReturn:
         self.link.attendant.desert()
@@ -68,13 +68,16 @@ class Branch(Transport):
 
 
 class Courier:
-    """It is made just after an agreement, whose number tells this run's letters from others'."""
+    """Carries one run's traffic between ranks. A run is one call of `for_each_tower`.
+
+    It is made just after an agreement, whose number tells this run's letters from those of others.
+    """
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._serial = channel, channel.link.num_agreements
         self._links: list[Link] = []
         self.freight, self.is_threaded = channel.freight, channel.is_threaded
-        if channel.link.attendant is None:  # No outer run is waiting for a merge function.
+        if channel.link.attendant is None:  # This run is not inside another's merge function.
             channel.begin_run(self._serial)
 
     def _send_to_all(self, subject: str, value: Any) -> None:
@@ -90,24 +93,27 @@ class Courier:
         self._send_to_all("notice", True)
 
     def tell(self, positions: dict[int, Position]) -> None:
+        """Send the other ranks where this rank's towers are waiting."""
         self._send_to_all("positions", positions)
 
     def positions(self) -> dict[int, Position]:
-        """Those of other ranks' towers, as last told."""
+        """Where the other ranks' towers were waiting, when those last told this one."""
         return {tower: at for own in self._letters("positions") for tower, at in own.items()}
 
     def offer(self) -> int | None:
+        """Reserve an area of shared memory for a new group. Returns its number, or None."""
         window = self._channel.window
         return window.take_area() if window else None
 
     def take_back(self, area: int | None) -> None:
+        """Release an area from `offer` that no group has used."""
         if area is not None and self._channel.window:
             self._channel.window.free_areas.append(area)
 
     def connect(self, members: Members, areas: dict[int, int | None]) -> Link:
         """The link of a new group. `areas` has what each of its ranks has offered."""
         channel, window = self._channel, self._channel.window
-        link = Branch(channel, (self._serial, members), list(areas)).link
+        link = _GroupTransport(channel, (self._serial, members), list(areas)).link
         addresses = [window.group_area(*offer) if window else 0 for offer in areas.items()]
         if all(addresses) and len(areas) <= MAX_GROUP_RANKS:
             link.attach([0] * len(areas), addresses, GROUP_BUFFER_BYTES, 0)
@@ -115,7 +121,7 @@ class Courier:
         return link
 
     def offer_ring(self, rank: int, holder: object) -> int | None:
-        """One for messages to a rank of this host, which is free again once `holder` has gone."""
+        """Reserve a ring for messages to a rank of this host, until `holder` has been collected."""
         window = self._channel.window
         ring = window.take_ring() if window and rank in window.addresses else None
         if window and ring is not None:
@@ -130,12 +136,12 @@ class Courier:
         return window.addresses[self._channel.rank] + ours, window.addresses[rank] + theirs
 
     def bell_of(self, group: Roster, tower: int) -> int:
-        """Its address, or 0 if the tower's rank shares no memory with this one."""
+        """The address of a tower's bell, or 0 if its rank shares no memory with this one."""
         window, rank = self._channel.window, group.rank_of(tower)
         return window.bell(rank, tower) if window and rank in window.addresses else 0
 
     def serve(self, run: Run, is_over: bool) -> float:
-        """Do what can be done now, and return the seconds until it is worth coming back."""
+        """Advance the run's messages, and return the seconds until the next call is due."""
         pause = self._channel.serve()
         if self._channel.post.letters and self._letters("notice"):
             run.status.has_failed = True

@@ -20,17 +20,20 @@ def all_reduce(
 ) -> Any:
     """Reduce a tree over all ranks. Each gets the bits that `tc.reduce` would give.
 
+    It follows `tc.reduce`'s rules for dtypes, weights, None and `IndexedSlices`. A weight or a
+    packer costs a local copy.
+
     Parameters
     ----------
     tree : tree
-        Of the same structure, shapes and dtypes on all ranks, in any layout.
+        Of the same structure, shapes and dtypes on all ranks. Strides may differ.
     op : {"sum", "mean", "min", "max", "prod"}
     comm : mpi4py.MPI.Intracomm, optional
         The default is ``COMM_WORLD``.
     weight : number, optional
         This rank's weight, such as its number of rows. All ranks give one, or none does.
     packer : Packer, optional
-        Makes the buckets that are sent.
+        Packs the leaves into the flat buffers that are sent.
     out : tree, optional
         Receives the result; ``out=tree`` is in place, and the fastest.
     timeout : float, optional
@@ -38,8 +41,8 @@ def all_reduce(
 
     Examples
     --------
-    >>> tc.mpi.all_reduce({"w": np.ones(2)}, "mean", weight=32)  # doctest: +SKIP
-    {'w': array([1., 1.])}
+    >>> tc.mpi.launch(lambda: tc.mpi.all_reduce({"w": np.ones(2)}), ranks=2)
+    [{'w': array([2., 2.])}, {'w': array([2., 2.])}]
     """
     ranks = channel_of(comm).group
     if not (packer is None or isinstance(packer, Packer)):
@@ -61,6 +64,7 @@ def broadcast(
         Read only on `root`, so the others may give None.
     root : int
     comm : mpi4py.MPI.Intracomm, optional
+        The default is ``COMM_WORLD``.
     out : tree, optional
         Receives the result; ``out=tree`` is in place.
     timeout : float, optional
@@ -68,8 +72,8 @@ def broadcast(
 
     Examples
     --------
-    >>> tc.mpi.broadcast([np.arange(2)])  # doctest: +SKIP
-    [array([0, 1])]
+    >>> tc.mpi.launch(lambda: tc.mpi.broadcast([np.arange(2)]), ranks=2)
+    [[array([0, 1])], [array([0, 1])]]
     """
     ranks = channel_of(comm).group
     return ranks.call(Broadcast, (root, ranks.size), tree, None, out, None, timeout)
@@ -86,6 +90,7 @@ def all_gather(
         Its leaves may differ from rank to rank in their length along the axis.
     axis : int or tree of int
     comm : mpi4py.MPI.Intracomm, optional
+        The default is ``COMM_WORLD``.
     out : tree, optional
         Receives the result.
     timeout : float, optional
@@ -93,7 +98,7 @@ def all_gather(
 
     Examples
     --------
-    >>> tc.mpi.all_gather(np.arange(2), axis=0)  # doctest: +SKIP
-    array([0, 1])
+    >>> tc.mpi.launch(lambda: tc.mpi.all_gather(np.arange(2), axis=0), ranks=2)
+    [array([0, 1, 0, 1]), array([0, 1, 0, 1])]
     """
     return channel_of(comm).group.call(AllGather, (axis,), tree, None, out, None, timeout)

@@ -10,7 +10,7 @@ from towercore import _process
 from towercore._kernels.runtime import yield_core
 from towercore.errors import TowercoreError
 
-_YIELD_SECONDS = 2e-3  # after which a wait sleeps between looks
+_YIELD_SECONDS = 2e-3  # A wait yields its core between polls for this long, and then sleeps.
 _MAX_SLEEP_SECONDS = 2e-3
 
 
@@ -31,17 +31,18 @@ def library() -> Any:
 
 
 def is_running() -> bool:
+    """Whether MPI has been initialized, and not yet finalized."""
     mpi = library()
     return bool(mpi.Is_initialized() and not mpi.Is_finalized())
 
 
 def pause_after(waited: float) -> float:
-    """How long to sleep between looks, in a wait that has lasted this long."""
+    """The seconds to sleep between polls, in a wait that has lasted `waited` seconds."""
     return min(waited / 32, _MAX_SLEEP_SECONDS)
 
 
 def wait_until(test: Callable[[], bool], idle: Callable[[float], object] | None = None) -> None:
-    """Wait as ``MPI_Wait`` would, but open to signals, and leaving the core to other ranks."""
+    """Poll until `test` is true. Unlike ``MPI_Wait``, this sees signals and shares its core."""
     start = time.monotonic()
     while not test():
         waited = time.monotonic() - start

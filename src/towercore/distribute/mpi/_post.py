@@ -1,4 +1,4 @@
-"""Letters between two ranks, which need no receive to be waiting for them."""
+"""Letters, which are pickled messages between two ranks that need no posted receive."""
 
 import threading
 from typing import Any
@@ -8,10 +8,10 @@ from towercore.distribute.mpi._library import library
 
 
 class Post:
-    """A rank takes in every letter whenever it waits, and keeps each until it is asked for.
+    """Receives every letter whenever the rank waits, and keeps each until it is asked for.
 
-    So few messages are ever unmatched. libfabric's TCP provider stops reading from a rank once 64
-    of its messages are, and each group of towers could otherwise have one.
+    This leaves few messages unmatched. libfabric's TCP provider stops reading from a rank once 64
+    of its messages are unmatched, and each group of towers could otherwise leave one.
     """
 
     def __init__(self, comm: Any, ranks: Group) -> None:
@@ -21,14 +21,18 @@ class Post:
         self.letters: dict[Any, dict[int, Any]] = {}  # by key, and then by sender
 
     def send(self, rank: int, key: Any, value: Any, is_awaited: bool) -> Any:
-        """A letter that the receiver will not ask for stays in `sending` until it has arrived."""
+        """Start to send a letter, and return its request.
+
+        Unless the receiver is sure to ask for it (`is_awaited`), the send is synchronous, so that
+        it stays in `sending` until it has been received.
+        """
         start = self._comm.isend if is_awaited else self._comm.issend
         with self._lock, self._ranks.unbroken():
             self.sending.append(request := start((key, value), rank))
         return request
 
     def serve(self) -> None:
-        """This also lets MPI make progress, which a message of the user's may be waiting for."""
+        """Receive what has come. This also lets MPI make progress on the user's own messages."""
         if not (self._comm.Iprobe(tag=0) or self._arriving or self.sending):
             return
         status = library().Status()

@@ -7,10 +7,11 @@ settings, call      what the caller gives the others
 stdout, stderr      named pipes that carry what the ranks print
 log                 what the supervisor and mpiexec print
 N.result            what the function returned on rank N
-N.failure, N.echo   its exception: its own, or one that towercore passed on from another rank
+N.failure           the exception that it raised itself
+N.echo              the exception that it raised because another rank had failed
 N.status            how its process ended
 N.segments          the files that its MPI library made in /dev/shm
-ended               the supervisor's account of why there is no job, or is none any more
+ended               the supervisor's message on why the job did not start, or has ended
 """
 
 import codecs
@@ -42,9 +43,10 @@ from towercore.strategies.launch._launch_pickles import without_starting_mpi, wr
 
 _T = TypeVar("_T")
 
-MAX_RANKS = 1024  # more than a machine has cores, and few enough to catch a slip
+MAX_RANKS = 1024  # more than a machine has cores, and few enough to catch a mistaken count
 _POLL_MILLISECONDS = 10
-_ECHO_SECONDS = 2.0  # how long an echo waits for its cause, which its own rank may have caught
+# After an echo, the caller waits this long for the original exception, which may have been caught.
+_ECHO_SECONDS = 2.0
 _PIPE_BYTES = 1 << 20  # the most that Linux lets a pipe hold, so one read empties it
 
 
@@ -53,19 +55,22 @@ def launch(
 ) -> list[_T]:
     """Run ``fn(*args)`` in new MPI ranks on this machine, and return their results in order.
 
-    It needs no ``if __name__`` guard, and works from a notebook. What the ranks print goes to
-    `sys.stdout` and `sys.stderr`. This process does not start MPI, and no process outlives the
-    call.
+    It needs no ``if __name__`` guard, and works from a notebook. Each call starts new interpreters,
+    so put a loop inside `fn`. MPI is running when `fn` starts, so `fn` may use mpi4py too, but the
+    calling process does not start MPI.
 
     Parameters
     ----------
     fn : callable
-        It may be a closure or a lambda. It travels by cloudpickle, as do `args` and the results.
+        It may be a closure or a lambda. It travels by cloudpickle, as do `args` and the results,
+        through a folder in ``TMPDIR`` that only you can read. What the script or notebook defines
+        is sent, and other modules are imported. Instances of the classes that were sent can also
+        pass between ranks.
     *args
         Every rank gets its own copy, except that an array which is mapped from a file, such as a
-        `numpy.memmap`, is mapped from that file again.
+        `numpy.memmap`, is mapped from that file again, so that writes reach the file.
     ranks : int, optional
-        From 1 to 1024. The default is one for each usable core.
+        From 1 to 1024, which may be more than the cores. The default is one for each usable core.
     timeout : float, optional
         Seconds for the whole call, the start of the ranks included.
 
@@ -77,13 +82,37 @@ def launch(
     Raises
     ------
     Exception
-        The first that a rank raises, with a note that gives the rank and its traceback.
+        The first that a rank raises, with a note that gives the rank and its traceback, even while
+        others wait for that rank. If it cannot be pickled, a `TowercoreError` describes it.
+    TowerMismatchError
+        If a rank returns while another waits for it in a call of towercore's.
     TowerTimeoutError
-        If `timeout` expires.
+        If `timeout` expires. It names the ranks that had not returned.
+    InvalidArgumentError
+        If `fn`, an argument or a result cannot be pickled, if a writable memmap's file has no name,
+        or if a result would start MPI in the caller, as an `MPIStrategy` would.
     TowercoreError
-        If a rank dies or exits, or if mpi4py, MPI, mpiexec or cloudpickle is missing.
+        If a rank is killed, crashes or exits; if mpi4py, MPI, mpiexec or cloudpickle is missing; or
+        if mpiexec belongs to another MPI. A crash also prints the rank's Python stack.
     ContextError
-        Inside a rank or a tower.
+        In a tower, or in a rank of any MPI job.
+
+    Notes
+    -----
+    The ranks have the caller's `sys.path`, `sys.argv`, working folder, environment and CPUs, but
+    not its interpreter options. Outside towers, each rank's BLAS starts its usual number of
+    threads. What they print goes to the caller's `sys.stdout` and `sys.stderr`, in whole lines of
+    up to 4 KiB. Their stdin is empty.
+
+    It takes the first mpiexec of the same family as mpi4py's library: beside that library, in the
+    environment's scripts folder, or on ``PATH``. ``TOWERCORE_MPIEXEC`` names another. Open MPI
+    refuses root unless its ``OMPI_ALLOW_RUN_AS_ROOT`` variables are set.
+
+    After a failure or Ctrl-C the ranks are killed at once, so their ``finally`` blocks do not run.
+    However the call ends, even by ``SIGKILL`` to the caller, a supervising process kills the ranks
+    and all that they started, and removes the folder and MPI's files in ``/dev/shm``. It needs
+    Linux's ``/proc`` for that. Elsewhere, or if the supervisor is itself killed, mpiexec is asked
+    to end the ranks.
 
     Examples
     --------
@@ -114,6 +143,7 @@ def _await_results(
     deadline: float,
     seconds: float | None,
 ) -> list[Any]:
+    """Forward what the ranks print until all have returned, or raise why they will not."""
     printing = select.poll()
     for relay in relays:
         printing.register(relay.descriptor, select.POLLIN)
@@ -127,7 +157,7 @@ def _await_results(
             if is_over or len(echoes) == count or time.monotonic() >= echo_deadline:
                 raise _exception(echoes)
         elif is_over:
-            raise TowercoreError(_account(folder))
+            raise TowercoreError(_why_ended(folder))
         elif time.monotonic() >= deadline:
             late = sorted(set(range(count)) - set(_reports(folder, "result")))
             doing = f"before ranks {late} had returned" if late else "while the ranks exited"
@@ -149,7 +179,7 @@ def _refuse_in_job() -> None:
 
 @contextlib.contextmanager
 def _supervised(folder: Path, count: int) -> Iterator["subprocess.Popen[bytes]"]:
-    """Leaving the block ends every process of the job, and waits for that."""
+    """Start the supervisor. Leaving the block ends every process of the job, and waits for that."""
     settings = {
         "ranks": count,
         "rank_variables": RANK_VARIABLES,
@@ -167,7 +197,7 @@ def _supervised(folder: Path, count: int) -> Iterator["subprocess.Popen[bytes]"]
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env=os.environ,  # without what an MPI library in this process has set behind its back
+            env=os.environ,  # This omits variables that an MPI library has set from C.
             start_new_session=True,  # so that it survives a signal to the caller's whole group
         )
     with supervisor:
@@ -181,10 +211,10 @@ def _supervised(folder: Path, count: int) -> Iterator["subprocess.Popen[bytes]"]
                 _launch_supervisor.remove_segments(folder, set())
 
 
-def _tell(supervisor: "subprocess.Popen[bytes]", word: bytes) -> None:
+def _tell(supervisor: "subprocess.Popen[bytes]", command: bytes) -> None:
     assert supervisor.stdin is not None
     with contextlib.suppress(BrokenPipeError):
-        supervisor.stdin.write(word)
+        supervisor.stdin.write(command)
 
 
 class _Relay:
@@ -193,7 +223,7 @@ class _Relay:
     def __init__(self, folder: Path, name: str) -> None:
         os.mkfifo(folder / name, 0o600)
         self._name = name
-        # As a writer too, it never sees the pipe's end between one rank and the next.
+        # It is opened for writing too, so that a read never finds the end of the file.
         self.descriptor = os.open(folder / name, os.O_RDWR | os.O_NONBLOCK)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -244,8 +274,8 @@ def _exception(reports: dict[int, Path]) -> BaseException:
     return error
 
 
-def _account(folder: Path) -> str:
-    """Why the job ended without a word from a rank."""
+def _why_ended(folder: Path) -> str:
+    """The error message for a job that ended before any rank reported a failure."""
     ended, log = folder / "ended", folder / "log"
     reason = ended.read_bytes() if ended.exists() else b"the process that watches the ranks died"
     return (reason + b"\n" + log.read_bytes()).decode(errors="replace").strip()

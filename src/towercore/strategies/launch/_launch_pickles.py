@@ -30,12 +30,15 @@ _CACHED_FUNCTION = type(functools.cache(int))
 
 
 def sent_class(key: int) -> type:
+    """The caller's own class of this id, for which a rank's result asks when it is unpickled."""
     return _sent_classes[key]
 
 
 def _pickler(file: Any, reduce: Callable[[Any], Any], reduce_class: Callable[[type], Any]) -> Any:
-    """A cloudpickler that shows each value to `reduce`, and each class that would go by value to
-    `reduce_class`. Either returns None to leave it to cloudpickle."""
+    """A cloudpickler with two hooks, each of which returns None to leave an object to cloudpickle.
+
+    `reduce` sees every value, and `reduce_class` each class that would be pickled by value.
+    """
     try:
         cloudpickle: Any = importlib.import_module("cloudpickle")
     except ImportError as error:
@@ -52,7 +55,7 @@ def _pickler(file: Any, reduce: Callable[[Any], Any], reduce_class: Callable[[ty
 
 
 def _reduce_cached(value: Any) -> Any:
-    """A function under `functools.lru_cache` goes by name, unless no import would find it there."""
+    """Pickle a function under `functools.lru_cache` by value, if no import would find it."""
     if type(value) is not _CACHED_FUNCTION:
         return None
     if value.__module__ != "__main__":
@@ -67,7 +70,7 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 
 def _reduce_mapped(value: Any) -> Any:
-    """An array in a file goes as its place there, so that what the ranks write reaches the file."""
+    """Pickle a mapped array as its place in its file, so that the ranks' writes reach the file."""
     if type(value) not in (np.ndarray, np.memmap, np.recarray):
         return None
     file = mapped_file(value)
@@ -96,7 +99,7 @@ def _remapped(path: str, mode: Any, offset: int, size: int, kind: Any, *form: An
 
 
 def write_call(path: Path, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    """Three pickles with one memo: the function, its arguments, and the classes among them."""
+    """Write three pickles with one memo: the function, its arguments, and the classes in them."""
     classes: dict[int, type] = {}
     with open(path, "wb") as file:
         writer = _pickler(file, _reduce_mapped, lambda cls: classes.update({id(cls): cls}))
@@ -108,7 +111,7 @@ def write_call(path: Path, fn: Callable[..., Any], args: tuple[Any, ...]) -> Non
 
 
 def read_call(path: Path) -> tuple[Callable[..., Any], tuple[Any, ...], dict[int, type]]:
-    """What `write_call` wrote. What went by name is found only if an import can find it."""
+    """Read what `write_call` wrote. This imports the modules of what was pickled by name."""
     with open(path, "rb") as file:
         reader = pickle.Unpickler(file)
         with _sending("fn"):
@@ -129,7 +132,7 @@ def _sending(name: str) -> Iterator[None]:
 
 
 def write_result(value: object, file: Any, classes: dict[int, type]) -> None:
-    """`classes` has those that the caller sent, by their ids there."""
+    """Pickle a rank's result. `classes` has those that the caller sent, by their ids there."""
     keys = {id(cls): key for key, cls in classes.items()}
 
     def reduce_class(cls: type) -> Any:
@@ -139,7 +142,7 @@ def write_result(value: object, file: Any, classes: dict[int, type]) -> None:
 
 
 def _reduce_sharded(value: Any) -> Any:
-    """A rank's blocks go back on towers of the caller's own, since it is in no MPI job."""
+    """Give a `ShardedArray`'s blocks a strategy of threads, since the caller is in no MPI job."""
     if not isinstance(value, ShardedArray):
         return None
     blocks = copy.copy(value)
@@ -160,7 +163,7 @@ class _MpiRefusal:
 
 @contextlib.contextmanager
 def without_starting_mpi() -> Iterator[None]:
-    """For reading what a rank has sent back, such as an `MPIStrategy` or a communicator."""
+    """Encloses unpickling, since an `MPIStrategy` or a communicator would start MPI."""
     refusal: Any = _MpiRefusal()
     sys.meta_path.insert(0, refusal)
     try:

@@ -17,7 +17,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
-_LINGER_SECONDS = 5  # for the supervisor to end the job, which unlike mpiexec leaves no segments
+# A failed rank waits for the supervisor to end the job, since mpiexec would leave MPI's files in
+# /dev/shm behind.
+_LINGER_SECONDS = 5
 
 
 def _publish(path: Path, write: Callable[[Any], object]) -> None:
@@ -29,7 +31,10 @@ def _publish(path: Path, write: Callable[[Any], object]) -> None:
 
 
 def _report_ending(child: int, path: Path) -> NoReturn:
-    """Launchers do not say reliably which rank died first, or how, so each has a parent to tell."""
+    """In the parent of a rank's process: wait for it, and write down its exit status.
+
+    Launchers do not say reliably which rank died first, or how.
+    """
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     _publish(path, lambda file: file.write(b"%d" % status))
     if status or not path.with_suffix(".result").exists():
@@ -56,14 +61,15 @@ def _flush() -> None:
             stream.flush()
 
 
-def _fill_script(classes: Iterable[type]) -> None:
-    """Let pickle find the classes of the caller's script, so that they can pass between ranks."""
+def _add_to_main(classes: Iterable[type]) -> None:
+    """Put the classes of the caller's script in ``__main__``, so that ranks can unpickle them."""
     for cls in classes:
         if cls.__module__ == "__main__" and cls.__qualname__ == cls.__name__:
             setattr(sys.modules["__main__"], cls.__name__, cls)
 
 
 def _run(folder: Path, rank: int, count: int) -> None:
+    """Make the call, and write down its result or its exception."""
     from towercore.distribute.mpi._library import library
     from towercore.errors import InvalidArgumentError, TowercoreError
     from towercore.protocol.failures import Failure
@@ -84,7 +90,7 @@ def _run(folder: Path, rank: int, count: int) -> None:
                 "to the mpiexec of that library"
             )
         fn, args, classes = read_call(folder / "call")
-        _fill_script(classes.values())
+        _add_to_main(classes.values())
         result = fn(*args)
         _flush()
         try:

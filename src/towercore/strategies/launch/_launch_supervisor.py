@@ -22,7 +22,8 @@ START, STOP = b"1", b"0"  # what the caller writes to this process's stdin
 
 _POLL_SECONDS = 0.02
 _PR_SET_CHILD_SUBREAPER = 36
-# What MPI libraries remove only in MPI_Finalize. The program's own segments are left alone.
+# The files of shared memory that MPI libraries remove only in MPI_Finalize. The program's own files
+# do not match.
 _SEGMENT = re.compile(r"/dev/shm/(?:mpich_|ucx_shm_|vader_segment|sm_segment|osc_|open_mpi)\S*$")
 
 
@@ -31,7 +32,7 @@ class _SetupError(Exception):
 
 
 def ending_of(status: int) -> str:
-    """Words for a status as `subprocess` gives it."""
+    """Describe an exit status of `subprocess`, for an error message."""
     if status >= 0:
         return f"exited with status {status}"
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"
@@ -104,12 +105,13 @@ def find_mpiexec(vendor: str, folders: list[str]) -> tuple[str, str]:
 def _start(
     folder: Path, settings: dict[str, Any], mpiexec: str, version: str, env: dict[str, str]
 ) -> "subprocess.Popen[bytes]":
-    """The options keep all ranks on this machine, also inside a batch system's allocation."""
+    """Start mpiexec, with options that keep all ranks on this machine, even in a batch job."""
     count, options = settings["ranks"], []
     env["OMPI_MCA_orte_tmpdir_base"] = env["PRTE_MCA_prte_tmpdir_base"] = str(folder)
     if _is_open_mpi(version):
         options = ["--host", f"localhost:{count}", "--oversubscribe", "--bind-to", "none"]
-        if count > len(settings["cpus"]):  # With a slot for each rank, it would not notice.
+        # It is told of a slot for each rank, so it cannot see that they outnumber the CPUs.
+        if count > len(settings["cpus"]):
             env.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
     elif "HYDRA" in version:
         options = ["-launcher", "fork", "-hosts", "localhost"]
@@ -119,6 +121,7 @@ def _start(
 
 
 def _descendants() -> list[int]:
+    """The ids of all processes that descend from this one, parents first."""
     children: dict[int, list[int]] = {}
     for entry in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
@@ -131,7 +134,7 @@ def _descendants() -> list[int]:
 
 
 def _signal_all(pids: list[int], number: int) -> list[int]:
-    """Returns those that could be signalled."""
+    """Send a signal to some processes, and return those that it reached."""
     reached = []
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -143,7 +146,7 @@ def _signal_all(pids: list[int], number: int) -> list[int]:
 def _end_job(job: "subprocess.Popen[bytes]", folder: Path) -> None:
     """Kill all that descends from this process, and remove the shared memory that MPI had."""
     segments: set[str] = set()
-    # They are stopped first, so that none makes a segment between the look and the kill.
+    # They are stopped first, so that none makes a segment after its segments have been listed.
     while pids := _signal_all(_descendants(), signal.SIGSTOP):
         segments.update(*map(segments_of, pids))
         for pid in _signal_all(pids, signal.SIGKILL):
@@ -155,16 +158,16 @@ def _end_job(job: "subprocess.Popen[bytes]", folder: Path) -> None:
 
 
 def remove_segments(folder: Path, others: set[str]) -> None:
-    """Remove those that the ranks have listed, which covers ranks that are already dead."""
+    """Remove `others`, and the segments that the ranks listed, since some may already be dead."""
     listed = [name for path in folder.glob("*.segments") for name in path.read_text().split()]
     for segment in others.union(listed):
         with contextlib.suppress(OSError):
             os.unlink(segment)
 
 
-def _next_word(caller: int, job: "subprocess.Popen[bytes] | None" = None) -> bytes | None:
-    """What the caller says next, which is `STOP` if it has died, or None if the job ends first."""
-    # A child that the caller forked may hold the pipe open, so its end is not the only sign.
+def _next_command(caller: int, job: "subprocess.Popen[bytes] | None" = None) -> bytes | None:
+    """Wait for the caller's command. Returns `STOP` if the caller dies, and None if `job` ends."""
+    # A child that the caller forked may hold the pipe open, so the parent's id is checked too.
     while os.getppid() == caller:
         if select.select([0], [], [], _POLL_SECONDS)[0]:
             return os.read(0, 1) or STOP
@@ -181,11 +184,11 @@ def _supervise(folder: Path, settings: dict[str, Any]) -> str | None:
     folders = [str(path.parent.parent / "bin") for path in libraries]
     folders += [sysconfig.get_path("scripts"), *os.get_exec_path()]
     mpiexec, version = find_mpiexec(vendor, folders)
-    if _next_word(settings["caller"]) != START:
+    if _next_command(settings["caller"]) != START:
         return None
     job = _start(folder, settings, mpiexec, version, env)
     try:
-        if _next_word(settings["caller"], job) is not None:
+        if _next_command(settings["caller"], job) is not None:
             return None
         return f"{mpiexec} {ending_of(job.returncode)} before the ranks had finished"
     finally:
@@ -205,12 +208,12 @@ def _main(folder: Path) -> None:
             os.sched_setaffinity(0, settings["cpus"])  # The calling thread may have been pinned.
         reason = _supervise(folder, settings)
     except (_SetupError, OSError, SystemExit) as error:
-        is_worded = isinstance(error, _SetupError)
-        reason = str(error) if is_worded else f"the process that watches the ranks failed: {error}"
+        is_setup = isinstance(error, _SetupError)
+        reason = str(error) if is_setup else f"the process that watches the ranks failed: {error}"
     if reason is not None:
         (folder / "ended.draft").write_bytes(os.fsencode(reason))
         (folder / "ended.draft").rename(folder / "ended")
-        while _next_word(settings["caller"]) != STOP:
+        while _next_command(settings["caller"]) != STOP:
             pass
     shutil.rmtree(folder, ignore_errors=True)
 
