@@ -1,4 +1,4 @@
-# The C under the collectives. Its headers document each name.
+# Declares the C that the collectives call. Its headers document each name.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 

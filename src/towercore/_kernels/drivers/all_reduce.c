@@ -1,4 +1,6 @@
-/* A small tree goes whole to every rank, and each adds up all of it. A large one goes in chunks, of
+/* The schedules of an all-reduce between ranks.
+ *
+ * A small tree goes whole to every rank, and each adds up all of it. A large one goes in chunks, of
  * which each rank adds up one slice and sends the sum to all, together with the next chunk. Between
  * hosts, a large one takes the schedule in host_sums.c. */
 #include "all_reduce.h"
@@ -12,8 +14,8 @@
 #include "transfer.h"
 
 /* If all ranks' trees are this small together, a second round would cost more than it saves. Two
- * ranks read as much of each other's either way, and could not keep a sum in their outbox while
- * they read an inbox. */
+ * ranks always send whole trees: slices would save them no reads, and their inbox and outbox are
+ * the same memory. */
 #define WHOLE_BYTES ((size_t)64 << 10)
 
 double tc_sum_of_amounts(const tc_link *link) {
@@ -23,14 +25,15 @@ double tc_sum_of_amounts(const tc_link *link) {
     return sum != 0 && isfinite(sum) && !tc_is_extreme(sum) ? sum : 0;
 }
 
-/* Takes the status of a round, and finds the divisor after the first. */
+/* Passes on the status of a round. After the first, it finds a mean's divisor. */
 static tc_status note_round(tc_rank_job *j, tc_status status) {
     if (status || j->op != TC_MEAN || j->divisor != 0)
         return status;
     return (j->divisor = tc_sum_of_amounts(j->link)) == 0 ? TC_TOWER_MISMATCH : TC_OK;
 }
 
-/* Adds up a span of all ranks' trees, of which the others' are in their `box`, into the target. */
+/* Adds up a span of all ranks' trees into the target, and into `outbox` unless that is NULL. The
+ * other ranks' terms are in their `box`. */
 static void add_boxes(const tc_rank_job *j, size_t begin, size_t end, tc_box box, char *outbox) {
     const tc_link *link = j->link;
     for (int rank = 0; rank < link->size; rank++)
@@ -112,7 +115,7 @@ tc_status tc_reduce_towers(const tc_team *team, tc_link *link, tc_record record,
                                                        j.dtypes, r.num_inputs, 1, sites});
         *outputs = first_output;
     }
-    /* Half types are rounded only at the end, so until then their total stays on the stage. */
+    /* Half types are rounded only at the end, so until then their total stays in `stage`. */
     const bool is_rounded =
         stage && memcmp(j.dtypes, r.output_dtypes, j.layout->count * sizeof *j.dtypes);
     j.target = is_rounded ? j.source : j.target;

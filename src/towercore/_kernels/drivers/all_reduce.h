@@ -5,7 +5,7 @@
 #include "reduce.h"
 #include "roster.h"
 
-/* Memory in which a rank adds up its own towers. It has the dtypes that travel. */
+/* Scratch in which a rank adds up its own towers, in the dtypes that are sent to other ranks. */
 typedef struct tc_stage {
     const tc_layout *layout;
     const ptrdiff_t *dtypes;
@@ -18,16 +18,16 @@ static inline bool tc_sends_sums(const tc_roster *roster, bool has_weights) {
     return has_weights || roster->max_count > 1 || link->num_hosts > 1;
 }
 
-/* What the amounts of the last agreement make a mean's divisor. It is 0 if they have to be refused
- * or rescaled first. */
+/* The sum of the ranks' weights in the last agreement, which is a mean's divisor. It is 0 if the
+ * weights have to be refused or rescaled first. */
 double tc_sum_of_amounts(const tc_link *link);
 
 /* Gives every output the same bits, in the kernel's fixed order: each rank's towers, and then the
- * ranks. `r` has this process's trees, and `sites` is its list of them, which is changed. Without
- * a `stage`, its one input is sent as it is.
+ * ranks. `r` describes this process's trees. `sites` lists its inputs and then its outputs, and may
+ * be overwritten. Without a `stage`, there is one input, which is sent as it is.
  *
  * The record's amount is this rank's weight, and a rank of weight 0 is left out. If `r` has no
- * divisor, the sum of the amounts is that. If the records disagree, or give a mean no divisor, it
+ * divisor, the sum of the amounts is used. If the records disagree, or give a mean no divisor, it
  * returns TC_TOWER_MISMATCH on all ranks with nothing written. TC_NO_MEMORY comes before any round.
  */
 tc_status tc_reduce_towers(const tc_team *team, tc_link *link, tc_record record,

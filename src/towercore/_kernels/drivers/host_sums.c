@@ -1,5 +1,8 @@
-/* The order of addition is the pairwise tree over the ranks, wherever they are. So some hosts can
- * add up only the whole subtrees that they hold, and those partial sums are called pieces.
+/* A large all-reduce between hosts.
+ *
+ * The order of addition is the pairwise tree over the ranks, wherever they are. So a host, or a
+ * band of consecutive hosts, may add up only the whole subtrees that it holds. Those partial sums
+ * are called pieces.
  *
  * A chunk is cut into a row for each host. First the members of a host add up its pieces. Then the
  * leaders of four hosts share out the rows and add, those of four such bands do the same, and so
@@ -11,7 +14,7 @@
 
 #include "span.h"
 
-/* With more, there would be fewer steps, but more messages in each. */
+/* The bands that join in one step. With more there would be fewer steps, but more messages. */
 #define RADIX 4
 
 typedef struct job {
@@ -26,6 +29,7 @@ typedef struct range {
     int first, end;
 } range;
 
+/* Where a row of the current chunk begins, in the tree's bytes. */
 static size_t edge(const job *j, int row) {
     return tc_slice_edge(j->r, j->chunk_bytes, j->chunk, j->link->num_hosts, row);
 }
@@ -63,6 +67,7 @@ static size_t count_pieces(const tc_link *link, int band, int width) {
     return count;
 }
 
+/* Whether any of these ranks has a weight. */
 static bool takes_part(const tc_link *link, range ranks) {
     for (int rank = ranks.first; rank < ranks.end; rank++)
         if (link->records[rank].amount != 0)
@@ -127,8 +132,10 @@ static tc_status add_in_host(const job *j) {
     return tc_swap_in_host(link);
 }
 
-static void address(tc_messages *side, int host, range rows, range all, size_t start,
-                    size_t row_bytes) {
+/* Sets the message for `host` to those of `rows` that are among `all`. The buffer has `all` from
+ * the offset `start`. */
+static void set_message(tc_messages *side, int host, range rows, range all, size_t start,
+                        size_t row_bytes) {
     const int first = TC_MAX(rows.first, all.first), end = TC_MIN(rows.end, all.end);
     if (first < end) {
         side->counts[host] = (size_t)(end - first) * row_bytes;
@@ -151,8 +158,8 @@ static tc_status join_bands(const job *j, int width, char *held, char *sums) {
     for (int host = first_band * width; host < TC_MIN(first_band * width + wide, link->num_hosts);
          host++) {
         const int b = host / width - first_band, own = j->host / width - first_band;
-        address(&link->out, host, rows_of(j, host, wide), before, 0, row_bytes[own]);
-        address(&link->in, host, rows_of(j, host, width), after, starts[b], row_bytes[b]);
+        set_message(&link->out, host, rows_of(j, host, wide), before, 0, row_bytes[own]);
+        set_message(&link->in, host, rows_of(j, host, width), after, starts[b], row_bytes[b]);
     }
     char *outboxes = link->out.buffer;
     link->out.buffer = held;
@@ -177,6 +184,7 @@ static tc_status join_bands(const job *j, int width, char *held, char *sums) {
     return status;
 }
 
+/* The leaders join ever wider bands, and then gather all rows into `totals`. */
 static tc_status add_between_hosts(const job *j, char *totals) {
     tc_link *link = j->link;
     tc_status status = TC_OK;
@@ -190,6 +198,7 @@ static tc_status add_between_hosts(const job *j, char *totals) {
     return status ? status : tc_leaders_gather(link, totals);
 }
 
+/* The most pieces that any one host has. */
 static size_t most_pieces(const tc_link *link) {
     size_t *counts = memset(link->out.counts, 0, (size_t)link->num_hosts * sizeof(size_t));
     size_t most = 0;

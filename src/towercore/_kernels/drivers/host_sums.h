@@ -4,7 +4,7 @@
 
 #include "sums.h"
 
-/* The ranks have agreed on the job's record. */
+/* The ranks must already have agreed on the job's record. */
 tc_status tc_reduce_by_hosts(const tc_rank_job *job);
 
 #endif

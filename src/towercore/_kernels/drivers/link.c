@@ -4,23 +4,22 @@
 #include <math.h>
 #include <string.h>
 
-/* A wait keeps its core for about as long as a partner takes to fill a buffer. It then yields
- * between looks, and at last sleeps, for a small part of the time that it has already waited. */
-#define KEEP_SECONDS 20e-6
+/* A wait spins for about as long as a peer takes to fill a buffer. It then yields between polls,
+ * and at last sleeps, for a small part of the time that it has already waited. */
+#define SPIN_SECONDS 20e-6
 #define YIELD_SECONDS 200e-6
 #define MIN_SLEEP_SECONDS 0.5e-3
 #define MAX_SLEEP_SECONDS 2e-3
-/* Messages move only while a rank asks after them, so it yields for longer: through the usual
- * delay of a late rank, and through a whole round of data, for which all ranks are known to be
- * here.
- */
+/* MPI's messages move only while a rank polls, so a wait for them yields for longer: for the usual
+ * delay of a late rank in an agreement, and for a whole round of data once all ranks have come. */
 #define YIELD_FOR_RECORDS_SECONDS 10e-3
 #define YIELD_FOR_DATA_SECONDS 0.1
-/* This stands in for a yield on a busy core. Each step of a collective waits for a look. */
+/* A sleep that replaces a yield on a busy core. It is short, since MPI moves one step a poll. */
 #define NAP_SECONDS 10e-6
 
 /* What the leaders exchange in a round. With one host, every round is of the first kind. */
 enum { NOTHING, RECORDS, BOARD };
+/* The states of a round. */
 enum { ENDED, AWAITS_MEMBERS, AWAITS_CARRIER, AWAITS_LEADER };
 
 static tc_mail *mail_of(const tc_link *link, int peer) {
@@ -43,7 +42,7 @@ static tc_record *record_of(const tc_link *link, int peer, tc_box box) {
 static void post(tc_link *link, int kind) {
     tc_event_post(&mail_of(link, link->rank)[link->round++ % 2].posted);
     link->kind = link->num_hosts > 1 ? kind : NOTHING, link->num_seen = 0;
-    link->stage = link->kind != NOTHING && link->member ? AWAITS_LEADER : AWAITS_MEMBERS;
+    link->state = link->kind != NOTHING && link->member ? AWAITS_LEADER : AWAITS_MEMBERS;
 }
 
 void tc_link_post(tc_link *link, const tc_record *record) {
@@ -52,6 +51,7 @@ void tc_link_post(tc_link *link, const tc_record *record) {
     post(link, RECORDS);
 }
 
+/* The leader begins to exchange its host's records, or its part of the board. */
 static bool begin_gather(tc_link *link) {
     char *board = link->board + (link->round - 1) % 2 * link->board_bytes;
     if (link->kind == RECORDS) {
@@ -65,48 +65,49 @@ static bool begin_gather(tc_link *link) {
 
 int tc_link_poll(tc_link *link) {
     tc_event *relayed = &mail_of(link, link->members[0])->relayed;
-    if (link->stage == AWAITS_MEMBERS) {
+    if (link->state == AWAITS_MEMBERS) {
         for (; link->num_seen < link->num_members; link->num_seen++)
             if (!tc_has_posted(link, link->members[link->num_seen]))
                 return 0;
         if (link->kind != NOTHING && !begin_gather(link))
             return -1;
-        link->stage = link->kind == NOTHING ? ENDED : AWAITS_CARRIER;
+        link->state = link->kind == NOTHING ? ENDED : AWAITS_CARRIER;
     }
-    if (link->stage == AWAITS_CARRIER) {
+    if (link->state == AWAITS_CARRIER) {
         const int outcome = link->carrier->test(link->owner);
         if (outcome <= 0)
             return outcome;
         if (link->kind != NOTHING)
             tc_event_post(relayed);
-    } else if (link->stage == AWAITS_LEADER) {
+    } else if (link->state == AWAITS_LEADER) {
         if (tc_event_count(relayed) == link->num_relays)
             return 0;
         link->num_relays++;
     }
-    link->stage = ENDED;
+    link->state = ENDED;
     return 1;
 }
 
 /* Returns when it is worth polling again. */
 static void pause_for(tc_link *link, double waited) {
     const double sleep = fmin(waited / 32, MAX_SLEEP_SECONDS);
-    if (link->stage == AWAITS_CARRIER) {
+    if (link->state == AWAITS_CARRIER) {
         const double patience =
             link->kind == RECORDS ? YIELD_FOR_RECORDS_SECONDS : YIELD_FOR_DATA_SECONDS;
         if (waited > patience || !tc_yield())
             tc_event_sleep(&(tc_event){0}, 0, waited > patience ? sleep : NAP_SECONDS);
         return;
     }
-    const bool is_relay = link->stage == AWAITS_LEADER;
+    const bool is_relay = link->state == AWAITS_LEADER;
     tc_mail *mail = mail_of(link, link->members[is_relay ? 0 : link->num_seen]);
     tc_event *event = is_relay ? &mail->relayed : &mail[(link->round - 1) % 2].posted;
     const unsigned seen = is_relay ? link->num_relays : unposted(link);
     const bool is_early = waited < YIELD_SECONDS;
-    if (!(is_early && !link->is_crowded && tc_event_spin(event, seen, KEEP_SECONDS)))
+    if (!(is_early && !link->is_crowded && tc_event_spin(event, seen, SPIN_SECONDS)))
         tc_event_wait(event, seen, is_early ? YIELD_SECONDS : 0, fmax(sleep, MIN_SLEEP_SECONDS));
 }
 
+/* Polls until the round has ended. `waited_seconds` may be NULL. */
 static tc_status await_end(tc_link *link, double *waited_seconds) {
     int outcome = tc_link_poll(link);
     if (outcome)
@@ -167,6 +168,7 @@ tc_status tc_swap_in_host(tc_link *link) { return swap(link, NOTHING); }
 tc_status tc_open_common(tc_link *link, const tc_record **record) {
     if (link->num_hosts == 1)
         return TC_OK;
+    /* If all boxes fit in the notes, the agreement carries them, and there is no other round. */
     bool are_notes = *record != NULL;
     for (int peer = 0; are_notes && peer < link->size; peer++) {
         link->peers[peer].common = tc_note_of(link, peer, TC_OUT);
@@ -178,8 +180,8 @@ tc_status tc_open_common(tc_link *link, const tc_record **record) {
     char *box = tc_next_board(link);
     *record = NULL;
     memset(link->out.counts, 0, (size_t)link->num_hosts * sizeof(size_t));
-    for (int seat = 0; seat < link->size; seat++) {
-        tc_peer *peer = link->peers + link->seated[seat];
+    for (int position = 0; position < link->size; position++) {
+        tc_peer *peer = link->peers + link->by_host[position];
         const size_t bytes = tc_ceil_div(peer->common_bytes, TC_LINE_BYTES) * TC_LINE_BYTES;
         peer->common = box, box += bytes, link->out.counts[peer->host] += bytes;
     }
@@ -194,7 +196,7 @@ tc_status tc_swap_common(tc_link *link, const tc_record **record) {
 
 /* Waits for an operation of the carrier's that belongs to no round. */
 static tc_status await_carrier(tc_link *link, bool has_begun) {
-    link->kind = NOTHING, link->stage = AWAITS_CARRIER;
+    link->kind = NOTHING, link->state = AWAITS_CARRIER;
     return has_begun ? await_end(link, NULL) : TC_CANCELLED;
 }
 

@@ -3,9 +3,13 @@
  * Ranks work in rounds. Each fills its outboxes, all swap, and each then reads its inboxes until
  * its next swap. A rank has a private outbox for every peer, and a common one that all can read.
  *
+ * An agreement is a round in which the ranks also compare one small record each. A schedule is the
+ * sequence of rounds that makes up a collective.
+ *
  * The ranks of a host are its members, and the first of them is its leader. Between hosts, records
- * and common boxes lie on a board that the members share. The leaders exchange their parts of the
- * board in one collective of the carrier's, so each byte reaches a host once.
+ * and common boxes lie on a board, which is memory that the members share. The leaders exchange
+ * their parts of the board in one collective of the carrier's, such as MPI's all-gather, so each
+ * byte reaches a host once.
  */
 #ifndef TC_LINK_H
 #define TC_LINK_H
@@ -25,20 +29,21 @@ typedef struct tc_record {
     int32_t state;
     uint32_t num_rounds;  /* that this rank needs, which may differ */
     int64_t call, digest; /* of the call's name, and of whatever else must be equal */
-    double amount;        /* which may differ */
+    double amount;        /* a number for all to read, such as this rank's weight */
     int64_t batches;      /* the digest of some global batches with a tag, or 0 */
     uint64_t balance;     /* which may differ, but must sum to 0 over the ranks */
 } tc_record;
 
-/* The low bits of `batches` say which batches it covers, and only like ones are compared. */
+/* The low bits of `batches` say which batches it covers. Only those of equal tags are compared. */
 enum { TC_BATCH_TAG = 255 };
 
-/* A member's area of shared memory has two buffers, and then two of these. Rounds use them in
- * turn: once all have posted one round, none is still reading the round before. */
+/* A member's area of shared memory has two buffers, and then two of these. A member posts a round
+ * when it has filled its outboxes. Rounds use the two in turn, which is safe because once all have
+ * posted one round, none is still reading the round before. */
 typedef struct tc_mail {
     alignas(128) tc_event posted;
     tc_record record;
-    tc_event relayed; /* a leader's first one counts the rounds that it has ended between hosts */
+    tc_event relayed; /* In a leader's first tc_mail, this counts its rounds between hosts. */
 } tc_mail;
 
 /* The boxes of a peer. Under a rank's own number, TC_OUT is its common outbox. */
@@ -47,11 +52,11 @@ typedef enum tc_box { TC_OUT, TC_IN, TC_COMMON_IN } tc_box;
 typedef struct tc_peer {
     char *area;   /* NULL if it is on another host */
     int host;     /* Hosts are numbered from 0, in the order of their leaders. */
-    int seat;     /* its position when the ranks are sorted by host */
+    int position; /* in `by_host` */
     int distance; /* from this rank, in the ring of members */
     /* Between hosts, a schedule says how much the coming round has in the peer's boxes. */
     size_t out_bytes, in_bytes, common_bytes;
-    char *common; /* where on the board that puts its common box */
+    char *common; /* its common box on the board, in the coming round */
 } tc_peer;
 
 /* Where in a buffer each peer's message is. */
@@ -60,12 +65,12 @@ typedef struct tc_messages {
     size_t *counts, *offsets;
 } tc_messages;
 
-/* The owner's functions. The first two begin an operation, and return false if they fail. */
+/* The functions that carry bytes between hosts, which the link's owner supplies. The first two
+ * begin an operation, and return false if they fail. */
 typedef struct tc_carrier {
-    /* Among the leaders. `board` has counts[host] bytes for each in turn, and this one's are there.
-     */
+    /* An all-gather among the leaders, in place. `board` has counts[host] bytes for each host. */
     bool (*gather)(void *owner, char *board, const size_t *counts);
-    /* Among the leaders, or else among all ranks. */
+    /* An all-to-all among the leaders, or else among all ranks. */
     bool (*swap)(void *owner, bool among_leaders, const tc_messages *out, const tc_messages *in);
     int (*test)(void *owner); /* 1 once the operation has ended, 0 until then, -1 if it failed */
     bool (*idle)(void *owner, double waited_seconds); /* now and then during a long wait */
@@ -74,14 +79,16 @@ typedef struct tc_carrier {
 typedef struct tc_link {
     int rank, size;
     int num_hosts, num_members, member;
-    int *members, *seated; /* the ranks of this host; and all ranks by seat */
+    int *members, *by_host; /* the ranks of this host; and all ranks, sorted by host */
     size_t buffer_bytes, box_bytes, message_bytes, note_bytes, board_bytes;
-    bool is_crowded; /* with more ranks than cores, a wait never keeps its core */
+    bool is_crowded; /* With more ranks than cores, a wait never spins. */
     atomic_bool is_stopped;
     uint64_t round, num_agreements; /* Only the second is the same on all hosts. */
-    unsigned num_relays;
-    int kind, stage, num_seen; /* of the round that is under way */
-    double waited_seconds;     /* in agreements, which is where a rank waits for a late one */
+    unsigned num_relays;            /* how many of the leader's `relayed` this member has seen */
+    /* Of the round that is under way: what the leaders exchange, what this rank is waiting for, and
+     * how many members it has seen post. */
+    int kind, state, num_seen;
+    double waited_seconds; /* in agreements, which is where a rank waits for a late one */
     tc_peer *peers;
     tc_record *records; /* of the last agreement */
     char *board;
@@ -99,15 +106,18 @@ static inline size_t tc_area_bytes(size_t buffer_bytes) {
     return 2 * (buffer_bytes + sizeof(tc_mail));
 }
 
-/* Readies a rank's own area, before any other looks at it. False if the system cannot back it. */
+/* Prepares a rank's own area, before any other reads it. It fails as tc_populate does. */
 bool tc_clear_area(char *area, size_t buffer_bytes);
 
 /* The shared memory that a host's board takes, given each rank's host. It is 0 for one host. */
 size_t tc_board_size(int size, const int *hosts);
+
+/* Has the system allocate the pages of shared memory now. Returns false if it has none left. */
 bool tc_populate(char *memory, size_t bytes);
 
-/* `areas` has one for each rank of this host. They and `board` may be NULL if it has only this one.
- * Returns false, and leaves the link as it was, if there is no memory. */
+/* Sets each rank's host, and allocates the link's memory. `areas` has an area for each member. It
+ * and `board` may be NULL if this rank is the only one. Returns false, and leaves the link as it
+ * was, if there is no memory. */
 bool tc_link_attach(tc_link *link, const int *hosts, char *const *areas, size_t buffer_bytes,
                     char *board);
 void tc_link_detach(tc_link *link);
@@ -152,7 +162,7 @@ tc_status tc_swap_private(tc_link *link, const tc_record *record);
 /* A round among the members of each host alone. */
 tc_status tc_swap_in_host(tc_link *link);
 
-/* For a leader alone: these move `link->out` and `link->in`, or the board, and wait for that. */
+/* Only leaders call these. They exchange `link->out` and `link->in`, or the board, and wait. */
 tc_status tc_leaders_swap(tc_link *link);
 tc_status tc_leaders_gather(tc_link *link, char *board);
 

@@ -18,15 +18,17 @@
 #define MIN_NOTE_BYTES 16
 #define MAX_NOTE_BYTES 384
 
-typedef struct census {
+/* The sizes that follow from the ranks' hosts. With one host there is no board, and so no bytes. */
+typedef struct host_sizes {
     int num_hosts, max_members;
     size_t note_bytes, board_bytes, table_bytes;
-} census;
+} host_sizes;
 
+/* Rounds up to a pair of cache lines, which the hardware may fetch together. */
 static size_t whole_lines(size_t bytes) { return tc_ceil_div(bytes, 128) * 128; }
 
-static census census_of(int size, const int *hosts) {
-    census c = {0};
+static host_sizes sizes_for(int size, const int *hosts) {
+    host_sizes c = {0};
     for (int rank = 0; rank < size; rank++) {
         if (hosts[rank] < c.num_hosts)
             continue;
@@ -47,7 +49,7 @@ static census census_of(int size, const int *hosts) {
 }
 
 size_t tc_board_size(int size, const int *hosts) {
-    const census c = census_of(size, hosts);
+    const host_sizes c = sizes_for(size, hosts);
     return 2 * (c.board_bytes + c.table_bytes);
 }
 
@@ -69,19 +71,20 @@ bool tc_clear_area(char *area, size_t buffer_bytes) {
     return true;
 }
 
-static void seat_ranks(tc_link *link, const int *hosts, char *const *areas) {
-    size_t *next_seat = link->out.counts;
+/* A counting sort, which also fills in the peers and the members. */
+static void sort_by_host(tc_link *link, const int *hosts, char *const *areas) {
+    size_t *next = link->out.counts;
     for (int rank = 0; rank < link->size; rank++)
-        next_seat[hosts[rank] + 1]++;
+        next[hosts[rank] + 1]++;
     for (int host = 1; host < link->num_hosts; host++)
-        next_seat[host] += next_seat[host - 1];
+        next[host] += next[host - 1];
     for (int rank = 0; rank < link->size; rank++) {
-        link->peers[rank] = (tc_peer){.host = hosts[rank], .seat = (int)next_seat[hosts[rank]]++};
-        link->seated[link->peers[rank].seat] = rank;
+        link->peers[rank] = (tc_peer){.host = hosts[rank], .position = (int)next[hosts[rank]]++};
+        link->by_host[link->peers[rank].position] = rank;
         link->member += hosts[rank] == hosts[link->rank] && rank < link->rank;
         link->num_members += hosts[rank] == hosts[link->rank];
     }
-    link->members = link->seated + link->peers[link->rank].seat - link->member;
+    link->members = link->by_host + link->peers[link->rank].position - link->member;
     for (int member = 0; member < link->num_members; member++) {
         tc_peer *peer = link->peers + link->members[member];
         peer->area = areas ? areas[member] : link->unshared;
@@ -92,7 +95,7 @@ static void seat_ranks(tc_link *link, const int *hosts, char *const *areas) {
 bool tc_link_attach(tc_link *link, const int *hosts, char *const *areas, size_t buffer_bytes,
                     char *board) {
     const size_t size = (size_t)link->size, area_bytes = tc_area_bytes(buffer_bytes);
-    const census c = census_of(link->size, hosts);
+    const host_sizes c = sizes_for(link->size, hosts);
     tc_link new = {link->rank, link->size, c.num_hosts, .carrier = link->carrier,
                    .owner = link->owner};
     new.buffer_bytes = buffer_bytes, new.board_bytes = c.board_bytes;
@@ -109,11 +112,11 @@ bool tc_link_attach(tc_link *link, const int *hosts, char *const *areas, size_t 
     const size_t board_size = 2 * (c.board_bytes + c.table_bytes);
     new.peers = calloc(size, sizeof *new.peers);
     new.records = calloc(size, sizeof *new.records);
-    new.seated = calloc(size, sizeof *new.seated);
+    new.by_host = calloc(size, sizeof *new.by_host);
     new.out.counts = calloc(4 * size + 1, sizeof(size_t));
     new.scratch = aligned_alloc(128, room + word_bytes + 2 * side_bytes);
     new.unshared = areas ? NULL : aligned_alloc(128, area_bytes + board_size);
-    if (!(new.peers && new.records && new.seated && new.out.counts && new.scratch &&
+    if (!(new.peers && new.records && new.by_host && new.out.counts && new.scratch &&
           (areas || new.unshared))) {
         tc_link_detach(&new);
         return false;
@@ -125,7 +128,7 @@ bool tc_link_attach(tc_link *link, const int *hosts, char *const *areas, size_t 
     size_t *counts = new.out.counts;
     new.out = (tc_messages){new.scratch + room + word_bytes, counts, counts + size};
     new.in = (tc_messages){new.out.buffer + side_bytes, counts + 2 * size, counts + 3 * size};
-    seat_ranks(&new, hosts, areas);
+    sort_by_host(&new, hosts, areas);
     tc_link_detach(link);
     *link = new;
     return true;
@@ -134,14 +137,14 @@ bool tc_link_attach(tc_link *link, const int *hosts, char *const *areas, size_t 
 void tc_link_detach(tc_link *link) {
     free(link->peers);
     free(link->records);
-    free(link->seated);
+    free(link->by_host);
     free(link->out.counts);
     free(link->scratch);
     free(link->unshared);
 }
 
-/* Two ranks hand their buffers to each other. Each then writes the lines that it has just read and
- * still has in its cache, which is up to half again as fast as taking back its own. */
+/* If there are only two ranks, they trade buffers in each round. Each then writes the lines that it
+ * has just read and still has in its cache, which is faster than taking back its own. */
 static char *buffer_of(const tc_link *link, int rank, uint64_t round) {
     if (link->size == 2 && link->num_hosts == 1)
         return link->peers[((uint64_t)rank + round) % 2].area;
@@ -174,5 +177,5 @@ char *tc_note_of(const tc_link *link, int peer, tc_box box) {
     const size_t half = (link->round - (box != TC_OUT)) % 2;
     char *table =
         link->board + 2 * link->board_bytes + half * whole_lines((size_t)link->size * row_bytes);
-    return table + (size_t)link->peers[peer].seat * row_bytes + sizeof(tc_record);
+    return table + (size_t)link->peers[peer].position * row_bytes + sizeof(tc_record);
 }

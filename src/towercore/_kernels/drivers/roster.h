@@ -7,8 +7,8 @@
 /* Where a group's towers are. Those of this process are `count` from position `first`. */
 typedef struct tc_roster {
     int size, first, count;
-    int max_count;    /* of any rank */
-    const int *ranks; /* [position] */
+    int max_count;    /* the most towers that any rank has */
+    const int *ranks; /* the rank of each position */
     tc_link *link;    /* NULL in one process */
 } tc_roster;
 
@@ -33,7 +33,7 @@ typedef struct tc_verdict {
     uint64_t digest, balance;
 } tc_verdict;
 
-/* What one tower brings. */
+/* One tower's arguments to a collective. */
 typedef struct tc_call {
     alignas(TC_LINE_BYTES) tc_call_kind kind;
     int option; /* the operation, or the offset */
@@ -43,7 +43,8 @@ typedef struct tc_call {
     tc_verdict verdict;
 } tc_call;
 
-/* Ranks compare before they write, so one that refuses its arguments still has to tell them. */
+/* Returns `status` for arguments that this rank refuses. It first comes to the agreement with a
+ * digest that differs, so that the other ranks fail too, and do not wait for it. */
 static inline tc_status tc_refuse(const tc_roster *roster, tc_record record, tc_status status) {
     record.digest = 0;
     const bool is_over = roster->link && tc_link_agree(roster->link, &record) == TC_CANCELLED;

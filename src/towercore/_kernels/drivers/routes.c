@@ -1,3 +1,4 @@
+/* Sends routes to other ranks through a link's boxes, in as many rounds as the largest needs. */
 #include "routes.h"
 
 #include <string.h>
@@ -11,8 +12,8 @@ typedef struct queue {
     size_t at, total_bytes;
 } queue;
 
-/* Takes what fits in `room`, and returns its size. If there is a box, it copies that to or from it.
- */
+/* Advances the queue by up to `room` bytes, and returns how many. Unless `box` is NULL, it copies
+ * those bytes to or from the box. */
 static size_t take(queue *q, size_t room, char *box) {
     size_t used = 0;
     for (const tc_route *r; (r = q->route); q->route = r->next, q->at = 0) {
@@ -67,15 +68,15 @@ static tc_status send_to_all(tc_link *link, tc_record record, queue *queues) {
 }
 
 /* In a note, one of these comes before the bytes for each peer. */
-typedef struct label {
+typedef struct prefix {
     uint32_t peer, bytes;
-} label;
+} prefix;
 
-static size_t labelled_bytes(size_t bytes) {
-    return sizeof(label) + tc_ceil_div(bytes, sizeof(label)) * sizeof(label);
+static size_t prefixed_bytes(size_t bytes) {
+    return sizeof(prefix) + tc_ceil_div(bytes, sizeof(prefix)) * sizeof(prefix);
 }
 
-/* False unless all that this rank sends fits in its note. */
+/* Puts all that this rank sends in its note, or returns false if that does not fit. */
 static bool write_note(const tc_link *link, const queue *outgoing) {
     char *note = tc_note_of(link, link->rank, TC_OUT);
     size_t used = 0;
@@ -83,10 +84,10 @@ static bool write_note(const tc_link *link, const queue *outgoing) {
         queue q = outgoing[peer];
         if (!q.total_bytes)
             continue;
-        if (used + labelled_bytes(q.total_bytes) > link->note_bytes)
+        if (used + prefixed_bytes(q.total_bytes) > link->note_bytes)
             return false;
-        *(label *)(note + used) = (label){(uint32_t)peer, (uint32_t)q.total_bytes};
-        used += labelled_bytes(take(&q, q.total_bytes, note + used + sizeof(label)));
+        *(prefix *)(note + used) = (prefix){(uint32_t)peer, (uint32_t)q.total_bytes};
+        used += prefixed_bytes(take(&q, q.total_bytes, note + used + sizeof(prefix)));
     }
     return true;
 }
@@ -96,9 +97,9 @@ static void read_notes(const tc_link *link, queue *incoming) {
         if (!incoming[peer].total_bytes)
             continue;
         char *at = tc_note_of(link, peer, TC_COMMON_IN);
-        while (((label *)at)->peer != (uint32_t)link->rank)
-            at += labelled_bytes(((label *)at)->bytes);
-        take(incoming + peer, incoming[peer].total_bytes, at + sizeof(label));
+        while (((prefix *)at)->peer != (uint32_t)link->rank)
+            at += prefixed_bytes(((prefix *)at)->bytes);
+        take(incoming + peer, incoming[peer].total_bytes, at + sizeof(prefix));
     }
 }
 
@@ -134,6 +135,7 @@ static tc_status send_to_each(tc_link *link, tc_record record, queue *outgoing, 
     return TC_OK;
 }
 
+/* Sorts the routes to and from other ranks into a queue for each peer, and runs those. */
 static tc_status exchange(tc_link *link, tc_record record, bool to_all, tc_route *routes,
                           size_t count) {
     queue *incoming = memset(link->words, 0, 2 * (size_t)link->size * sizeof(queue));

@@ -10,7 +10,7 @@ typedef struct tc_route {
     const tc_layout *layout;
     const tc_site *target, *source;
     int peer;
-    struct tc_route *next; /* the schedule's own */
+    struct tc_route *next; /* set by tc_run_routes */
 } tc_route;
 
 /* Agrees on `record`, and then runs the routes. The copies come last, in their order. With

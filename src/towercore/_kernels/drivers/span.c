@@ -1,8 +1,9 @@
+/* Copies spans between a tree's leaves and flat memory. */
 #include "span.h"
 
 #include "strided.h"
 
-/* The hardware cannot guess where the next small leaves are. */
+/* How far ahead leaves are prefetched, since the hardware cannot guess where they are. */
 #define LEAVES_AHEAD 16
 
 /* A wide item, such as a string, may be cut between any two of its characters. */
@@ -28,7 +29,7 @@ char *tc_span_address(const tc_layout *layout, const tc_site *sites, size_t begi
     return sites[leaf].data + (begin - tc_start_of(layout, leaf));
 }
 
-/* A leaf with steps. In `axes`, `src` is its own stride and `dst` is that of the flat memory. */
+/* The copy of a strided leaf. In `axes`, `src` is its stride and `dst` that of the flat memory. */
 typedef struct walk {
     tc_axis axes[TC_MAX_DIMS];
     int ndim, swap_bytes;

@@ -1,3 +1,4 @@
+/* Turns a sum over flat terms into calls of the reduction of trees. */
 #include "sums.h"
 
 #include "reduce.h"

@@ -14,7 +14,7 @@ typedef struct tc_rank_job {
     const tc_record *record; /* NULL once the ranks have agreed on it */
     const tc_layout *layout;
     const ptrdiff_t *dtypes;
-    const tc_site *source, *target; /* a leaf is at one site in both, or else overlaps nothing */
+    const tc_site *source, *target; /* A leaf is at one site in both, or overlaps nothing. */
 } tc_rank_job;
 
 typedef struct tc_sum {
@@ -29,6 +29,7 @@ typedef struct tc_sum {
 /* Where each rank's term of the next sum begins. NULL leaves a rank out. */
 static inline char **tc_terms(const tc_link *link) { return link->words; }
 
+/* Adds the terms of the sum's ranks, which the caller has put in tc_terms. */
 void tc_add_up(const tc_rank_job *job, const tc_sum *sum);
 
 /* Where one of `num_slices` slices of a chunk begins. Chunks past the last are empty. */

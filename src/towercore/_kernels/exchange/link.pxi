@@ -1,7 +1,8 @@
 # The link between ranks, as Python sees it. drivers/link.h explains its rounds and boxes.
-# It uses `gather_values` from parcels.pxi, to exchange the reports of a failure.
+# It uses parcels, which is included after it, to exchange the reports of a failure.
 
-# Whether the other ranks will come to another agreement in the current call.
+# How far the current call has come. The other ranks will come to a further agreement (AWAITED), its
+# last agreement has been made (DONE), or all ranks know that it has failed (REPORTED).
 cdef enum:
     AWAITED, DONE, REPORTED
 
@@ -10,12 +11,13 @@ cdef enum:
 
 BUFFER_BYTES = <size_t>TC_BUFFER_BYTES
 cdef double HURRIED_SECONDS = 0.5  # how long a rank that was interrupted waits to tell the others
-cdef double LONG_WAIT_SECONDS = 10e-3  # after which a tower has its caller look for news
+cdef double LONG_WAIT_SECONDS = 10e-3  # after which a waiting tower wakes the strategy's caller
 cdef tc_record NO_RECORD = tc_record(TC_READY, 0, 0, 0, 0, 0, 0)
 cdef dict digests = {}
 
 
 cdef int64_t digest_of_call(str call) except? -1:
+    """The digest of a call's name, from a cache."""
     digest = digests.get(call)
     if digest is None:
         if len(digests) >= MAX_DIGESTS:
@@ -34,11 +36,14 @@ def board_bytes(list hosts not None):
 
 
 def clear_area(uintptr_t address, size_t buffer_bytes, size_t further_bytes=0):
-    """Ready this rank's area, and any memory after it. False if the system cannot back them."""
+    """Prepare this rank's area and the memory after it. False if the system has no pages left."""
     cdef char *area = <char *>address
     return (tc_clear_area(area, buffer_bytes)
             and tc_populate(area + tc_area_bytes(buffer_bytes), further_bytes))
 
+
+# These make up the `tc_carrier`, through which C calls the transport. C cannot pass an exception
+# on, so each leaves it in `link.failure`.
 
 cdef c_bool begin_gather(void *owner, char *board, const size_t *counts) noexcept with gil:
     cdef Link link = <Link>owner
@@ -96,7 +101,9 @@ cdef tc_carrier carrier = tc_carrier(begin_gather, begin_swap, test_request, idl
 
 @cython.final
 cdef class Link:
-    """One rank's end. `numbers` has each rank's number in the whole job, for error messages.
+    """One rank's connection to the others of a group.
+
+    `numbers` has each rank's number in the whole job, for error messages.
 
     Every exchange starts with an agreement on one small record. So whatever one rank does next,
     even failing or exiting, matches whatever the others do next, and none is left waiting.
@@ -114,12 +121,15 @@ cdef class Link:
     cdef int stage
     cdef bint is_from_c, is_leaving
     cdef readonly bint has_ended  # whether some rank has left, and so there are no more rounds
-    cdef readonly unsigned long owner, delegate  # the threads that hold the link, and that use it
-    cdef unsigned long checked_thread
+    # The thread that holds the link's lock, and the tower's thread that is using it on its behalf.
+    cdef readonly unsigned long owner, delegate
+    cdef unsigned long checked_thread  # the last thread that the transport has accepted
     cdef public int max_threads  # 0 until the transport has been opened
     cdef public object attendant  # the run of towers that is using it, or None
     cdef readonly object timeout
-    cdef readonly list compared  # the batches of the last agreement that had any
+    # Outlines of global batches: those that were last compared, those among the current call's
+    # arguments, and those that `distribute` has cut since the last agreement.
+    cdef readonly list compared
     cdef list outlines, recent_outlines
 
     def __init__(self, transport, int rank, list numbers not None):
@@ -133,8 +143,11 @@ cdef class Link:
         tc_link_detach(&self.c)
 
     def attach(self, list hosts not None, list areas, size_t buffer_bytes, uintptr_t board):
-        """Go on with the ranks on these hosts. `areas` has the address of each rank's on this one,
-        or is None if this rank is alone there."""
+        """Set each rank's host, and the shared memory of this one.
+
+        `areas` has the address of the area of each rank on this host, or is None if this rank is
+        alone there.
+        """
         cdef int[::1] table = np.array(hosts, np.intc)
         cdef uintptr_t[::1] addresses = np.array(areas or [0], np.uintp)
         if not tc_link_attach(&self.c, &table[0], <char **>&addresses[0] if areas else NULL,
@@ -161,7 +174,7 @@ cdef class Link:
 
     @property
     def records(self):
-        """Every rank's, from the last agreement."""
+        """Every rank's record, from the last agreement."""
         cdef const tc_record *r = self.c.records
         return [failures.Record(r[i].state == TC_FAILED, r[i].call, r[i].digest, r[i].batches,
                                 r[i].batches & TC_BATCH_TAG) for i in range(self.c.size)]
@@ -180,7 +193,7 @@ cdef class Link:
         self.c.is_crowded = is_crowded
 
     def note_batch(self, outline):
-        """Have the next agreement compare a batch, unless another thread is cutting ahead."""
+        """Have the next agreement compare a batch, unless a prefetching thread has cut it."""
         if (PyThread_get_thread_ident() == self.checked_thread
                 and len(self.recent_outlines) < TC_BATCH_TAG - 1):
             self.recent_outlines.append(outline)
@@ -190,8 +203,7 @@ cdef class Link:
         self.checked_thread = 0
 
     cpdef int stop(self, cause) except -1:
-        """Refuse all further calls. `cause` is a reason, or the exception that has cut one short.
-        """
+        """Refuse all further calls. `cause` is a reason, or the exception that cut one short."""
         if not isinstance(cause, str):
             cause = f"{self.call} was cut short by {type(cause).__name__}"
         self.broken, self.c.is_stopped = self.broken or cause, True
@@ -208,7 +220,7 @@ cdef class Link:
         return 0
 
     cpdef int keep_watch(self, double waited) except -1:
-        """What a rank does now and then while it waits for the others."""
+        """Check the timeout and advance other messages. A waiting rank calls this now and then."""
         if self.timeout is not None and waited > self.timeout:
             raise failures.timed_out(self)
         self.transport.idle(waited)
@@ -219,8 +231,11 @@ cdef class Link:
         return 0
 
     cdef tc_record begin(self, int64_t digest, double amount) except *:
-        """The record for an agreement, which also compares global batches: those among the
-        call's arguments, or else those that were cut since the last agreement."""
+        """This rank's record for an agreement.
+
+        It also has a digest of the global batches among the call's arguments, or else of those that
+        were cut since the last agreement.
+        """
         if self.name is not self.digested_name:
             self.name_digest, self.digested_name = digest_of_call(self.name), self.name
         cdef tc_record record = tc_record(TC_READY, 0, self.name_digest, digest, amount, 0, 0)
@@ -228,7 +243,8 @@ cdef class Link:
             self.check_in_step()
         self.is_from_c, self.stage = False, AWAITED
         if self.outlines or self.recent_outlines:
-            # Ranks that have cut different numbers of batches have cut some for themselves.
+            # Only records of equal tags are compared. Ranks that have cut different numbers of
+            # batches must have cut some for their own use.
             tag = TC_BATCH_TAG if self.outlines else len(self.recent_outlines)
             self.compared = self.outlines or self.recent_outlines
             self.outlines, self.recent_outlines = None, []
@@ -277,7 +293,7 @@ cdef class Link:
             self.name = "the report of a failure"
             reports = gather_values(self, report, False, 0)
             error = failures.cause_in(self, records, reports) if error is None else error
-            # A rank that has left the run would take a further call for one outside it.
+            # Some rank has left the run, and would mistake a further call for one outside it.
             if self.attendant is not None and self.owner and failures.are_apart(records):
                 self.set_ending(error)
         except BaseException as cause:
@@ -288,8 +304,7 @@ cdef class Link:
         return error
 
     cdef int report(self, error) except -1:
-        """Have the other ranks raise `error` from their next agreement, if they will come to one.
-        """
+        """Have the other ranks raise `error` at their next agreement, if they will come to one."""
         cdef tc_record record
         cdef tc_status status
         if self.stage != AWAITED or self.c.is_stopped:
@@ -318,8 +333,10 @@ cdef class Link:
         return 0
 
     def leave(self, str reason not None):
-        """Match the next agreement of the other ranks, or else their own leaving. It never waits,
-        so call it until it returns true."""
+        """Tell the other ranks that this one has left, at their next agreement or as they leave.
+
+        It never waits, so call it until it returns true.
+        """
         cdef tc_record record = tc_record(TC_EXITED, 0, 0, 0, 0, 0, 0)
         if not self.is_leaving and not self.has_ended:
             self.check_in_step()
