@@ -127,8 +127,9 @@ class InTowerContext(DistributionContext, Collectives):
 
     `tower_id` counts the towers of all processes, from 0. Most of the methods are collectives:
     every tower must call the same ones in the same order, from its own thread, and each gets a
-    result of its own. If a collective refuses its arguments, every tower gets the exception, and
-    may catch it.
+    result of its own. If a collective refuses a tower's tree or `out`, every tower gets the
+    exception, and may catch it. An invalid option, such as an unknown `op`, raises only in the
+    tower that gave it.
 
     Notes
     -----
