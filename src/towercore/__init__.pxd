@@ -1,4 +1,5 @@
-# towercore's C API for Cython: `cimport towercore`. towercore.h documents each name.
+# Declares towercore's C API for Cython: `cimport towercore`. include/towercore.h documents each
+# name.
 
 from cpython.pycapsule cimport PyCapsule_Import
 
@@ -137,7 +138,7 @@ cdef extern from "towercore.h" nogil:
 
 
 cdef inline const tc_api *import_towercore() except NULL:
-    """Import towercore and return its table. Call this once, with the GIL."""
+    """Import towercore and return its table of functions. Call this once, with the GIL."""
     cdef const tc_api *api = <const tc_api *>PyCapsule_Import(TC_CAPSULE_NAME, 0)
     if api.version < TC_API_VERSION:
         raise ImportError("this extension was built for a newer towercore; upgrade towercore")

@@ -1,7 +1,13 @@
 """A tower's collectives and planned exchanges, for functions that numba compiles.
 
-Use them in ``@njit(nogil=True)`` functions, with or without ``cache=True``. They call the C API,
-and raise if the call of `for_each_tower` has failed. Called from Python, they do the same work.
+Use them in ``@njit(nogil=True)`` functions that a tower calls, with or without ``cache=True``. They
+raise `ContextError` outside a tower, `InvalidArgumentError` for arguments that are refused, and
+`TowercoreError` once the call of `for_each_tower` has failed.
+
+Called from Python, they do the same work. But a compiled `barrier` or `all_reduce` never meets one
+from Python, so all towers must call it in the same way.
+
+The ``numba`` extra installs numba, which ``import towercore`` does not load.
 """
 
 from collections.abc import Callable, Sequence
@@ -80,16 +86,21 @@ def all_reduce(x: Any, op: str = "sum") -> None:
 
 
 def fill(exchange: Exchange, array: Any) -> None:
-    """`exchange.fill`, for an array or a tuple of arrays.
+    """Fill halos or ghosts in place, as `Exchange.fill` does.
 
-    It takes a tuple for any planned tree, with a dict's arrays in the order of its
-    sorted keys.
+    Parameters
+    ----------
+    exchange : Exchange
+        A plan that this tower has made in Python, with `ctx.plan_halos` or `ctx.plan_ghosts`.
+    array : array or tuple of arrays
+        A plan of several arrays takes a flat tuple of them, whatever its containers were. A dict's
+        arrays come in the order of its sorted keys.
     """
     exchange.fill(exchange._tree_of(array))
 
 
 def add_back(exchange: Exchange, array: Any) -> None:
-    """`exchange.add_back`, for what `fill` takes."""
+    """Add ghosts to their owners' rows, as `Exchange.add_back` does. The arguments are `fill`'s."""
     exchange.add_back(exchange._tree_of(array))
 
 
@@ -99,7 +110,7 @@ for _name, _address in addresses.items():
 
 _INT, _POINTER = ir.IntType(32), cgutils.voidptr_t
 _ARRAY = ir.LiteralStructType([_POINTER, _POINTER, _POINTER, cgutils.intp_t, _INT, _INT])
-_NO_MEMORY, _NOT_IN_TOWER, _CANCELLED = 5, 6, 8  # of tc_status
+_NO_MEMORY, _NOT_IN_TOWER, _CANCELLED = 5, 6, 8  # values of tc_status in towercore.h
 
 
 def _call(builder: Any, name: str, *args: Any) -> Any:
@@ -113,7 +124,7 @@ def _on_stack(builder: Any, kind: Any, values: Sequence[Any]) -> Any:
 
 
 def _described(context: Any, builder: Any, kind: Any, value: Any) -> Any:
-    """A tc_array."""
+    """Emit the tc_array that describes one of numba's arrays."""
     array = context.make_array(kind)(context, builder, value)
     places = (
         array.data,

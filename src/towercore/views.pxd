@@ -1,7 +1,13 @@
 # The C API's functions for typed memoryviews: `from towercore cimport views`.
 #
-# Views may have any strides. A list of arrays is one view, whose first axis counts them. None needs
-# the GIL. They have a file of their own because they add much code to a module that uses it.
+# Each takes the table of functions first, needs no GIL, and returns a tc_status. Views may have any
+# strides and any type in `tc_number`. Where the C API takes a list of arrays, these take one view
+# whose first axis counts them. A plain name is for matrices if it also has `_1d` and `_3d` forms.
+#
+# Cython cannot infer the type if an argument is None or is declared contiguous. Name it then, as in
+# `views.reduce[double](api, &team, tc.TC_MEAN, rows, out, None)`.
+#
+# These functions have a file of their own because they add much code to a module that uses it.
 
 cimport cython
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
@@ -45,7 +51,8 @@ cdef inline tc_dtype _dtype(tc_number *data) noexcept nogil:
 
 
 cdef inline tc_array *_unstack(tc_array stack) noexcept nogil:
-    """Each array along the first axis, in memory for the caller to free; or NULL."""
+    """Describe each array along the first axis. The caller frees the list, which is NULL if there
+    is no memory."""
     cdef tc_array *arrays = <tc_array *>malloc((stack.shape[0] + 1) * sizeof(tc_array))
     cdef Py_ssize_t i
     for i in range(stack.shape[0] if arrays != NULL else 0):
@@ -90,7 +97,7 @@ cdef inline tc_status pack(const tc_api *api, const tc_team *team, const tc_numb
     """Lay the first `lengths[i]` values of each row end to end. With None, rows are whole."""
     return _move_rows(
         api.pack, team, _array(rows._data, rows.shape, rows.strides, sizeof(tc_number), 2),
-        NULL if lengths is None else <const Py_ssize_t *>lengths._data, lengths.shape[0],
+        NULL if lengths is None else <Py_ssize_t *>lengths._data, lengths.shape[0],
         _array(buffer._data, buffer.shape, buffer.strides, sizeof(tc_number), 1))
 
 
@@ -100,7 +107,7 @@ cdef inline tc_status unpack(const tc_api *api, const tc_team *team, tc_number[:
     """The inverse of `pack`. The rest of each row stays as it is."""
     return _move_rows(
         api.unpack, team, _array(rows._data, rows.shape, rows.strides, sizeof(tc_number), 2),
-        NULL if lengths is None else <const Py_ssize_t *>lengths._data, lengths.shape[0],
+        NULL if lengths is None else <Py_ssize_t *>lengths._data, lengths.shape[0],
         _array(buffer._data, buffer.shape, buffer.strides, sizeof(tc_number), 1))
 
 
@@ -126,9 +133,10 @@ cdef inline tc_status unpartition(const tc_api *api, const tc_team *team,
 cdef inline tc_status reduce(const tc_api *api, const tc_team *team, tc_op op,
                              const tc_number[:, :] rows, tc_number[:] out,
                              const double[::1] weights) noexcept nogil:
-    """Reduce the rows into `out`, which may be one of them. `weights` has one each, or is None.
+    """Reduce the rows into `out`, which may be one of them.
 
-    A mean of integers is unsupported, since it would not keep their type.
+    `weights` has one for each row, or is None. A mean of integers is unsupported, since it would
+    not keep their type.
     """
     cdef tc_dtype dtype = _dtype(<tc_number *>out._data)
     if weights is not None and weights.shape[0] != rows.shape[0]:
@@ -157,7 +165,7 @@ cdef inline tc_status all_reduce(const tc_api *api, tc_op op, const tc_number[:]
 
 cdef inline tc_status shift(const tc_api *api, const tc_number[:] values, tc_number[:] out,
                             int offset, bint wrap) noexcept nogil:
-    """Fill `out`, which may be the same view, with the values of the tower `offset` before."""
+    """Give tower i the `values` of tower i - offset in `out`, which may be the same view."""
     cdef tc_array source = _array(values._data, values.shape, values.strides, sizeof(tc_number), 1)
     cdef tc_array target = _array(out._data, out.shape, out.strides, sizeof(tc_number), 1)
     return api.shift(&source, &target, offset, wrap)
@@ -192,7 +200,7 @@ cdef inline tc_status _use_plan(tc_fill_function function, void *exchange, tc_nu
 
 cdef inline tc_status fill(const tc_api *api, object exchange,
                            tc_number[:, :] x) noexcept nogil:
-    """Fill the halos or ghosts of a matrix, by a `tc.Exchange` that was planned for one."""
+    """Fill the halos or ghosts of a matrix, with a `tc.Exchange` that was planned for one."""
     return _use_plan(api.fill, <void *>exchange, <tc_number *>x._data, x.shape, x.strides, 2)
 
 

@@ -1,1 +1,1 @@
-"""Arrays that are cut into a grid of blocks, one for each tower or more."""
+"""Arrays that are cut into a grid of blocks: `ShardedArray`, `shard` and `map_overlap`."""

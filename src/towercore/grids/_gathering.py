@@ -1,4 +1,4 @@
-"""Finds the sharded arrays in what `strategy.gather` is given."""
+"""Lets `strategy.gather` take trees that hold sharded arrays."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,8 @@ def holds_sharded_array(value: Any) -> bool:
 
 
 def gather_each(group: Group, tree: Any, axis: Any, gather: Callable[[Any, Any], Any]) -> Any:
-    """`gather` takes the other leaves. An `axis` of `...` was not given."""
+    """Gather each leaf of a tree. A sharded array gathers itself, and `gather` takes the others.
+    `axis` is `...` if the user gave none."""
     with group.guard(f"gather(...){OUTSIDE}"):
         leaves, structure = flatten(tree)
         is_for_all = axis is ... or isinstance(tree, ShardedArray)

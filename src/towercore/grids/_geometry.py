@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from towercore._kernels.exchange import block_slices
 
 Region = tuple[slice, ...]
-"""A slice of the whole for every dimension, each with a start and a stop."""
+"""A box of cells in the whole array: a slice for every dimension, with a start and a stop."""
 
 
 def region_of(shape: tuple[int, ...]) -> Region:
@@ -27,11 +27,12 @@ def on_axes(region: Region, axes: tuple[int, ...], shape: tuple[int, ...]) -> Re
 
 
 def keeps_axes(shape: tuple[int, ...], model: tuple[int, ...], axes: tuple[int, ...]) -> bool:
+    """Whether `shape` has the same lengths as `model` on these axes."""
     return all(axis < len(shape) and shape[axis] == model[axis] for axis in axes)
 
 
 def intersection(first: Region, second: Region) -> Region | None:
-    """None if they share no cell."""
+    """The cells that both regions have, or None if there are none."""
     common = tuple(
         slice(max(a.start, b.start), min(a.stop, b.stop))
         for a, b in zip(first, second, strict=True)
@@ -40,7 +41,7 @@ def intersection(first: Region, second: Region) -> Region | None:
 
 
 def cells(array: NDArray[Any], held: Region, wanted: Region) -> NDArray[Any]:
-    """A view of one region, in an array that holds a larger one."""
+    """A view of the region `wanted`, in an array that holds the larger region `held`."""
     pairs = zip(held, wanted, strict=True)
     return array[tuple(slice(b.start - a.start, b.stop - a.start) for a, b in pairs)]
 
@@ -54,11 +55,11 @@ class Geometry(NamedTuple):
     halo: tuple[int, ...]
 
     def interiors(self) -> list[Region]:
-        """Of all towers' blocks."""
+        """The region of each tower's block, without its halos."""
         return block_slices(self.shape, self.axes, self.num_splits)
 
     def with_halo(self, interior: Region) -> Region:
-        """It may reach past the array's edges."""
+        """A region and its halos, which may reach past the array's edges."""
         region = list(interior)
         for axis, width in zip(self.axes, self.halo, strict=True):
             region[axis] = slice(region[axis].start - width, region[axis].stop + width)
@@ -85,7 +86,8 @@ def least_surface(
 
     @functools.cache
     def best(done: int, blocks: int) -> tuple[int, int, tuple[int, ...]]:
-        """For the axes that are left: how many are cramped, the area, and the negated counts."""
+        """The best way to cut the remaining axes into `blocks`: how many of them are cramped, the
+        area of the cuts, and the counts, negated so that the largest first count wins a tie."""
         if done == len(axes):
             return 0, 0, ()
         k, options = order[done], []

@@ -18,6 +18,7 @@ from towercore.errors import InvalidArgumentError
 from towercore.foreign.bare import LAZY_FAMILIES, family_of
 from towercore.foreign.meaning import Meaning, compare, meaning_of, unit_in
 from towercore.foreign.units import attached
+from towercore.grids._agreement import Strategy, boundary_text, common_chunks, compare_ranks
 from towercore.grids._geometry import (
     Geometry,
     Region,
@@ -27,16 +28,15 @@ from towercore.grids._geometry import (
     region_of,
     shape_of,
 )
-from towercore.grids._results import Form, Results
+from towercore.grids._results import ArraySpec, Results
 from towercore.grids._rims import Rims
-from towercore.grids._steps import Strategy, common_chunks, compare_ranks, listed
 from towercore.grids._storage import Relation, Storage, flatten_arrays
 from towercore.grids._tiling import tiles_of
 from towercore.grids._windows import Windows
 
 
 def map_overlap(strategy: Strategy, fn: Any, x: Any, depth: Any, axis: Any, *options: Any) -> Any:
-    """`options` are `num_splits`, `boundary` and `out`."""
+    """Run `strategy.map_overlap`. `options` are its `num_splits`, `boundary` and `out`."""
     group, call = strategy._group, f"map_overlap(...){OUTSIDE}"
     with group.guard(call):
         job = _Job(group, _checks.function(fn, "fn"), x, depth, axis, *options)
@@ -60,6 +60,7 @@ class _Input:
         self.rims: Rims | None = None
 
     def own(self, tile: Region) -> Region:
+        """A tile of the largest input, as a region of this one."""
         return on_axes(tile, self.geometry.axes, self.source.shape)
 
     def read(self, number: int, tile: Region) -> Any:
@@ -71,16 +72,16 @@ class _Input:
         return attached(block, self.source.unit)
 
 
-class _Computed(NamedTuple):
-    """What `fn` has returned for a tile, without the overlap. A leaf that is None has None."""
+class _TileResult(NamedTuple):
+    """What `fn` has returned for a tile, without the overlap. An absent leaf has None in both."""
 
     structure: Structure
-    forms: list[Form | None]
+    specs: list[ArraySpec | None]
     values: list[Any]
 
 
 class _Job:
-    """One call. Tower i starts with tile i, and tiles are regions of the largest input."""
+    """One call. Tiles are regions of the largest input, and tower i starts with tile i."""
 
     def __init__(
         self,
@@ -93,7 +94,7 @@ class _Job:
         boundary: Any,
         out: Any,
     ) -> None:
-        self._group, self._fn, self._claims = group, fn, itertools.count(group.size)
+        self._group, self._fn, self._unclaimed = group, fn, itertools.count(group.size)
         self._leaves, self._structure = flatten_arrays(x)
         lock, name_of = threading.Lock(), functools.partial(self._structure.name, "x")
         given = {name_of(i): leaf for i, leaf in enumerate(self._leaves) if leaf is not None}
@@ -103,18 +104,18 @@ class _Job:
         depths = parse_widths(depth, axes, "depth")
         self._counts = None if num_splits is None else parse_splits(num_splits, axes, group.size)
         self.arguments = f"depth={depths}, axis={axes}, num_splits={self._counts}"
-        if 0 in largest.shape:  # `fn` still sees it, as it is, to give the dtype
+        if 0 in largest.shape:  # `fn` still sees the empty array once, to give the dtype.
             self._counts, depths = (1,) * len(axes), (0,) * len(axes)
         self._inputs = [
             _Input(source, Geometry(source.shape, axes, self._counts or (), depths), boundary)
             for source in sources
         ]
         for each in self._inputs:
-            source, sides = each.source, listed(each.boundaries)
+            source, sides = each.source, boundary_text(each.boundaries)
             self.arguments += (
                 f", {source.name} of shape={source.shape}, dtype={native(source.dtype)}, {sides}"
             )
-        self._model = self._inputs[sources.index(largest)]
+        self._largest = self._inputs[sources.index(largest)]
         self.results = Results(out, largest.shape, axes, lock)
         self.results.unit_of_x = largest.unit if len(sources) == 1 else None
         self._check_outs()
@@ -133,8 +134,8 @@ class _Job:
             each.may_be_written |= relation is not Relation.APART
 
     def cut(self) -> None:
-        """A store reads and writes whole chunks, so tiles follow those of `out`, or else of `x`."""
-        group, geometry = self._group, self._model.geometry
+        """Choose tiles that follow the chunks of `out`, or else of `x`, as stores move those."""
+        group, geometry = self._group, self._largest.geometry
         sources = [each.source for each in self._inputs]
         chunks = common_chunks(group, self._chunks_in(self.results.outs))
         chunks = chunks or common_chunks(group, self._chunks_in(sources))
@@ -151,9 +152,9 @@ class _Job:
                 each.rims = Rims(each.geometry, list(map(each.own, self._tiles)), wraps, readers)
 
     def _chunks_in(self, storages: list[Storage]) -> tuple[int, ...] | None:
-        """The first one's that has any, for the axes of a tile."""
+        """The chunks of the first storage that has any, with 1 on the axes that are not cut."""
         chunks = next(filter(None, (each.chunks for each in storages)), None)
-        ndim = len(self._model.source.shape)
+        ndim = len(self._largest.source.shape)
         return chunks and tuple(chunks[d] if d in self._axes else 1 for d in range(ndim))
 
     def map_overlap(self) -> None:
@@ -166,7 +167,7 @@ class _Job:
                 computed = self._compute(first + context.tower_id)
                 seat.meet("map_overlap(...)", self._share, first, computed)
             return
-        for number in itertools.chain([context.tower_id], self._claims):
+        for number in itertools.chain([context.tower_id], self._unclaimed):
             computed = self._compute(number)
             if number >= len(self._tiles) or is_cancelled():
                 return
@@ -174,16 +175,16 @@ class _Job:
                 self._write(self._tiles[number], computed)
             seat.tower.note_progress()
 
-    def _compute(self, number: int) -> _Computed | None:
-        """None if there is no such tile, or it is empty."""
+    def _compute(self, number: int) -> _TileResult | None:
+        """Run `fn` on a tile. Returns None if there is no such tile, or if it is empty."""
         if number >= len(self._tiles) or (number and 0 in shape_of(self._tiles[number])):
             return None
         tile = self._tiles[number]
         blocks = (each.read(number, tile) for each in self._inputs)
         tree = self._structure.rebuild([None if x is None else next(blocks) for x in self._leaves])
         leaves, structure = flatten_arrays(self._fn(tree))
-        window = self._model.windows.around(tile)
-        computed = _Computed(structure, [None] * len(leaves), [None] * len(leaves))
+        window = self._largest.windows.around(tile)
+        computed = _TileResult(structure, [None] * len(leaves), [None] * len(leaves))
         for index, leaf in enumerate(leaves):
             if leaf is None and structure.path(index):
                 continue
@@ -193,16 +194,16 @@ class _Job:
                     f"{name} has shape {result.shape}, for a block of shape {shape_of(window)}; fn "
                     f"must keep the places and the lengths of the axes that are cut, {self._axes}"
                 )
-            whole = region_of(self._model.source.shape)
+            whole = region_of(self._largest.source.shape)
             shape = shape_of(on_axes(whole, self._axes, result.shape))
             held, wanted = (on_axes(each, self._axes, shape) for each in (window, tile))
-            computed.forms[index] = Form(shape, result.dtype, unit_in(leaf))
+            computed.specs[index] = ArraySpec(shape, result.dtype, unit_in(leaf))
             computed.values[index] = cells(result, held, wanted)
         return computed
 
-    def _write(self, tile: Region, computed: _Computed) -> None:
-        for index, place, form in self.results.match(computed.structure, computed.forms):
-            self.results.write(index, tile, form, computed.values[place])
+    def _write(self, tile: Region, computed: _TileResult) -> None:
+        for index, place, spec in self.results.match(computed.structure, computed.specs):
+            self.results.write(index, tile, spec, computed.values[place])
 
     def _share(self, group: Group, own: list[Any], first: int) -> list[None]:
         """Give every rank one round of tiles. All ranks write each tile in the same step, so they
@@ -212,7 +213,7 @@ class _Job:
             if each.rims is not None and number - first not in group.tower_ids:
                 each.rims.keep(number, each.source.read)
         for computed in filter(None, own):  # so that the result has this rank's own classes
-            self.results.match(computed.structure, computed.forms)
+            self.results.match(computed.structure, computed.specs)
         # No rank gets past this until all have read what this round's tiles will replace.
         everyones = group.all_values([each and each[:2] for each in own], is_tree=True)
         for tower, described in enumerate(everyones):
@@ -222,16 +223,17 @@ class _Job:
         return [None] * len(own)
 
     def _broadcast(self, tile: Region, tower: int, described: Any, values: Any) -> None:
-        """`values` is None unless the tower is here."""
+        """Send one tower's result to all ranks, and write it. `values` is None unless that tower is
+        in this process."""
         leaves = self.results.match(*described)
         arrays = [
-            self.results.room_for(index, tile, form) if values is None else values[place]
-            for index, place, form in leaves
+            self.results.room_for(index, tile, spec) if values is None else values[place]
+            for index, place, spec in leaves
         ]
         routes = [(x, None, tower) if values is None else (None, x, tower) for x in arrays]
         self._group.move(routes, True)
-        for (index, _, form), array in zip(leaves, arrays, strict=True):
-            self.results.write(index, tile, form, array)
+        for (index, _, spec), array in zip(leaves, arrays, strict=True):
+            self.results.write(index, tile, spec, array)
 
 
 def _common_axes(axis: Any, sources: list[Storage], model: Storage) -> tuple[int, ...]:
@@ -247,7 +249,7 @@ def _common_axes(axis: Any, sources: list[Storage], model: Storage) -> tuple[int
 
 
 def _compare_labels(values: list[Any], storages: list[Storage], axes: tuple[int, ...]) -> None:
-    """Arrays of different shapes are compared only on the axes that are cut."""
+    """Refuse arrays whose labels differ. If their shapes differ, only the cut axes are compared."""
     are_alike = len({each.shape for each in storages}) == 1
     is_in_place = are_alike and [each.name for each in storages] == ["x", "out"]
     meanings: list[Meaning | None] = []

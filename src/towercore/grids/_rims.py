@@ -1,7 +1,8 @@
 """Keeps the cells of tiles that their neighbours still need, so that `out` may be `x` itself.
 
-Whether a store is another name for `x` cannot be told. So before any tile is written, the cells
-within `depth` of its faces are copied, and they are kept until its neighbours have been read.
+There is no sure way to tell whether two stores are the same one. So before any tile is written, its
+rim is copied: the cells within `depth` of its faces. The copy is kept until all of the tile's
+neighbours have been read.
 """
 
 import bisect
@@ -17,7 +18,7 @@ from towercore.grids._geometry import Geometry, Region, cells, intersection, sha
 
 
 class Rims:
-    """`tiles` form a grid. `readers` has the numbers of those that this process will read."""
+    """The rims of one input. `readers` has the numbers of the tiles that this process will read."""
 
     def __init__(
         self, geometry: Geometry, tiles: list[Region], wraps: list[bool], readers: Iterable[int]

@@ -29,6 +29,7 @@ from towercore.errors import ContextError, InvalidArgumentError
 from towercore.foreign.meaning import Meaning, compare, unit_in
 from towercore.foreign.units import Unit, attached
 from towercore.foreign.widening import widened, widest
+from towercore.grids._agreement import Strategy, boundary_text, common_chunks, compare_ranks
 from towercore.grids._geometry import (
     Geometry,
     Region,
@@ -40,20 +41,29 @@ from towercore.grids._geometry import (
     region_of,
     shape_of,
 )
-from towercore.grids._steps import Strategy, common_chunks, compare_ranks, listed
+from towercore.grids._shared_files import Writer, shared_place, shares_of
 from towercore.grids._storage import Relation, Storage, check_fits_in_memory, pieces
-from towercore.grids._storing import Writer, shared_place, shares_of
 from towercore.protocol.constants import Constant
 from towercore.protocol.halo_rules import check_room, lack_of_room
 from towercore.protocol.mismatch import ValuesMismatch
 
 _Route = tuple[NDArray[Any] | None, NDArray[Any] | None, int]
+"""A target, a source and a tower, as `Group.move` takes them."""
 
 
 class ShardedArray(PerDevice[NDArray[Any]]):
     """A `PerDevice` of blocks that knows the whole array. `strategy.shard` makes one.
 
-    Each value is a tower's block with its halos. Under MPI, all ranks call its methods together.
+    Each value is a tower's block with its halos. `shard` and `reshard` make each block
+    C-contiguous, in its tower's memory. The blocks of a quantity are quantities.
+
+    Its methods are called outside the towers, and under MPI by all ranks together. The ranks
+    compare their arguments before any cell moves.
+
+    A checkpoint stores a `ShardedArray` in its `extra` piece by piece. `load` returns the whole
+    array, which any strategy can shard anew, so every rank that loads needs memory for it. For a
+    larger array, `store` it in a file and `shard` from that. Under MPI a pickle holds only its
+    rank's blocks, so outside that job it has `values` and `slices` but cannot be gathered.
 
     Examples
     --------
@@ -72,7 +82,7 @@ class ShardedArray(PerDevice[NDArray[Any]]):
     _unit: Unit | None
     _dtype: np.dtype[Any]
     _geometry: Geometry
-    _interiors: list[Region]  # of all towers
+    _interiors: list[Region]  # those of all towers, in any process
     _strategy: Strategy
 
     def __init__(self) -> None:
@@ -92,12 +102,12 @@ class ShardedArray(PerDevice[NDArray[Any]]):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the whole array."""
+        """The shape of the whole array."""
         return self._geometry.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of the whole array."""
+        """The dtype of the whole array."""
         return self._dtype
 
     @property
@@ -117,16 +127,29 @@ class ShardedArray(PerDevice[NDArray[Any]]):
 
     @property
     def slices(self) -> tuple[tuple[slice, ...], ...]:
-        """Each value's place in the whole, without its halos, as a slice for every dimension."""
+        """The place of each of this process's blocks in the whole array, without its halos.
+
+        Each is a slice for every dimension. A tower's own is ``u.slices[ctx.local_id]``.
+        """
         return tuple(self._interiors[tower] for tower in self._tower_ids)
 
     def gather(self, out: Any = None) -> Any:
-        """The whole array, without halos, on every rank.
+        """Return the whole array, without halos, on every rank.
+
+        ``strategy.gather(u)`` does the same, also for a `u` inside a tree.
 
         Parameters
         ----------
-        out : array, optional
-            Receives it, and is returned. An HDF5 or Zarr array is written piece by piece.
+        out : array or store, optional
+            Receives the array, and is returned. It has this shape and dtype, and must not overlap a
+            block. A store, such as an h5py dataset or a Zarr array, is written in pieces of about 4
+            MiB, or of one chunk if that is larger, and a process holds one piece at a time.
+
+        Notes
+        -----
+        Under MPI every rank writes all of its `out`. Ranks may share a memmap or a Zarr array,
+        since they write the same pieces in step, but `store` does that with less work. HDF5 lets
+        only one process write to a file.
         """
         refuse_in_tower("gather")
         group, call = self._strategy._group, f"ShardedArray.gather(...){OUTSIDE}"
@@ -144,13 +167,20 @@ class ShardedArray(PerDevice[NDArray[Any]]):
     def store(self, out: Any) -> None:
         """Write the whole array, without halos, to a file that all ranks share.
 
-        Each cell is written once, and each chunk by one rank, so no rank holds the whole. All of it
-        has been written when this returns on any rank.
+        Each cell is written once, and no rank holds more than a piece of about 4 MiB for each of
+        its towers. All of it has been written when this returns on any rank.
 
         Parameters
         ----------
-        out : array
-            A memmap or a Zarr array of this shape and dtype. In one process, any array will do.
+        out : array or store
+            A memmap or a Zarr array of this shape and dtype, which every rank has opened. One that
+            the ranks do not share raises `InvalidArgumentError`. In one process, any array will do.
+
+        Notes
+        -----
+        Each chunk, or each shard of a sharded Zarr array, is written by the rank that holds its
+        first cell. Between hosts the first rank writes all of a memmap, since hosts that wrote to
+        one page would undo each other's work. With Zarr, all hosts write.
 
         Examples
         --------
@@ -178,9 +208,10 @@ class ShardedArray(PerDevice[NDArray[Any]]):
     def reshard(
         self, axis: Any, *, num_splits: Any = None, halo: Any = 0, boundary: Any = None
     ) -> ShardedArray:
-        """A copy in another grid, as `strategy.shard` of the whole would give.
+        """Return a copy in another grid, as `strategy.shard` of the whole would give.
 
-        Each cell goes straight from its old block to its new one.
+        The arguments are those of `shard`. Each cell goes straight from its old block to its new
+        one, so a process needs memory only for its old blocks and its new ones.
 
         Examples
         --------
@@ -202,20 +233,21 @@ class ShardedArray(PerDevice[NDArray[Any]]):
                 boundary,
             )
             targets = dict(zip(group.tower_ids, new._interior_views(), strict=True))
-            self._compare(f", to {new._geometry}, {listed(boundaries)}")
+            self._compare(f", to {new._geometry}, {boundary_text(boundaries)}")
             group.move(self._routes_to(new._interiors, targets))
             if any(new.halo):
                 new._fill_halos(boundaries)
         return new
 
     def with_values(self, result: Any) -> ShardedArray:
-        """The towers' results as an array in the same grid. They are not copied.
+        """Return the towers' results as a `ShardedArray` in the same grid, without copying them.
 
         Parameters
         ----------
         result : PerDevice of arrays
-            Each has its tower's lengths on the axes of the grid, halos included, in the same
-            places. Their dtype and their other axes may differ from the blocks'.
+            On the axes of the grid, each has the same lengths as its tower's block, halos included,
+            and those axes keep their places. The other axes may change, be added or be dropped, and
+            the dtype may change.
         """
         refuse_in_tower("with_values")
         group, call = self._strategy._group, f"with_values(...){OUTSIDE}"
@@ -227,16 +259,16 @@ class ShardedArray(PerDevice[NDArray[Any]]):
             values = dict(zip(self._tower_ids, unwrap(result, len(self._values)), strict=True))
             blocks = [as_array(value, f"tower {tower}") for tower, value in values.items()]
             pairs = zip(blocks, map(unit_in, values.values()), strict=True)
-            forms = group.all_values([(block.shape, block.dtype, unit) for block, unit in pairs])
-            geometry = self._geometry._replace(shape=self._shape_with([form[0] for form in forms]))
-            dtype, unit = _common_form(forms)
+            specs = group.all_values([(block.shape, block.dtype, unit) for block, unit in pairs])
+            geometry = self._geometry._replace(shape=self._shape_with([each[0] for each in specs]))
+            dtype, unit = _common_dtype_and_unit(specs)
             interiors = geometry.interiors()
             shapes = [shape_of(geometry.with_halo(interiors[tower])) for tower in self._tower_ids]
-            blocks = list(map(_in_form, blocks, shapes, itertools.repeat(dtype)))
+            blocks = list(map(_converted, blocks, shapes, itertools.repeat(dtype)))
         return _sharded(self._strategy, geometry, interiors, dtype, blocks, unit)
 
     def _shape_with(self, results: list[tuple[int, ...]]) -> tuple[int, ...]:
-        """That of the whole, if all towers' blocks have these shapes."""
+        """The shape of the whole, if its blocks have these shapes. An empty one may have any."""
         regions = list(map(self._geometry.with_halo, self._interiors))
         first = next((tower for tower, shape in enumerate(results) if 0 not in shape), 0)
         for tower, (shape, region) in enumerate(zip(results, regions, strict=True)):
@@ -258,8 +290,8 @@ class ShardedArray(PerDevice[NDArray[Any]]):
         return shape_of(on_axes(region_of(self.shape), self.axis, results[first]))
 
     def _in_pieces(self, is_for_all: bool) -> Iterator[NDArray[Any]]:
-        """The whole in C order, as steps of a guarded call. Unless it `is_for_all` ranks, only the
-        first gets any."""
+        """Yield the whole array in pieces, in C order, within a call that the caller guards. Unless
+        it `is_for_all` ranks, only the first gets any."""
         group = self._strategy._group
         for piece in pieces(region_of(self.shape), self._dtype, (1,) * len(self.shape)):
             targets = (
@@ -270,15 +302,6 @@ class ShardedArray(PerDevice[NDArray[Any]]):
             else:
                 group.move(self._routes_to([piece], targets))
             yield from targets.values()
-
-    def _check_shapes(self) -> None:
-        for tower, block in zip(self._tower_ids, self._values, strict=True):
-            expected = shape_of(self._geometry.with_halo(self._interiors[tower]))
-            if block.shape != expected:
-                halos = f", with halos of {self.halo} on the axes {self.axis}" * any(self.halo)
-                raise InvalidArgumentError(
-                    f"tower {tower}: expected a block of shape {expected}{halos}, got {block.shape}"
-                )
 
     def _checked_out(self, out: Any) -> Storage:
         storage = Storage.for_out(out, "out")
@@ -293,7 +316,8 @@ class ShardedArray(PerDevice[NDArray[Any]]):
         return storage
 
     def _compare(self, further: str = "") -> None:
-        """Check that the blocks are as they were made, and that the ranks have one array."""
+        """Check that the blocks are as they were made, and that all ranks have the same array.
+        `further` describes other arguments that must be the same too."""
         group = self._strategy._group
         if (self._tower_ids, len(self._interiors)) != (group.tower_ids, group.size):
             raise ContextError(
@@ -301,14 +325,20 @@ class ShardedArray(PerDevice[NDArray[Any]]):
                 f"{len(self._interiors)}, since it was pickled by a rank of another job; "
                 "gather it there"
             )
-        self._check_shapes()
+        for tower, block in zip(self._tower_ids, self._values, strict=True):
+            expected = shape_of(self._geometry.with_halo(self._interiors[tower]))
+            if block.shape != expected:
+                halos = f", with halos of {self.halo} on the axes {self.axis}" * any(self.halo)
+                raise InvalidArgumentError(
+                    f"tower {tower}: expected a block of shape {expected}{halos}, got {block.shape}"
+                )
         if any(native(block.dtype) != native(self._dtype) for block in self._values):
             raise InvalidArgumentError(f"a block no longer has the dtype {self._dtype}")
         unit = "" if self._unit is None else f", unit={self._unit.text}"
         compare_ranks(group, f"{self._geometry}, dtype={native(self._dtype)}{unit}{further}")
 
     def _view(self, tower: int, region: Region) -> NDArray[Any] | None:
-        """Of some cells of one tower's block, or None if that is in another process."""
+        """A view of some cells of one tower's block, or None if that is in another process."""
         local = tower - self._tower_ids[0]
         if not 0 <= local < len(self._values):
             return None
@@ -320,7 +350,8 @@ class ShardedArray(PerDevice[NDArray[Any]]):
     def _routes_to(
         self, regions: Sequence[Region], targets: dict[int, NDArray[Any]]
     ) -> Iterator[_Route]:
-        """Tower i gets `regions[i]`. `targets` has the arrays for those of this process."""
+        """The routes that give tower i `regions[i]`. `targets` has the arrays that receive them in
+        this process."""
         here = set(self._tower_ids)
         for sender, interior in enumerate(self._interiors):
             for to in range(len(regions)) if sender in here else targets:
@@ -329,6 +360,7 @@ class ShardedArray(PerDevice[NDArray[Any]]):
                     yield target, self._view(sender, common), to if target is None else sender
 
     def _routes_to_all(self, region: Region, target: NDArray[Any]) -> Iterator[_Route]:
+        """The routes that copy a region to every rank's `target`."""
         for sender, interior in enumerate(self._interiors):
             if common := intersection(interior, region):
                 source = self._view(sender, common)
@@ -366,10 +398,10 @@ def shard(
         new, boundaries = _allocate(
             strategy, source.shape, source.dtype, source.unit, axis, num_splits, halo, boundary
         )
-        new._compare(f", {listed(boundaries)}")
+        new._compare(f", {boundary_text(boundaries)}")
         for view, region in zip(new._interior_views(), new.slices, strict=True):
             source.read_into(view, region)
-        new._fill_halos(boundaries)  # whose agreement also reports a read that has failed
+        new._fill_halos(boundaries)  # Its agreement also tells the other ranks of a failed read.
     return new
 
 
@@ -426,10 +458,11 @@ def _allocate(
     return _sharded(strategy, geometry, interiors, dtype, blocks, unit), boundaries
 
 
-def _common_form(
+def _common_dtype_and_unit(
     blocks: list[tuple[tuple[int, ...], np.dtype[Any], Unit | None]],
 ) -> tuple[np.dtype[Any], Unit | None]:
-    """Each tower tells its block's shape, dtype and unit. An empty one may have any."""
+    """The dtype and unit of the whole, from each block's shape, dtype and unit. Empty blocks do not
+    count."""
     filled = [tower for tower, (shape, *_) in enumerate(blocks) if 0 not in shape] or [0]
     common = blocks[filled[0]][1]
     for tower in filled:
@@ -444,7 +477,7 @@ def _common_form(
     return common, compare(units, lambda number: f"tower {filled[number]}")
 
 
-def _in_form(block: NDArray[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _converted(block: NDArray[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     if not block.size:
         return empty(shape, dtype)
     return block if native(block.dtype) == native(dtype) else widened(block, dtype, "a block")

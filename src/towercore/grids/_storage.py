@@ -1,4 +1,7 @@
-"""Reads and writes regions of an array, which may be in memory or in a store such as HDF5."""
+"""Reads and writes regions of an array, which may be in memory or in a store.
+
+A store is an object with a shape, a dtype and slicing, such as an h5py dataset or a Zarr array.
+"""
 
 import enum
 import itertools
@@ -32,7 +35,7 @@ from towercore.foreign.meaning import Meaning, compare, meaning_of, unit_in
 from towercore.foreign.units import Unit
 from towercore.grids._geometry import Region, cells, keeps_axes, shape_of
 
-PIECE_BYTES = 4 << 20  # of one read from a store, which makes a copy of its own
+PIECE_BYTES = 4 << 20  # A store copies what it reads, so it is read this much at a time.
 _STORES = (None, "xarray", *LAZY_FAMILIES)
 _SURELY_FITS_BYTES = 64 << 20  # Under this, the size of memory is not worth looking up.
 
@@ -47,7 +50,10 @@ class Relation(enum.Enum):
 
 
 class Storage:
-    """`array` is None for a store. `chunks` is then the shape that it reads and writes at once."""
+    """An array in memory or a store, behind one interface.
+
+    For a store, `array` is None, and `chunks` is the shape that it reads and writes at once.
+    """
 
     def __init__(self, value: Any, name: str, lock: "threading.Lock | None" = None) -> None:
         self.value, self.name = value, name
@@ -55,15 +61,15 @@ class Storage:
         self.lock = lock or threading.Lock()
         self.array: NDArray[Any] | None = None
         self.chunks: tuple[int, ...] | None = None
-        self.stated_unit: str | None = None  # of an `out`
+        self.stated_unit: str | None = None  # what the attributes of an `out` say
         dtype = _dtype_of_store(value)
         if dtype is None:
-            self.array = as_array(value, name).view()  # which no other thread can reshape
+            self.array = as_array(value, name).view()  # No other thread can reshape a view.
             self.shape, self.dtype, self.unit = self.array.shape, self.array.dtype, unit_in(value)
             return
         if dtype.shape:
             raise InvalidArgumentError(f"{name}: no array can have the dtype {dtype}")
-        as_array(np.empty(0, dtype), name)  # which refuses a dtype that holds objects
+        as_array(np.empty(0, dtype), name)  # It refuses a dtype that holds objects.
         self.shape = tuple(_checks.at_least(n, 0, f"a length of {name}") for n in value.shape)
         self.dtype, self.chunks = dtype, _shape_in(value, "chunks") or (1,) * len(self.shape)
         # Only a slice shows what a store gives: netCDF unpacks integers, and Dask may hold units.
@@ -75,6 +81,7 @@ class Storage:
 
     @classmethod
     def for_out(cls, out: Any, name: str, lock: "threading.Lock | None" = None) -> Self:
+        """Wrap an array that will be written, and refuse one that cannot be."""
         given = out
         if _dtype_of_store(out) is None or family_of(out) == "xarray":
             leaves = read_list([out], [name].__getitem__)
@@ -89,7 +96,7 @@ class Storage:
         return self
 
     def check_cut_axes(self, model: tuple[int, ...], axes: tuple[int, ...], name: str) -> None:
-        """Refuse other lengths on these axes than the array `name` has."""
+        """Refuse lengths on these axes that differ from `model`, the shape of the array `name`."""
         if not keeps_axes(self.shape, model, axes):
             raise InvalidArgumentError(
                 f"{self.name}: expected shape {model}, like {name}, or one that differs only on "
@@ -97,10 +104,11 @@ class Storage:
             )
 
     def is_handle_of(self, other: "Storage") -> bool:
+        """Whether both are the same object, or open the same Zarr array or HDF5 dataset."""
         return _identity(self.value) == _identity(other.value)
 
     def read(self, region: Region) -> NDArray[Any]:
-        """It may be a view."""
+        """The values of a region, which may be a view of the array."""
         if self.array is not None:
             return self.array[region]
         if 0 in shape_of(region):
@@ -119,19 +127,19 @@ class Storage:
             copy_into(cells(target, region, piece), self.read(piece))
 
     def room_for(self, region: Region) -> NDArray[Any]:
-        """Where to put values that will then be given to `write`."""
+        """Memory to receive a region's values, which must then be given to `write`."""
         return empty(shape_of(region), self.dtype) if self.array is None else self.array[region]
 
     def write(self, region: Region, values: NDArray[Any]) -> None:
         if self.array is not None:
-            copy_into(self.array[region], values)  # which skips values that are already there
+            copy_into(self.array[region], values)  # It skips values that are already in place.
         elif values.size:
             with self.lock:
                 _check_packs(values, self.value)
                 self.value[region] = values
 
     def relation_to(self, source: "Storage") -> "Relation":
-        """How this array's cells lie to those of another, as far as that can be seen."""
+        """Whether this array shares cells with another, as far as that can be seen."""
         if 0 in self.shape or 0 in source.shape:
             return Relation.APART
         if self.array is None:
@@ -142,8 +150,8 @@ class Storage:
             )
         if source.array is not None:
             return _relation(self.array, source.array)
-        # A store may only wrap an array, as an xarray does. Its corners are then views of that, and
-        # the first, with the far end of each axis, fixes where all cells are.
+        # A store may be a mere wrapper of an array, as an xarray is, and its slices are then views.
+        # Its first cell and the last along each axis fix where all of its cells are.
         for far in range(-1, len(source.shape)):
             ends = [(n - 1) * (axis == far) for axis, n in enumerate(source.shape)]
             cell = source.read(region := tuple(slice(end, end + 1) for end in ends))
@@ -191,7 +199,8 @@ def pieces(
 
 
 def check_fits_in_memory(nbytes: int, what: str) -> None:
-    """Each allocation might succeed, and the process would be killed while filling them."""
+    """Refuse a size that exceeds the machine's memory. Linux might grant the allocations, and then
+    kill the process as it filled them."""
     if nbytes > _SURELY_FITS_BYTES and nbytes > memory_bytes():
         raise InvalidArgumentError(
             f"{what} would take {nbytes} bytes, and there are {memory_bytes()} bytes of memory"
@@ -199,19 +208,21 @@ def check_fits_in_memory(nbytes: int, what: str) -> None:
 
 
 def _dtype_of_store(value: Any) -> np.dtype[Any] | None:
-    """None for anything that is in memory as a whole. An xarray may still be in its file."""
+    """A store's dtype, or None if the value is no store. An xarray counts as one, since it may
+    still be in its file."""
     if isinstance(value, np.ndarray | np.generic) or family_of(value) not in _STORES:
         return None
     if not hasattr(value, "__getitem__") or getattr(value, "shape", None) is None:
         return None
     try:
         return None if getattr(value, "dtype", None) is None else np.dtype(value.dtype)
-    except TypeError:  # a tensor's
+    except TypeError:  # It is a tensor, whose dtype is not NumPy's.
         return None
 
 
 def _check_packs(values: NDArray[Any], store: Any) -> None:
-    """netCDF packs floats into a variable's integers, and wraps those that do not fit."""
+    """Refuse floats that a netCDF variable of packed integers cannot hold, since it would wrap
+    them."""
     if values.dtype.kind == "f" and np.dtype(store.dtype).kind in "iu":
         scale, offset = getattr(store, "scale_factor", 1), getattr(store, "add_offset", 0)
         packed = np.rint((np.array([values.min(), values.max()], float) - offset) / scale)
@@ -244,21 +255,22 @@ def _keeps_places(layer: Any) -> bool:
 
 
 def _identity(store: Any) -> object:
-    """It is equal for two handles of one Zarr array or HDF5 dataset."""
+    """A value that is equal for two handles of one Zarr array or HDF5 dataset."""
     if hasattr(store, "store_path"):
         return str(store.store_path)
     return store.id if family_of(store) == "store" and hasattr(store, "id") else id(store)
 
 
 def _shape_in(store: Any, attribute: str) -> tuple[int, ...] | None:
-    """Zarr reads chunks, but may write larger shards. Dask's `chunks` is no shape."""
+    """A store's `chunks` or `shards`, if that is a shape, which Dask's `chunks` is not. Zarr reads
+    chunks, but may write larger shards."""
     value = getattr(store, attribute, None)
     is_shape = isinstance(value, tuple) and all(type(n) is int and n > 0 for n in value)
     return value if value and is_shape and len(value) == len(store.shape) else None
 
 
 def _relation(first: NDArray[Any], second: NDArray[Any]) -> Relation:
-    """Two mappings of one file have different addresses for the same bytes."""
+    """Compare two arrays' cells. Two mappings of one file are compared by their places in it."""
     ours, theirs = mapped_file(first), mapped_file(second)
     if ours is not None and theirs is not None and ours.identity == theirs.identity:
         # The second, as it would lie in the first's mapping. Nothing reads this view.

@@ -5,8 +5,9 @@ import math
 from towercore._kernels.exchange import block_slices
 from towercore.grids._geometry import Geometry, Region, least_surface
 
-TILE_BYTES = 2 << 20  # A filter's passes over a tile of this size stay near the core.
-_MIN_DEPTHS = 8  # in a tile's side, so that the overlap adds at most a quarter along that axis
+TILE_BYTES = 2 << 20  # A filter's passes over a tile of this size stay in the cache.
+# A tile's side is at least this many times the depth, so the overlap adds at most a quarter to it.
+_MIN_DEPTHS = 8
 _MAX_TILES = 1 << 16
 
 
@@ -15,12 +16,12 @@ def tiles_of(
 ) -> list[Region]:
     """Halve the towers' blocks along their longest sides, until they are small enough.
 
-    All of them together have `nbytes`. They are made of whole chunks, unless that would leave some
-    tower without any.
+    `nbytes` is the size of all inputs together. Tiles are made of whole `chunks`, unless that would
+    leave some tower without a tile.
     """
     shape, axes, _, depths = geometry
-    units = chunks or (1,) * len(shape)
-    grid = tuple(-(-length // unit) for length, unit in zip(shape, units, strict=True))
+    chunk_shape = chunks or (1,) * len(shape)
+    grid = tuple(-(-length // chunk) for length, chunk in zip(shape, chunk_shape, strict=True))
     counts = list(least_surface(shape, axes, num_towers, lambda k, n: n > grid[axes[k]]))
     if any(count > grid[axis] for axis, count in zip(axes, counts, strict=True)):
         return block_slices(shape, axes, least_surface(shape, axes, num_towers))
@@ -37,8 +38,8 @@ def tiles_of(
         counts[k] = min(2 * counts[k], grid[axes[k]])
     return [
         tuple(
-            slice(span.start * unit, min(span.stop * unit, length))
-            for span, unit, length in zip(tile, units, shape, strict=True)
+            slice(span.start * chunk, min(span.stop * chunk, length))
+            for span, chunk, length in zip(tile, chunk_shape, shape, strict=True)
         )
         for tile in block_slices(grid, axes, tuple(counts))
     ]

@@ -1,4 +1,4 @@
-"""Reads a tile of an array with the cells around it, for `map_overlap`."""
+"""Reads a window for `map_overlap`: a tile of an array, and the cells around it."""
 
 import itertools
 import math
@@ -18,15 +18,16 @@ Pieces = list[tuple[NDArray[Any], Region]]
 """Views of a block, each with the region of the whole that it holds."""
 
 
-class _Run(NamedTuple):
-    """Cells along one dimension, with their places in the block and in the whole."""
+class _Stretch(NamedTuple):
+    """Consecutive cells along one dimension, with their places in the block and in the whole."""
 
     target: slice
     source: slice
 
 
 class Windows:
-    """The geometry's halo is the depth, and `boundaries` has an item for each of its axes."""
+    """Reads the windows of one array. The geometry's halo is the depth, and `boundaries` has an
+    item for each of its axes."""
 
     def __init__(self, source: Storage, geometry: Geometry, boundaries: tuple[Any, ...]) -> None:
         self._source, self._geometry = source, geometry
@@ -34,7 +35,7 @@ class Windows:
         self._boundaries = [given.get(d, (None, None)) for d in range(len(geometry.shape))]
 
     def around(self, tile: Region) -> Region:
-        """It stops at the array's edges where there is no boundary."""
+        """A tile's window. It stops at those edges of the array that have no boundary."""
         spans = zip(
             self._geometry.with_halo(tile), self._source.shape, self._boundaries, strict=True
         )
@@ -49,11 +50,12 @@ class Windows:
         check_fits_in_memory(nbytes, f"a block with depth={self._geometry.halo}")
 
     def read(self, window: Region, mend: Callable[[Pieces], object] | None = None) -> NDArray[Any]:
-        """A new array. `mend` may change the pieces that have been read, before they are padded."""
-        runs = list(map(_runs, window, self._source.shape, self._boundaries))
-        block = empty([each[-1].target.stop for each in runs], self._source.dtype)
+        """Copy a window to a new array. `mend` may change the pieces that have been read, before
+        they are padded past the array's edges."""
+        stretches = list(map(_stretches, window, self._source.shape, self._boundaries))
+        block = empty([each[-1].target.stop for each in stretches], self._source.dtype)
         pieces = []
-        for piece in itertools.product(*runs):
+        for piece in itertools.product(*stretches):
             target, source = zip(*piece, strict=True)
             self._source.read_into(block[target], source)
             pieces.append((block[target], source))
@@ -66,19 +68,15 @@ class Windows:
         return block
 
 
-def _clipped(span: slice, length: int) -> slice:
-    return slice(max(span.start, 0), min(span.stop, length))
-
-
-def _runs(span: slice, length: int, sides: Sides) -> list[_Run]:
-    """What has to be read, each cell once. Padding those cells gives the rest of the span."""
+def _stretches(span: slice, length: int, sides: Sides) -> list[_Stretch]:
+    """The cells to read for a span, each once. Padding them gives the rest of the span."""
     if sides[0] != "wrap" or not length:
-        inside = _clipped(span, length)
-        return [_Run(slice(0, inside.stop - inside.start), inside)]
+        inside = slice(max(span.start, 0), min(span.stop, length))
+        return [_Stretch(slice(0, inside.stop - inside.start), inside)]
     start, count = span.start % length, min(span.stop - span.start, length)
     first = min(count, length - start)
-    runs = [_Run(slice(0, first), slice(start, start + first))]
-    return runs + [_Run(slice(first, count), slice(0, count - first))] * (first < count)
+    stretches = [_Stretch(slice(0, first), slice(start, start + first))]
+    return stretches + [_Stretch(slice(first, count), slice(0, count - first))] * (first < count)
 
 
 def _padded(block: NDArray[Any], axis: int, before: int, after: int, sides: Sides) -> NDArray[Any]:

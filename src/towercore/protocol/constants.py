@@ -13,7 +13,11 @@ from towercore.errors import InvalidArgumentError
 
 
 class Constant:
-    """`item` has no dimensions, and native byte order. Equal items have one digest everywhere."""
+    """A boundary that is a number.
+
+    `item` is an array with no dimensions, in native byte order. Equal items have the same `digest`
+    in every process.
+    """
 
     __slots__ = ("digest", "item", "text")
 
@@ -29,7 +33,7 @@ class Constant:
 
 
 def constant_of(value: Any, dtype: np.dtype[Any], words: tuple[str, ...]) -> Constant:
-    """`words` are the other boundaries, for the message."""
+    """Check a number, and convert it. `words` are the named boundaries, for the error message."""
     if type(value) is Constant:
         return value
     if isinstance(value, np.ndarray) and value.ndim == 0:
@@ -45,9 +49,9 @@ def constant_of(value: Any, dtype: np.dtype[Any], words: tuple[str, ...]) -> Con
     return convert(value, repr(value), dtype)
 
 
-@functools.lru_cache(64, typed=True)  # a loop gives one boundary again and again
+@functools.lru_cache(64, typed=True)  # A loop gives the same boundary in every call.
 def _converted(value: Any, text: str, dtype: np.dtype[Any]) -> Constant:
-    """`text` tells apart numbers that are equal, such as the two zeros."""
+    """`text` is in the cache's key to tell apart numbers that are equal, such as 0.0 and -0.0."""
     item = np.zeros((), native(dtype))
     try:
         if _store(value, item):
@@ -58,7 +62,7 @@ def _converted(value: Any, text: str, dtype: np.dtype[Any]) -> Constant:
 
 
 def _store(value: Any, item: NDArray[Any]) -> bool:
-    """False if more than rounding would change the number."""
+    """Write the number to `item`. Returns False if that changed it by more than rounding."""
     if item.dtype.names is not None:
         return all(_store(value, item[name]) for name in item.dtype.names)
     if np.iscomplexobj(value) and item.dtype.kind != "c":

@@ -1,4 +1,4 @@
-"""How numba takes an `Exchange` as an argument. Only numba's own calls import this."""
+"""Tells numba how to take an `Exchange` as an argument. It is imported only once numba is."""
 
 from numba import extending, types
 

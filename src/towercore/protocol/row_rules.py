@@ -14,7 +14,7 @@ _Numbers = NDArray[np.int64]
 
 
 def numbers_in(given: Any, tower: str, name: str) -> _Numbers:
-    """A number for each row, as a contiguous array."""
+    """Check that an argument has an integer for each row, and return it as contiguous int64."""
     numbers = as_array(given, f"{tower}: {name}")
     if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
         raise InvalidArgumentError(
@@ -78,7 +78,11 @@ def owners_of(wanted: _Numbers, counts: Sequence[int], tower: str) -> tuple[_Num
 
 
 def partners_among(askers: _Numbers, owners: _Numbers) -> tuple[list[int], ...]:
-    """The positions in either of two sorted arrays, and how often each is in one and the other."""
+    """List the towers that one tower exchanges rows with.
+
+    Both arguments are sorted positions of towers. It returns the positions that are in either, how
+    often each is in `askers`, and how often each is in `owners`.
+    """
     partners = np.union1d(*(each[np.diff(each, prepend=-1) > 0] for each in (askers, owners)))
     counts = (
         np.searchsorted(each, partners, "right") - np.searchsorted(each, partners)
@@ -88,6 +92,7 @@ def partners_among(askers: _Numbers, owners: _Numbers) -> tuple[list[int], ...]:
 
 
 def describe(form: Form | None, unit: Any, dims: object) -> str:
+    """Describe a leaf's rows, for `refuse_rows` to compare."""
     if form is None:
         return "None"
     text = f"rows of shape {form.shape[1:]} and dtype {native(form.dtype)}"

@@ -1,4 +1,5 @@
-/* The C API. Each function checks a caller's arrays, lists them as leaves, and runs those. */
+/* The C API's pack, partition and reduce. Each function checks the caller's arrays, describes them
+ * as a layout and sites, and calls the driver that Python's functions also use. */
 #include <stdlib.h>
 
 #include "partition.h"
@@ -6,7 +7,8 @@
 #include "reduce_rules.h"
 #include "transfer.h"
 
-/* Lists `count` arrays, `step` apart, as leaves, with their sites in the first column. */
+/* Opens a listing with `num_columns` columns of sites, and adds every `step`-th array to it as a
+ * leaf, with its site in the first column. */
 static tc_status list_arrays(tc_listing *listing, const tc_array *arrays, size_t count, size_t step,
                              size_t num_columns) {
     size_t num_dims = 0, values;
@@ -22,7 +24,8 @@ static tc_status list_arrays(tc_listing *listing, const tc_array *arrays, size_t
     return status;
 }
 
-/* Gives each value its buffer and its offset there. `used` has a zero for each buffer. */
+/* Writes each value's buffer and its offset there. `used` counts the items in each buffer, and must
+ * start as zeros. */
 static tc_status assign_slots(size_t num_values, const tc_array *values, const size_t *given,
                               size_t num_buffers, const tc_array *buffers, ptrdiff_t *buffer_of,
                               ptrdiff_t *offsets, ptrdiff_t *used) {
@@ -43,9 +46,9 @@ static tc_status assign_slots(size_t num_values, const tc_array *values, const s
     return TC_OK;
 }
 
-static tc_status move(const tc_team *team, size_t num_values, const tc_array *values,
-                      const size_t *buffer_of, size_t num_buffers, const tc_array *buffers,
-                      bool packing) {
+static tc_status pack_or_unpack(const tc_team *team, size_t num_values, const tc_array *values,
+                                const size_t *buffer_of, size_t num_buffers,
+                                const tc_array *buffers, bool packing) {
     if ((num_values && !values) || (num_buffers && !buffers))
         return TC_INVALID_ARGUMENT;
     if (num_values > PTRDIFF_MAX / 1024 || num_buffers > PTRDIFF_MAX / 1024)
@@ -68,15 +71,16 @@ static tc_status move(const tc_team *team, size_t num_values, const tc_array *va
 
 tc_status tc_pack(const tc_team *team, size_t num_values, const tc_array *values,
                   const size_t *buffer_of, size_t num_buffers, const tc_array *buffers) {
-    return move(team, num_values, values, buffer_of, num_buffers, buffers, true);
+    return pack_or_unpack(team, num_values, values, buffer_of, num_buffers, buffers, true);
 }
 
 tc_status tc_unpack(const tc_team *team, size_t num_values, const tc_array *values,
                     const size_t *buffer_of, size_t num_buffers, const tc_array *buffers) {
-    return move(team, num_values, values, buffer_of, num_buffers, buffers, false);
+    return pack_or_unpack(team, num_values, values, buffer_of, num_buffers, buffers, false);
 }
 
-/* Checks the axes, and writes how far apart neighbours along each are in the list of parts. */
+/* Checks the axes, and counts the parts. `part_step[k]` gets the distance, in the list of parts,
+ * between neighbours along axis number k. */
 static tc_status count_parts(int ndim, const tc_grid *g, size_t *part_step, size_t *count) {
     uint64_t cut = 0;
     *count = 1;
@@ -119,8 +123,9 @@ static tc_status check_parts(const tc_array *whole, const tc_array *parts, const
     return TC_OK;
 }
 
-static tc_status cut(const tc_team *team, const tc_array *whole, int num_axes, const int *axes,
-                     const size_t *num_splits, const tc_array *parts, bool splitting) {
+static tc_status split_or_join(const tc_team *team, const tc_array *whole, int num_axes,
+                               const int *axes, const size_t *num_splits, const tc_array *parts,
+                               bool splitting) {
     if (!whole || !parts || num_axes < 0 || num_axes > TC_MAX_DIMS ||
         (num_axes && (!axes || !num_splits)))
         return TC_INVALID_ARGUMENT;
@@ -141,12 +146,12 @@ static tc_status cut(const tc_team *team, const tc_array *whole, int num_axes, c
 
 tc_status tc_partition(const tc_team *team, const tc_array *whole, int num_axes, const int *axes,
                        const size_t *num_splits, const tc_array *parts) {
-    return cut(team, whole, num_axes, axes, num_splits, parts, true);
+    return split_or_join(team, whole, num_axes, axes, num_splits, parts, true);
 }
 
 tc_status tc_unpartition(const tc_team *team, const tc_array *whole, int num_axes, const int *axes,
                          const size_t *num_splits, const tc_array *parts) {
-    return cut(team, whole, num_axes, axes, num_splits, parts, false);
+    return split_or_join(team, whole, num_axes, axes, num_splits, parts, false);
 }
 
 static tc_status check_operand(const tc_array *a, const tc_array *model, size_t itemsize) {
@@ -159,7 +164,8 @@ static tc_status check_operand(const tc_array *a, const tc_array *model, size_t 
     return tc_count(a, &count);
 }
 
-/* Checks one leaf, and lists its dtypes, and its outputs and inputs in that order. */
+/* Checks one leaf's arrays, and lists their sites, with the outputs before the inputs. `dtypes` has
+ * all leaves' input dtypes and then their output dtypes. */
 static tc_status list_operands(const tc_reduction *r, const tc_weighing *weighing, size_t index,
                                tc_listing *listing, ptrdiff_t *dtypes) {
     const tc_array *outputs = r->outputs + index * r->num_outputs;
@@ -190,6 +196,7 @@ tc_status tc_reduce(const tc_team *team, const tc_reduction *r) {
     const size_t n = r->num_inputs, m = r->num_outputs;
     tc_listing listing = {0};
     tc_weighing weighing;
+    /* One allocation holds the weights, a pointer to each tree's sites, and the dtypes. */
     double *weights = malloc(n * sizeof *weights + (n + m + 2 * r->num_leaves) * sizeof(void *));
     if (!weights)
         return TC_NO_MEMORY;

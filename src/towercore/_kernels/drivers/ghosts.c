@@ -1,3 +1,5 @@
+/* Packs and unpacks the messages of a plan of ghosts. A message has one partner's rows of the first
+ * leaf, then those of the second, and so on. */
 #include "ghosts.h"
 
 #include "rows.h"

@@ -1,6 +1,6 @@
-/* Faces, edges and corners all go straight to their towers, so a fill is one round. Then a block
- * that is its own neighbour wraps, and last what lies past the array's edges is filled from the
- * block's own cells. */
+/* Plans and fills halos. Faces, edges and corners all go straight to their towers, so a fill is one
+ * round of messages. After that, a block that is its own neighbour wraps around, and last the cells
+ * past the array's edges are filled from the block's own. */
 #include "halos.h"
 
 #include <stdlib.h>
@@ -17,13 +17,13 @@ static uint64_t mix(uint64_t hash, uint64_t word) {
     return hash ^ hash >> 29;
 }
 
-/* Some cells of a block. */
-typedef struct box {
+/* A strided view of some cells of a block. */
+typedef struct subarray {
     char *data;
     ptrdiff_t shape[TC_MAX_DIMS], strides[TC_MAX_DIMS];
-} box;
+} subarray;
 
-static void take_whole(box *b, const tc_array *block) {
+static void take_whole(subarray *b, const tc_array *block) {
     b->data = block->data;
     tc_fill_strides(b->strides, block->strides, block->ndim, block->shape,
                     (ptrdiff_t)block->itemsize);
@@ -32,13 +32,14 @@ static void take_whole(box *b, const tc_array *block) {
 }
 
 /* Keeps `length` layers along an axis, from number `first` on, and `step` layers apart. */
-static void narrow(box *b, int axis, ptrdiff_t first, ptrdiff_t length, int step) {
+static void narrow(subarray *b, int axis, ptrdiff_t first, ptrdiff_t length, int step) {
     b->data = b->data ? b->data + first * b->strides[axis] : NULL;
     b->shape[axis] = length, b->strides[axis] *= step;
 }
 
-/* The cells that go in a direction, or else the halo that is filled from there. */
-static void take_piece(box *b, const tc_halo_plan *plan, size_t leaf, const tc_array *block,
+/* Selects the cells that are sent in a direction, or if `is_halo` those that are received from it.
+ */
+static void take_piece(subarray *b, const tc_halo_plan *plan, size_t leaf, const tc_array *block,
                        const tc_direction *way, bool is_halo) {
     take_whole(b, block);
     for (int k = 0; k < plan->num_axes; k++) {
@@ -53,16 +54,17 @@ static void take_piece(box *b, const tc_halo_plan *plan, size_t leaf, const tc_a
     }
 }
 
-static size_t bytes_in(const box *b, const tc_array *block) {
+static size_t bytes_in(const subarray *b, const tc_array *block) {
     size_t bytes = block->itemsize;
     for (int d = 0; d < block->ndim; d++)
         bytes *= (size_t)b->shape[d];
     return bytes;
 }
 
-/* Between a box and other memory, whose NULL `strides` are those of C order. Returns the bytes. */
-static size_t copy_box(const box *b, const tc_array *block, char *other, const ptrdiff_t *strides,
-                       int swap_bytes, bool reading) {
+/* Copies a subarray to `other` if `reading`, and otherwise from it. `strides` are those of `other`,
+ * or NULL for C order. Returns the number of bytes. */
+static size_t copy_subarray(const subarray *b, const tc_array *block, char *other,
+                            const ptrdiff_t *strides, int swap_bytes, bool reading) {
     tc_strided copy;
     tc_begin_strided(&copy, reading ? other : b->data, reading ? b->data : other, block->itemsize,
                      swap_bytes, false);
@@ -80,11 +82,12 @@ static size_t copy_box(const box *b, const tc_array *block, char *other, const p
     return (size_t)bytes;
 }
 
-/* A partner finds this tower in the opposite directions, and so lists them in reverse. */
+/* Packs the messages if `reading`, and otherwise unpacks them. A partner sees this tower in the
+ * opposite directions, so the pieces of its message come in reverse order. */
 static void copy_pieces(const tc_halo_plan *plan, const tc_array *blocks, char *const *messages,
                         bool reading) {
     const tc_direction *ways = plan->directions;
-    box b;
+    subarray b;
     for (int p = 0; p < plan->base.num_partners; ways += plan->base.partners[p++].num_sent) {
         char *flat = messages[p];
         const size_t count = plan->base.partners[p].num_sent;
@@ -92,15 +95,16 @@ static void copy_pieces(const tc_halo_plan *plan, const tc_array *blocks, char *
             for (size_t i = 0; i < count; i++) {
                 take_piece(&b, plan, leaf, blocks + leaf, ways + (reading ? i : count - 1 - i),
                            !reading);
-                flat += copy_box(&b, blocks + leaf, flat, NULL, blocks[leaf].swap_bytes, reading);
+                flat +=
+                    copy_subarray(&b, blocks + leaf, flat, NULL, blocks[leaf].swap_bytes, reading);
             }
         }
     }
 }
 
-/* Layers across axis number k, counted inwards from one side. They take in the halos that are
- * `filled` on the other axes. */
-static void take_layers(box *b, const tc_array *block, const tc_halo_axis *axes, int num_axes,
+/* Selects `length` layers across axis number k, starting `depth` layers in from one side. Along the
+ * other axes they include the halos that the masks in `filled` name. */
+static void take_layers(subarray *b, const tc_array *block, const tc_halo_axis *axes, int num_axes,
                         const uint64_t *filled, int k, int side, ptrdiff_t depth, ptrdiff_t length,
                         int step) {
     take_whole(b, block);
@@ -117,35 +121,36 @@ static void take_layers(box *b, const tc_array *block, const tc_halo_axis *axes,
     }
 }
 
-/* Fills one halo from the block's own cells. An image that is wider than the array is made by
- * mirroring again and again. */
+/* Fills one halo from the block's own cells, or with a constant. A symmetric halo that is wider
+ * than the interior is made by mirroring repeatedly. */
 static void fill_side(const tc_array *block, const tc_halo_axis *axes, int num_axes,
                       const uint64_t *filled, int k, int side) {
-    static const ptrdiff_t still[TC_MAX_DIMS];
+    static const ptrdiff_t zero_strides[TC_MAX_DIMS];
     const tc_halo_axis *h = axes + k;
     const tc_boundary boundary = h->boundaries[side];
     const ptrdiff_t interior = block->shape[h->axis] - 2 * h->width;
-    box halo, source;
+    subarray halo, source;
     for (ptrdiff_t left = h->width, length; left && boundary != TC_KEEP; left -= length) {
         length = boundary == TC_SYMMETRIC ? TC_MIN(left, interior) : left;
         take_layers(&halo, block, axes, num_axes, filled, k, side, left - 1, length, -1);
         if (boundary == TC_CONSTANT) {
-            copy_box(&halo, block, (char *)h->values[side], still,
-                     h->values[side] ? block->swap_bytes : 0, false);
+            copy_subarray(&halo, block, (char *)h->values[side], zero_strides,
+                          h->values[side] ? block->swap_bytes : 0, false);
             continue;
         }
         take_layers(&source, block, axes, num_axes, filled, k, boundary == TC_WRAP ? !side : side,
                     left + (boundary == TC_REFLECT), length, boundary != TC_EDGE);
-        copy_box(&halo, block, source.data, source.strides, 0, false);
+        copy_subarray(&halo, block, source.data, source.strides, 0, false);
     }
 }
 
-/* As in np.pad, the axes that have edges fill in ascending order. */
+/* Fills the halos that no neighbour has. Axes that wrap come first, as if they were axis -1. The
+ * others follow in ascending order, as in np.pad. */
 static void fill_edges(const tc_halo_plan *plan, const tc_array *block, const tc_halo_axis *axes) {
     uint64_t filled[] = {plan->joined[LOW], plan->joined[HIGH]};
-    for (int turn = -1; turn < block->ndim; turn++) {
+    for (int next_axis = -1; next_axis < block->ndim; next_axis++) {
         for (int k = 0; k < plan->num_axes; k++) {
-            if (turn != (axes[k].boundaries[LOW] == TC_WRAP ? -1 : axes[k].axis))
+            if (next_axis != (axes[k].boundaries[LOW] == TC_WRAP ? -1 : axes[k].axis))
                 continue;
             for (int side = LOW; side < NUM_SIDES; side++) {
                 if (!has_bit(filled[side], k))
@@ -190,7 +195,8 @@ static tc_status check_arguments(const tc_array *block, int num_axes, const tc_h
     return num_towers == 1 ? TC_OK : TC_INVALID_ARGUMENT;
 }
 
-/* Whether the interior of block number `at` has all that its neighbours and its boundaries take. */
+/* Whether the interior of block number `at` is long enough for its neighbours' halos and its own
+ * boundaries. protocol/halo_rules.py has the same rules, for the error messages. */
 static bool has_room(const tc_halo_axis *h, int at, ptrdiff_t length) {
     if (h->width > length / 2)
         return false;
@@ -220,9 +226,9 @@ static void check_faces(const tc_array *block, size_t leaf, int num_axes, const 
     }
 }
 
-/* Lists the directions that go on from `way` along the axes from number k on, in an order that
- * turning them all round would reverse. `step` is the number of towers in a layer across the axis
- * before. Returns how many there are then, and only counts them if the plan has no room yet. */
+/* Lists the directions that extend `way` along the axes from number k on. The opposite directions
+ * come in the reverse order, on which copy_pieces relies. `step` is the product of the numbers of
+ * blocks along those axes. Returns the new count, and only counts if the plan has no list yet. */
 static size_t list_directions(tc_halo_plan *plan, int k, int step, tc_direction way, size_t count) {
     if (k == plan->num_axes) {
         if ((way.sides[LOW] | way.sides[HIGH]) && plan->directions)
@@ -255,6 +261,7 @@ static tc_status list_partners(tc_halo_plan *plan, int position, int size, const
     if (!ways)
         return TC_NO_MEMORY;
     list_directions(plan, 0, size, start, 0);
+    /* This sort is stable, so each partner's directions keep their order. */
     for (size_t i = 1, at; i < count; i++) {
         const tc_direction way = ways[i];
         for (at = i; at && ways[at - 1].tower > way.tower; at--)
@@ -262,7 +269,7 @@ static tc_status list_partners(tc_halo_plan *plan, int position, int size, const
         ways[at] = way;
     }
     tc_partner *partner = plan->base.partners = (tc_partner *)(ways + count);
-    box b;
+    subarray b;
     for (size_t i = 0; i < count; i++) {
         if (!i || ways[i].tower != ways[i - 1].tower) {
             partner = plan->base.partners + plan->base.num_partners++;

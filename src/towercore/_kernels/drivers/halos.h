@@ -12,7 +12,8 @@ typedef struct tc_halo_axis {
     const void *values[2];
 } tc_halo_axis;
 
-/* The way to a neighbour. Bit k of a mask says that it lies on that side along axis number k. */
+/* The direction of a neighbour, which may be diagonal. Bit k of `sides[0]` or `sides[1]` says that
+ * it lies on the low or the high side along the grid's axis number k. */
 typedef struct tc_direction {
     uint64_t sides[2];
     int tower;
@@ -22,14 +23,14 @@ typedef struct tc_halo_plan {
     tc_plan base;
     size_t num_leaves;
     int num_axes;
-    const tc_halo_axis *axes; /* [leaf][k], which differ only in `axis` and `values` */
-    uint64_t joined[2];       /* the axes on which another tower lies on each side */
+    const tc_halo_axis *axes; /* [leaf][k]; leaves differ only in `axis` and `values` */
+    uint64_t joined[2];       /* for each side, a mask of the axes with a neighbour there */
     tc_direction *directions; /* those of each partner in turn */
 } tc_halo_plan;
 
-/* Plans for the tower at `position` among `size`, whose ids are `towers`, or else their positions.
- * `axes` must outlive the plan. The blocks give only their shapes. Whatever the verdict, the plan
- * must be closed. */
+/* Makes the plan of the tower at `position` in a group of `size`. `towers` has the id of the tower
+ * at each position, or is NULL if ids are positions. `axes` must outlive the plan. Only the shapes
+ * of the blocks are used. Whatever the verdict, the plan must be closed. */
 tc_verdict tc_plan_halos(tc_halo_plan *plan, int position, int size, const int *towers,
                          size_t num_leaves, const tc_array *blocks, int num_axes,
                          const tc_halo_axis *axes);

@@ -1,27 +1,28 @@
+/* Moves the messages of swaps through rings, and waits for them. */
 #include "pipes.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* A wait keeps its core at first, then yields between looks, and at last sleeps. Bytes that the
- * owner carries move only while it looks, so for those it yields for longer. */
-#define KEEP_SECONDS 10e-6
+/* A wait spins at first, then yields between polls, and at last sleeps. Messages between hosts move
+ * only while the tower polls, so for those it yields for longer. */
+#define SPIN_SECONDS 10e-6
 #define YIELD_SECONDS 200e-6
 #define YIELD_FOR_CARRIER_SECONDS 10e-3
 #define NAP_SECONDS 10e-6
 #define MAX_CARRIER_SLEEP_SECONDS 2e-3
-#define MAX_SLEEP_SECONDS 20e-3 /* after which a sleeper looks whether the run has failed */
+#define MAX_SLEEP_SECONDS 20e-3 /* A sleeper then checks whether the run has failed. */
 
 /* A message starts with the swap's digest, and its own size. */
 #define HEADER_BYTES 16
-#define MIN_USED_BYTES ((size_t)3 << 10) /* of a ring */
+#define MIN_USED_BYTES ((size_t)3 << 10) /* how much of a ring even the smallest messages use */
 
 static uint64_t stamped(const tc_port *port, uint32_t count) {
     return (uint64_t)port->run << 32 | count;
 }
 
-static uint32_t count_in(const tc_port *port, _Atomic uint64_t *word) {
+static uint32_t unstamped(const tc_port *port, _Atomic uint64_t *word) {
     const uint64_t value = atomic_load(word);
     return value >> 32 == port->run ? (uint32_t)value : 0;
 }
@@ -54,10 +55,11 @@ void tc_close_station(tc_station *station, int num_towers) {
 
 uint32_t tc_num_begun(const tc_port *port, int tower) {
     tc_pipe *pipe = tc_pipe_to(port, tower);
-    return pipe ? count_in(port, &pipe->num_begun) : 0;
+    return pipe ? unstamped(port, &pipe->num_begun) : 0;
 }
 
-/* Messages take whole lines, so that no line of a ring is read while the next is written. */
+/* Messages take whole cache lines, so that no line of a ring is read while the next message is
+ * written to it. */
 static size_t box_bytes(size_t contents) {
     return tc_ceil_div(HEADER_BYTES + contents, TC_LINE_BYTES) * TC_LINE_BYTES;
 }
@@ -102,7 +104,8 @@ static size_t piece_at(uint32_t position, size_t most) {
     return TC_MIN(TC_MIN(most, TC_RING_BYTES / 2), TC_RING_BYTES - position % TC_RING_BYTES);
 }
 
-/* After small messages both ends go back to the ring's start, so that the rest is never touched. */
+/* The position of the next message. After small messages both ends go back to the ring's start, so
+ * that the rest of its pages are never touched. */
 static uint32_t after_message(uint32_t position, size_t bytes) {
     const size_t used = position % TC_RING_BYTES;
     return position +
@@ -118,7 +121,7 @@ static void send(const tc_port *port, tc_boxes *b) {
     for (tc_pipe *pipe = b->pipe; b->sent < b->out_bytes;) {
         size_t bytes = piece_at(pipe->written, b->out_bytes - b->sent);
         if (bytes > room_in(pipe))
-            pipe->known_taken = count_in(port, &pipe->out->taken);
+            pipe->known_taken = unstamped(port, &pipe->out->taken);
         if (!(bytes = TC_MIN(bytes, room_in(pipe))))
             return;
         char *place = pipe->out->data + pipe->written % TC_RING_BYTES;
@@ -133,7 +136,7 @@ static void send(const tc_port *port, tc_boxes *b) {
 
 static void receive(const tc_port *port, tc_boxes *b) {
     for (tc_pipe *pipe = b->pipe; b->received < b->in_bytes;) {
-        const uint32_t ready = count_in(port, &pipe->in->written) - pipe->taken;
+        const uint32_t ready = unstamped(port, &pipe->in->written) - pipe->taken;
         const size_t bytes = piece_at(pipe->taken, TC_MIN(b->in_bytes - b->received, ready));
         if (!bytes)
             return;
@@ -147,16 +150,16 @@ static void receive(const tc_port *port, tc_boxes *b) {
     }
 }
 
-/* What one look at all swaps has found. */
-typedef struct outlook {
+/* What one poll of all swaps has found. */
+typedef struct progress {
     size_t bytes_left;
     bool needs_carrier;
-    const tc_boxes *unheard; /* the first of which nothing has arrived */
-} outlook;
+    const tc_boxes *unheard; /* the first message of which nothing has arrived */
+} progress;
 
 /* A pipe's messages move in the order in which their swaps began. */
-static tc_status advance_rings(tc_port *port, outlook *seen) {
-    *seen = (outlook){0};
+static tc_status advance_rings(tc_port *port, progress *seen) {
+    *seen = (progress){0};
     for (tc_swap *swap = port->swaps; swap; swap = swap->next) {
         for (tc_boxes *b = swap->boxes; b < swap->boxes + swap->count; b++) {
             tc_pipe *pipe = b->pipe;
@@ -177,7 +180,7 @@ static tc_status advance_rings(tc_port *port, outlook *seen) {
     return TC_OK;
 }
 
-static tc_status advance(tc_port *port, outlook *seen) {
+static tc_status advance(tc_port *port, progress *seen) {
     if (__atomic_load_n(port->has_failed, __ATOMIC_RELAXED))
         return TC_CANCELLED;
     tc_status status = advance_rings(port, seen);
@@ -189,13 +192,13 @@ static tc_status advance(tc_port *port, outlook *seen) {
     return status;
 }
 
-tc_status tc_begin_swap(tc_port *port, const tc_partner *partners, uint64_t plan, uint64_t digest) {
+tc_status tc_begin_swap(tc_port *port, const tc_partner *partners, uint64_t key, uint64_t digest) {
     if (__atomic_load_n(port->has_failed, __ATOMIC_RELAXED))
         return TC_CANCELLED;
     tc_swap *swap = port->spare, **last = &port->swaps;
     while (*last)
         last = &(*last)->next;
-    *last = swap, port->spare = swap->next = NULL, swap->plan = plan, swap->digest = digest;
+    *last = swap, port->spare = swap->next = NULL, swap->key = key, swap->digest = digest;
     for (int i = 0; i < swap->count; i++) {
         tc_boxes *b = swap->boxes + i;
         memcpy(b->outbox, (uint64_t[]){digest, b->out_bytes}, HEADER_BYTES);
@@ -205,14 +208,14 @@ tc_status tc_begin_swap(tc_port *port, const tc_partner *partners, uint64_t plan
         if (atomic_load(&pipe->num_begun) >> 32 != port->run)
             pipe->num_sent = pipe->num_received = pipe->written = pipe->taken = pipe->known_taken =
                 0;
-        b->number = count_in(port, &pipe->num_begun);
+        b->number = unstamped(port, &pipe->num_begun);
         atomic_store_explicit(&pipe->num_begun, stamped(port, b->number + 1), memory_order_release);
     }
-    return advance(port, &(outlook){0});
+    return advance(port, &(progress){0});
 }
 
-/* The tower says that it will sleep before its last look, so that no ring of the bell is missed. */
-static tc_status sleep_for_news(tc_port *port, outlook *seen, double seconds) {
+/* The tower counts itself as a sleeper before its last poll, so that it misses no wake-up. */
+static tc_status sleep_for_news(tc_port *port, progress *seen, double seconds) {
     tc_event *bell = &port->station->bell->event;
     const unsigned count = tc_event_count(bell);
     const size_t bytes_left = seen->bytes_left;
@@ -224,26 +227,26 @@ static tc_status sleep_for_news(tc_port *port, outlook *seen, double seconds) {
     return status;
 }
 
-static tc_status pause_for(tc_port *port, outlook *seen, double waited) {
+static tc_status pause_for(tc_port *port, progress *seen, double waited) {
     if (port->pass_turn && !port->pass_turn(port->owner))
         return TC_CANCELLED;
-    if (port->may_spin && waited < KEEP_SECONDS && !seen->needs_carrier)
+    if (port->may_spin && waited < SPIN_SECONDS && !seen->needs_carrier)
         return TC_OK;
-    const bool must_look = seen->needs_carrier || port->pass_turn;
-    const bool is_early = waited < (must_look ? YIELD_FOR_CARRIER_SECONDS : YIELD_SECONDS);
+    const bool must_poll = seen->needs_carrier || port->pass_turn;
+    const bool is_early = waited < (must_poll ? YIELD_FOR_CARRIER_SECONDS : YIELD_SECONDS);
     if (is_early && tc_yield())
         return TC_OK;
-    const double between_looks = fmin(waited / 32, MAX_CARRIER_SLEEP_SECONDS);
+    const double between_polls = fmin(waited / 32, MAX_CARRIER_SLEEP_SECONDS);
     return sleep_for_news(port, seen,
-                          !must_look ? MAX_SLEEP_SECONDS
+                          !must_poll ? MAX_SLEEP_SECONDS
                           : is_early ? NAP_SECONDS
-                                     : between_looks);
+                                     : between_polls);
 }
 
 tc_status tc_settle(tc_port *port) {
     if (!port->is_pending)
         return __atomic_load_n(port->has_failed, __ATOMIC_RELAXED) ? TC_CANCELLED : TC_OK;
-    outlook seen;
+    progress seen;
     tc_status status;
     size_t bytes_left = 0;
     double began = 0, since = 0, now = 0;
@@ -263,16 +266,16 @@ tc_status tc_settle(tc_port *port) {
     return status;
 }
 
-tc_swap *tc_swap_for(const tc_port *port, uint64_t plan) {
+tc_swap *tc_swap_for(const tc_port *port, uint64_t key) {
     tc_swap *swap = port->swaps;
-    while (swap && swap->plan != plan)
+    while (swap && swap->key != key)
         swap = swap->next;
     return swap;
 }
 
 void tc_sweep(tc_port *port) {
     for (tc_swap **place = &port->swaps, *swap; !port->is_pending && (swap = *place);) {
-        if (swap->plan) {
+        if (swap->key) {
             place = &swap->next;
             continue;
         }

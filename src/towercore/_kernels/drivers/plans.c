@@ -1,3 +1,4 @@
+/* The agreement on a plan, and the two halves of a fill. */
 #include "plans.h"
 
 tc_status tc_prepare_fill(tc_port *port, const tc_plan *plan) {
@@ -48,6 +49,6 @@ tc_status tc_end_fill(tc_port *port, const tc_plan *plan, const tc_array *leaves
 void tc_drop_fill(tc_port *port, const tc_plan *plan) {
     tc_swap *swap = tc_swap_for(port, plan->key);
     if (swap)
-        swap->plan = 0;
+        swap->key = 0;
     tc_sweep(port);
 }

@@ -1,21 +1,22 @@
+/* Gathers, scatters, adds and sorts rows, for `route` and for plans of ghosts. */
 #include "rows.h"
 
 #include <string.h>
 
-/* The hardware cannot guess where listed rows are. */
+/* The hardware cannot predict where listed rows are, so they are prefetched this far ahead. */
 #define ROWS_AHEAD 32
-/* Neighbouring rows mostly go to one place, so they are first looked at this many at a time. */
+/* Neighbouring rows mostly go to one tower, so they are first examined this many at a time. */
 #define STRETCH 16
 
-/* A row is made of runs of bytes that lie end to end. Usually it is one. */
-typedef struct runs {
+/* A row is made of contiguous pieces of one size. Usually it is a single piece. */
+typedef struct row_pieces {
     const tc_array *a;
     ptrdiff_t strides[TC_MAX_DIMS];
-    int end;      /* of the axes that count the runs, which start at 1 */
-    size_t bytes; /* of each */
-} runs;
+    int end;      /* The axes from 1 to end - 1 count the pieces. */
+    size_t bytes; /* the size of a piece */
+} row_pieces;
 
-static void find_runs(runs *r, const tc_array *a) {
+static void find_pieces(row_pieces *r, const tc_array *a) {
     tc_fill_strides(r->strides, a->strides, a->ndim, a->shape, (ptrdiff_t)a->itemsize);
     r->a = a, r->end = a->ndim, r->bytes = a->itemsize;
     while (r->end > 1 &&
@@ -23,8 +24,8 @@ static void find_runs(runs *r, const tc_array *a) {
         r->bytes *= (size_t)a->shape[--r->end];
 }
 
-/* Where the first row's run number `number` is. */
-static char *run_at(const runs *r, size_t number) {
+/* The address of piece `number` of row 0. */
+static char *piece_at(const row_pieces *r, size_t number) {
     char *data = r->a->data;
     for (int d = r->end - 1; d > 0; number /= (size_t)r->a->shape[d--])
         data += (ptrdiff_t)(number % (size_t)r->a->shape[d]) * r->strides[d];
@@ -41,10 +42,10 @@ static void swap_in_place(char *flat, size_t bytes, int unit) {
     }
 }
 
-static inline __attribute__((always_inline)) void copy_run(char *data, ptrdiff_t stride,
-                                                           const ptrdiff_t *rows, size_t count,
-                                                           char *flat, size_t row_bytes,
-                                                           size_t bytes, bool reading) {
+static inline __attribute__((always_inline)) void copy_piece(char *data, ptrdiff_t stride,
+                                                             const ptrdiff_t *rows, size_t count,
+                                                             char *flat, size_t row_bytes,
+                                                             size_t bytes, bool reading) {
     for (size_t i = 0; i < count; i++, flat += row_bytes) {
         char *row = data + rows[i] * stride;
         if (i + ROWS_AHEAD < count)
@@ -53,15 +54,16 @@ static inline __attribute__((always_inline)) void copy_run(char *data, ptrdiff_t
     }
 }
 
-/* Short runs get a loop whose size is a constant, which needs no call for each. */
+/* Small pieces get a loop with a constant size, so that the compiler inlines memcpy. */
 static inline __attribute__((always_inline)) void
 copy_rows(const tc_array *a, const ptrdiff_t *rows, size_t count, char *flat, bool reading) {
     const size_t row_bytes = tc_row_bytes(a);
-    runs r;
-    find_runs(&r, a);
+    row_pieces r;
+    find_pieces(&r, a);
     for (size_t at = 0; count && at < row_bytes; at += r.bytes) {
-        char *data = run_at(&r, at / r.bytes);
-#define COPY(bytes) copy_run(data, r.strides[0], rows, count, flat + at, row_bytes, bytes, reading)
+        char *data = piece_at(&r, at / r.bytes);
+#define COPY(bytes)                                                                                \
+    copy_piece(data, r.strides[0], rows, count, flat + at, row_bytes, bytes, reading)
         switch (r.bytes) {
         case 1:
             COPY(1);
@@ -103,7 +105,7 @@ void tc_write_rows(const tc_array *a, const ptrdiff_t *rows, size_t count, char 
     copy_rows(a, rows, count, flat, false);
 }
 
-/* Rows that ascend mostly follow each other, and such a stretch is copied as one. */
+/* Rows in ascending order are mostly consecutive, and each such stretch takes a single copy. */
 static void read_ascending_rows(const tc_array *a, const ptrdiff_t *rows, size_t count,
                                 char *flat) {
     const size_t row_bytes = tc_row_bytes(a);
@@ -145,7 +147,8 @@ void tc_read_all_rows(const tc_team *team, const tc_row_read *reads, size_t coun
     tc_run_chunks(tc_share_out(team, bytes, tc_tuning.bytes_per_thread), count, read_chunk, reads);
 }
 
-/* Neither side need be aligned, so the sums are made in batches beside them. */
+/* Neither the rows nor the message need be aligned, so the sums are made in aligned buffers of this
+ * size. */
 #define BATCH_BYTES 1024
 
 void tc_add_to_rows(const tc_array *a, tc_dtype dtype, const ptrdiff_t *rows, size_t count,
@@ -153,12 +156,12 @@ void tc_add_to_rows(const tc_array *a, tc_dtype dtype, const ptrdiff_t *rows, si
     _Alignas(TC_LINE_BYTES) char sums[BATCH_BYTES], old[BATCH_BYTES], terms[BATCH_BYTES];
     const tc_reduce_loops *loops = tc_active->reduce + dtype;
     const size_t row_bytes = tc_row_bytes(a);
-    runs r;
-    find_runs(&r, a);
+    row_pieces r;
+    find_pieces(&r, a);
     for (size_t at = 0, bytes; count && at < row_bytes; at += bytes) {
         bytes = TC_MIN(r.bytes - at % r.bytes, BATCH_BYTES);
         const ptrdiff_t length = (ptrdiff_t)(bytes / a->itemsize);
-        const tc_array part = {run_at(&r, at / r.bytes) + at % r.bytes,
+        const tc_array part = {piece_at(&r, at / r.bytes) + at % r.bytes,
                                (ptrdiff_t[]){a->shape[0], length},
                                (ptrdiff_t[]){r.strides[0], (ptrdiff_t)a->itemsize},
                                a->itemsize,
@@ -174,14 +177,15 @@ void tc_add_to_rows(const tc_array *a, tc_dtype dtype, const ptrdiff_t *rows, si
             tc_read_rows(&part, rows + first, n, old);
             if (dtype == TC_BOOL)
                 loops->max(sums, old, terms, n * (size_t)length);
-            else /* which, unlike `add`, the half types have too */
+            else /* The half types have `add_twice`, but no `add`. */
                 loops->add_twice(sums, sums, old, terms, n * (size_t)length);
             tc_write_rows(&part, rows + first, n, sums);
         }
     }
 }
 
-/* How many rows from `row` on can be taken together, and their key. */
+/* Writes the key of `row`. Returns STRETCH if a whole stretch from there has that key, or else 1.
+ */
 static size_t stretch_at(const int64_t *keys, size_t row, size_t count, uint64_t *key) {
     const int64_t first = ((const volatile int64_t *)keys)[row];
     int64_t differs = row % STRETCH || row + STRETCH > count;

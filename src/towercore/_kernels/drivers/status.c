@@ -1,3 +1,4 @@
+/* The message for each status of the C API. */
 #include "towercore.h"
 
 const char *tc_status_message(tc_status status) {

@@ -1,3 +1,5 @@
+/* Checks the arrays that towers bring from C, and hands them to the drivers that Python's
+ * collectives also use. */
 #include "tower_calls.h"
 
 #include <stdlib.h>
@@ -94,6 +96,8 @@ static tc_status shift(job *j) {
     const tc_layout *layout = &j->listing.layout;
     const size_t bytes = tc_total_bytes(layout);
     tc_site *inputs = j->listing.sites, *outputs = inputs + r->count;
+    /* An input that is also its tower's output is copied first, since another tower still needs it.
+     */
     for (int i = 0; i < r->count; i++) {
         if (inputs[i].data != outputs[i].data)
             continue;

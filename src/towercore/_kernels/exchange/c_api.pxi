@@ -1,4 +1,5 @@
-# The collectives of the C API, which find the calling thread's tower.
+# The C API's collectives and fills. Each finds the calling thread's tower, and needs no GIL.
+# It uses meeting, plans, ports, roster and run.
 
 cdef PyTypeObject *EXCHANGE_TYPE = <PyTypeObject *>Exchange
 
@@ -22,7 +23,8 @@ cdef int num_towers() noexcept nogil:
 
 
 cdef tc_status call_from_c(const tc_call *call) noexcept nogil:
-    """A caller that has the GIL gives it up meanwhile, or the other towers could never arrive."""
+    """Meet the other towers. A caller that holds the GIL releases it meanwhile, or the others could
+    never arrive."""
     if not is_in_tower():
         return TC_NOT_IN_TOWER
     cdef void *state = drop_gil() if thread_state() == (<Seat>own_seat).tower.thread_state else NULL
@@ -50,6 +52,7 @@ cdef tc_status shift_from_c(const tc_array *input, const tc_array *output, int o
 
 
 def connect_for_c(Roster group not None, list pairs not None, Run run not None):
+    """Create the pipes that the towers here lack. The tower that leads the meeting calls it."""
     run.wiring.connect(run, group, [pair for own in pairs for pair in own])
     return pairs
 
@@ -66,10 +69,10 @@ cdef tc_status connect_from_c(const tc_plan *plan) noexcept with gil:
 
 
 cdef tc_status fill_for_c(const tc_plan *plan, const tc_array *arrays, uint64_t digest,
-                          int steps) noexcept nogil:
+                          int halves) noexcept nogil:
     cdef void *state = drop_gil() if thread_state() == (<Seat>own_seat).tower.thread_state else NULL
     tc_leave_queue()
-    cdef tc_status status = take_steps((<Seat>own_seat).tower, plan, arrays, digest, steps)
+    cdef tc_status status = run_fill((<Seat>own_seat).tower, plan, arrays, digest, halves)
     if state != NULL:
         take_gil(state)
     return conclude_for_c((<Seat>own_seat).tower, status)
@@ -105,6 +108,7 @@ cdef tc_status exchange_halo_from_c(const tc_array *block, int num_axes,
 
 cdef tc_status check_arrays(Layout layout, size_t count, const tc_array *arrays,
                             const tc_dtype *dtypes, bint must_add) noexcept nogil:
+    """Check a C caller's arrays against the dense leaves of the planned layout."""
     cdef const tc_layout *planned = &layout.tables
     cdef const tc_array *a = arrays
     cdef size_t leaf, size, earlier, number = 0
@@ -129,12 +133,13 @@ cdef tc_status check_arrays(Layout layout, size_t count, const tc_array *arrays,
     return TC_OK if number == count else TC_INVALID_ARGUMENT
 
 
-cdef tc_status traced_fill(const tc_plan *plan, const tc_array *arrays, uint64_t digest, int steps,
-                           bint adds) noexcept with gil:
+cdef tc_status watched_fill(const tc_plan *plan, const tc_array *arrays, uint64_t digest,
+                            int halves, bint adds) noexcept with gil:
+    """A fill under a trace or `sequential=True`, which need the GIL."""
     tower = (<Seat>own_seat).tower
     try:
         start = tower.begin_trace()
-        status = fill_for_c(plan, arrays, digest, steps)
+        status = fill_for_c(plan, arrays, digest, halves)
         tower.end_trace("add_back" if adds else "fill", start)
         return status
     except BaseException as error:
@@ -143,12 +148,12 @@ cdef tc_status traced_fill(const tc_plan *plan, const tc_array *arrays, uint64_t
 
 
 cdef tc_status use_plan(void *exchange, size_t count, const tc_array *arrays,
-                        const tc_dtype *dtypes, bint adds, int steps) noexcept nogil:
+                        const tc_dtype *dtypes, bint adds, int halves) noexcept nogil:
     if exchange == NULL or (<PyObject *>exchange).ob_type != EXCHANGE_TYPE:
         return TC_INVALID_ARGUMENT
     if not (<Exchange>exchange).is_mine():
         return TC_NOT_IN_TOWER
-    if (<Exchange>exchange).is_filling() != (steps == END):
+    if (<Exchange>exchange).is_filling() != (halves == END):
         return TC_INVALID_ARGUMENT
     cdef uint64_t digest = (<Exchange>exchange).digest + adds
     cdef const tc_plan *plan = ((<Exchange>exchange).plan.adding if adds else
@@ -158,8 +163,8 @@ cdef tc_status use_plan(void *exchange, size_t count, const tc_array *arrays,
     if status:
         return status
     if (<Seat>own_seat).tower.is_watched:
-        return traced_fill(plan, arrays, digest, steps, adds)
-    return fill_for_c(plan, arrays, digest, steps)
+        return watched_fill(plan, arrays, digest, halves, adds)
+    return fill_for_c(plan, arrays, digest, halves)
 
 
 cdef tc_status fill_from_c(void *exchange, size_t count, const tc_array *arrays,

@@ -1,4 +1,5 @@
 # The capsule through which other extensions reach the C API.
+# It uses c_api.
 
 
 cdef extern from "towercore.h" nogil:
@@ -26,7 +27,7 @@ api.stream_close = tc_stream_close
 
 capsule = PyCapsule_New(&api, TC_CAPSULE_NAME, NULL)
 
-# For a compiler that links to functions by name.
+# towercore.numba registers these with LLVM, whose code calls them by name.
 addresses = {
     "tower_id": <size_t>api.tower_id, "num_towers": <size_t>api.num_towers,
     "barrier": <size_t>api.barrier, "all_reduce": <size_t>api.all_reduce,

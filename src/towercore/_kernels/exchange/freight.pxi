@@ -1,21 +1,23 @@
-# The messages of planned exchanges between towers that share no memory, which MPI carries.
+# Sends the messages of fills through MPI, between towers that share no memory.
+# It uses link.
 
 cdef enum:
     PIECE_BYTES = 256 << 10  # so that one piece is copied while the next is on its way
     FREIGHT_TAG = 1  # The letters of distribute/mpi/_post.py have 0.
 
 
-# With which each piece starts.
-cdef struct Label:
+# Each piece starts with this, since a pair of ranks carries the messages of many towers.
+cdef struct Envelope:
     uint64_t run
     int sender, receiver
 
 
 @cython.final
 cdef class Freight:
-    """A rank takes in every piece whenever it waits, and so a failed run leaves none unmatched.
+    """A rank's queues of the pieces of messages that are leaving and arriving.
 
-    Any thread may ship and collect pieces. Only `serve` calls MPI, through the communicator `comm`.
+    A rank receives every piece whenever it waits, so a failed run leaves none unmatched. Any thread
+    may ship and collect pieces. Only `serve` calls MPI, through the communicator `comm`.
     """
 
     cdef object comm, status, any_source, lock
@@ -23,7 +25,7 @@ cdef class Freight:
     cdef list unsent, sending  # each item has the sending tower, and then a piece or its request
     cdef list arriving  # (rank, request, piece), in the order of their sending
     cdef dict arrived  # lists of pieces, by (run, sender, receiver)
-    cdef readonly double last_news
+    cdef readonly double last_news  # when a piece was last sent or received
 
     def __cinit__(self, mpi, comm, Link link not None):
         self.comm, self.link, self.lock = comm, link, threading.RLock()
@@ -34,38 +36,43 @@ cdef class Freight:
     def is_busy(self):
         return bool(self.sending or self.arriving)
 
-    cdef int ship(self, Label label, int rank, const char *data, size_t nbytes,
+    cdef int ship(self, Envelope envelope, int rank, const char *data, size_t nbytes,
                   bint may_call) except -1:
+        """Queue a copy of a message, in pieces. `may_call` says that this thread may call MPI."""
         cdef size_t at, length
         for at in range(0, nbytes, PIECE_BYTES):
             length = min(nbytes - at, <size_t>PIECE_BYTES)
-            piece = PyBytes_FromStringAndSize(NULL, sizeof(Label) + length)
-            memcpy(<char *>piece, &label, sizeof(Label))
-            memcpy(<char *>piece + sizeof(Label), data + at, length)
-            self.unsent.append((label.sender, piece, rank))
+            piece = PyBytes_FromStringAndSize(NULL, sizeof(Envelope) + length)
+            memcpy(<char *>piece, &envelope, sizeof(Envelope))
+            memcpy(<char *>piece + sizeof(Envelope), data + at, length)
+            self.unsent.append((envelope.sender, piece, rank))
             if may_call and at + length < nbytes:
                 self.serve()
         return 0
 
     cdef bint has_sent(self, sender) except -1:
-        """A piece is listed as being sent before it stops being listed as unsent."""
+        """Whether all of one tower's pieces have left.
+
+        This needs no lock, since `send` adds a piece to `sending` before it takes it from `unsent`.
+        """
         for pieces in self.unsent, self.sending:
             for each in pieces[:] if pieces else ():
                 if (<tuple>each)[0] == sender:
                     return False
         return True
 
-    cdef size_t collect(self, Label label, char *place, size_t room) except? 1:
+    cdef size_t collect(self, Envelope envelope, char *place, size_t room) except? 1:
         """Copy the next piece that has arrived, if there is one, and return its size."""
-        cdef list pieces = self.arrived.get((label.run, label.sender, label.receiver))
+        cdef list pieces = self.arrived.get((envelope.run, envelope.sender, envelope.receiver))
         if not pieces:
             return 0
         cdef bytearray piece = pieces.pop(0)
-        room = min(room, len(piece) - sizeof(Label))
-        memcpy(place, <char *>piece + sizeof(Label), room)
+        room = min(room, len(piece) - sizeof(Envelope))
+        memcpy(place, <char *>piece + sizeof(Envelope), room)
         return room
 
     def forget_before(self, run):
+        """Drop the pieces that earlier runs never collected."""
         with self.lock:
             self.arrived = {key: pieces for key, pieces in self.arrived.items() if key[0] >= run}
 
@@ -95,8 +102,9 @@ cdef class Freight:
         return self.comm.Improbe(self.any_source, FREIGHT_TAG, self.status)
 
     cdef int receive(self) except -1:
-        """A rank's pieces may end in any order, but are delivered in that of their sending."""
-        cdef Label label
+        """Receives may complete in any order, but each rank's pieces are delivered as they were
+        sent."""
+        cdef Envelope envelope
         cdef list late, late_ranks
         # A probe that fails lets MPI take in messages, and only the next one finds them.
         while message := self.probe() or self.probe():
@@ -110,8 +118,9 @@ cdef class Freight:
                 late.append((rank, request, piece))
                 late_ranks += [rank] * (rank not in late_ranks)
                 continue
-            memcpy(&label, <char *>piece, sizeof(Label))
-            self.arrived.setdefault((label.run, label.sender, label.receiver), []).append(piece)
+            memcpy(&envelope, <char *>piece, sizeof(Envelope))
+            key = envelope.run, envelope.sender, envelope.receiver
+            self.arrived.setdefault(key, []).append(piece)
             self.last_news = tc_now()
         self.arriving = late
         return 0

@@ -1,10 +1,12 @@
-# The plan that fills ghost rows from their owners. It uses `Route` to tell those what is wanted.
+# The plan that fills ghost rows from their owners, and adds them back.
+# It uses collective, meeting, plans, roster, route and run.
 
 @cython.final
 cdef class GhostPlan(TowerPlan):
     cdef tc_ghost_plan forward, backward
-    cdef tc_partner *partners  # of the first, and then of the second
-    cdef ptrdiff_t[::1] owned, ghosts, dtypes  # the rows for each partner in turn; for each array
+    cdef tc_partner *partners  # those of `forward`, and then those of `backward`
+    cdef ptrdiff_t[::1] owned, ghosts  # the rows that are sent and received, partner by partner
+    cdef ptrdiff_t[::1] dtypes  # a tc_dtype for each array
     cdef object wanted
     cdef Py_ssize_t num_own
 
@@ -20,7 +22,10 @@ cdef class GhostPlan(TowerPlan):
         return 0
 
     cdef int make(self, Roster group, owners, asked_rows, askers) except -1:
-        """`owners` has each ghost's. The others are what towers want of this one, in their order.
+        """Build the plans for both directions.
+
+        `owners` has the position of each ghost's owner. The tower at position `askers[i]` wants
+        this one's row `asked_rows[i]`, and `askers` is sorted.
         """
         cdef Layout layout = self.layout
         cdef size_t num_sent, num_received, row_bytes = 0
@@ -59,9 +64,10 @@ cdef class GhostPlan(TowerPlan):
 
 
 def agree_on_ghosts(Roster group not None, list plans not None, Run run not None):
+    """Route each ghost's number to its owner, so that every tower learns what it must send."""
     cdef GhostPlan plan
-    raise_any(plans)
-    order_alike(group, plans)
+    raise_first_error(plans)
+    match_key_order(group, plans)
     counts = group.all_values([plan.num_own for plan in plans])
     places = [row_rules.owners_of(plan.wanted, counts, f"{group.noun} {plan.position}")
               for plan in plans]
@@ -77,6 +83,8 @@ def agree_on_ghosts(Roster group not None, list plans not None, Run run not None
 
 
 cdef read_ghosts(Roster group, int index, tree, wanted):
+    """Begin the plan of the local tower `index`. An exception is returned, so that all towers can
+    raise it at their meeting."""
     cdef GhostPlan plan = GhostPlan.__new__(GhostPlan)
     try:
         plan.read(group, index, tree, group.label)

@@ -1,6 +1,6 @@
-# The arguments that describe a grid of blocks with halos, and the blocks' places in the whole.
-#
-# Each parser returns a tuple with an item for each axis.
+# Parses the arguments that describe a grid of blocks with halos, and finds the blocks' places in
+# the whole array. Each parser returns a tuple with an item for each axis.
+# It uses none of the other files.
 
 WORDS = ("wrap", "edge", "reflect", "symmetric")  # in the order of tc_boundary
 
@@ -61,7 +61,7 @@ cdef one_boundary(given, cnp.dtype dtype):
 
 
 cpdef tuple parse_boundaries(boundary, tuple axes, cnp.dtype dtype):
-    """Each has what lies past the low end and past the high end of its axis: None, one of the
+    """For each axis, a pair of what lies past its low and its high end. Each is None, one of the
     `WORDS`, or a `Constant`."""
     cdef list boundaries = []
     for each in for_each_axis(boundary, axes, "boundary"):
@@ -79,12 +79,12 @@ cpdef tuple parse_boundaries(boundary, tuple axes, cnp.dtype dtype):
 
 
 def sides_text(tuple sides not None):
-    """What `parse_boundaries` has returned for one axis, with each constant as its text."""
+    """One axis's pair of boundaries, with each constant replaced by its text."""
     return tuple([each if each is None else str(each) for each in sides])
 
 
 def block_slices(shape, tuple axes not None, tuple num_splits not None):
-    """A slice of every dimension, for each part that a balanced `tc.partition` would cut."""
+    """The place of each part that a balanced `tc.partition` would cut, as a tuple of slices."""
     cdef Draft draft = new_draft()
     draft.add_shaped(DENSE, np.dtype(np.uint8), shape)
     cdef Grid grid = cutting_plan(draft.finish(leaf_structure()), num_splits, axes, "balanced")

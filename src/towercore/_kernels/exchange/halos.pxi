@@ -1,11 +1,10 @@
 # The plan that fills the halos of a tree of blocks. Its geometry is in drivers/halos.c.
-
-cdef tuple words = WORDS
+# It uses grid_arguments, meeting, parcels, plans, roster and run.
 
 
 @cython.final
 cdef class BlockKinds(Plan):
-    """What the blocks of all towers must have in common, whatever their shapes."""
+    """The containers and dtypes that all towers' blocks must share. A layout caches this."""
 
     cdef list dtypes
     cdef uint64_t digest
@@ -65,7 +64,7 @@ cdef class HaloPlan(TowerPlan):
                 for side in range(2):
                     each = boundaries[k][side]
                     if isinstance(each, str):
-                        h.boundaries[side] = <tc_boundary>(<int>TC_WRAP + <int>words.index(each))
+                        h.boundaries[side] = <tc_boundary>(<int>TC_WRAP + <int>WORDS.index(each))
                     elif each is not None:
                         h.boundaries[side] = TC_CONSTANT
                         h.values[side] = (<cnp.ndarray?>each.item).data
@@ -81,15 +80,15 @@ cdef class HaloPlan(TowerPlan):
 
     cdef list describe(self):
         units, dtypes, names = self.leaves.units(), kinds_in(self.layout).dtypes, self.dimensions()
-        return [halo_rules.Request(self.path(leaf), self.layout.shape(leaf), dtypes[leaf],
-                                   units.get(leaf), names.get(leaf), axes, counts, widths,
-                                   tuple([sides_text(each) for each in boundaries]))
+        return [halo_rules.BlockArguments(self.path(leaf), self.layout.shape(leaf), dtypes[leaf],
+                                          units.get(leaf), names.get(leaf), axes, counts, widths,
+                                          tuple([sides_text(each) for each in boundaries]))
                 for leaf, axes, counts, widths, boundaries in self.options]
 
 
 cdef read_halos(Roster group, int index, blocks, width, axis, num_splits, boundary):
-    """What the local tower `index` brings to the meeting. It may be an exception, for all to raise.
-    """
+    """Make the plan of the local tower `index`. An exception is returned, so that all towers can
+    raise it at their meeting."""
     cdef HaloPlan plan = HaloPlan.__new__(HaloPlan)
     try:
         plan.read(group, index, blocks, group.block_label)
@@ -102,10 +101,11 @@ cdef read_halos(Roster group, int index, blocks, width, axis, num_splits, bounda
 
 
 def agree_on_halos(Roster group not None, list plans not None, Run run):
+    """Return the plans if they fit each other, and otherwise raise the reason on all towers."""
     cdef HaloPlan plan
     if agree_on_plans(group, plans, run) == TC_OK:
         return plans
-    if order_alike(group, plans):
+    if match_key_order(group, plans):
         for plan in plans:
             plan.parse(group)
             plan.make(group)
@@ -125,7 +125,11 @@ def fill_once(Seat seat not None, HaloPlan plan not None):
 
 
 def fill_outside_towers(Roster group not None, blocks, width, axis, num_splits, boundary):
-    """The same for a block of each tower here, as a call's last step. The group moves the bytes."""
+    """Fill the halos of one block for each tower in this process, while no towers are running.
+
+    `shard` and `reshard` end with this. It packs the same messages as a fill, and moves them as
+    routes.
+    """
     cdef list plans = [read_halos(group, index, block, width, axis, num_splits, boundary)
                        for index, block in enumerate(blocks)]
     cdef HaloPlan plan
@@ -137,6 +141,8 @@ def fill_outside_towers(Roster group not None, blocks, width, axis, num_splits, 
             sent[plan.position, partner.tower] = empty((partner.sent_bytes + 1,), BYTE)
             received[partner.tower, plan.position] = empty((partner.received_bytes + 1,), BYTE)
         copy_messages(plan, sent, True)
+    # A route names the tower at its far end: the receiver if the sender is here, or else the
+    # sender.
     group.move([(received.get(pair), sent.get(pair), pair[pair in sent])
                 for pair in sorted({*sent, *received})], last=True)
     for plan in plans:

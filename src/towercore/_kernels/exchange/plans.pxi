@@ -1,4 +1,6 @@
-# What the plans of halos and of ghosts share: their agreement, and the `Exchange` that fills them.
+# What plans of halos and of ghosts share: the towers' agreement on them, and the `Exchange` that
+# fills them.
+# It uses delivery, link, meeting, ports, roster and run.
 
 cdef tc_array *arrays_in(Leaves leaves, Py_ssize_t *count) except NULL:
     """The dense leaves, as the C API describes arrays. They last as long as `leaves`."""
@@ -22,22 +24,22 @@ cdef uint64_t digest_of_units(Leaves leaves) except? 1:
 
 
 cdef class TowerPlan:
-    """One tower's plan. Until the towers have agreed, it holds the leaves that it was made from.
+    """What one tower exchanges with its partners. It holds leaves only until the towers agree.
 
-    Keys that have no order of their own may sort differently on each tower. The plan is then for a
-    list of the tree's leaves, in the first tower's order.
+    A dict's keys that have no order of their own may sort differently on each tower. The plan is
+    then for a flat list of the tree's leaves, in the first tower's order.
     """
 
     cdef Leaves leaves
-    cdef Layout layout, given  # of those, and of the tree that the user gave
-    cdef list order  # the position in that tree of each of the list's leaves, or None
+    cdef Layout layout, given  # the layouts of `leaves`, and of the tree that the user gave
+    cdef list order  # for a flat list, the position of each of its leaves in the tree; or None
     cdef object label
     cdef str given_label
     cdef Py_ssize_t position, num_arrays
     cdef tc_array *arrays
     cdef tc_verdict verdict
-    cdef tc_plan *copying
-    cdef const tc_plan *adding  # NULL for halos
+    cdef tc_plan *copying  # for `fill`
+    cdef const tc_plan *adding  # for `add_back`; NULL for halos
 
     cdef int read(self, Roster group, int index, tree, str label) except -1:
         self.label, self.given_label, self.position = label, label, group.c.first + index
@@ -45,7 +47,7 @@ cdef class TowerPlan:
         self.given = self.layout
         for leaf, value in enumerate(self.leaves.values):
             if self.layout.kind_at(leaf) == SPARSE or not self.num_arrays:
-                as_array(value, self.name(leaf))  # which says what is wrong
+                as_array(value, self.name(leaf))  # It raises for a leaf that is no dense array.
         self.leaves.check_writable(label, self.position)
         return 0
 
@@ -71,7 +73,7 @@ cdef class TowerPlan:
         return self.given.structure.path(leaf) if self.order is None else f"leaf {leaf}"
 
     cdef dict dimensions(self):
-        """The names of those of each leaf that has any, such as an xarray."""
+        """The names of the dimensions of each leaf that has any, as an xarray does."""
         meanings = self.leaves.meanings() if self.leaves.converted is not None else {}
         return {leaf: tuple([axis.names[0] for axis in meanings[leaf].axes])
                 for leaf in sorted(meanings) if meanings[leaf].axes}
@@ -83,8 +85,9 @@ cdef class TowerPlan:
         return digest_of_units(self.leaves) + (<int64_t>digest_of(repr(names)) if names else 0)
 
 
-cdef bint order_alike(Roster group, list plans) except -1:
-    """Whether any tower's keys need it. If so, the plans' leaves are put in one order."""
+cdef bint match_key_order(Roster group, list plans) except -1:
+    """Put all towers' leaves in one order, if their keys may sort differently. Returns whether it
+    did."""
     cdef TowerPlan plan
     if all(group.all_values([plan.layout.structure.is_literal for plan in plans])):
         return False
@@ -97,7 +100,7 @@ cdef bint order_alike(Roster group, list plans) except -1:
     return True
 
 
-cdef int raise_any(list plans) except -1:
+cdef int raise_first_error(list plans) except -1:
     for i in range(len(plans)):
         if isinstance(plans[i], Exception):
             raise plans.pop(i)
@@ -105,13 +108,16 @@ cdef int raise_any(list plans) except -1:
 
 
 cdef tc_status agree_on_plans(Roster group, list plans, Run run) except? TC_CANCELLED:
-    """`plans` has one for each tower here, or else an exception, which all towers then raise. If
-    they agree, their towers are connected, unless there is no `run`."""
+    """Compare the plans of all towers, and return TC_OK if they fit each other.
+
+    `plans` has an item for each tower in this process. If one is an exception, all towers raise it.
+    Towers whose plans fit get pipes to their partners, unless `run` is None.
+    """
     cdef TowerPlan plan
     cdef OverlapSearch search
-    raise_any(plans)
+    raise_first_error(plans)
     if len(plans) > 1 or (<TowerPlan>plans[0]).num_arrays > 1:
-        search = overlap_search(overlaps_of((<TowerPlan>plans[0]).leaves.layout), len(plans))
+        search = overlap_search(overlap_cache_of((<TowerPlan>plans[0]).leaves.layout), len(plans))
         for plan in plans:
             search.add(plan.leaves, True, plan.label, plan.position)
         search.run()
@@ -146,47 +152,51 @@ cdef tc_status agree_on_plans(Roster group, list plans, Run run) except? TC_CANC
 
 
 cdef list pairs_in(const tc_plan *plan, int own):
+    """The pairs of towers that need a pipe for the plan of tower `own`."""
     return [(own, plan.partners[i].tower) for i in range(plan.num_partners)
             if plan.partners[i].tower != own]
 
 
-cdef Plan overlaps_of(Layout layout):
+cdef Plan overlap_cache_of(Layout layout):
+    """Where a layout remembers the addresses that have been found free of overlap."""
     return layout.find("fill") or layout.keep("fill", Plan(), 0)
 
 
+# The halves of a fill, as bits. `fill` runs both, and `filling` runs its body between them.
 cdef enum:
     BEGIN = 1
     END = 2
 
 
-cdef tc_status take_steps(Tower tower, const tc_plan *plan, const tc_array *arrays, uint64_t digest,
-                          int steps) noexcept nogil:
+cdef tc_status run_fill(Tower tower, const tc_plan *plan, const tc_array *arrays, uint64_t digest,
+                        int halves) noexcept nogil:
     cdef tc_status status = TC_OK
-    if steps & BEGIN:
+    if halves & BEGIN:
         status = tc_begin_fill(&tower.port, plan, arrays, digest)
-    if status == TC_OK and steps & END:
+    if status == TC_OK and halves & END:
         status = tc_end_fill(&tower.port, plan, arrays)
         tower.num_tasks += 1
     elif status == TC_OK:
-        hand_over(tower)
+        delegate_large_messages(tower)
     return status
 
 
 cdef int fill_leaves(Tower tower, const tc_plan *plan, const tc_array *arrays, uint64_t digest,
-                     int steps) except -1:
-    """Handing over the GIL takes longer than a small fill, so that is done only for a wait."""
+                     int halves) except -1:
+    """Run a fill from Python. Releasing the GIL takes longer than a small fill, so a small one
+    releases it only if it must wait."""
     cdef tc_status status
     cdef size_t nbytes = 0
     for i in range(plan.num_partners):
         nbytes += plan.partners[i].sent_bytes + plan.partners[i].received_bytes
-    if nbytes < GIL_BYTES and steps & BEGIN:
+    if nbytes < GIL_BYTES and halves & BEGIN:
         conclude_wait(tower, tc_begin_fill(&tower.port, plan, arrays, digest))
-        steps &= END
-    if nbytes < GIL_BYTES and not (steps and tower.port.is_pending):
-        return conclude_wait(tower, take_steps(tower, plan, arrays, digest, steps))
+        halves &= END
+    if nbytes < GIL_BYTES and not (halves and tower.port.is_pending):
+        return conclude_wait(tower, run_fill(tower, plan, arrays, digest, halves))
     with nogil:
         tc_leave_queue()
-        status = take_steps(tower, plan, arrays, digest, steps)
+        status = run_fill(tower, plan, arrays, digest, halves)
         tc_join_queue_in_loop(tower.run.spin_seconds if HAS_GIL else 0)
     tc_note_gil_taken()
     return conclude_wait(tower, status)
@@ -197,11 +207,26 @@ cdef class Exchange:
     """One tower's plan of what it sends to its neighbours, and of what it receives from them.
 
     `ctx.plan_halos` and `ctx.plan_ghosts` make one. Only that tower can use it: in any
-    `for_each_tower` of its strategy, or if a group made it, for as long as the group lasts.
+    `for_each_tower` of its strategy, or if a group made it, for as long as the group lasts. It
+    cannot be copied or pickled.
 
-    Its methods take any tree with the planned containers, shapes and dtypes, in any memory layout.
-    They wait only for the towers that this one exchanges with, which must make the same calls in
-    the same order. If they do not, `for_each_tower` raises `TowerMismatchError`.
+    Its methods take any tree with the planned containers, shapes and dtypes, in any memory layout,
+    so one plan serves both arrays of a double buffer. They wait only for the towers that this one
+    exchanges with, and send each of those one message, however many arrays the tree has. Those
+    towers must make their fills and their collectives in the same order.
+
+    A tower keeps memory for a copy of what it sends and receives in a fill. Until its strategy
+    closes, it also keeps from 8 to 64 KiB for each tower that it exchanges with.
+
+    Raises
+    ------
+    InvalidArgumentError
+        From a method, if the tree is unlike the planned one. Only this tower raises it, and it has
+        sent nothing.
+    ContextError
+        From a method, if another tower or strategy calls it, or if the plan is already filling.
+    TowerMismatchError
+        From `for_each_tower`, if neighbours use different plans or one of them never fills.
 
     Examples
     --------
@@ -217,12 +242,12 @@ cdef class Exchange:
     """
 
     cdef TowerPlan plan
-    cdef object token  # of its strategy's wiring
+    cdef object token  # that of its strategy's `Wiring`
     cdef uint64_t digest
     cdef uint64_t cleared[2]  # the fingerprint of the last arrays that did not overlap
     cdef int tower
     cdef bint is_of_group
-    cdef uint32_t run  # the number of the one that made it
+    cdef uint32_t run  # the number of the run in which it was made
 
     def __init__(self):
         raise ContextError("an Exchange is made by a tower, with ctx.plan_halos or ctx.plan_ghosts")
@@ -250,18 +275,18 @@ cdef class Exchange:
         leaves.check_writable(plan.label, plan.position)
         cdef OverlapSearch search
         if self.plan.num_arrays > 1 and memcmp(self.cleared, leaves.fingerprint, 16):
-            search = overlap_search(overlaps_of(plan.layout), 1)
+            search = overlap_search(overlap_cache_of(plan.layout), 1)
             search.add(leaves, True, self.plan.label, self.plan.position)
             search.run()
             self.cleared = leaves.fingerprint
         return leaves
 
-    cdef int move(self, Leaves leaves, const tc_plan *plan, int steps) except -1:
+    cdef int move(self, Leaves leaves, const tc_plan *plan, int halves) except -1:
         cdef Tower tower = (<Seat>own_seat).tower
         cdef Py_ssize_t count
         cdef double start = tower.begin_trace()
         cdef uint64_t digest = self.digest + (plan == self.plan.adding) + digest_of_units(leaves)
-        fill_leaves(tower, plan, arrays_in(leaves, &count), digest, steps)
+        fill_leaves(tower, plan, arrays_in(leaves, &count), digest, halves)
         return tower.end_trace("fill" if plan == self.plan.copying else "add_back", start)
 
     def fill(self, tree):
@@ -269,10 +294,14 @@ cdef class Exchange:
         self.move(self.read(tree, "fill"), self.plan.copying, BEGIN | END)
 
     def filling(self, tree):
-        """A context manager that is a `fill`, and lets its body work while the values travel.
+        """A context manager that does a `fill`, and lets its body work while the values travel.
 
-        The tower sends the values that it has when the body begins, and its halos or ghosts are
-        written when the body ends. If the body raises, they are not written.
+        The tower sends the values that it has when the body begins. Its halos or ghosts are written
+        when the body ends, unless the body raises, so the body should not read them. A collective
+        in the body first waits for the transfer.
+
+        Between hosts, the thread that called `for_each_tower` moves large messages meanwhile, so
+        the gain is greatest if the body releases the GIL.
         """
         cdef Filling filling = Filling.__new__(Filling)
         filling.exchange, filling.tree = self, tree
@@ -281,8 +310,8 @@ cdef class Exchange:
     def add_back(self, tree):
         """Add each ghost to its owner's row, in place, and leave the ghosts as they are.
 
-        A row takes them in order of tower and then of ghost, with the bits of ``np.add.at``. Plans
-        of halos refuse this.
+        A row takes its ghosts in order of tower and then of ghost. So the sums have the bits of
+        ``np.add.at`` on the whole array, on threads and on any ranks. A plan of halos refuses this.
         """
         cdef Leaves leaves = self.read(tree, "add_back")
         if self.plan.adding == NULL:
@@ -296,7 +325,7 @@ cdef class Exchange:
         self.move(leaves, self.plan.adding, BEGIN | END)
 
     def _tree_of(self, arrays):
-        """The planned tree, for the array or the tuple of arrays that compiled code would give."""
+        """Rebuild the planned tree from the array, or tuple of arrays, that numba's code takes."""
         cdef Layout layout = self.plan.layout
         arrays = list(arrays) if isinstance(arrays, tuple) else [arrays]
         if len(arrays) != self.plan.num_arrays:
@@ -348,7 +377,8 @@ cdef class Filling:
 
 
 cpdef Exchange exchange_of(Seat seat, TowerPlan plan, bint is_of_group):
-    """For a plan on which the towers have agreed at the meeting that has just ended."""
+    """Wrap a plan on which the towers have just agreed. Its digest tells it from all other plans of
+    the strategy, so that partners notice if they fill different ones."""
     cdef Exchange exchange = Exchange.__new__(Exchange)
     cdef Roster group = seat.meeting.group
     cdef const tc_port *port = &seat.tower.port

@@ -1,14 +1,14 @@
-# The pipes between towers, and a tower's waits on them. drivers/pipes.h explains both.
-# It uses `Tower` and `Run` from run.pxi.
+# Connects towers with pipes, and handles a tower's waits on them. drivers/pipes.h explains both.
+# It uses freight, roster and run.
 
 RING_BYTES, BELL_BYTES = sizeof(tc_ring), sizeof(tc_bell)
 
 cdef enum:
-    MAX_EAGER_BYTES = 8 << 10  # which MPI delivers with no further call from either side
+    MAX_EAGER_BYTES = 8 << 10  # MPI delivers this much with no further call from either side.
 
 
 def clear_ring(uintptr_t address):
-    """Ready a ring in shared memory. False if the system cannot back it."""
+    """Initialize a ring in shared memory. False if the system has no pages for it."""
     if not tc_populate(<char *>address, sizeof(tc_ring)):
         return False
     tc_clear_ring(<tc_ring *>address)
@@ -30,11 +30,11 @@ cdef class Wiring:
     cdef int count, size
     cdef uint32_t num_runs
     cdef bint has_pipes
-    cdef object token  # by which a plan knows its strategy, without keeping this alive
-    cdef list memory  # of the rings and bells that no other process has
-    cdef dict rings  # the addresses of those, by (sender, receiver)
+    cdef object token  # identifies the strategy to a plan, without keeping the pipes alive
+    cdef list memory  # the arrays that hold the rings and bells that no other process shares
+    cdef dict rings  # the addresses of those rings, by (sender, receiver)
     cdef dict offers  # for the same keys, the offset of a ring in shared memory, or None
-    cdef Freight freight  # once some pipe leads to another rank
+    cdef Freight freight  # None until some pipe leads to another rank
     cdef bint may_call  # whether MPI lets the towers' threads call it
     cdef object __weakref__
 
@@ -56,7 +56,8 @@ cdef class Wiring:
         return (<uintptr_t>memory.data // sizeof(tc_bell) + 1) * sizeof(tc_bell)
 
     cdef tc_bell *bell_of(self, Run run, int tower) except NULL:
-        """That of a tower here. It is in shared memory if the host's ranks have any."""
+        """The bell of a tower in this process. It is in shared memory if the host's ranks have any.
+        """
         cdef tc_station *station = self.stations + (tower - run.group.c.first)
         if station.bell == NULL and run.courier is not None:
             station.bell = <tc_bell *><uintptr_t>run.courier.bell_of(run.group, tower)
@@ -74,7 +75,8 @@ cdef class Wiring:
         return address
 
     cdef int connect(self, Run run, Roster group, list pairs) except -1:
-        """Give a pipe to the first tower of each pair, which is here. It is a step of a call."""
+        """Give the first tower of each pair, which is in this process, a pipe to the second. All
+        ranks of the group must call this together."""
         cdef Roster whole = run.group
         cdef uintptr_t out, back, bell
         cdef tc_station *station
@@ -105,7 +107,8 @@ cdef class Wiring:
 
 
 cdef int carry_messages(Tower tower) except -1:
-    """Ship the messages that have no ring, and collect those that have come."""
+    """Send the messages that have no ring, and collect those that have come. Returns whether all of
+    this tower's have left."""
     cdef Roster group = tower.run.group
     cdef Freight freight = tower.wiring.freight
     cdef tc_swap *swap = tower.port.swaps
@@ -115,7 +118,7 @@ cdef int carry_messages(Tower tower) except -1:
     while swap != NULL:
         for b in swap.boxes[:swap.count]:
             if b.pipe != NULL and b.pipe.out == NULL and not b.sent:
-                freight.ship(Label(tower.run.number, own, b.pipe.tower),
+                freight.ship(Envelope(tower.run.number, own, b.pipe.tower),
                              group.c.ranks[b.pipe.tower], b.outbox, b.out_bytes,
                              tower.wiring.may_call)
                 b.sent = b.out_bytes
@@ -129,7 +132,7 @@ cdef int carry_messages(Tower tower) except -1:
     while swap != NULL:
         for b in swap.boxes[:swap.count]:
             while b.pipe != NULL and b.pipe.out == NULL and b.pipe.num_received == b.number:
-                nbytes = freight.collect(Label(tower.run.number, b.pipe.tower, own),
+                nbytes = freight.collect(Envelope(tower.run.number, b.pipe.tower, own),
                                          b.inbox + b.received, b.in_bytes - b.received)
                 if not nbytes:
                     break
@@ -158,7 +161,8 @@ cdef c_bool pass_turn(void *owner) noexcept with gil:
 
 
 # Cython takes the GIL at the end of any function that has a Python variable, even one for an
-# exception. So the rare parts of the next functions, and of `use_plan`, are functions of their own.
+# exception. So the rare parts of the next functions, and of `use_plan` in c_api.pxi, are functions
+# of their own.
 cdef void hand_to_caller(Tower tower) noexcept with gil:
     try:
         tower.run.hand_over(tower.port.tower)
@@ -166,8 +170,9 @@ cdef void hand_to_caller(Tower tower) noexcept with gil:
         tower.run.fail(error, tower.local)
 
 
-cdef void hand_over(Tower tower) noexcept nogil:
-    """The tower is going on with its own work, so have the caller keep large messages moving."""
+cdef void delegate_large_messages(Tower tower) noexcept nogil:
+    """Have the caller of `for_each_tower` keep large messages moving, while the tower runs the body
+    of a `filling`."""
     cdef tc_swap *swap = tower.port.swaps if tower.port.is_pending else NULL
     cdef tc_boxes *b
     cdef size_t nbytes = 0
@@ -181,7 +186,7 @@ cdef void hand_over(Tower tower) noexcept nogil:
 
 
 cdef int conclude_wait(Tower tower, tc_status status) except -1:
-    """Raise what a wait on pipes has found."""
+    """Raise the error for the status of a wait on pipes, if it has one."""
     if status == TC_TOWER_MISMATCH:
         tower.run.fail(failures.different_fills(tower.run, tower.local, tower.port.odd_tower))
     if status == TC_TOWER_MISMATCH or status == TC_CANCELLED:
@@ -197,6 +202,7 @@ cdef void fail_after_wait(Tower tower, tc_status status) noexcept with gil:
 
 
 cdef tc_status conclude_for_c(Tower tower, tc_status status) noexcept nogil:
+    """Like `conclude_wait`, for a caller that needs a status in place of an exception."""
     if status != TC_TOWER_MISMATCH and status != TC_CANCELLED:
         return status
     fail_after_wait(tower, status)
@@ -204,7 +210,8 @@ cdef tc_status conclude_for_c(Tower tower, tc_status status) noexcept nogil:
 
 
 cdef inline int settle(Tower tower) except -1:
-    """A tower ends its transfers before it meets others, or they might wait for it in vain."""
+    """Finish the tower's pending messages. It does so before any meeting, since a partner that
+    still waited for them would never arrive there."""
     cdef tc_status status
     if not tower.port.is_pending:
         return 0

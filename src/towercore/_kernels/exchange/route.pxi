@@ -1,7 +1,9 @@
-# Each row goes to the tower that its sender names.
+# `route`, which sends each row to the tower that its sender names.
+# It uses blocks, collective, delivery, parcels and roster.
 #
-# The numbers of rows change from call to call, so the ranks compare only what a row is like. They
-# then swap their counts, and each row is copied once: to its result, or to a message for its rank.
+# The numbers of rows change from call to call, so the ranks compare only the shape and dtype of a
+# row. They then swap their counts, and each row is copied once: to its result, or to a message for
+# its rank.
 
 cdef Layout rowless(Layout layout):
     """The same leaves with no rows, in native byte order."""
@@ -22,8 +24,8 @@ cdef Layout with_rows(Layout layout, Py_ssize_t num_rows):
 
 
 @cython.final
-cdef class Sorting:
-    """One tower's rows, in order of their destinations."""
+cdef class SortedRows:
+    """The numbers of one tower's rows, in order of their destinations."""
 
     cdef cnp.ndarray memory
     cdef Py_ssize_t count
@@ -35,8 +37,8 @@ cdef class Sorting:
         return self.memory[self.starts[to]:self.starts[to + 1]]
 
 
-cdef Sorting sort_rows(Roster group, Py_ssize_t position, to):
-    cdef Sorting s = Sorting.__new__(Sorting)
+cdef SortedRows sort_rows(Roster group, Py_ssize_t position, to):
+    cdef SortedRows s = SortedRows.__new__(SortedRows)
     cdef size_t odd, size = group.c.size
     cdef cnp.ndarray keys
     if (cnp.PyArray_CheckExact(to) and cnp.PyArray_ISCARRAY_RO(to) and cnp.PyArray_NDIM(to) == 1
@@ -65,7 +67,7 @@ cdef Sorting sort_rows(Roster group, Py_ssize_t position, to):
 
 @cython.final
 cdef class Route(Joining):
-    """Each tower's destinations come in the place of its weight."""
+    """A tower's `to` travels in `Delivery.weights`, where a reduction has its weight."""
 
     title = "route"
 
@@ -76,7 +78,7 @@ cdef class Route(Joining):
         try:
             to = sort_rows(delivery.group, delivery.group.c.first + index, to)
         except Exception:
-            pass
+            pass  # `check_rows` tries again at the meeting, so that all towers get the error.
         return Joining.read_early(self, delivery, index, tree, to, None)
 
     cdef int check_rows(self, Delivery delivery) except -1:
@@ -86,15 +88,15 @@ cdef class Route(Joining):
         delivery.weights = tos
         for i in range(len(tos)):
             source = delivery.sources[i]
-            if type(tos[i]) is not Sorting:
+            if type(tos[i]) is not SortedRows:
                 tos[i] = sort_rows(group, group.c.first + i, tos[i])
             for leaf in range(source.layout.count):
                 if source.layout.kind_at(leaf) == DENSE and source.layout.ndim_at(leaf) and (
-                        source.layout.shape_at(leaf)[0] == (<Sorting>tos[i]).count):
+                        source.layout.shape_at(leaf)[0] == (<SortedRows>tos[i]).count):
                     continue
                 value = source.array(leaf) if source.layout.kind_at(leaf) == DENSE else (
                     source.values[leaf])
-                row_rules.check_rows(value, (<Sorting>tos[i]).count,
+                row_rules.check_rows(value, (<SortedRows>tos[i]).count,
                                      source.name(group.label, group.c.first + i, leaf))
         return 0
 
@@ -103,7 +105,7 @@ cdef class Route(Joining):
         return Joining.notes(self, delivery)
 
     cdef bint guess(self, Delivery delivery) except -1:
-        """It is that the other ranks' rows are like this one's."""
+        """Guess that the other ranks' rows have the same shapes and dtypes as this one's."""
         cdef Leaves source
         cdef Layout model = None, own
         self.check_rows(delivery)
@@ -118,18 +120,19 @@ cdef class Route(Joining):
         return True
 
     cdef list cut_object(self, Delivery delivery, Py_ssize_t index, Py_ssize_t leaf):
-        cdef Sorting sorting = delivery.weights[index]
+        cdef SortedRows sorting = delivery.weights[index]
         return objects.take_rows((<Leaves>delivery.sources[index]).values[leaf],
                                  [sorting.rows_for(to) for to in range(delivery.group.c.size)])
 
     cdef bint swap_counts(self, Delivery delivery, ptrdiff_t *incoming) except -1:
-        """`incoming` gets a row for each sender, with its count for each tower here."""
+        """Fill `incoming[sender][local tower]` with numbers of rows. False if the ranks' guesses
+        differ."""
         cdef Roster group = delivery.group
         cdef Py_ssize_t other, end, first = group.c.first, count = group.c.count
         cdef size_t word = sizeof(ptrdiff_t)
-        cdef Sorting sorting
+        cdef SortedRows sorting
         for i in range(count):
-            memcpy(incoming + (first + i) * count, (<Sorting>delivery.weights[i]).counts + first,
+            memcpy(incoming + (first + i) * count, (<SortedRows>delivery.weights[i]).counts + first,
                    count * word)
         if group.link is None:
             return True
@@ -149,13 +152,14 @@ cdef class Route(Joining):
         return routes.run(group.link, delivery.digest, False)
 
     cdef int move_rows(self, Delivery delivery, ptrdiff_t *incoming) except -1:
-        """Two ranks list the rows between them by leaf, then by receiver, and then by sender."""
+        """Copy the rows to their results or to messages. Both ranks of a pair list the routes
+        between them by leaf, then by receiver, and then by sender."""
         cdef Roster group = delivery.group
         cdef Py_ssize_t i, sender, to, leaf, first = group.c.first, count = group.c.count
         cdef Py_ssize_t size = group.c.size, num_pairs = 0, num_leaving = 0, num_reads = 0
         cdef Layout layout = (<Leaves>delivery.sources[0]).layout
         cdef Order order = None if delivery.orders is None else delivery.orders[0]
-        cdef Sorting sorting
+        cdef SortedRows sorting
         cdef Leaves source
         cdef size_t row_bytes, nbytes, all_row_bytes = 0
         cdef ptrdiff_t num_rows
@@ -183,7 +187,7 @@ cdef class Route(Joining):
                     if group.is_here(to):
                         num_rows = incoming[sender * count + to - first]
                     else:
-                        num_rows = (<Sorting>delivery.weights[sender - first]).counts[to]
+                        num_rows = (<SortedRows>delivery.weights[sender - first]).counts[to]
                         place, message = message, message + num_rows * row_bytes
                     nbytes = num_rows * row_bytes
                     if nbytes and group.is_here(sender):

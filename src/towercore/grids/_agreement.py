@@ -1,4 +1,4 @@
-"""What an operation on a grid does to keep its ranks in step."""
+"""Checks that all ranks give an operation on a grid the same arguments."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -31,9 +31,9 @@ def compare_ranks(group: Group, arguments: str) -> None:
 
 
 def common_chunks(group: Group, own: tuple[int, ...] | None) -> tuple[int, ...] | None:
-    """Those of the first rank that has any, since all must move the same pieces."""
+    """The shape of the chunks of the first rank that has any. All must move the same pieces."""
     return next(filter(None, group.all_values([own])), None)
 
 
-def listed(boundaries: tuple[Sides, ...]) -> str:
+def boundary_text(boundaries: tuple[Sides, ...]) -> str:
     return f"boundary={as_given(list(map(sides_text, boundaries)))}"

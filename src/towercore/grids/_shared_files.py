@@ -1,4 +1,4 @@
-"""Writes an array that the ranks share, each cell from one tower."""
+"""Helps `ShardedArray.store` write to a file that the ranks share, each cell from one tower."""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +19,8 @@ _REMEDY = "give a memmap or a Zarr array that all ranks share, or use gather(out
 
 
 def shared_place(storage: Storage, group: Group) -> str:
-    """A text that is the same on ranks whose `out` is the same. It refuses one that cannot be."""
+    """Describe where `out` is, in words that are equal on ranks that share it. Refuse an `out` that
+    ranks cannot share."""
     if group.link is None or 0 in storage.shape:
         return ""
     if storage.array is not None:
@@ -43,8 +44,8 @@ def shared_place(storage: Storage, group: Group) -> str:
 class Writer:
     """Writes one rank's pieces.
 
-    Nothing shows beforehand whether the ranks share a store of the user's own class. So each notes
-    one cell that it changes, and afterwards all look for those.
+    Nothing shows beforehand whether the ranks share a store of the user's own class. So each rank
+    notes one cell that it changes, and `finish` checks that all ranks see those changes.
     """
 
     def __init__(self, storage: Storage, group: Group) -> None:
@@ -74,7 +75,7 @@ class Writer:
 
 
 def _items(values: NDArray[Any]) -> NDArray[Any]:
-    """In C order, and in a form that compares by bits."""
+    """The items in C order, with a dtype that compares their bits."""
     return np.ascontiguousarray(values, native(values.dtype)).ravel().view(f"V{values.itemsize}")
 
 
