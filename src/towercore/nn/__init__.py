@@ -4,8 +4,8 @@ A cell computes one step, and a driver, which is `RNN` or `BidirectionalRNN`, ru
 sequence. Wrappers and stacks are cells made of other cells. A wrapper has the state of the cell
 that it wraps, and the name None leaves the paths of that cell's parameters as they are.
 
-Built-in cells
---------------
+Cells
+-----
 `BasicRNNCell`, `LSTMCell` and `GRUCell` run whole sequences in C, without the GIL, on the current
 device's cores. They do so inside wrappers and stacks too. A step has the bits of a sequence of
 length one, and no result depends on the number of threads. The last bits can differ between
@@ -26,8 +26,8 @@ x86-64, against ``long double``, the largest errors were 1.24 epsilons for the s
 tanh. ``pytest tests/nn/cells -k documented_bound`` checks the bound on your CPU.
 
 Below -87 in float32, or -708 in float64, the sigmoid stays at its value there, which is about
-1.6e-38 or 3.3e-308. NaN passes through. Subnormal numbers count as zero inside the cells' kernels,
-and nowhere else.
+1.6e-38 or 3.3e-308. NaN passes through. Subnormal numbers count as zero inside the built-in cells
+and graphs from `load_onnx`, and nowhere else.
 """
 
 from towercore.nn._combinators import Compose, Concatenate, Sequential
