@@ -49,8 +49,10 @@ def values(*shape, dtype=torch.float32, rank=RANK):
 
 SEEN = []
 if IS_SHARED:
-    in_turn = _collectives.Collectives._in_turn
-    _collectives.Collectives._in_turn = lambda *a: SEEN.append(a[3].__name__) or in_turn(*a)
+    run_shared = _collectives.CollectiveStarter._run_shared
+    _collectives.CollectiveStarter._run_shared = lambda *a: (
+        SEEN.append(a[3].__name__) or run_shared(*a)
+    )
 
 
 def collectives(n, dtype):
@@ -377,7 +379,7 @@ def subgroups_meet_by_themselves():
     x, own = torch.tensor([RANK]), groups[RANK % 2]
     dist.all_reduce(x, group=own)
     assert x.item() == sum(range(RANK % 2, SIZE, 2))
-    assert isinstance(own, _backend.Group)
+    assert isinstance(own, _backend.ProcessGroupTowercore)
     dist.destroy_process_group(own)
 
 
