@@ -13,6 +13,7 @@ from towercore.devices._device import Device
 from towercore.devices._scope import current_device, resolve
 from towercore.devices._topology import memory_bytes
 from towercore.errors import InvalidArgumentError
+from towercore.foreign.meaning import Labelled, meaning_of
 
 __all__ = ["PartitionedOutput", "partition", "unpartition"]
 
@@ -40,17 +41,25 @@ def partition(
     Parameters
     ----------
     x : array
+        The array to cut.
     num_splits, axis : int, or tuples of one length
         A negative axis counts from the end. Tuples cut a grid, whose parts come in row-major order.
+        There may be at most 1,048,576 parts.
     uneven : {"error", "balanced", "pad"}
         For a length that does not divide: refuse it, use the sizes of `numpy.array_split`, or pad
-        the end with zeros so that all parts have one shape.
+        the end with zeros so that all parts have one shape. Padded parts that would not fit in the
+        machine's memory, or in the cgroup's limit, are refused.
     copy : bool
-        Return C-contiguous copies, or else views of `x`.
+        Return C-contiguous copies, or else views of `x`. Copies of up to 64 KiB in all may share
+        one allocation, which lasts as long as any of them. Padded parts cannot be views.
     devices : list of str or Device, optional
         Part ``i`` is put in the memory of ``devices[i]``.
     out : list of arrays, optional
-        Where to write the parts.
+        Where to write the parts. Pass at most one of ``copy=False``, `devices` and `out`.
+
+    Returns
+    -------
+    list of arrays
 
     Examples
     --------
@@ -69,15 +78,17 @@ def unpartition(
     shape: Sequence[int] | None = None,
     out: Any = None,
 ) -> NDArray[Any]:
-    """Undo `partition`.
+    """Undo `partition`, and return the joined array.
 
     Parameters
     ----------
     parts : list of arrays
-        Of one dtype, except that strings may differ in width and an empty part may have any.
+        They have one dtype, except that strings may differ in width, times in their unit, and an
+        empty part may have any.
     axis : int or tuple of int
+        The axis that was cut, or the axes of a grid.
     num_splits : int or tuple of int, optional
-        Needed for a grid.
+        The number of parts along each axis, which only a grid needs.
     shape : tuple of int, optional
         The shape of the result, which trims the padding of ``uneven="pad"``.
     out : array, optional
@@ -98,8 +109,8 @@ def unpartition(
 class PartitionedOutput(Sequence[NDArray[Any]]):
     """The outputs of TensorFlow's ``TPUPartitionedOutput`` op, as a sequence. Use `create`.
 
-    As in TensorFlow, ``partition_dim=-1`` means *replicate*, not the last axis. For NumPy's
-    meaning of a negative axis, use `partition`.
+    As in TensorFlow, ``partition_dim=-1`` means *replicate*, not the last axis, and other negative
+    values are refused. For NumPy's meaning of a negative axis, use `partition`.
 
     Examples
     --------
@@ -133,10 +144,12 @@ class PartitionedOutput(Sequence[NDArray[Any]]):
         Parameters
         ----------
         inputs : array
+            The array to cut or replicate.
         num_splits : int
-            The number of outputs, which must divide the dimension.
+            The number of outputs, which must divide the dimension, and is at most 1,048,576.
         partition_dim : int
-            The dimension to cut, or -1 to make each output a full copy.
+            The dimension to cut, or -1 to make each output a full copy. Copies that would not fit
+            in the machine's memory, or in the cgroup's limit, are refused.
         out : list of arrays, optional
             Where to write the outputs.
         """
@@ -153,12 +166,14 @@ class PartitionedOutput(Sequence[NDArray[Any]]):
                 f"dimension {dim} has length {array.shape[dim]}, which is not divisible by "
                 f"num_splits={count}; tc.partition can cut it unevenly"
             )
+        meaning = meaning_of(inputs)
+        whole = array if meaning is None else Labelled(array, meaning)
         self = cls.__new__(cls)
         self._partition_dim, self._device = dim, current_device()
         if dim < 0:
-            self._output = replicate(array, count, out, memory_bytes)
+            self._output = replicate(whole, count, out, memory_bytes)
         else:
-            self._output = list(partition(array, count, dim, out=out))
+            self._output = list(partition(whole, count, dim, out=out))
         return self
 
     @property
@@ -182,6 +197,7 @@ class PartitionedOutput(Sequence[NDArray[Any]]):
         return self._device
 
     def __len__(self) -> int:
+        """The number of outputs."""
         return len(self._output)
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
@@ -192,6 +208,7 @@ class PartitionedOutput(Sequence[NDArray[Any]]):
     @overload
     def __getitem__(self, index: slice) -> list[NDArray[Any]]: ...
     def __getitem__(self, index: int | slice) -> NDArray[Any] | list[NDArray[Any]]:
+        """One output, or a list of them for a slice."""
         return self._output[index]
 
     def __repr__(self) -> str:

@@ -96,6 +96,14 @@ def test_a_product_takes_any_units_and_an_input_of_weight_0_needs_none():
     assert tc.reduce([2 * u.km, 0.0], "mean", weights=[1, 0]) == 2 * u.km
 
 
+@pytest.mark.parametrize(("dim", "expected"), [(0, [[1], [2]]), (-1, [[1, 2], [1, 2]])])
+def test_the_partitioned_outputs_of_a_quantity_are_quantities(dim, expected):
+    outputs = tc.PartitionedOutput.create([1, 2] * u.m, 2, dim)
+    assert [output.to_value(u.m).tolist() for output in outputs] == expected
+    with pytest.raises(tc.InvalidArgumentError, match="same units"):
+        tc.PartitionedOutput.create([1, 2] * u.m, 2, dim, out=[row * u.s for row in expected])
+
+
 def test_packing_and_cutting_refuse_only_a_lossy_conversion():
     batch = {"frame": FRAME, "shuffled": FRAME[::-1], "length": Q(VALUES, "m")}
     lossy = {"frame": pd.DataFrame({"id": [2**60 + 1], "x": [0.5]})}
