@@ -34,10 +34,11 @@ static inline void tc_fill_strides(ptrdiff_t *strides, const ptrdiff_t *given, i
     }
 }
 
-/* The unit whose bytes a copy must reverse, or 0, given those of its two sides. */
+/* The `swap_bytes` of a copy, given those of its two sides: 0 if their byte orders agree. */
 static inline int tc_swap_between(int a, int b) { return a == b ? 0 : TC_MAX(a, b); }
 
-/* Where byte `at` of `bytes` falls among `extent` slices. Neighbouring shares round alike. */
+/* Maps the position `at` out of `bytes` to one out of `extent`. Two ranges that meet at `at` get
+ * the same answer, so their slices neither overlap nor leave a gap. */
 static inline size_t tc_slice_at(size_t at, size_t bytes, size_t extent) {
     return at >= bytes ? extent : (size_t)((double)at / (double)bytes * (double)extent);
 }

@@ -1,3 +1,4 @@
+/* Builds a layout and its sites from arrays that C code describes. */
 #include "leaves.h"
 
 #include <stdlib.h>

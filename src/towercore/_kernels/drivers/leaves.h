@@ -66,7 +66,8 @@ static inline tc_array tc_array_at(const tc_layout *layout, size_t leaf, tc_site
     return a;
 }
 
-/* Builds a layout, and some columns of sites for it, from arrays that a C caller describes. */
+/* Builds a layout from arrays that C code describes. It also holds the sites of several trees of
+ * that layout, such as a copy's targets and sources. Each tree's sites are called a column. */
 typedef struct tc_listing {
     tc_layout layout;
     size_t capacity, dims_used;
@@ -75,7 +76,7 @@ typedef struct tc_listing {
     tc_steps *steps;
 } tc_listing;
 
-/* With room for `capacity` leaves of `num_dims` dimensions together. Free `numbers` afterwards. */
+/* Allocates room for `capacity` leaves with `num_dims` dimensions in all. Free `numbers` later. */
 tc_status tc_open_listing(tc_listing *listing, size_t capacity, size_t num_dims,
                           size_t num_columns);
 
@@ -87,7 +88,8 @@ static inline void tc_clear_listing(tc_listing *listing) {
 /* Appends a leaf with the shape and itemsize of `model`, which has been checked. */
 tc_status tc_list_leaf(tc_listing *listing, const tc_array *model);
 
-/* Says where a leaf is in one column. The strides of `a` must outlive the listing. */
+/* Sets a leaf's site in one column. The strides of `a` must outlive the listing. A negative `ndim`
+ * stands for an absent leaf. */
 void tc_list_site(tc_listing *listing, size_t column, size_t leaf, const tc_array *a);
 
 static inline tc_site *tc_column(const tc_listing *listing, size_t column) {

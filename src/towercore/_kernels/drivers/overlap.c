@@ -1,8 +1,11 @@
+/* Sorts address ranges and sweeps through them, to find those that meet. */
 #include "overlap.h"
 
 #include <string.h>
 
+/* This bit of a span's id marks it during the sweep. */
 #define KEPT ((uint32_t)1 << 31)
+#define MIN_RADIX_SORTED 48
 
 static void insertion_sort(uint64_t *order, size_t count, const tc_span *spans) {
     for (size_t i = 1; i < count; i++) {
@@ -14,8 +17,8 @@ static void insertion_sort(uint64_t *order, size_t count, const tc_span *spans) 
     }
 }
 
-/* Returns the spans' positions in order of address. A radix sort, whose digits start only at bits
- * in which the addresses differ: arrays cluster in a few regions of memory. */
+/* Returns the spans' positions in order of address. Arrays cluster in a few regions of memory, so
+ * the radix sort skips the bits that all addresses share. */
 static const uint64_t *sort(const tc_span *spans, size_t count, uint64_t *order) {
     enum { DIGIT_BITS = 9, DIGITS = 1 << DIGIT_BITS };
     uint64_t *other = order + count, varying = 0;
@@ -25,9 +28,9 @@ static const uint64_t *sort(const tc_span *spans, size_t count, uint64_t *order)
         varying |= spans[i].low ^ spans[0].low;
         sorted &= !i || spans[i - 1].low <= spans[i].low;
     }
-    if (count < 48)
+    if (count < MIN_RADIX_SORTED)
         insertion_sort(order, count, spans);
-    while (!sorted && count >= 48 && varying) {
+    while (!sorted && count >= MIN_RADIX_SORTED && varying) {
         int shift = __builtin_ctzll(varying);
         uint32_t starts[DIGITS] = {0}, total = 0;
         for (size_t i = 0; i < count; i++)

@@ -6,7 +6,7 @@
 
 typedef struct tc_span {
     uintptr_t low, high; /* [low, high), which is not empty */
-    uint32_t id;
+    uint32_t id;         /* the caller's number for it, which is under 2^31 */
     bool written;
 } tc_span;
 
@@ -14,7 +14,7 @@ typedef struct tc_span {
  * those are. It may keep a few more. `scratch` has room for 2 * count numbers. */
 size_t tc_keep_overlapping(tc_span *spans, size_t count, uint64_t *scratch);
 
-/* False if `a` is empty. */
+/* Writes the range of addresses that `a` spans, and returns false if `a` is empty. */
 static inline bool tc_span_of(const tc_array *a, tc_span *span) {
     ptrdiff_t low = 0, high = (ptrdiff_t)a->itemsize;
     for (int d = 0; d < a->ndim; d++) {
@@ -30,7 +30,8 @@ static inline bool tc_span_of(const tc_array *a, tc_span *span) {
     return a->itemsize != 0;
 }
 
-/* True unless each stride clears all the smaller ones, as in any slice or transpose. */
+/* Returns false if each stride steps past all that the smaller ones reach, as in any slice or
+ * transpose of a contiguous array. */
 bool tc_may_overlap_itself(const tc_array *a);
 
 #endif

@@ -1,3 +1,4 @@
+/* Runs a partition as a list of copies of boxes, or for narrow columns in one pass. */
 #include "partition.h"
 
 #include <stdlib.h>
@@ -22,10 +23,11 @@ static bool is_contiguous(const tc_layout *layout, size_t leaf, tc_site site) {
     return !site.steps || (!site.steps->strides && site.steps->step == layout->itemsizes[leaf]);
 }
 
-/* Past a page, the prefetcher has to start again in any case. */
+/* One pass gains nothing for wider columns, since the prefetcher starts again at each page. */
 #define MAX_COLUMN_BYTES 4096
 #define PARTS_ON_STACK 16
 
+/* Whether the parts are narrow columns of one matrix, with all arrays contiguous. */
 static bool are_columns(const tc_grid *g) {
     if (g->num_axes != 1 || g->parts->count < 2 || is_padded(g) ||
         !is_contiguous(g->whole, 0, *g->whole_site) ||
@@ -99,6 +101,7 @@ static tc_array with_strides(const tc_layout *layout, size_t leaf, tc_site site,
     return a;
 }
 
+/* Adds the boxes of the part at `corner`: its values, and when splitting, its padding. */
 static void add_part(tc_listing *boxes, const tc_grid *g, tc_array whole, tc_array part,
                      const ptrdiff_t *corner) {
     ptrdiff_t shape[TC_MAX_DIMS], offset = 0;

@@ -4,7 +4,7 @@
 
 #include "leaves.h"
 
-/* As the arguments of tc_partition, but checked: the parts form a grid that covers the whole. */
+/* The arguments of tc_partition, once it is known that the parts form a grid over the whole. */
 typedef struct tc_grid {
     int num_axes;
     const int *axes;

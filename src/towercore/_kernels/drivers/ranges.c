@@ -1,9 +1,10 @@
+/* Cuts a job's bytes into ranges, and runs them as a team's chunks. */
 #include "ranges.h"
 
 #include "simd/loops.h"
 
-/* Each share is cut into ranges, so that a thread that is late or slow leaves some to the others.
- */
+/* Each share is cut into ranges, so that a thread that is late or slow leaves some to the others. A
+ * grain is the least work that is worth a thread. */
 #define RANGES_PER_GRAIN 2
 #define MAX_RANGES_PER_SHARE 32
 

@@ -6,7 +6,8 @@
 #include "ranges.h"
 #include "reduce_rules.h"
 
-/* A pair's result stays in L1 while it is divided and copied. */
+/* Two inputs are reduced in steps of this size, so that the result stays in L1 while it is divided
+ * and copied. */
 #define PAIR_STEP_BYTES 4096
 #define LEAVES_AHEAD 8
 #define FETCHED_BYTES 512
@@ -18,6 +19,7 @@ typedef struct job {
     bool stream;
 } job;
 
+/* Whether one loop, add_twice, can write a plain sum to both outputs. */
 static bool is_pair_sum(const tc_leaf *leaf) {
     return leaf->num_outputs == 2 && leaf->combine == leaf->work->add && leaf->divisor == 1;
 }
@@ -56,7 +58,8 @@ static inline void reduce_pair(const tc_leaf *leaf, size_t index, size_t from, s
     }
 }
 
-/* The hardware cannot guess where the next small leaf is, and another core may have its lines. */
+/* Prefetches the start of a leaf in each input. The hardware cannot guess where the next small leaf
+ * is, and another core may have its lines. */
 static inline void fetch_start(const tc_tree_reduction *r, const ptrdiff_t *ends, size_t index) {
     const uintptr_t bytes = TC_MIN((uintptr_t)(ends[index] - ends[index - 1]), FETCHED_BYTES);
     for (size_t tree = 0; tree < r->num_inputs; tree++) {
@@ -66,7 +69,8 @@ static inline void fetch_start(const tc_tree_reduction *r, const ptrdiff_t *ends
     }
 }
 
-/* If so, streaming stores would gain nothing: the output's lines are in the cache already. */
+/* Whether the first output is also an input. Its lines are then in the cache already, so streaming
+ * stores would gain nothing. */
 static bool is_in_place(const tc_tree_reduction *r, size_t index) {
     for (size_t tree = 0; tree < r->num_inputs; tree++)
         if (r->sites[tree][index].data == r->sites[r->num_inputs][index].data)
@@ -80,7 +84,7 @@ static void reduce_range(const void *argument, size_t begin, size_t end) {
     tc_leaf leaf = {0};
     ptrdiff_t input = -1, output = -1;
     bool has_pair = false;
-    /* Neighbouring ranges round alike. */
+    /* Two ranges that meet round their common end alike, so no byte is missed or done twice. */
     begin /= j.scale, end /= j.scale;
     size_t index = tc_leaf_at(&layout, begin);
     for (size_t start = tc_start_of(&layout, index), stop; start < end; start = stop, index++) {

@@ -4,8 +4,8 @@
 
 #include "leaves.h"
 
-/* As tc_reduction, but checked: the operation suits every dtype, and all trees have the shapes of
- * `layout`, which may be that of the inputs or of the outputs. */
+/* A tc_reduction that has been checked: the operation suits every dtype, and all trees have the
+ * shapes of `layout`, which may be that of the inputs or of the outputs. */
 typedef struct tc_tree_reduction {
     tc_op op;
     const double *weights;

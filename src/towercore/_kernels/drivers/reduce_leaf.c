@@ -1,3 +1,5 @@
+/* Walks a leaf in tiles that fit in the cache. Each tile is loaded from all inputs, combined
+ * pairwise, and stored to all outputs. */
 #include "reduce_leaf.h"
 
 #include <stdlib.h>
@@ -5,8 +7,8 @@
 
 #include "strided.h"
 
-/* A tile of each input, and one for each level of the tree, stay in L1. They are on the stack,
- * which may be small, so with many inputs the tiles shrink. */
+/* A tile of each input, and one for each level of the pairwise tree, stay in L1. They are on the
+ * stack, which may be small, so with many inputs the tiles shrink. */
 #define TILE_BYTES 4096
 #define STACK_BYTES (4 * TILE_BYTES)
 /* A strided tile takes longer to describe, and a transposed one needs long runs in two directions.
@@ -14,11 +16,12 @@
 #define STRIDED_TILE_BYTES (16 << 10)
 #define TRANSPOSED_TILE_BYTES (64 << 10)
 
+/* One dimension of a walk. */
 typedef struct dim {
     size_t origin, extent; /* of the box that is walked */
     size_t step;           /* the length of a whole tile */
     size_t index, count;   /* where this tile starts, and its length */
-    int axis;              /* whose stride it has */
+    int axis;              /* the leaf's axis whose stride it has */
 } dim;
 
 /* A walk over a leaf in tiles, which are boxes in C order. */
@@ -26,7 +29,7 @@ typedef struct walk {
     const tc_leaf *leaf;
     size_t span; /* the number of inputs, rounded up to a power of two */
     bool flat;   /* everything is contiguous, aligned and native, so a tile is just a range */
-    size_t start, values; /* of the tile */
+    size_t start, values; /* the tile's first value, if `flat`, and its number of values */
     char *buffers;        /* one for conversions, and one for each level of the tree */
     size_t num_buffers, tile_bytes;
     int ndim;
@@ -178,6 +181,7 @@ static bool is_flat(const tc_leaf *leaf) {
     return true;
 }
 
+/* Whether `outer` continues `inner` in every operand, so that the two can be merged. */
 static bool continues(const walk *w, dim outer, dim inner) {
     for (size_t tree = 0; tree < w->leaf->num_inputs + w->leaf->num_outputs; tree++) {
         const operand a = operand_at(w->leaf, tree);
@@ -188,8 +192,7 @@ static bool continues(const walk *w, dim outer, dim inner) {
     return true;
 }
 
-/* Orders the dimensions as the first output's memory, and merges those that every operand allows.
- */
+/* Sorts the dimensions by the first output's strides, and merges those that all operands allow. */
 static void order_dims(walk *w) {
     const operand first_output = operand_at(w->leaf, w->leaf->num_inputs), *out = &first_output;
     dim *dims = w->dims;
@@ -231,8 +234,7 @@ static uint64_t fastest_dims(const walk *w) {
     return found;
 }
 
-/* Doubles the tile in each operand's fastest direction in turn, so that all are read in long runs.
- */
+/* Doubles the tile in each operand's fastest direction in turn, so all are read in long runs. */
 static void shape_tiles(walk *w, size_t most) {
     const bool fits = w->leaf->count <= most;
     for (int d = 0; d < w->ndim; d++)
@@ -251,8 +253,8 @@ static void shape_tiles(walk *w, size_t most) {
     }
 }
 
-/* All threads must cut a leaf into the same tiles. So one whose buffers are too small for them cuts
- * each again. */
+/* Reduces a fraction of the box's tiles. All threads must cut a leaf into the same tiles, so one
+ * that could not allocate buffers of `tile_bytes` cuts each of its tiles into smaller ones. */
 static void walk_box(walk *w, size_t tile_bytes, size_t begin, size_t end, size_t total) {
     shape_tiles(w, tile_bytes / w->leaf->work->itemsize);
     size_t num_tiles = 1;

@@ -4,7 +4,7 @@
 
 #include "leaves.h"
 
-/* Checked arguments, and the loops that they call for. */
+/* The reduction of one leaf: its checked arguments, and the loops that they need. */
 typedef struct tc_leaf {
     const tc_site *const *sites; /* [tree][index]: the inputs, and then the outputs */
     size_t index, num_inputs, num_outputs;
@@ -13,7 +13,7 @@ typedef struct tc_leaf {
     size_t count;          /* of values */
     const double *weights; /* or NULL */
     double divisor;
-    const tc_reduce_loops *input, *work, *output; /* of the three dtypes */
+    const tc_reduce_loops *input, *work, *output; /* by dtype; the arithmetic is in `work` */
     tc_combine combine;
     bool stream;
 } tc_leaf;

@@ -1,3 +1,4 @@
+/* Checks a reduction's weights, and chooses its dtypes and loops. */
 #include "reduce_rules.h"
 
 #include <math.h>

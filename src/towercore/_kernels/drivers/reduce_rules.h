@@ -10,11 +10,12 @@ typedef struct tc_weighing {
     bool whole; /* the weights suit a sum of integers */
 } tc_weighing;
 
-/* `room` has a number for each input, and becomes the weights if there are any. */
+/* Checks the weights and works out the divisor. `divisor` is 0 unless the caller sets that of a
+ * mean. `room` has a number for each input, and receives the weights, which may be rescaled. */
 tc_status tc_weigh(tc_op op, const double *weights, size_t num_inputs, double divisor, double *room,
                    tc_weighing *weighing);
 
-/* Whether the weights of a mean, whose sum this is, are rescaled. */
+/* Whether a mean's weights have a sum so large or small that tc_weigh rescales them. */
 bool tc_is_extreme(double divisor);
 
 /* The result's dtype, unless the reduction is one stage of several. */

@@ -1,4 +1,4 @@
-/* Memory for the length of a call. A caller that keeps it between calls spares them allocating. */
+/* Scratch memory that grows on demand. A caller that keeps it saves later calls an allocation. */
 #ifndef TC_SCRATCH_H
 #define TC_SCRATCH_H
 
@@ -6,13 +6,13 @@
 
 #include "simd/loops.h"
 
-/* All zeros at first. Its owner frees `data`. */
+/* Initialise it to zeros. Its owner frees `data`. */
 typedef struct tc_scratch {
     char *data;
     size_t bytes;
 } tc_scratch;
 
-/* Returns at least `bytes` that start a cache line, or NULL. */
+/* Returns at least `bytes` that start a cache line, or NULL. Growing discards the contents. */
 static inline char *tc_reserve(tc_scratch *scratch, size_t bytes) {
     if (!scratch->data || bytes > scratch->bytes) {
         free(scratch->data);

@@ -1,9 +1,10 @@
+/* Simplifies a strided copy's axes, and runs it as a transposition or as 2-D blocks. */
 #include "strided.h"
 
 #include <string.h>
 
-/* Shorter sides are not worth a trip through a transposition's buffer. Nor is a side of just this
- * length whose runs lie end to end, which a block splits or joins by shuffles. */
+/* A transposition with a shorter side is not worth its buffer, and is copied as blocks. So is one
+ * with a contiguous side of exactly this length, which a block splits or joins with shuffles. */
 #define MIN_TRANSPOSED_SIDE 8
 /* Threads share out a transposition in tiles of one band by about this many bytes. */
 #define TILE_ROW_BYTES 2048
@@ -53,6 +54,7 @@ static void join(group *g, const tc_strided *c, int d, uint64_t *taken) {
     *taken |= (uint64_t)1 << d;
 }
 
+/* Adds a free axis that continues the group in the source or the destination, if there is one. */
 static bool grow(group *g, bool in_src, const tc_strided *c, uint64_t *taken) {
     const ptrdiff_t step = (ptrdiff_t)g->extent * (in_src ? g->axes->src : g->axes->dst);
     for (int d = 0; d < c->ndim && g->count < TC_MAX_GROUPED_AXES; d++) {

@@ -1,3 +1,4 @@
+/* Works out a team's size from all the limits on it, and hands a job's shares to its threads. */
 #include "team.h"
 
 #include <fenv.h>
@@ -9,7 +10,7 @@
 tc_thresholds tc_tuning = {
     .bytes_per_thread = 192 << 10, .products_per_thread = 1 << 18, .stream_bytes = 12 << 20};
 
-static char own_mark; /* stands in the unused `pool` of towercore's own teams */
+static char own_mark; /* Its address, in the unused `pool`, marks towercore's own teams. */
 static int omp_num_threads, omp_thread_limit;
 static atomic_int requested_threads, quota_cores;
 static _Thread_local int thread_limit;
@@ -60,7 +61,7 @@ int tc_default_threads(void) {
     return default_for(&mask);
 }
 
-/* Also writes the CPUs on which the team runs. */
+/* Returns the number of threads. Unless the team has its own pool, `mask` gets their CPUs. */
 static int size_of(const tc_team *team, tc_cpu_mask *mask) {
     const int wanted = TC_MAX(team->num_threads, 0), requested = atomic_load(&requested_threads);
     if (team->run && wanted)
@@ -96,15 +97,16 @@ tc_shares tc_share_out(const tc_team *team, size_t work, size_t work_per_thread)
     return shares;
 }
 
-typedef struct moded_job {
+typedef struct job_in_mode {
     tc_task task;
     void *job;
     fenv_t mode;
-} moded_job;
+} job_in_mode;
 
-/* Rounding, and the flushing of subnormal numbers, are settings of each thread. */
+/* Runs a share in the caller's floating-point mode. Rounding, and the flushing of subnormal
+ * numbers, are settings of each thread. */
 static void run_in_mode(void *argument, int share, int num_shares) {
-    const moded_job *j = argument;
+    const job_in_mode *j = argument;
     fenv_t own;
     fegetenv(&own);
     fesetenv(&j->mode);
@@ -113,11 +115,11 @@ static void run_in_mode(void *argument, int share, int num_shares) {
 }
 
 void tc_run_shares(tc_shares shares, tc_task task, void *job) {
-    moded_job moded = {.task = task, .job = job};
+    job_in_mode wrapped = {.task = task, .job = job};
     if (shares.count > 1) {
-        fegetenv(&moded.mode);
+        fegetenv(&wrapped.mode);
         task = run_in_mode;
-        job = &moded;
+        job = &wrapped;
     }
     if (shares.crew)
         tc_crew_run(shares.crew, task, job, shares.count);

@@ -10,14 +10,14 @@
 
 /* Where the drivers change method. Tests shrink these, so that tiny inputs take every path. */
 typedef struct tc_thresholds {
-    size_t bytes_per_thread;    /* of a copy or a reduction */
-    size_t products_per_thread; /* multiply-adds */
+    size_t bytes_per_thread;    /* the least that is worth a thread, in a copy or a reduction */
+    size_t products_per_thread; /* the same, in multiply-adds */
     size_t stream_bytes;        /* an output this large would not stay in the cache */
 } tc_thresholds;
 
 extern tc_thresholds tc_tuning;
 
-/* How one job is shared out. It must be run next, by the thread that made it, which may
+/* How one job is shared out. The thread that made it must run it before any other job, and may
  * first lower `count`. */
 typedef struct tc_shares {
     int count;
@@ -49,9 +49,9 @@ void tc_set_current_team(tc_team team);
 /* The same team, as a C caller would fill it in. */
 tc_team tc_exported_team(void);
 
-/* The least of the calling thread's mask, the quota and OMP_NUM_THREADS. */
+/* The least of the calling thread's number of CPUs, the cgroup's quota and OMP_NUM_THREADS. */
 int tc_default_threads(void);
-/* In these, 0 is no such setting. `requested` replaces the default, `quota` is the cgroup's in
+/* In these, 0 clears the setting. `requested` replaces the default, `quota` is the cgroup's in
  * cores, and `limit` caps the calling thread's teams. */
 void tc_request_threads(int requested);
 void tc_set_quota(int quota);

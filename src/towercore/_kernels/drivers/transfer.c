@@ -1,9 +1,10 @@
+/* Copies leaves, with each thread taking a range of their bytes. */
 #include "transfer.h"
 
 #include "ranges.h"
 #include "strided.h"
 
-/* The hardware cannot guess where the next small leaves are. */
+/* Leaves are prefetched this far ahead, since the hardware cannot guess where they are. */
 #define LEAVES_AHEAD 16
 
 typedef struct job {

@@ -1,4 +1,4 @@
-/* The copy engine under pack and partition: the leaves of one tree to those of another. */
+/* Copies the leaves of one tree to those of another. Every pack, partition and copy ends here. */
 #ifndef TC_TRANSFER_H
 #define TC_TRANSFER_H
 

@@ -36,7 +36,8 @@ TC_INLINE void prefetch(const char *start, size_t offset, size_t bytes) {
         __builtin_prefetch(tc_ahead(start, (ptrdiff_t)(offset + i)));
 }
 
-/* Partial lines get ordinary stores: a line written both ways is flushed twice. */
+/* Copies whole cache lines with streaming stores. Partial lines get only ordinary stores, since a
+ * line that is written both ways is flushed twice. */
 static void stream_run(char *dst, const char *src, size_t bytes) {
     size_t done = TC_MIN(bytes, -(uintptr_t)dst % TC_LINE_BYTES);
     if (done)
@@ -145,6 +146,7 @@ static void many_columns(const tc_columns *c, bool splitting) {
     }
 }
 
+/* With a wide part, each row of each part is a run of its own. */
 static void wide_columns(const tc_columns *c, bool splitting) {
     char *whole = c->whole + c->begin * c->row_bytes;
     for (size_t row = c->begin; row < c->end; row++) {
@@ -224,7 +226,8 @@ static bool transpose_narrow(const tc_block *b) {
     return true;
 }
 
-/* The last square on each side overlaps the one before it. */
+/* Transposes a block in squares, or returns false if its elements are not of `size` or it is too
+ * small. The last square on each side overlaps the one before it. */
 TC_INLINE bool transpose_sized(const tc_block *block, const size_t size) {
     const tc_block b = *block;
     const size_t side = QUAD_BYTES / size, height = TC_VECTOR_BYTES / size;
@@ -268,6 +271,7 @@ TC_INLINE void reverse_unit(char *dst, const char *src, size_t unit) {
     }
 }
 
+/* Copies a run, reversing the bytes of each unit. The common unit of 4 has a loop of its own. */
 static void swap_run(char *restrict dst, const char *restrict src, size_t bytes, size_t unit) {
     for (size_t at = 0; unit == 4 && at < bytes; at += 4)
         reverse_unit(dst + at, src + at, 4);

@@ -7,15 +7,17 @@
 #define tc_move TC_PASTE(tc_move, TC_COPY_ISA)
 #define tc_transpose TC_PASTE(tc_transposing, TC_COPY_ISA)
 
+/* Copies `n` elements of `size` bytes, with a step in bytes on each side. */
 void tc_move(char *dst, ptrdiff_t dst_step, const char *src, ptrdiff_t src_step, size_t n,
              size_t size);
 void tc_transpose(const tc_transposition *transposition);
 void TC_FOR_ISA(tc_transposing)(const tc_transposition *transposition);
 
+/* A quad is a 128-bit lane of a vector, within which all instruction sets can shuffle. */
 #define QUAD_BYTES 16
 
-/* Turns a vector, or if not `wide` a quad, from each of 16 / size columns. log2 of that many
- * perfect shuffles transpose the square in each quad. */
+/* Loads a vector, or if not `wide` one quad, from each of 16 / size columns, and stores them as
+ * rows. The square in each quad is transposed by log2(16 / size) rounds of interleaving. */
 TC_INLINE void turn(char *dst, ptrdiff_t pitch, const char *const *src, size_t at,
                     const size_t size, const bool wide) {
     const int side = (int)(QUAD_BYTES / size);

@@ -109,7 +109,8 @@ static void NAME(complex_divide)(void *dst, const void *a, double number, size_t
     NAME(divide)(dst, a, number, 2 * n);
 }
 
-/* Two passes, because GCC fuses the textbook loop into FMAs in spite of -ffp-contract=off. */
+/* This takes two passes, because GCC fuses the textbook loop into FMAs in spite of
+ * -ffp-contract=off. */
 static void NAME(complex_multiply)(void *dst, const void *a, const void *b, size_t n) {
     enum { STEP = 64 };
     const TYPE *x = a, *y = b;

@@ -12,6 +12,7 @@ const tc_narrow_loops *tc_narrow[TC_NUM_FORMATS];
 
 size_t tc_l2_bytes = 512 << 10;
 
+/* The instruction sets that this CPU runs, from the widest down. */
 static struct choice {
     const tc_loops *loops;
     const tc_narrow_loops *int16, *int8;
@@ -32,7 +33,7 @@ static bool runs_avx2(void) {
            __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }
 
-/* The compiler's test includes that the system saves the wide registers. */
+/* __builtin_cpu_supports also checks that the operating system saves the wide registers. */
 static bool runs_avx512(void) {
 #ifdef TC_SIMDE
     return runs_avx2();
@@ -71,7 +72,7 @@ __attribute__((constructor)) static void detect(void) {
         (struct choice){&tc_loops_baseline, &tc_int16_baseline, &tc_int8_baseline};
     tc_select_isa(available[0].loops->isa);
 #ifdef _SC_LEVEL2_CACHE_SIZE
-    /* Some virtual machines give nothing, and some processors a cache that many cores share. */
+    /* Some virtual machines report no size, and some CPUs that of a cache that many cores share. */
     const long l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
     if (l2_bytes >= 128 << 10)
         tc_l2_bytes = (size_t)TC_MIN(l2_bytes, 2 << 20);

@@ -1,6 +1,6 @@
-/* Transposing copies. A tile is turned in registers and gathered in a buffer, so that both arrays
- * are touched in runs of whole lines: with strides that are powers of two, lines that were used
- * piecemeal would evict each other. */
+/* Transposing copies. A tile is transposed in registers and gathered in a buffer, so that both
+ * arrays are touched in runs of whole lines: with strides that are powers of two, lines that were
+ * used piecemeal would evict each other. */
 #include <stdlib.h>
 
 #include "move.h"
@@ -10,8 +10,8 @@
 /* The source is fetched about this far ahead of its use. */
 #define FETCH_BYTES 4096
 #define MAX_FETCH_COLS 32
-/* Enough for a line of rows of half a pass. A larger buffer comes from the heap, if that has room.
- */
+/* This holds the smallest band: as many rows as a cache line has elements, each of half a pass. A
+ * larger buffer comes from the heap, if that has room. */
 #define STACK_BYTES (TC_LINE_BYTES * (PASS_BYTES / 2 + TC_LINE_BYTES + sizeof(char *)))
 
 /* Counts through a group of axes, and keeps the offset on the side where they are scattered. */
@@ -47,7 +47,8 @@ TC_INLINE ptrdiff_t advance(cursor *c) {
     return offset;
 }
 
-/* Some rows, on their way across the columns. Each row of the buffer starts with a spare line. */
+/* Some rows of the destination, which are written together in passes of `pass_cols` columns. The
+ * buffer holds one pass. Its rows are `pitch` bytes apart, and each starts with a spare line. */
 typedef struct band {
     const tc_transposition *t;
     size_t rows, pass_cols, pitch;
@@ -150,10 +151,10 @@ static void run_band(const band *b, const char *start) {
         t->stream && t->cols.axes->dst == (ptrdiff_t)size && count * size >= 2 * PASS_BYTES;
     const char *src[PASS_BYTES + QUAD_BYTES + MAX_FETCH_COLS];
     cursor next = cursor_at(&t->cols, false);
-    size_t listed = 0; /* of the columns from `col` on */
+    size_t listed = 0; /* how many columns from `col` on are in `src` */
     for (size_t col = 0; col < count; col += b->pass_cols) {
         const size_t cols = TC_MIN(b->pass_cols, count - col);
-        /* Past the end, the last column stands in, and what is read from it goes nowhere. */
+        /* Past the end, the last column is read again, and those values are never stored. */
         for (; listed < cols + lead + QUAD_BYTES / size; listed++)
             src[listed] = col + listed < count ? start + advance(&next) : src[listed - 1];
         gather(b, src, cols, lead);

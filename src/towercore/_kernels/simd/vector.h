@@ -12,15 +12,15 @@
  *   TC_BLOCK_DEPTH       about how much of the summed dimension a tile covers at once
  *   TC_FETCH_STEPS       how many steps ahead a tile fetches B into L1; 0 if B stays there
  *   tc_madd_32, _64      a * b + c, with one rounding if the instruction set has FMA
- *   tc_min_32, tc_max_32, _64   which give NaN where x is NaN
+ *   tc_min_32, tc_max_32, _64   clamp x to a limit, and give NaN where x is NaN
  *   tc_bypass_store      an aligned store that does not read the line into the cache
  *   tc_bypass_fence      orders those stores before later ones
  *   tc_zip               interleaves the low halves of each quad of 16 bytes, and the high halves
  *   tc_load_quad         loads the first quad of a vector
  *   tc_store_quads       stores the first quad, or all of them `step` bytes apart
  *   tc_widen_halves      loads a vector of float32 from float16 values, exactly, subnormal ones too
- *   TC_HALF_LANES        in reduce.c, how many float16 values tc_load_halves and tc_store_halves
- *                        convert; 0 if there are no such instructions
+ *   TC_HALF_LANES        how many float16 values tc_load_halves and tc_store_halves convert, or 0
+ *                        if there are no such instructions. Only a TC_COPY_ISA needs these three.
  */
 #ifndef TC_VECTOR_H
 #define TC_VECTOR_H

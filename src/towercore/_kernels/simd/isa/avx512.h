@@ -8,8 +8,8 @@
 #endif
 
 #define TC_ISA avx512
-/* Copies and reductions are bound by memory. NumPy's arrays start anywhere in a cache line, so
- * every wide access would straddle two, and short ones ran a third slower than with AVX2. */
+/* Copies and reductions use AVX2's loops. They are bound by memory, and NumPy's arrays start
+ * anywhere in a cache line, so nearly every 64-byte access would straddle two lines. */
 #define TC_COPY_ISA avx2
 #define TC_VECTOR_BYTES 64
 /* Of 32 registers, 6 x 4 hold sums. B does not fit in L1, and streams from L2 in long runs. */
