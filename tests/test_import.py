@@ -32,11 +32,13 @@ def settings():
         getattr(sys, "_is_gil_enabled", bool)(),
     )
 
-before = settings()
+before, loaded = settings(), set(sys.modules)
 import towercore
 assert settings() == before
 lazy = {"towercore.checkpoint", "towercore.grids", "towercore.mpi", "towercore.nn"}
 assert not lazy & set(sys.modules)
+slow = {"hashlib", "fractions", "decimal"} & set(sys.modules) - loaded
+assert not slow, slow
 assert set(towercore.__all__) <= set(dir(towercore))
 
 from towercore import *

@@ -210,7 +210,7 @@ __all__ = [
     "unpartition",
 ]
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _process.set_up()
 

@@ -1,6 +1,7 @@
-"""Checks of scalar arguments. Each returns the value in its built-in type, or says what it must be.
+"""Checks of scalar arguments.
 
-`name` is what the message calls the argument, and may begin with a layer's path.
+Each function returns the value in its built-in type, or raises an `InvalidArgumentError` that says
+what it must be. `name` is what the message calls the argument, and may begin with a layer's path.
 """
 
 import math
@@ -25,7 +26,7 @@ def _refusal(name: str, rule: str, value: object) -> InvalidArgumentError:
 
 
 def integer(value: Any, name: str) -> int:
-    """An integer that is no bool, and fits in an index."""
+    """An integer that fits in an index. A bool is refused."""
     try:
         if isinstance(value, (bool, np.bool_)):
             raise TypeError
@@ -38,7 +39,7 @@ def integer(value: Any, name: str) -> int:
 
 
 def seed(value: Any, name: str) -> int:
-    """An integer from 0, which may be as large as the entropy of a `SeedSequence`."""
+    """A non-negative integer, which may be as large as the entropy of a `SeedSequence`."""
     if type(value) is not int or value < 0:
         return at_least(value, 0, name)
     if value.bit_length() > 8192:  # It has to be printed, and Python limits the digits.
@@ -102,7 +103,7 @@ def number(value: object, name: str) -> float:
 
 
 def rate(value: object, name: str, *, positive: bool = False, below: float = math.inf) -> float:
-    """A number that is no bool, from 0, or above 0 if `positive`, and less than `below`."""
+    """A number that is at least 0, or above 0 if `positive`, and under `below`. Not a bool."""
     given = math.nan if isinstance(value, (bool, np.bool_)) else _real(value)
     if not ((given > 0 if positive else given >= 0) and given < below):
         raise _refusal(name, f"a number in {'(' if positive else '['}0, {below})", value)
@@ -128,7 +129,7 @@ def one_of(value: object, words: Sequence[str], name: str) -> str:
 
 
 def _may_be_dtype(value: object, depth: int = 0) -> bool:
-    """NumPy's own refusal prints the whole value, so it is shown only those of a dtype's form."""
+    """Whether `value` has the form of a dtype. NumPy's error would print any other in full."""
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         return depth < _MAX_DTYPE_DEPTH and all(_may_be_dtype(item, depth + 1) for item in items)

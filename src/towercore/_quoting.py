@@ -15,7 +15,7 @@ _MAX_CHARACTERS = 200
 _MAX_ITEMS = 8
 _MAX_DEPTH = 3
 _MAX_BITS = 256
-# Printing one of these never goes through other values. The repr of any other object might.
+# The reprs of these types are short. That of any other object might print all that it holds.
 _PRINTABLE = (
     Number,
     np.generic,

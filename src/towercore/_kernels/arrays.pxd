@@ -1,9 +1,11 @@
+# What other extension modules may use of arrays.pyx, by the file that defines it.
+
 cimport cython
 cimport numpy as cnp
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
-from towercore cimport TC_MAX_DIMS, tc_op, tc_status
+from towercore cimport tc_op, tc_status
 from towercore._kernels.library cimport tc_layout, tc_place, tc_site, tc_span
 
 # dtypes.pxi
@@ -17,10 +19,6 @@ cpdef cnp.dtype native(cnp.dtype dtype)
 cdef extern from "system/allocator.h" nogil:
     ctypedef struct tc_allocation:
         char *data
-
-
-cdef enum:
-    LINE_BYTES = 64
 
 
 cdef class Block:
@@ -45,15 +43,6 @@ cdef cnp.ndarray view_of(base, char *data, cnp.dtype dtype, int ndim, const cnp.
 
 # dlpack.pxi
 
-cdef struct Tensor:
-    char *data
-    int ndim
-    bint is_contiguous
-    bint is_writable  # false if that is not known
-    cnp.npy_intp shape[TC_MAX_DIMS]
-    cnp.npy_intp strides[TC_MAX_DIMS]
-
-
 cdef cnp.ndarray view_of_tensor(value)
 
 
@@ -72,20 +61,23 @@ cdef int check_status(tc_status status) except -1
 
 cdef class KeyOrder:
     cdef tuple keys
+    # Each key's place in sorted order, and the position of the key that has each place.
     cdef Py_ssize_t[::1] rank, by_rank
-    cdef bint is_literal
-    cdef uint64_t code
+    cdef bint is_literal  # whether all keys are strings, integers or tuples of those
+    cdef uint64_t code  # a hash of the keys, if they are literal
 
 
 # trees.pxi
 
 cdef class Structure:
     cdef int kind
+    # The class of a named tuple or a dataclass; or the class and the first arguments that rebuild
+    # an OrderedDict, a defaultdict or an IndexedSlices; or None.
     cdef object detail
     cdef KeyOrder order
     cdef list children
     cdef list starts  # the position of each child's first leaf, once a path has needed them
-    cdef Py_ssize_t size, num_nodes
+    cdef Py_ssize_t size, num_nodes  # the number of children, and of all nodes below this one
     cdef readonly Py_ssize_t num_leaves
     # Whether it refers only to classes, strings and integers, so that a cache may keep it.
     cdef readonly bint is_literal
@@ -125,8 +117,8 @@ cpdef bint is_column(node) except -1
 cdef enum:
     DENSE, ABSENT, SPARSE
 
-# A leaf is written as a header, and then its shape. The header has the number of dimensions, and
-# above that the kind and the number of the dtype.
+# A layout stores each leaf as one word of flags, followed by its shape. From the lowest bit up,
+# that word has the number of dimensions, the kind, and the dtype's position in `Layout.dtypes`.
 cdef enum:
     KIND_SHIFT = 8
     DTYPE_SHIFT = 10
@@ -178,11 +170,12 @@ cdef class Layout:
 @cython.final
 cdef class Draft:
     cdef ptrdiff_t *words
-    cdef Py_ssize_t used, room, count
+    cdef Py_ssize_t used, room, count  # the words written, the words allocated, and the leaves
     cdef cnp.dtype first_dtype
-    cdef dict numbers  # of all dtypes, once there are two
-    cdef uint64_t dtypes_code
-    cdef cnp.dtype dtype  # the last one, of which these follow
+    cdef dict numbers  # the number of each dtype, or None while there is only one
+    cdef uint64_t dtypes_code  # a hash of the dtypes
+    # The latest leaf's dtype, and what follows from it.
+    cdef cnp.dtype dtype
     cdef ptrdiff_t header
     cdef int swap_bytes
 
@@ -226,13 +219,13 @@ cdef Draft new_draft()
 
 # leaves.pxi
 
-# What may be wrong with writing to a leaf, or else that a call will not write to it.
+# The bits of `Leaves.doubts`, which say what to do before a leaf is written.
 cdef enum:
     READ_ONLY = 1
     MAY_OVERLAP_ITSELF = 2
-    MAY_BE_A_COPY = 4
-    UNTOUCHED = 8
-    HAS_VERSION = 16  # as a PyTorch tensor does
+    MAY_BE_A_COPY = 4  # Converting the user's value may have copied it.
+    UNTOUCHED = 8  # This call will not write to it after all.
+    HAS_VERSION = 16  # It is a PyTorch tensor, whose version must be raised.
 
 
 @cython.final
@@ -241,16 +234,18 @@ cdef class Leaves:
     cdef readonly object tree  # None unless they were read from one
     cdef readonly list values  # None for leaves that are only places in others
     cdef dict converted  # by position, for values that are neither NumPy arrays nor tensors
-    cdef list storages  # of tensors, or the memory of scratch
-    cdef readonly Leaves owner  # of the memory, if `values` is None
+    cdef list storages  # keeps the memory of tensors, or of scratch leaves, alive
+    cdef readonly Leaves owner  # keeps the memory alive if `values` is None
     cdef tc_site *sites
     cdef unsigned char *doubts  # for each leaf, what to check before it is written
     cdef unsigned char all_doubts
-    cdef uint64_t fingerprint[2]  # of the sites
+    cdef uint64_t fingerprint[2]  # a hash of the sites
+    # `take_words` hands out `nearby` first, so a small tree needs no allocation, and then memory
+    # from `chunks`, a linked list.
     cdef void *chunks
     cdef ptrdiff_t *spare
     cdef Py_ssize_t num_spare
-    cdef ptrdiff_t nearby[12]  # which spares a few leaves an allocation
+    cdef ptrdiff_t nearby[12]
 
     cdef int make_room(self, Py_ssize_t count) except -1
     cdef ptrdiff_t *take_words(self, Py_ssize_t count) except NULL
@@ -281,7 +276,7 @@ cdef Leaves places_in(Leaves owner, Layout layout)
 
 cdef struct Operand:
     PyObject *leaves
-    PyObject *twin  # or None
+    PyObject *twin  # as in `OverlapSearch.add`
     PyObject *label
     Py_ssize_t number
     Py_ssize_t first  # counts the leaves of the operands before it
@@ -329,12 +324,12 @@ cdef class PackInformation(Plan):
     cdef Layout layout
     cdef Layout packed  # a list of the buffers, and then of the values that pass through
     cdef Layout moved  # as `layout`, with None for the values that pass through
-    cdef bint of_tree
+    cdef bint of_tree  # whether `tc.pack` made it, and not a packer
     cdef Py_ssize_t max_bytes, max_groups, num_buffers
     # For each value, its position in `packed` or else -1, and where in that it starts.
     cdef ptrdiff_t[::1] buffer_of, offsets
     cdef ptrdiff_t[::1] passing  # the values that pass through
-    cdef object order  # in which the values go to other ranks, once they have
+    cdef object order  # the order in which the values are sent to other ranks, once it is needed
 
     cdef int assign_buffers(self) except -1
     cdef int describe_packed(self, const ptrdiff_t[:, ::1] groups) except -1
@@ -370,7 +365,8 @@ cdef Grid cutting_plan(Layout whole, num_splits, axis, uneven)
 cdef class ReducePlan(Plan):
     # What the inputs have in common. A leaf is sparse if it is so in any of them.
     cdef readonly Layout common
-    # A leaf is sparse only if no input is dense there. For stage one, half types are float32.
+    # In these, a leaf is sparse only if no input is dense there. `first_stage` is the result of one
+    # rank's part of a longer reduction, in which half types stay float32.
     cdef readonly Layout result, first_stage
     cdef readonly list sparse  # the positions of the leaves that are sparse in `common`
     cdef Py_ssize_t first_integer  # the position of a leaf of integers, or -1
@@ -388,7 +384,7 @@ cdef class Reduction:
     cdef readonly list weights, inputs
     cdef readonly ReducePlan plan
     cdef double[::1] factors  # the weights
-    cdef tuple counted
+    cdef tuple counted  # whether each input's weight is not 0, or None if that holds for all
     cdef list trees
     cdef list given  # the inputs as they were read, if their numbers have been settled
 

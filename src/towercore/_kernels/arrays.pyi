@@ -25,8 +25,6 @@ def page_nodes(addresses: NDArray[np.uintp], nodes: NDArray[np.intc]) -> int: ..
 def limit_pool(max_bytes: int, max_firm_bytes: int, idle_seconds: float) -> None: ...
 def release_pool() -> int: ...
 
-# dlpack.pxi
-
 # convert.pxi
 
 def as_array(value: object, name: str) -> NDArray[Any]: ...
@@ -79,7 +77,6 @@ def map_leaves(
     function: Callable[[Any], Any], tree: object, is_leaf: Callable[[Any], bool] | None = None
 ) -> Any: ...
 def container_kind(node: object) -> _Kind | None: ...
-def container_kind_of_class(kind: type) -> _Kind | None: ...
 def _structure_of(tree: object) -> Structure: ...
 def children_of(container: Any) -> dict[Any, Any]: ...
 def with_children(container: Any, children: Iterable[Any]) -> Any: ...
@@ -170,8 +167,6 @@ def read_list(
 
 # overlap.pxi
 
-# Only other Cython modules use this one.
-
 def might_overlap(targets: list[Any], sources: list[Any]) -> bool: ...
 
 # results.pxi
@@ -206,10 +201,6 @@ def pack_grouped(
 ) -> tuple[list[list[Any]], PackInformation | None]: ...
 def unpack_grouped(packed: object, info: object, out: object) -> list[list[Any]]: ...
 
-# partition_plan.pxi
-
-# Only other Cython modules use this one.
-
 # partition.pxi
 
 def cut_array(
@@ -220,10 +211,10 @@ def cut_array(
     copy: bool,
     placements: list[Placement | None] | None,
     out: object,
-    memory_bytes: Callable[[], int] | None = None,
+    memory_bytes: Callable[[], int],
 ) -> list[NDArray[Any]]: ...
 def replicate(
-    array: NDArray[Any], count: int, out: object, memory_bytes: Callable[[], int] | None = None
+    array: object, count: int, out: object, memory_bytes: Callable[[], int]
 ) -> list[NDArray[Any]]: ...
 def join_arrays(
     values: list[Any],
@@ -249,14 +240,6 @@ class ReducePlan:
     def first_stage(self) -> Layout: ...
     @property
     def sparse(self) -> list[int]: ...
-
-def reduce_plan(
-    op: int,
-    layouts: list[Layout],
-    counted: tuple[bool, ...] | None,
-    name: Callable[[int, int], str],
-    mismatch: type[Exception],
-) -> ReducePlan: ...
 
 # reduce.pxi
 

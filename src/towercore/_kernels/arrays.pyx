@@ -1,6 +1,7 @@
 """Trees of arrays: how they are read, allocated, copied, packed, partitioned and reduced.
 
-This module is built from the files that it includes at its end. Each uses only those before it.
+This module is built from the files that it includes at its end. Each uses only those before it, and
+names them at its top. arrays.pxd has the fields of the classes that other modules use.
 """
 
 cimport cython
@@ -10,7 +11,7 @@ from cpython.dict cimport PyDict_Next
 from cpython.exc cimport PyErr_Clear
 from cpython.list cimport PyList_GET_ITEM
 from cpython.mem cimport PyMem_Free, PyMem_Malloc, PyMem_Realloc
-from cpython.object cimport PyObject, PyObject_GenericSetAttr
+from cpython.object cimport Py_SIZE, PyObject, PyObject_GenericSetAttr
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.ref cimport PyTypeObject, Py_INCREF
@@ -36,12 +37,12 @@ from towercore._kernels.runtime cimport Placement
 
 import copyreg
 import datetime
-import hashlib
 import importlib
 import os
 import sys
 import weakref
 import zlib
+from _blake2 import blake2b  # This is hashlib's, which would also load OpenSSL.
 from bisect import bisect_right
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Mapping, Sequence, Set

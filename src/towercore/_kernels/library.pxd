@@ -1,4 +1,4 @@
-# The functions of the C library that several extension modules call.
+# Declares the C library's functions for arrays and teams, which all extension modules may call.
 
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 

@@ -1,1 +1,1 @@
-"""What towercore knows of values that are no plain arrays, such as masks, labels and units."""
+"""Handles what plain arrays lack: masks, labels, units, Python's numbers and records."""

@@ -13,7 +13,11 @@ _MAX_WORK_PER_PAIR = 10_000
 
 
 class Use(NamedTuple):
-    """One operand of a call. Identical views in one group, other than -1, do no harm."""
+    """One array that a call reads or writes.
+
+    Identical views with the same `group` may coincide, as in a reduction in place. A `group` of -1
+    allows nothing. `position` is the caller's number for the array.
+    """
 
     array: NDArray[Any]
     written: bool
@@ -62,10 +66,10 @@ def _extent(array: NDArray[Any], period: int) -> tuple[int, int]:
 
 
 def _clusters(uses: list[Use], period: int) -> Iterator[list[Use]]:
-    """Groups that do not meet each other.
+    """Split the arrays into clusters, so that arrays in different ones cannot share memory.
 
-    Columns of one matrix have ranges that meet, but not modulo its row stride. So each group is
-    split again, with the next smaller stride as the period.
+    Columns of one matrix have ranges that meet, but not modulo its row stride. So each cluster
+    is split again, with the next smaller stride as the period.
     """
     extents = [_extent(use.array, period) for use in uses]
     if period:
@@ -79,13 +83,13 @@ def _clusters(uses: list[Use], period: int) -> Iterator[list[Use]]:
     reach = list(itertools.accumulate((extents[i][1] for i in order), max))
     cuts = [n for n in range(1, len(order)) if extents[order[n]][0] >= reach[n - 1]]
     for begin, end in itertools.pairwise([0, *cuts, len(order)]):
-        group = [uses[i] for i in order[begin:end]]
-        if len(group) < 2:
+        cluster = [uses[i] for i in order[begin:end]]
+        if len(cluster) < 2:
             continue
-        array = group[0].array
+        array = cluster[0].array
         strides = [abs(s) for n, s in zip(array.shape, array.strides, strict=True) if n > 1]
         smaller = max((s for s in strides if not period or s < period), default=0)
         if smaller:
-            yield from _clusters(group, smaller)
+            yield from _clusters(cluster, smaller)
         else:
-            yield group
+            yield cluster

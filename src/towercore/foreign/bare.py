@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
 
-# A library that has not been imported has no instances, so none is imported here. The first match
-# counts, which puts each subclass before its bases.
+# Each row has a module, a class in it, and the name of its family. A library that has not been
+# imported has no instances, so none is imported here. The first match counts, so each subclass
+# comes before its bases.
 _FAMILIES = (
     ("numpy.ma", "MaskedArray", "numpy masked"),
     ("astropy.utils.masked", "Masked", "astropy masked"),
@@ -37,7 +38,7 @@ _FAMILIES = (
     ("zarr", "Array", "store"),
 )
 LAZY_FAMILIES = ("dask", "netcdf", "store")
-"""Their values are read or computed only when they are asked for."""
+"""The values of these families are read or computed only when they are asked for."""
 
 
 @functools.lru_cache(256)
@@ -98,6 +99,7 @@ def _lost_mask(got: str, remedy: str) -> InvalidArgumentError:
 
 
 def hides_values(value: Any) -> bool:
+    """Whether `value` has a mask in which some cell is set."""
     mask = getattr(value, "mask", None)
     # The mask of a structured array is structured too, so its bytes are what is counted.
     return mask is not None and bool(np.ascontiguousarray(mask).view(np.uint8).any())
@@ -134,6 +136,7 @@ def _check_column(column: Any, name: str) -> None:
 
 
 def _frame_values(frame: Any) -> object:
+    """Refuse a frame if one of its columns would change in the dtype that they all share."""
     dtypes = set(frame.dtypes)
     if len(dtypes) <= 1 and all(isinstance(dtype, np.dtype) for dtype in dtypes):
         return frame

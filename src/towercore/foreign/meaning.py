@@ -1,13 +1,12 @@
-"""What gives values their meaning: labels, names of dimensions and units.
+"""Reads and compares the meaning of a leaf: its labels, its names of dimensions and its unit.
 
 Values are combined by position, so inputs must agree in these beforehand. Results keep only units.
 """
 
-import dataclasses
 import datetime
 import functools
-import hashlib
 import sys
+from _blake2 import blake2b  # This is hashlib's, which would also load OpenSSL.
 from collections.abc import Callable, Hashable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -31,7 +30,7 @@ class _Labels:
 
     @functools.cached_property
     def keys(self) -> Sequence[Hashable]:
-        """Built-in values, in one form for equal labels: evenly spaced integers are a range."""
+        """The labels as built-in values. Evenly spaced integers always become a range."""
         index = self._index
         if isinstance(index, sys.modules["pandas"].RangeIndex) and len(index) > 1:
             return range(index.start, index.start + len(index) * index.step, index.step)
@@ -55,14 +54,13 @@ class _Labels:
 
 
 class _Axis(NamedTuple):
-    """`names` has the dimension's name, or one for each level of a MultiIndex, or None."""
+    """One axis of a leaf. `names` has its name or None, or one for each level of a MultiIndex."""
 
     names: tuple[Hashable, ...]
     labels: _Labels | None
 
 
-@dataclasses.dataclass(frozen=True)
-class Meaning:
+class Meaning(NamedTuple):
     """The labels and the unit of one leaf.
 
     `unit` is None for pure numbers. `stated_unit` is the attribute "units" of an xarray or a store,
@@ -72,7 +70,7 @@ class Meaning:
     axes: tuple[_Axis, ...] = ()
     unit: Unit | None = None
     stated_unit: str | None = None
-    is_of_out: bool = False  # whether the leaf receives the result, and so is no input
+    is_of_out: bool = False  # whether the leaf is an output
 
     @property
     def has_labels(self) -> bool:
@@ -81,17 +79,18 @@ class Meaning:
         return any(own != range(len(own)) and own not in ([], [0]) for own in keys)
 
     def as_out(self) -> "Meaning":
-        return dataclasses.replace(self, is_of_out=True)
+        """The same meaning, marked as an output's."""
+        return self._replace(is_of_out=True)
 
     def digest_text(self) -> str:
         """A short string that is equal for equal meanings, in any process."""
         axes = [(axis.names, axis.labels and axis.labels.keys) for axis in self.axes]
         text = ascii((axes, self.unit and self.unit.definition, self.stated_unit, self.is_of_out))
-        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+        return blake2b(text.encode(), digest_size=16).hexdigest()
 
 
 class Labelled:
-    """An array with its meaning, which is how another library's array reaches another process."""
+    """A NumPy array with a meaning. It stands for another library's array, in any process."""
 
     def __init__(self, array: NDArray[Any], meaning: Meaning) -> None:
         self.array, self.meaning = array, meaning
@@ -130,7 +129,7 @@ def unit_in(value: Any) -> Unit | None:
 
 
 def refuse_unit(value: Any, name: str, holder: str) -> None:
-    """For a value that would be kept as bare numbers."""
+    """Refuse a quantity, where `holder` would keep only its numbers."""
     if type(value) is not np.ndarray and (unit := unit_in(value)) is not None:
         raise InvalidArgumentError(
             f"{name} has the unit {quoted(unit.text)}, which {holder} would lose; pass its bare "
@@ -240,7 +239,7 @@ def _compare_units(units: dict[int, Unit | None], names: Callable[[int], str]) -
 def _compare_dimensions(
     axes: dict[int, tuple[_Axis, ...]], names: Callable[[int], str], joined_axes: tuple[int, ...]
 ) -> None:
-    """A name that has moved is refused first, since its remedy is another."""
+    """Refuse names that differ. One that has only moved is reported first, with its own remedy."""
     axes_by_name: dict[Hashable, tuple[int, list[int]]] = {}
     first_named: dict[int, int] = {}
     renamed = None
@@ -290,12 +289,11 @@ def _compare_labels(labels: dict[int, _Labels], names: Callable[[int], str], axi
             if own != expected:
                 raise InvalidArgumentError(
                     f"the label {quoted(key)} on axis {axis} is at {_listed(own)} in "
-                    f"{names(number)}, "
-                    f"but at {_listed(expected)} in {names(other)}; align them first, as with "
-                    ".reindex() or .sort_index(), or pass .to_numpy() to combine by position"
+                    f"{names(number)}, but at {_listed(expected)} in {names(other)}; "
+                    f"align them first, as with .reindex() or .sort_index(), or {_BY_POSITION}"
                 )
     ours, theirs = labels[others[0]].keys, labels[first].keys
-    if len(ours) != len(theirs):  # the caller refuses shapes that differ
+    if len(ours) != len(theirs):  # The caller refuses shapes that differ.
         return
     at = next(position for position, key in enumerate(ours) if key != theirs[position])
     raise InvalidArgumentError(

@@ -6,7 +6,6 @@ Python's integers never wrap.
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ _INTEGER_DTYPES = (np.dtype(np.int64), np.dtype(np.uint64))
 
 
 def is_number(value: object) -> bool:
-    """Whether it is one of Python's own numbers. NumPy's float64 is a float too, but is not one."""
+    """Whether `value` is a Python number. NumPy's float64 subclasses float, but does not count."""
     return isinstance(value, int | float | complex) and not isinstance(value, np.generic)
 
 
@@ -35,8 +34,10 @@ def settled(op: str, column: Sequence[Any], weights: Sequence[float] | None) -> 
     counted = [(x, w) for x, w in zip(column, weights, strict=True) if w and x is not None]
     dtypes = [x for x, _ in counted if isinstance(x, np.dtype)]
     numbers = [(x, w) for x, w in counted if is_number(x)]
-    if dtypes or not numbers:
-        return _beside_arrays(op, column, weights, dtypes) if dtypes else _as_they_are(column)
+    if dtypes:
+        return _beside_arrays(op, column, weights, dtypes)
+    if not numbers:
+        return [np.array(x)[()] if is_number(x) else x for x in column]
     values = [x for x, _ in numbers]
     is_whole = all(isinstance(x, int) and (op == "mean" or w.is_integer()) for x, w in numbers)
     if not is_whole:
@@ -52,14 +53,10 @@ def settled(op: str, column: Sequence[Any], weights: Sequence[float] | None) -> 
     ]
 
 
-def _as_they_are(column: Sequence[Any]) -> list[Any]:
-    return [np.array(x)[()] if is_number(x) else x for x in column]
-
-
 def _beside_arrays(
     op: str, column: Sequence[Any], weights: Sequence[float], dtypes: list[np.dtype[Any]]
 ) -> list[Any]:
-    """A number takes the arrays' dtype as in NumPy. The integer 0, a sum of nothing, fits any."""
+    """Give numbers the arrays' dtype, as NumPy does. An integer 0 in a sum becomes None."""
     adds = op in ("sum", "mean")
     kept = [None if adds and type(x) is int and x == 0 else x for x in column]
     numbers: list[Any] = [x for x, w in zip(kept, weights, strict=True) if w and is_number(x)]
@@ -88,7 +85,9 @@ def _of_integers(
     if op == "mean":
         if max(map(abs, values)) < SMALL_INTEGER:
             return np.dtype(float), values
-        # Large terms would be rounded before they cancel, so the first brings their exact sum.
+        from fractions import Fraction  # It is slow to import, and rarely needed.
+
+        # Large terms would be rounded before they cancel, so the first input takes their exact sum.
         exact = sum(x * Fraction(w) for x, w in zip(values, weights, strict=True))
         return np.dtype(float), [float(exact / Fraction(weights[0]))] + [0] * (len(values) - 1)
     if op == "sum":

@@ -13,8 +13,10 @@ def field_names(record: Any) -> tuple[str, ...]:
 
 
 def blank_record(kind: type) -> Any:
-    """An instance with no fields yet. Its constructor is not run, since that might convert the
-    values a second time, or check their lengths."""
+    """An instance with no fields yet.
+
+    Its constructor is not run, since that might convert the values again, or check their lengths.
+    """
     return (BaseException if issubclass(kind, BaseException) else object).__new__(kind)
 
 

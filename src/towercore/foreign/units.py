@@ -1,6 +1,5 @@
 """The units of astropy's and pint's quantities: compared, multiplied, and given to new arrays."""
 
-import dataclasses
 import functools
 import importlib
 import operator
@@ -14,15 +13,17 @@ from numpy.typing import NDArray
 from towercore.errors import InvalidArgumentError
 from towercore.foreign.bare import family_of
 
+_Powers = tuple[tuple[str, float], ...]
+
+# The class of the last pint quantity that was seen. A unit from another process joins its registry.
 _latest_pint_class: list[Any] = []
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Unit:
-    """Units are equal if their definitions are, as a newton's and kg m / s2's."""
+    """A unit, and its `text` for messages. Two are equal if their `definition` in base units is."""
 
-    definition: str
-    text: str
+    def __init__(self, definition: str, text: str) -> None:
+        self.definition, self.text = definition, text
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Unit) and self.definition == other.definition
@@ -43,28 +44,33 @@ class Unit:
             return False
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class _AstropyUnit(Unit):
-    unit: Any
+    def __init__(self, definition: str, text: str, unit: Any) -> None:
+        super().__init__(definition, text)
+        self.unit = unit
 
     def attach(self, array: NDArray[Any]) -> Any:
         quantity = importlib.import_module("astropy.units").Quantity
         return quantity(array, self.unit, array.dtype, copy=False, subok=True)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class _TableUnits(Unit):
-    kind: type
-    units: dict[str, Any]
+    """The units of the columns of an astropy table, whose class is `kind`."""
+
+    def __init__(self, definition: str, text: str, kind: type, units: dict[str, Any]) -> None:
+        super().__init__(definition, text)
+        self.kind, self.units = kind, units
 
     def attach(self, array: NDArray[Any]) -> Any:
         return self.kind(array.reshape(-1), units=self.units, copy=False)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class _PintUnit(Unit):
-    powers: tuple[tuple[str, float], ...]
-    kind: Any  # Each registry has a class of its own. It is None for a unit from another process.
+    """`kind` is the class of its registry's quantities, or None if it is from another process."""
+
+    def __init__(self, definition: str, text: str, powers: _Powers, kind: Any) -> None:
+        super().__init__(definition, text)
+        self.powers, self.kind = powers, kind
 
     def attach(self, array: NDArray[Any]) -> Any:
         kind = self.kind or next(iter(_latest_pint_class), None)
@@ -76,10 +82,12 @@ class _PintUnit(Unit):
 
 
 def attached(array: Any, unit: Unit | None) -> Any:
+    """The array as a quantity of `unit`, or as it is if that is None."""
     return array if unit is None else unit.attach(array)
 
 
 def product_of(units: Sequence[Unit | None]) -> Unit | None:
+    """The unit of a product. None stands for a pure number."""
     quantities = [unit.attach(np.ones(())) for unit in units if unit is not None]
     if len(set(map(family_of, quantities))) > 1:
         raise InvalidArgumentError("the units of astropy and of pint cannot be multiplied")
@@ -90,13 +98,13 @@ def product_of(units: Sequence[Unit | None]) -> Unit | None:
 
 
 def unit_of(value: Any) -> Unit | None:
-    """None for a pure number, and for anything that is no quantity."""
+    """The unit of a quantity, or None for a pure number or any other value."""
     family = family_of(value) or ""
     if family == "pint":
         kind: type = type(value)
         _latest_pint_class[:] = [kind]
         return _pint_unit(kind, value.to_tuple()[1])
-    if family == "dask":  # which has an empty example of its chunks
+    if family == "dask":  # `_meta` is an empty example of its chunks.
         return unit_of(value._meta)
     if family == "numpy masked":  # astropy's MaskedColumn is one, and others may wrap a quantity.
         return _astropy_unit(value if hasattr(value, "unit") else value.data)
@@ -105,7 +113,7 @@ def unit_of(value: Any) -> Unit | None:
         known = {name: unit for name, unit in units.items() if unit is not None}
         definition = repr({name: unit.definition for name, unit in known.items()})
         text = ", ".join(f"{name}: {unit.text}" for name, unit in known.items())
-        kind = type(getattr(value, "table", value))  # which a row has
+        kind = type(getattr(value, "table", value))  # A row refers to its table.
         own = {name: unit.unit for name, unit in known.items()}
         return _TableUnits(definition, text, kind, own) if known else None
     return _astropy_unit(value) if family.startswith("astropy") else None
@@ -124,7 +132,7 @@ def _astropy_unit(value: Any) -> _AstropyUnit | None:
 
 
 @functools.lru_cache(256)
-def _pint_unit(kind: Any, powers: tuple[tuple[str, float], ...]) -> Unit | None:
+def _pint_unit(kind: Any, powers: _Powers) -> Unit | None:
     zero, one = (kind.from_tuple((magnitude, powers)) for magnitude in (0, 1))
     scale, root_powers = one.to_root_units().to_tuple()
     definition = _definition(zero.to_root_units().magnitude, scale, root_powers)

@@ -1,8 +1,10 @@
-# Which containers are one leaf of a batch, when it is cut or joined.
+# Decides which containers count as one leaf when a batch is cut or joined.
+#
+# A column is a list with an item, such as a number or a string, for each row of the batch.
 # It uses trees.
 
-cdef tuple ITEMS = (NoneType, Number, np.generic, str, bytes, bytearray, os.PathLike, datetime.date,
-                    datetime.timedelta)
+cdef tuple ITEM_TYPES = (NoneType, Number, np.generic, str, bytes, bytearray, os.PathLike,
+                         datetime.date, datetime.timedelta)
 
 
 cpdef bint is_column(node) except -1:
@@ -13,7 +15,7 @@ cpdef bint is_column(node) except -1:
     known = None
     for item in node:
         if type(item) is not known and not isinstance(item, (int, float, str)):
-            if cnp.PyArray_CheckExact(item) or not isinstance(item, ITEMS):
+            if cnp.PyArray_CheckExact(item) or not isinstance(item, ITEM_TYPES):
                 return False
             known = type(item)
         has_item |= item is not None
@@ -31,12 +33,12 @@ def is_ambiguous(node):
         return inner is not node and isinstance(inner, list) and (not inner or is_column(inner))
 
     kinds = set(map(type, flatten(node, False, is_list_of_items)[0]))
-    return (all([issubclass(kind, (*ITEMS, list)) for kind in kinds])
+    return (all([issubclass(kind, (*ITEM_TYPES, list)) for kind in kinds])
             and any([issubclass(kind, list) for kind in kinds]))
 
 
 cpdef bint is_batch_leaf(container) except -1:
-    """Whether a container is one leaf of a batch: a list of rows, or SciPy's DOK, a dict."""
+    """Whether a container is one leaf of a batch: a list of rows, or SciPy's DOK matrix."""
     if isinstance(container, list):
         return is_column(container) or is_ambiguous(container)
     return (type(container) is not dict and isinstance(container, dict)

@@ -1,9 +1,9 @@
-# Single arguments as NumPy arrays, and the C library's statuses as exceptions.
+# Converts a single argument to a NumPy array, and a status of the C library to an exception.
 # It uses dlpack and others.
 
 cdef enum:
     MAX_LISTED_ITEMS = 0x7FFFFFFF
-    LARGE_ITEMS = 1024
+    LARGE_LIST_ITEMS = 1024
 
 
 cdef cnp.ndarray to_ndarray(value):
@@ -21,16 +21,16 @@ cdef cnp.ndarray to_ndarray(value):
         dtype = describe_tensor(value, &tensor)
         if dtype is None or not tensor.is_writable or not cnp.PyDataType_ISNUMBER(dtype):
             return to_array(value)
-        array = value.numpy()  # which, unlike a bare view, keeps PyTorch from moving the memory
+        array = value.numpy()  # Unlike a bare view, this stops PyTorch from moving the memory.
     if not cnp.PyArray_ISNUMBER(array):
         check_fixed_size(array.descr)
     return array
 
 
-cdef double survey(items, int depth, dict counts, list others) except -1:
-    """Count the items of nested lists, and append those that are no scalars or NumPy arrays.
+cdef double count_items(items, int depth, dict counts, list others) except -1:
+    """Count the items of nested lists, and append to `others` all but scalars and NumPy arrays.
 
-    `counts` has the large lists so far, so that one that recurs is not walked again.
+    `counts` has the count of each large list so far, so that one that recurs is not walked again.
     """
     cdef double count = 0
     if depth == TC_MAX_DIMS:
@@ -39,21 +39,21 @@ cdef double survey(items, int depth, dict counts, list others) except -1:
         return counts[id(items)]
     for item in items:
         if isinstance(item, (list, tuple)):
-            count += survey(item, depth + 1, counts, others)
+            count += count_items(item, depth + 1, counts, others)
         elif not (type(item) is float or type(item) is int or cnp.PyArray_CheckExact(item)
                   or cnp.PyArray_IsAnyScalar(item)):
             others.append(item)
         count += 1
     if count > MAX_LISTED_ITEMS:
         raise InvalidArgumentError(f"the lists hold more than {MAX_LISTED_ITEMS} items")
-    if count > LARGE_ITEMS:
+    if count > LARGE_LIST_ITEMS:
         counts[id(items)] = count
     return count
 
 
-cdef cnp.ndarray stacked(items):
+cdef cnp.ndarray array_of_lists(items):
     cdef list others = []
-    survey(items, 0, {}, others)
+    count_items(items, 0, {}, others)
     return np.asarray(with_arrays(items, others) if others else items)
 
 
@@ -61,7 +61,7 @@ cpdef cnp.ndarray as_array(value, str name):
     """A single array argument, for which nested lists of numbers will also do."""
     try:
         if isinstance(value, (list, tuple, range)):
-            value = np.asarray(value) if type(value) is range else stacked(value)
+            value = np.asarray(value) if type(value) is range else array_of_lists(value)
         return to_ndarray(value)
     except ValueError as error:
         raise InvalidArgumentError(f"{name}: {error}") from error.__cause__

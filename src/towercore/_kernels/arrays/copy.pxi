@@ -1,10 +1,12 @@
-# Copies of arrays and of trees.
-# It uses convert, layout, leaves and results.
+# Copies arrays and trees.
+# It uses layout, leaves and results.
 
 
 cpdef int transfer(Layout layout, Leaves targets, Leaves sources) except -1:
-    """Copy the leaves that are dense in `layout`. The caller has checked that both sides fit it,
-    and that the targets can be written."""
+    """Copy the leaves that are dense in `layout`.
+
+    The caller has checked that both sides fit it, and that the targets can be written.
+    """
     cdef tc_team team = tc_current_team()
     if layout.nbytes < GIL_BYTES:
         tc_transfer(&team, &layout.tables, targets.sites, sources.sites)
@@ -31,16 +33,6 @@ cpdef int put_leaf(Leaves target, Py_ssize_t leaf, source, placement) except -1:
     return 0
 
 
-cdef int copy_leaves(Leaves target, Leaves source, placement) except -1:
-    """Copy all leaves to others that have been checked."""
-    cdef Py_ssize_t leaf
-    transfer(source.layout, target, source)
-    for leaf in range(source.layout.count):
-        if source.layout.kind_at(leaf) == SPARSE:
-            put_leaf(target, leaf, source.values[leaf], placement)
-    return 0
-
-
 def copy(source, placement=None):
     """A C-contiguous copy, on the node of `placement` or else of the calling thread."""
     cdef Leaves leaves = read_array(source, "the array")
@@ -61,9 +53,13 @@ def copy_into(target, source):
 def copy_tree(tree, placements):
     """A C-contiguous copy of the tree for each placement."""
     cdef Leaves target, leaves = read(tree, "tree{at}")
+    cdef Py_ssize_t leaf
     copies, units = [], leaves.units()
     for placement in placements:
         target = allocate(leaves.layout, placement)
-        copy_leaves(target, leaves, placement)
+        transfer(leaves.layout, target, leaves)
+        for leaf in range(leaves.layout.count):
+            if leaves.layout.kind_at(leaf) == SPARSE:
+                put_leaf(target, leaf, leaves.values[leaf], placement)
         copies.append(target.result(units))
     return copies

@@ -1,4 +1,4 @@
-# Reads tensors through DLPack, with the types that NumPy's own reader lacks.
+# Reads tensors through DLPack, including dtypes such as bfloat16 that NumPy's own reader lacks.
 # It uses memory.
 
 
@@ -35,14 +35,24 @@ cdef extern from "arrays/dlpack.h":
         int (*describe)(void *, tc_dl_tensor *) noexcept
 
 cdef enum:
-    CPU = 1
-    INTEGER = 0
-    FLOAT = 2
-    COMPLEX = 5
-    NUM_CODES = 15
-    NUM_SIZES = 17
-    READ_ONLY_FLAG = 1
-    MAX_REMEMBERED_TABLES = 256
+    DL_CPU = 1  # a device type
+    DL_INTEGER = 0  # three of the type codes
+    DL_FLOAT = 2
+    DL_COMPLEX = 5
+    DL_READ_ONLY = 1  # a flag
+    NUM_TYPE_CODES = 15
+    NUM_ITEMSIZES = 17  # from 0 to 16 bytes
+    MAX_REMEMBERED_READERS = 256
+
+
+cdef struct Tensor:
+    char *data
+    int ndim
+    bint is_contiguous
+    bint is_writable  # false if that is not known
+    cnp.npy_intp shape[TC_MAX_DIMS]
+    cnp.npy_intp strides[TC_MAX_DIMS]
+
 
 # By DLPack's type code and number of bits.
 DTYPE_NAMES = {
@@ -50,7 +60,7 @@ DTYPE_NAMES = {
     **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{(2, bits): f"float{bits}" for bits in (16, 32, 64)},
     (4, 16): "bfloat16",
-    **{(COMPLEX, bits): f"complex{bits}" for bits in (64, 128)},
+    **{(DL_COMPLEX, bits): f"complex{bits}" for bits in (64, 128)},
     (6, 8): "bool",
     **{(code, 8): f"float8_{name}" for code, name in enumerate(
         "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu".split(), 7)},
@@ -59,13 +69,13 @@ DTYPE_NAMES = {
 cdef dict readers = {}
 
 
-cdef class Reader:
-    """How to read the instances of one class. `table` is NULL for one that is no tensor."""
+cdef class TensorReader:
+    """How to read the instances of one class. `table` is NULL if it has no DLPack C table."""
 
     cdef object kind
     cdef const tc_dl_table *table
     cdef bint is_torch
-    # PyTorch's own, which are looked up once since that takes as long as calling them.
+    # These are PyTorch's descriptors. Looking one up takes as long as calling it, so they are kept.
     cdef object requires_grad, is_neg
 
     def __cinit__(self, kind):
@@ -84,32 +94,34 @@ cdef class Reader:
                 self.table = NULL  # A subclass may stand for other values than its memory has.
 
 
-cdef Reader latest_reader = Reader(type(None))
-cdef list tensor_dtypes = [None] * (NUM_CODES * NUM_SIZES)  # by type code and size, once used
+cdef TensorReader latest_reader = TensorReader(type(None))
+# The dtypes that have been used, by type code and itemsize.
+cdef list tensor_dtypes = [None] * (NUM_TYPE_CODES * NUM_ITEMSIZES)
 
 
-cdef inline Reader reader_of(kind):
+cdef inline TensorReader reader_of(kind):
     global latest_reader
-    cdef Reader reader
+    cdef TensorReader reader
     with cython.critical_section(readers):
         reader = latest_reader
     if reader.kind is kind:
         return reader
     reader = readers.get(kind)
     if reader is None:
-        if len(readers) >= MAX_REMEMBERED_TABLES:
+        if len(readers) >= MAX_REMEMBERED_READERS:
             readers.clear()
-        reader = readers[kind] = Reader(kind)
+        reader = readers[kind] = TensorReader(kind)
     with cython.critical_section(readers):
         latest_reader = reader
     return reader
 
 
-cdef cnp.dtype dtype_of(const tc_dl_tensor *found):
+cdef cnp.dtype dtype_of_tensor(const tc_dl_tensor *found):
     cdef int code = found.type_code, bits = found.type_bits
-    cdef bint is_usual = found.type_lanes == 1 and code < NUM_CODES and bits <= 128 and not bits % 8
+    cdef bint is_usual = (found.type_lanes == 1 and code < NUM_TYPE_CODES and bits <= 128
+                          and not bits % 8)
     with cython.critical_section(tensor_dtypes):
-        dtype = tensor_dtypes[code * NUM_SIZES + bits // 8] if is_usual else None
+        dtype = tensor_dtypes[code * NUM_ITEMSIZES + bits // 8] if is_usual else None
     if dtype is not None:
         return <cnp.dtype>dtype
     name = DTYPE_NAMES.get((code, bits)) if is_usual else None
@@ -121,11 +133,11 @@ cdef cnp.dtype dtype_of(const tc_dl_tensor *found):
         raise InvalidArgumentError(f"{name} needs the ml_dtypes package") from None
     dtype = np.dtype(dtype)
     with cython.critical_section(tensor_dtypes):
-        tensor_dtypes[code * NUM_SIZES + bits // 8] = dtype
+        tensor_dtypes[code * NUM_ITEMSIZES + bits // 8] = dtype
     return dtype
 
 
-cdef cnp.dtype translate(const tc_dl_tensor *found, Tensor *tensor):
+cdef cnp.dtype fill_tensor(const tc_dl_tensor *found, Tensor *tensor):
     """Fill in `tensor`, and return its dtype; or None if it has no memory to read."""
     cdef int d
     cdef cnp.npy_intp size = found.type_bits // 8, dense = size
@@ -138,7 +150,7 @@ cdef cnp.dtype translate(const tc_dl_tensor *found, Tensor *tensor):
         tensor.strides[d] = dense if found.strides == NULL else found.strides[d] * size
         tensor.is_contiguous &= tensor.strides[d] == dense or found.shape[d] == 1
         dense *= found.shape[d]
-    return None if dense and found.data == NULL else dtype_of(found)
+    return None if dense and found.data == NULL else dtype_of_tensor(found)
 
 
 cdef cnp.dtype describe_tensor(value, Tensor *tensor, list storages=None):
@@ -151,7 +163,7 @@ cdef cnp.dtype describe_tensor(value, Tensor *tensor, list storages=None):
     another thread, the storage is added to `storages`.
     """
     cdef tc_dl_tensor found
-    cdef Reader reader = reader_of(type(value))
+    cdef TensorReader reader = reader_of(type(value))
     if reader.table == NULL or reader.is_torch and (get_attribute(reader.requires_grad, value)
                                                     or reader.is_neg(value)):
         return None
@@ -163,11 +175,11 @@ cdef cnp.dtype describe_tensor(value, Tensor *tensor, list storages=None):
     if reader.table.describe(<void *>value, &found):
         PyErr_Clear()
         return None
-    if found.device_type != CPU:
+    if found.device_type != DL_CPU:
         return None
     tensor.is_writable = reader.is_torch
-    dtype = translate(&found, tensor)
-    return None if reader.is_torch and found.type_code == COMPLEX and value.is_conj() else dtype
+    dtype = fill_tensor(&found, tensor)
+    return None if reader.is_torch and found.type_code == DL_COMPLEX and value.is_conj() else dtype
 
 
 cdef cnp.ndarray view_of_tensor(value):
@@ -177,7 +189,7 @@ cdef cnp.ndarray view_of_tensor(value):
     """
     cdef tc_dl_tensor found
     cdef Tensor tensor
-    cdef Reader reader = reader_of(type(value))
+    cdef TensorReader reader = reader_of(type(value))
     if reader.table == NULL or not reader.is_torch or reader.is_neg(value):
         return None
     try:
@@ -187,9 +199,9 @@ cdef cnp.ndarray view_of_tensor(value):
     if reader.table.describe(<void *>value, &found):
         PyErr_Clear()
         return None
-    if found.device_type != CPU or found.type_code not in (INTEGER, FLOAT):
+    if found.device_type != DL_CPU or found.type_code not in (DL_INTEGER, DL_FLOAT):
         return None
-    dtype = translate(&found, &tensor)
+    dtype = fill_tensor(&found, &tensor)
     if dtype is None or tensor.data == NULL:
         return None
     return view_of(storage, tensor.data, dtype, tensor.ndim, tensor.shape, tensor.strides, False)
@@ -207,11 +219,11 @@ def from_dlpack(value):
         versioned = <tc_dl_versioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")
         if versioned.major != 1:
             raise InvalidArgumentError(f"expected version 1 of DLPack, got {versioned.major}")
-        dtype = translate(&versioned.tensor, &tensor)
+        dtype = fill_tensor(&versioned.tensor, &tensor)
     else:
-        dtype = translate(<tc_dl_tensor *>PyCapsule_GetPointer(capsule, "dltensor"), &tensor)
+        dtype = fill_tensor(<tc_dl_tensor *>PyCapsule_GetPointer(capsule, "dltensor"), &tensor)
     if dtype is None:
         raise InvalidArgumentError(f"the {type(value).__name__} has no memory that can be read")
-    # The capsule stays unused, so it frees the tensor along with the last view.
+    # The capsule is not marked as consumed, so it frees the tensor along with the last view.
     return view_of(capsule, tensor.data, dtype, tensor.ndim, tensor.shape, tensor.strides,
-                   versioned != NULL and not versioned.flags & READ_ONLY_FLAG)
+                   versioned != NULL and not versioned.flags & DL_READ_ONLY)

@@ -7,14 +7,14 @@ cdef extern from *:
 
 
 cdef bint interchangeable(cnp.dtype a, cnp.dtype b) except -1:
-    """Whether a result may have either, with no difference that a user could see."""
+    """Whether a user could not tell the two dtypes apart, even by their metadata or class."""
     return a is b or (a.type_num == b.type_num and a == b
                       and a.metadata is None and b.metadata is None
                       and a.isalignedstruct == b.isalignedstruct and a.typeobj == b.typeobj)
 
 
 cdef bint same_values(cnp.dtype a, cnp.dtype b) except -1:
-    """Whether they differ at most in byte order, which within a structure does count."""
+    """Whether two dtypes differ at most in byte order. Structured dtypes must be equal."""
     if a is b or a == b:
         return True
     return a.kind != b"V" and b.kind != b"V" and a == b.newbyteorder()
@@ -25,7 +25,7 @@ cpdef cnp.dtype native(cnp.dtype dtype):
 
 
 cdef int swap_bytes(cnp.dtype dtype) noexcept:
-    """As in `tc_array`."""
+    """The size of the units whose bytes must be reversed to read `dtype`, or 0 if it is native."""
     if is_native(dtype.byteorder):
         return 0
     if dtype.kind == b"c":
@@ -34,7 +34,7 @@ cdef int swap_bytes(cnp.dtype dtype) noexcept:
 
 
 cpdef int code_of(cnp.dtype dtype) except -2:
-    """Its `tc_dtype`, or -1 if it has no arithmetic."""
+    """The `tc_dtype` of a dtype, or -1 if the kernels have no arithmetic for it."""
     cdef Py_ssize_t size = dtype.itemsize
     if cnp.PyDataType_ISFLOAT(dtype):
         return (TC_FLOAT32 if size == 4 else TC_FLOAT64 if size == 8 else

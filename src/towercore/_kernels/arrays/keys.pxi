@@ -1,4 +1,4 @@
-# The order of a mapping's values: that of its sorted keys.
+# Lists a mapping's values in the order of its sorted keys, and remembers recent orders.
 
 
 cdef extern from *:
@@ -9,7 +9,7 @@ cdef extern from *:
                !memcmp(PyUnicode_DATA(a), PyUnicode_DATA(b), (size_t)length * PyUnicode_KIND(a));
     }
     """
-    # For two strings that have been hashed. `==` would take several calls to get to the same.
+    # Compares two strings that have been hashed, without the several calls that `==` would take.
     bint same_text(PyObject *a, PyObject *b)
 
 cdef enum:
@@ -28,6 +28,7 @@ def literal_key(key):
 
 
 cdef bint is_literal(key) except -1:
+    """Whether a key is exactly a string, an integer, or a tuple of those."""
     if type(key) is tuple:
         for part in <tuple>key:
             if type(part) is not str and type(part) is not int:
@@ -35,8 +36,11 @@ cdef bint is_literal(key) except -1:
     return type(key) is str or type(key) is int or type(key) is tuple
 
 
-cdef inline bint is_key(PyObject *key, PyObject *expected) except -1:
-    """Comparing literal keys runs no Python code, so their dict cannot change meanwhile."""
+cdef inline bint same_key(PyObject *key, PyObject *expected) except -1:
+    """Whether two keys are one object, or equal literals.
+
+    This runs no Python code, so the dict that is being read cannot change meanwhile.
+    """
     if key == expected:
         return True
     if type(<object>key) is str and type(<object>expected) is str:
@@ -79,7 +83,7 @@ cdef dict recent_orders = {}
 
 
 cdef bint append_values(dict node, KeyOrder order, list nodes) except -1:
-    """Append the values in sorted order. False, with none appended, if the keys are others."""
+    """Append the values in sorted order, or return False if the keys are not those of `order`."""
     cdef Py_ssize_t i, position = 0, count = len(order.keys)
     cdef tuple keys = order.keys
     cdef PyObject *key
@@ -93,7 +97,7 @@ cdef bint append_values(dict node, KeyOrder order, list nodes) except -1:
                 return False
             for i in range(count):
                 if not (PyDict_Next(node, &position, &key, &value)
-                        and is_key(key, PyTuple_GET_ITEM(keys, i))):
+                        and same_key(key, PyTuple_GET_ITEM(keys, i))):
                     return False
                 ordered[order.rank[i]] = value
             for i in range(count):
@@ -106,29 +110,28 @@ cdef bint append_values(dict node, KeyOrder order, list nodes) except -1:
 cdef KeyOrder append_sorted(dict node, list nodes):
     """Append the values in the order of their keys, and return that order."""
     cdef KeyOrder order
-    cdef tuple known = ()
-    slot = None
+    entry = None
     for key in node:
-        slot = (len(node), key)
+        entry = (len(node), key)
         break
-    known = recent_orders.get(slot, ())
+    cdef tuple known = recent_orders.get(entry, ())
     for order in known:
         if append_values(node, order, nodes):
             return order
-    node = node.copy()  # which no other thread can change
+    node = node.copy()  # No other thread can change the copy.
     order = KeyOrder(tuple(node))
     append_values(node, order, nodes)
     if order.is_literal:
         if len(recent_orders) >= MAX_REMEMBERED_ORDERS:
             recent_orders.clear()
-        recent_orders[slot] = (order, *known[:3])
+        recent_orders[entry] = (order, *known[:3])
     return order
 
 
 cdef bint same_keys(KeyOrder a, KeyOrder b) except -1:
-    """For two orders of one size."""
+    """Whether two orders, which must be of one size, have the same keys in the same positions."""
     cdef Py_ssize_t i
     for i in range(0 if a is b else len(a.keys)):
-        if not is_key(PyTuple_GET_ITEM(a.keys, i), PyTuple_GET_ITEM(b.keys, i)):
+        if not same_key(PyTuple_GET_ITEM(a.keys, i), PyTuple_GET_ITEM(b.keys, i)):
             return False
     return True

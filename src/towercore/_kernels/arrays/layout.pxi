@@ -1,13 +1,13 @@
-# Layouts: all that there is to a tree but its values, and the cache that plans are kept in.
-# It uses convert, dtypes and trees.
+# A layout describes a tree without its values. Equal trees share one from a cache, and it keeps the
+# plans that have been made for it.
+# It uses dtypes, memory, others and trees.
 
 
 cdef extern from *:
-    bint product_overflows "__builtin_mul_overflow"(ptrdiff_t, ptrdiff_t, ptrdiff_t *)
     bint sum_overflows "__builtin_add_overflow"(ptrdiff_t, ptrdiff_t, ptrdiff_t *)
 
 cdef enum:
-    NUM_SLOTS = 4096
+    NUM_CACHE_ENTRIES = 4096
     MAX_CACHED_BYTES = 128 << 20
     MAX_SPARE_WORDS = 1 << 16
 
@@ -20,49 +20,50 @@ cdef enum:
 
 Form = namedtuple("Form", ["shape", "dtype", "is_sparse"])
 
-# A layout is in the slot that its hash names, or in the one beside it.
-cdef list remembered = [None] * NUM_SLOTS
-cdef Py_ssize_t cache_bytes = 0, next_to_go = 0
+# A layout is in the entry that its hash names, or in the one beside it.
+cdef list layout_cache = [None] * NUM_CACHE_ENTRIES
+cdef Py_ssize_t cache_bytes = 0, next_evicted = 0
 cdef Draft spare_draft = None
 
 
-cdef int charge(Layout layout, Py_ssize_t nbytes) except -1:
-    """Count `nbytes` more for a layout, and empty slots in turn until the cache is in bounds."""
-    global cache_bytes, next_to_go
+cdef int charge_cache(Layout layout, Py_ssize_t nbytes) except -1:
+    """Count `nbytes` more for a layout, and evict layouts in turn until the cache fits."""
+    global cache_bytes, next_evicted
     layout.cached_bytes += nbytes
     cache_bytes += nbytes
     while cache_bytes > MAX_CACHED_BYTES:
-        next_to_go = (next_to_go + 1) % NUM_SLOTS
-        put(next_to_go, None)
+        next_evicted = (next_evicted + 1) % NUM_CACHE_ENTRIES
+        set_cache_entry(next_evicted, None)
     return 0
 
 
-cdef int put(Py_ssize_t slot, Layout layout) except -1:
+cdef int set_cache_entry(Py_ssize_t entry, Layout layout) except -1:
     global cache_bytes
-    cdef Layout old = remembered[slot]
-    remembered[slot] = layout
+    cdef Layout old = layout_cache[entry]
+    layout_cache[entry] = layout
     if old is not None:
         cache_bytes -= old.cached_bytes
         old.is_cached = False
-        old.plans.clear()  # They refer to it, and to other layouts.
+        old.plans.clear()  # The plans would keep it and other layouts alive.
     return 0
 
 
-cdef int remember(Layout layout) except -1:
+cdef int cache_layout(Layout layout) except -1:
     """Cache a layout, unless that would keep a user's keys alive, or anything that can change."""
-    cdef Py_ssize_t slot = layout.code % NUM_SLOTS
+    cdef Py_ssize_t entry = layout.code % NUM_CACHE_ENTRIES
     cdef Py_ssize_t nbytes = (LAYOUT_BYTES + layout.structure.num_nodes * NODE_BYTES
                               + layout.num_words * sizeof(ptrdiff_t))
     for dtype in layout.dtypes:
-        if cnp.PyDataType_HASFIELDS(<cnp.dtype>dtype):  # whose names can be assigned
+        if cnp.PyDataType_HASFIELDS(<cnp.dtype>dtype):  # Their names can be assigned.
             return 0
     if layout.structure.is_literal and nbytes < MAX_CACHED_BYTES:
         layout.plans, layout.is_cached = {}, True
-        with cython.critical_section(remembered):
-            if remembered[slot] is not None:  # The one that was there moves over.
-                remembered[slot], remembered[slot ^ 1] = remembered[slot ^ 1], remembered[slot]
-            put(slot, layout)
-            charge(layout, nbytes)
+        with cython.critical_section(layout_cache):
+            if layout_cache[entry] is not None:  # The one that was there moves over.
+                layout_cache[entry], layout_cache[entry ^ 1] = (
+                    layout_cache[entry ^ 1], layout_cache[entry])
+            set_cache_entry(entry, layout)
+            charge_cache(layout, nbytes)
     return 0
 
 
@@ -73,7 +74,7 @@ def cached_bytes():
 def digest_of(str text not None):
     """A hash that, unlike Python's, is the same in every process."""
     data = text.encode(errors="backslashreplace")
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
+    return int.from_bytes(blake2b(data, digest_size=8).digest(), "little", signed=True)
 
 
 cdef class Plan:
@@ -92,13 +93,14 @@ cdef class Layout:
 
     cdef Plan keep(self, key, Plan plan, Py_ssize_t num_leaves):
         """Keep a plan for as long as this layout is cached. It describes `num_leaves` leaves."""
-        with cython.critical_section(remembered):
+        with cython.critical_section(layout_cache):
             if self.is_cached:
                 self.plans[key] = plan
-                charge(self, PLAN_BYTES + num_leaves * PLANNED_LEAF_BYTES)
+                charge_cache(self, PLAN_BYTES + num_leaves * PLANNED_LEAF_BYTES)
         return plan
 
     cdef int fill(self, Draft draft) except -1:
+        """Copy the draft's words, and work out the columns of the table from them."""
         cdef Py_ssize_t leaf, d, at = 0, count = draft.count
         cdef cnp.npy_intp size = draft.used + 5 * count + 1
         self.table = cnp.PyArray_EMPTY(1, &size, cnp.NPY_INTP, 0)
@@ -153,7 +155,7 @@ cdef class Layout:
 
     @property
     def digest(self):
-        """Equal in any process for trees that match, whatever their byte order."""
+        """A hash that is equal in any process for trees that match, whatever their byte order."""
         if not self.known_digest:
             names = {dtype: str(native(dtype)) for dtype in self.dtypes}
             forms = [form and (form.shape, names[form.dtype], form.is_sparse)
@@ -180,7 +182,7 @@ cdef class Draft:
         return 0
 
     cdef int choose(self, cnp.dtype dtype) except -1:
-        """Dtypes are numbered in the order in which they first appear."""
+        """Set the dtype of the next leaves. Dtypes are numbered in order of first appearance."""
         cdef Py_ssize_t number = 0
         cdef bint is_number = cnp.PyDataType_ISNUMBER(dtype)
         if not is_number and (dtype.type_num != cnp.NPY_VOID or cnp.PyDataType_HASFIELDS(dtype)):
@@ -198,7 +200,7 @@ cdef class Draft:
         return 0
 
     cdef int add_shaped(self, int kind, cnp.dtype dtype, shape) except -1:
-        """For a shape that comes from Python, and so may be anything."""
+        """Add a leaf whose shape comes from Python, and so must be checked."""
         cdef cnp.npy_intp dims[TC_MAX_DIMS]
         cdef tuple lengths = tuple(shape)
         cdef Py_ssize_t d
@@ -227,7 +229,7 @@ cdef class Draft:
         return True
 
     cdef uint64_t hash(self, Structure structure) noexcept:
-        """In three lanes, which the CPU computes side by side."""
+        """Hash the words in three independent chains, which the CPU computes side by side."""
         cdef const ptrdiff_t *words = self.words
         cdef uint64_t a = structure.code, b = self.dtypes_code, c = 0, odd = 0x9E3779B97F4A7C15ULL
         cdef Py_ssize_t i, whole = self.used // 3 * 3
@@ -245,8 +247,8 @@ cdef class Draft:
         if like is None or like.structure is not structure or not self.is_draft_of(like):
             code = self.hash(structure)
             for way in range(2):
-                with cython.critical_section(remembered):
-                    layout = <Layout>remembered[code % NUM_SLOTS ^ way]
+                with cython.critical_section(layout_cache):
+                    layout = <Layout>layout_cache[code % NUM_CACHE_ENTRIES ^ way]
                 if (layout is not None and layout.code == code and self.is_draft_of(layout)
                         and structure.same(layout.structure)):
                     break
@@ -254,20 +256,20 @@ cdef class Draft:
                 layout = Layout.__new__(Layout)
                 layout.structure, layout.code = structure, code
                 layout.fill(self)
-                remember(layout)
+                cache_layout(layout)
         if self.room <= MAX_SPARE_WORDS:
             self.used = self.count = self.dtypes_code = 0
             self.first_dtype, self.dtype, self.numbers = None, None, None
-            with cython.critical_section(remembered):
+            with cython.critical_section(layout_cache):
                 spare_draft = self
         return layout
 
 
 cdef Draft new_draft():
-    """The last one that was finished, if no one else has taken it."""
+    """An empty draft. The last one that was finished is reused, which saves an allocation."""
     global spare_draft
     cdef Draft draft
-    with cython.critical_section(remembered):
+    with cython.critical_section(layout_cache):
         draft, spare_draft = spare_draft, None
     return Draft.__new__(Draft) if draft is None else draft
 

@@ -7,7 +7,7 @@
 # A label is what messages call a tree's leaves. It is a function of the leaf's position, or a
 # format with the fields `{0}` for that position, `{n}` for the tree's number and `{at}` for the
 # leaf's path.
-# It uses convert, dlpack, dtypes, layout, sparse and trees.
+# It uses convert, dlpack, dtypes, layout, others, sparse and trees.
 
 
 cdef extern from *:
@@ -27,7 +27,7 @@ cdef extern from *:
     void fetch_ahead(list values, Py_ssize_t index)
 
 cdef enum:
-    STEPS_WORDS = 3
+    STEPS_WORDS = 3  # the size of a tc_steps
 
 
 cdef str name_of(label, Py_ssize_t number, Structure structure, Py_ssize_t leaf):
@@ -37,8 +37,8 @@ cdef str name_of(label, Py_ssize_t number, Structure structure, Py_ssize_t leaf)
     return label.format(leaf, n=number, at=f" at {shortened(path)}" if path else "")
 
 
-cdef inline void imprint(uint64_t *fingerprint, uint64_t word) noexcept:
-    """Two unrelated hashes of 64 bits, so that other sites have no real chance of the same."""
+cdef inline void extend_hash(uint64_t *fingerprint, uint64_t word) noexcept:
+    """Add a word to a fingerprint: two unrelated 64-bit hashes, so none collide in practice."""
     cdef uint64_t second = (fingerprint[1] + word) * 0xD6E8FEB86659FD93ULL
     fingerprint[0], fingerprint[1] = mix(fingerprint[0], word), second ^ (second >> 29)
 
@@ -64,6 +64,7 @@ cdef Py_ssize_t read_ndarrays(Leaves leaves, list arrays, Py_ssize_t at, Py_ssiz
     cdef tc_site *site = leaves.sites + leaf
     cdef uint64_t[2] fingerprint = [leaves.fingerprint[0], leaves.fingerprint[1]]
     cdef Py_ssize_t d, ndim, first = at, count = len(arrays)
+    # The flags of a contiguous, aligned and writable array. No swapped array matches -1.
     cdef int flags, usual = -1 if draft.swap_bytes else cnp.NPY_ARRAY_CARRAY
     while True:
         fetch_ahead(arrays, at)
@@ -73,7 +74,7 @@ cdef Py_ssize_t read_ndarrays(Leaves leaves, list arrays, Py_ssize_t at, Py_ssiz
             words[1 + d] = shape[d]
         words += 1 + ndim
         site[0] = tc_site(<char *>cnp.PyArray_DATA(<cnp.ndarray>array), NULL)
-        imprint(fingerprint, <size_t>site.data)
+        extend_hash(fingerprint, <size_t>site.data)
         flags = cnp.PyArray_FLAGS(<cnp.ndarray>array)
         if flags & cnp.NPY_ARRAY_CARRAY != usual:
             leaves.fingerprint[0], leaves.fingerprint[1] = fingerprint[0], fingerprint[1]
@@ -93,6 +94,7 @@ cdef Py_ssize_t read_ndarrays(Leaves leaves, list arrays, Py_ssize_t at, Py_ssiz
 
 cdef int note_flags(Leaves leaves, Py_ssize_t leaf, cnp.ndarray array, int flags,
                     int swap_bytes) except -1:
+    """Record that an array is read-only, or that it needs steps."""
     if not flags & cnp.NPY_ARRAY_WRITEABLE:
         leaves.doubts[leaf] |= READ_ONLY
         leaves.all_doubts |= READ_ONLY
@@ -123,8 +125,8 @@ cdef class Extent:
 cdef class Leaves:
     """A layout, and where each leaf is.
 
-    It holds a reference to each value, and its own copy of their shapes and strides, so that
-    another thread cannot pull them from under a kernel, unless it resizes their memory in place.
+    It holds a reference to each value, and its own copy of their shapes and strides, so a kernel is
+    safe from other threads unless one of them resizes an array's memory in place.
     """
 
     def __dealloc__(self):
@@ -148,6 +150,7 @@ cdef class Leaves:
         return self.spare - count
 
     cdef int make_room(self, Py_ssize_t count) except -1:
+        """Allocate the sites and the doubts of `count` leaves."""
         self.spare, self.num_spare = self.nearby, sizeof(self.nearby) // sizeof(ptrdiff_t)
         self.sites = <tc_site *>self.take_words(2 * count + count // sizeof(ptrdiff_t) + 1)
         self.doubts = <unsigned char *>memset(self.sites + count, 0, count)
@@ -156,25 +159,29 @@ cdef class Leaves:
 
     cdef int place_strided(self, Py_ssize_t leaf, char *data, int ndim, const cnp.npy_intp *strides,
                            Py_ssize_t itemsize, int swap_bytes) except -1:
-        """`strides` is NULL for C order. A 1-D leaf gets a step, which slots in it can share."""
+        """Set the site of a leaf that is not contiguous, aligned and in native byte order.
+
+        `strides` is NULL for C order. A 1-D leaf gets only a step, so that if it is a packed
+        buffer, the slots in it can share its `tc_steps`.
+        """
         cdef int d, num_strides = ndim if strides != NULL and ndim > 1 else 0
         cdef ptrdiff_t *words = self.take_words(STEPS_WORDS + num_strides)
         cdef tc_steps *steps = <tc_steps *>words
         steps.strides = words + <int>STEPS_WORDS if num_strides else NULL
         steps.step = strides[0] if strides != NULL and ndim == 1 else itemsize
         steps.swap_bytes = swap_bytes
-        imprint(self.fingerprint, ~<uint64_t>swap_bytes)
-        imprint(self.fingerprint, steps.step)
+        extend_hash(self.fingerprint, ~<uint64_t>swap_bytes)
+        extend_hash(self.fingerprint, steps.step)
         for d in range(num_strides):
             words[STEPS_WORDS + d] = strides[d]
-            imprint(self.fingerprint, strides[d])
+            extend_hash(self.fingerprint, strides[d])
         self.sites[leaf] = tc_site(data, steps)
         self.doubts[leaf] |= MAY_OVERLAP_ITSELF
         self.all_doubts |= MAY_OVERLAP_ITSELF
         return 0
 
     cdef int read_other(self, Py_ssize_t leaf, Draft draft) except -1:
-        """For a value that is not exactly a NumPy array."""
+        """Read a leaf whose type is not exactly ndarray, and add it to the draft."""
         cdef Tensor tensor
         value = self.values[leaf]
         if self.storages is None:
@@ -183,7 +190,7 @@ cdef class Leaves:
         if dtype is not None:
             draft.add(DENSE, <void *>dtype, tensor.ndim, tensor.shape)
             self.sites[leaf] = tc_site(tensor.data, NULL)
-            imprint(self.fingerprint, <size_t>tensor.data)
+            extend_hash(self.fingerprint, <size_t>tensor.data)
             if not tensor.is_contiguous or <size_t>tensor.data & (dtype.alignment - 1):
                 self.place_strided(leaf, tensor.data, tensor.ndim, tensor.strides,
                                    dtype.itemsize, 0)
@@ -193,7 +200,7 @@ cdef class Leaves:
                 return 0
         elif value is None or isinstance(value, IndexedSlices):
             self.sites[leaf] = tc_site(NULL, NULL)
-            imprint(self.fingerprint, 0)
+            extend_hash(self.fingerprint, 0)
             if value is None:
                 return draft.add_absent()
             if value._unit is not None:
@@ -209,8 +216,10 @@ cdef class Leaves:
         return 0
 
     cdef const unsigned char[::1] flat(self, Py_ssize_t leaf, Py_ssize_t *origin):
-        """The bytes that a dense leaf of any strides spans, with no copy, and where among them its
-        first value is. A leaf with no values still has the byte at its address."""
+        """A view of the bytes that a dense leaf spans, whatever its strides.
+
+        `origin` gets the offset of its first value. An empty leaf gives the byte at its address.
+        """
         cdef ptrdiff_t strides[TC_MAX_DIMS]
         cdef const tc_layout *tables = &self.layout.tables
         cdef tc_array view = tc_array_at(tables, leaf, self.sites[leaf], strides)
@@ -275,7 +284,7 @@ cdef class Leaves:
 
     cdef str misfit(self, Py_ssize_t leaf, Layout expected, Py_ssize_t its_leaf,
                     bint any_dtype=False):
-        """What keeps a leaf from standing where another is expected, or None."""
+        """How a leaf differs from the one that is expected, for a message; or None if it fits."""
         cdef Layout own = self.layout
         cdef int kind = expected.kind_at(its_leaf)
         if own.kind_at(leaf) != kind:
@@ -295,7 +304,7 @@ cdef class Leaves:
 
     cpdef int check_fit(self, Layout expected, label, Py_ssize_t number=0,
                         bint only_dense=False) except -1:
-        """Refuse other kinds, shapes and dtypes. With `only_dense`, None expects anything."""
+        """Refuse other kinds, shapes and dtypes. With `only_dense`, check only dense leaves."""
         cdef Py_ssize_t leaf
         if self.layout.count != expected.count:
             raise AssertionError("the layout is of another structure")
@@ -308,7 +317,10 @@ cdef class Leaves:
         return 0
 
     cpdef int check_writable(self, label, Py_ssize_t number=0) except -1:
-        """Comes before every write to users' leaves, and so also tells autograd of it."""
+        """Refuse leaves that cannot be written, and raise the versions of PyTorch's tensors.
+
+        Every write to a user's leaves must call this first.
+        """
         cdef Py_ssize_t leaf = 0
         cdef ptrdiff_t strides[TC_MAX_DIMS]
         cdef tc_array view
@@ -335,7 +347,7 @@ cdef class Leaves:
 
 
 cdef Leaves read_values(list values, Structure structure, label, Py_ssize_t number, Layout like):
-    """`values` is a list that no other thread has."""
+    """Read the leaves of a flattened tree. No other thread may have the list `values`."""
     cdef Leaves leaves = Leaves.__new__(Leaves)
     cdef Draft draft = new_draft()
     cdef Py_ssize_t leaf = 0, count = len(values)
@@ -385,14 +397,14 @@ cpdef Leaves read(tree, label, Py_ssize_t number=0, Layout like=None, error=None
 
 
 cpdef Leaves read_list(list values, label, Py_ssize_t number=0, Layout like=None):
-    """For a list, which the caller gives up, of which each item must be a leaf."""
+    """Read a list of leaves. The result keeps the list, so the caller must not change it."""
     cdef bint is_like = like is not None and like.count == len(values)
     return read_values(values, like.structure if is_like else list_structure(len(values)), label,
                        number, like)
 
 
 cdef Leaves read_array(value, str name):
-    """For a single array argument, as `as_array` takes it."""
+    """Read a single array argument, for which nested lists of numbers will also do."""
     if value is None or not cnp.PyArray_CheckExact(value) and isinstance(
             value, (list, tuple, range, IndexedSlices)):
         value = as_array(value, name)

@@ -1,10 +1,12 @@
-# New arrays, from the pool and on a node.
+# Allocates arrays. Large ones come from towercore's pool, and may be put on a memory node.
 
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_NewFromDescr(PyTypeObject *, cnp.dtype, int, const cnp.npy_intp *,
                                 const cnp.npy_intp *, void *, int, void *)
-    bint overflows "__builtin_mul_overflow"(Py_ssize_t, Py_ssize_t, Py_ssize_t *)
+
+cdef extern from *:
+    bint product_overflows "__builtin_mul_overflow"(ptrdiff_t, ptrdiff_t, ptrdiff_t *)
 
 cdef extern from "system/affinity.h" nogil:
     int tc_page_nodes(size_t count, void **pages, int *nodes)
@@ -31,12 +33,13 @@ cdef class Block:
         tc_deallocate(self.memory)
 
     def __getbuffer__(self, Py_buffer *view, int flags):
-        """Empty. NumPy makes a frozen array writable again only if its base has such a buffer."""
+        """Export an empty buffer. Without one, NumPy would not make a view writable again."""
         PyBuffer_FillInfo(view, self, self.memory.data, 0, False, flags)
 
 
 cdef cnp.ndarray view_of(base, char *data, cnp.dtype dtype, int ndim, const cnp.npy_intp *shape,
                          const cnp.npy_intp *strides, bint writable):
+    """An array at `data`, which keeps `base` alive. NULL `strides` means C order."""
     Py_INCREF(dtype)
     view = PyArray_NewFromDescr(<PyTypeObject *>cnp.ndarray, dtype, ndim, shape, strides, data,
                                 cnp.NPY_ARRAY_WRITEABLE if writable else 0, NULL)
@@ -47,7 +50,7 @@ cdef cnp.ndarray view_of(base, char *data, cnp.dtype dtype, int ndim, const cnp.
 @cython.final
 @cython.freelist(8)
 cdef class Allocator:
-    """Makes the results of one call."""
+    """Allocates the results of one call, all in one place."""
 
     cdef Block block(self, size_t nbytes):
         cdef Block block = Block.__new__(Block)
@@ -59,15 +62,15 @@ cdef class Allocator:
     cdef cnp.ndarray new(self, cnp.dtype dtype, int ndim, const cnp.npy_intp *shape,
                          const cnp.npy_intp *strides):
         """An uninitialised array. `strides`, unless NULL, is C order with the axes permuted."""
-        cdef Py_ssize_t nbytes = dtype.itemsize
+        cdef ptrdiff_t nbytes = dtype.itemsize
         cdef Block block
         cdef int d
         for d in range(ndim):
-            if shape[d] < 0 or overflows(nbytes, shape[d], &nbytes):
+            if shape[d] < 0 or product_overflows(nbytes, shape[d], &nbytes):
                 raise InvalidArgumentError(
                     f"no array can have the shape {tuple([shape[d] for d in range(ndim)])}")
         cdef bint placed = self.place.node >= 0 and nbytes > 0
-        # NumPy would make an "S0" an "S1".
+        # If NumPy allocated an array of the dtype "S0", it would change that to "S1".
         if placed or self.aligned or <size_t>nbytes >= TC_POOL_BYTES or dtype.itemsize == 0:
             block = self.block(max(nbytes, 1))
             return view_of(block, block.memory.data, dtype, ndim, shape, strides, True)
@@ -77,7 +80,7 @@ cdef class Allocator:
 
 
 cdef Allocator allocator_for(placement):
-    """For a `Placement`; with None, or one that has no node, for the calling thread."""
+    """An allocator on the node of a `Placement`, if it has one, or else on this thread's."""
     cdef Allocator allocator = Allocator.__new__(Allocator)
     allocator.place = tc_current_place()[0]
     if placement is not None and (<Placement?>placement).place.node >= 0:
@@ -118,6 +121,7 @@ def limit_pool(size_t max_bytes, size_t max_firm_bytes, double idle_seconds):
 
 
 def release_pool():
+    """Give the pool's idle memory back to the system, and return its size in bytes."""
     cdef size_t nbytes
     with nogil:
         nbytes = tc_pool_release()

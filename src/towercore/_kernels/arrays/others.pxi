@@ -1,4 +1,4 @@
-# Turns other libraries' arrays into NumPy's, without a copy.
+# Turns other libraries' arrays into NumPy's, without a copy where they allow that.
 # It uses dlpack.
 
 _DLPACK_HOST_MEMORY = (1, 3, 11)  # CPU, and the pinned host memory of CUDA and ROCm
@@ -26,14 +26,14 @@ def check_fixed_size(dtype):
 def check_is_view(value, address):
     """Refuse to write to a value whose array, at `address`, is only a copy of it.
 
-    A tensor that passes is taken to be written.
+    If the value is a PyTorch tensor, its version is raised, since the caller will write to it.
     """
-    is_number = isinstance(value, np.generic | int | float | complex)
-    if not is_number:
+    is_scalar = isinstance(value, np.generic | int | float | complex)
+    if not is_scalar:
         again = to_array(value)
         if not again.flags.writeable:
             raise InvalidArgumentError("expected a writable array, got a read-only one")
-    if is_number or (again.size and again.ctypes.data != address):
+    if is_scalar or (again.size and again.ctypes.data != address):
         raise InvalidArgumentError(f"expected a writable array, got a {type(value).__name__}")
     if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         raise_versions([value])
@@ -45,7 +45,7 @@ def raise_versions(tensors):
 
 
 def _without_loss(array, source):
-    """A mask or a unit may appear only on conversion, as a netCDF variable's mask does."""
+    """Refuse a mask or a unit that appears only on conversion, as a netCDF variable's mask does."""
     if type(array) is np.ndarray:
         return array
     if family_of(source) is None and meaning_of(array) is not None:

@@ -1,5 +1,5 @@
 # Refuses a call that would write to memory that it also uses in another way.
-# It uses layout, leaves and trees.
+# It uses layout and leaves.
 
 cdef enum:
     MAX_CLEARED = 256
@@ -10,7 +10,9 @@ cdef enum:
 @cython.freelist(4)
 @cython.no_gc
 cdef class OverlapSearch:
-    """The search costs more than moving small arrays does. Its answer depends only on layouts and
+    """Collects a call's operands, and looks for a written leaf that overlaps another.
+
+    The search costs more than moving small arrays does. Its answer depends only on layouts and
     sites, and a loop passes the same ones again and again, so the plan remembers those that passed.
     """
 
@@ -19,8 +21,9 @@ cdef class OverlapSearch:
 
     cdef int add(self, Leaves leaves, bint written, label, Py_ssize_t number,
                  Leaves twin=None) except -1:
-        """A leaf that is at its site in `twin` is left out, since some other operand covers it.
+        """Add an operand. `label` and `number` name its leaves in messages.
 
+        A leaf with the same site in `twin` is left out, since another operand covers it.
         The caller keeps the arguments alive until the search has run.
         """
         if twin is leaves:
@@ -48,7 +51,7 @@ cdef class OverlapSearch:
         return self.search(is_exact) is not None
 
     cdef list search(self, bint is_exact):
-        """None, or the names of two leaves that overlap, if it is exact."""
+        """None if nothing overlaps. Otherwise a list, with two leaves' names if it `is_exact`."""
         cdef dict cleared = self.plan.cleared
         if cleared and cleared.get(self.fingerprint[0]) == self.fingerprint[1]:
             return None
@@ -80,7 +83,7 @@ cdef class OverlapSearch:
         return count
 
     cdef list settle(self, const tc_span *spans, size_t count):
-        """Decide whether leaves whose ranges of addresses meet really share a value."""
+        """Of leaves whose ranges of addresses meet, the names of two that share a value, if any."""
         cdef const Operand *operand = self.operands
         cdef size_t i
         uses, places = [], []

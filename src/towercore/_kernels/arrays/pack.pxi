@@ -1,7 +1,8 @@
-# Pack and unpack, for one tree or for a list of values on each device.
+# Packs and unpacks one tree, or for a packer a list of values on each device.
 # It uses copy, layout, leaves, memory, overlap, pack_plan and results.
 
 
+# These are labels, as leaves.pxi explains them, and the end of one.
 cdef str MISFIT = " does not fit the PackInformation"
 cdef str GROUPED = "grouped[{n}][{0}] (device {n}, value {0})"
 cdef str OUT_VALUE = "out[{n}][{0}] (device {n}, value {0})"
@@ -9,7 +10,7 @@ cdef str OUT = "out[{n}][{0}]", PACKED = "packed[{n}][{0}]"
 
 
 cdef Leaves read_packed(PackInformation plan, list packed, str label, Py_ssize_t device):
-    """`packed` has the right length."""
+    """Read packed values, and check the dense ones against the plan. The length must be right."""
     cdef Leaves leaves = read_list(packed, label, device, plan.packed)
     if leaves.layout is not plan.packed:
         leaves.check_fit(plan.packed, label + MISFIT, device, True)
@@ -17,6 +18,7 @@ cdef Leaves read_packed(PackInformation plan, list packed, str label, Py_ssize_t
 
 
 cdef list views_in(PackInformation plan, Leaves packed):
+    """The unpacked values: views of the buffers, and the values that passed through."""
     cdef Layout layout = plan.layout
     cdef list values = [None] * layout.count
     cdef Py_ssize_t leaf, step, current = -1
@@ -29,7 +31,7 @@ cdef list views_in(PackInformation plan, Leaves packed):
         elif plan.buffer_of[leaf] >= 0:
             if plan.buffer_of[leaf] != current:
                 current = plan.buffer_of[leaf]
-                buffer = packed.array(current).view()  # which no other thread can reshape
+                buffer = packed.array(current).view()  # No other thread can reshape a new view.
                 if buffer.ndim != 1 or buffer.shape[0] != plan.packed.shape_at(current)[0] or (
                         buffer.descr.itemsize != layout.tables.itemsizes[leaf]):
                     raise InvalidArgumentError("a buffer changed while it was being read")
@@ -99,7 +101,7 @@ def unpack_tree(buffers, info, out):
 
 
 cdef list new_aggregates(PackInformation plan):
-    """Views of one marked block, by which `unpack` can tell an aggregate."""
+    """New aggregates. They are views of one marked block, so that `unpack` can recognise them."""
     return allocate_together(plan.packed, plan.num_buffers, True).values[:plan.num_buffers]
 
 
@@ -149,8 +151,11 @@ cdef Layout shared_layout(list devices, str label):
 
 cdef int pass_through(PackInformation plan, Leaves values, Leaves packed, bint packing,
                       Py_ssize_t device, list copies) except -1:
-    """Check that the written side has room for each value that passes through. One that is there
-    already is left alone, and the others are listed in `copies`."""
+    """Check that `out` has a fitting leaf for each value that passes through.
+
+    One that is that leaf already is left alone. The others are appended to `copies`, each as a
+    target, a source, and whether they are sparse.
+    """
     cdef Leaves source = values if packing else packed, target = packed if packing else values
     cdef Py_ssize_t i, read_at, written_at
     for i in range(plan.passing.shape[0]):
@@ -174,7 +179,7 @@ cdef int pass_through(PackInformation plan, Leaves values, Leaves packed, bint p
 
 
 cdef int move_grouped(PackInformation plan, list devices, list packed, bint packing) except -1:
-    """Between each device's values and its packed list, of which one side is the caller's `out`."""
+    """Copy each device's values to its packed list, or back. The written side is a user's `out`."""
     cdef Leaves values, buffers
     cdef OverlapSearch search = overlap_search(plan, 2 * len(devices))
     cdef Py_ssize_t device

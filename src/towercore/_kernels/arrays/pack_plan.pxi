@@ -1,31 +1,33 @@
-# The plan of a pack: which value goes where.
+# The plan of a pack, which says where each value goes. A value that a packer does not aggregate is
+# said to pass through.
 # It uses layout, leaves and trees.
 
 cdef enum:
-    SHOWN = 8
+    MAX_SHOWN = 8  # of the buffers, or of one buffer's values, in a repr
 
-# The columns of the table of groups, of which each may become a buffer.
+# The columns of the table of groups. A group is some values of one dtype that may share a buffer.
 cdef enum:
     FIRST_MEMBER, NUM_MEMBERS, NUM_VALUES, BUFFER
 
-cdef Layout NOTHING = layout_of(list_structure(0), [])
+cdef Layout EMPTY_LAYOUT = layout_of(list_structure(0), [])
 
 
 @cython.final
 cdef class PackInformation(Plan):
     """What `unpack` needs to undo a `pack`: immutable, comparable and picklable.
 
-    It holds shapes and dtypes and no data, so it serves every later pack of the same shapes.
+    It holds shapes and dtypes and no data, so it serves every later pack of the same shapes. Its
+    ``repr`` shows which value goes where.
     """
 
     def __init__(self, *args, **kwargs):
         raise InvalidArgumentError("a PackInformation comes from pack, and cannot be made by hand")
 
     def __cinit__(self, *args, **kwargs):
-        self.layout = self.packed = self.moved = NOTHING
+        self.layout = self.packed = self.moved = EMPTY_LAYOUT
 
     cdef int assign_buffers(self) except -1:
-        """A tree gets a buffer for each dtype. A packer's lone small value gets none."""
+        """Give each value a buffer and an offset. A packer's group of one value gets no buffer."""
         cdef Layout layout = self.layout
         cdef Py_ssize_t leaf, group, count, num_groups = 0, num_passing = 0
         cdef ptrdiff_t[:, ::1] table = np.empty((3, layout.count + 1), np.intp)
@@ -69,6 +71,7 @@ cdef class PackInformation(Plan):
         return self.describe_packed(groups[:num_groups])
 
     cdef int describe_packed(self, const ptrdiff_t[:, ::1] groups) except -1:
+        """Work out the layouts `packed` and `moved`."""
         cdef Layout layout = self.layout
         cdef Draft packed = new_draft(), moved = new_draft()
         cdef Py_ssize_t i, leaf
@@ -105,7 +108,7 @@ cdef class PackInformation(Plan):
         return slots
 
     cdef tuple state(self):
-        """All that the plan follows from, but for a tree's structure."""
+        """Everything that determines the plan, except for a tree's structure."""
         numbers = {}
         values = tuple([
             None if form is None or form.is_sparse else
@@ -137,19 +140,19 @@ cdef class PackInformation(Plan):
             if self.buffer_of[i] >= 0:
                 members[min(self.buffer_of[i], self.num_buffers)].append(i)
         passing, parts = members.pop(), []
-        for i in range(min(self.num_buffers, SHOWN)):
+        for i in range(min(self.num_buffers, MAX_SHOWN)):
             values = [f"{layout.structure.path(at) if self.of_tree else at} {layout.shape(at)}"
-                      for at in members[i][:SHOWN]]
+                      for at in members[i][:MAX_SHOWN]]
             parts.append(f"{self.packed.dtype_at(i)}[{self.packed.shape(i)[0]}] <- "
-                         + shorten(values, len(members[i]), ", "))
-        plan = shorten(parts, self.num_buffers, "; ")
+                         + join_shown(values, len(members[i]), ", "))
+        plan = join_shown(parts, self.num_buffers, "; ")
         if passing:
-            shown = [str(at) for at in passing[:SHOWN]]
-            plan += f"; passed through: {shorten(shown, len(passing), ', ')}"
+            shown = [str(at) for at in passing[:MAX_SHOWN]]
+            plan += f"; passed through: {join_shown(shown, len(passing), ', ')}"
         return f"PackInformation({layout.count} values: {plan})"
 
 
-cdef str shorten(list shown, Py_ssize_t total, str separator):
+cdef str join_shown(list shown, Py_ssize_t total, str separator):
     return separator.join(shown + [f"... {total - len(shown)} more"] * (total > len(shown)))
 
 

@@ -1,4 +1,4 @@
-# Partition and unpartition.
+# Cuts an array into parts, replicates it, or joins parts.
 # It uses convert, copy, dtypes, layout, leaves, memory, overlap, partition_plan and results.
 
 
@@ -16,11 +16,11 @@ cdef extern from "drivers/partition.h" nogil:
     tc_status tc_run_grid(const tc_team *, const tc_grid *)
 
 cdef enum:
-    SMALL_BYTES = 64 << 10  # An allocation for each part of this would cost more than the copy.
+    SHARED_BLOCK_BYTES = 64 << 10  # Up to this, allocating each part costs more than copying.
     SURELY_FITS_BYTES = 64 << 20  # Under this, the size of memory is not worth looking up.
 
 
-cdef int run(Grid grid, Leaves whole, Leaves parts, bint splitting) except -1:
+cdef int run_grid(Grid grid, Leaves whole, Leaves parts, bint splitting) except -1:
     cdef tc_team team = tc_current_team()
     cdef tc_status status
     cdef Py_ssize_t origin
@@ -39,6 +39,7 @@ cdef int run(Grid grid, Leaves whole, Leaves parts, bint splitting) except -1:
 
 
 cdef Leaves given_parts(Grid grid, Leaves whole, out):
+    """Read and check the `out` of a partition."""
     if not isinstance(out, (list, tuple)):
         raise InvalidArgumentError(f"out: expected a list of arrays, got a {type(out).__name__}")
     cdef list listed = list(out)
@@ -64,16 +65,18 @@ cdef list as_quantities(list parts, whole):
 
 
 cdef Leaves new_parts(Grid grid, list placements, memory_bytes):
-    """Padding and replicating multiply the input. Each part's allocation would succeed, and the
-    process would be killed while filling them."""
+    """Allocate the parts, or refuse them if they would not fit in memory.
+
+    Padding and replicating multiply the input. Each part's allocation would succeed, and the
+    process would be killed while filling them.
+    """
     cdef Py_ssize_t nbytes = grid.parts.nbytes
-    if (nbytes > max(grid.whole.nbytes, SURELY_FITS_BYTES) and memory_bytes is not None
-            and nbytes > memory_bytes()):
+    if nbytes > max(grid.whole.nbytes, SURELY_FITS_BYTES) and nbytes > memory_bytes():
         raise InvalidArgumentError(f"num_splits: {grid.num_parts} parts would take {nbytes} bytes, "
                                    f"and there are {memory_bytes()} bytes of memory")
     if placements is not None:
         return allocate_each(grid.parts, placements)
-    if nbytes <= SMALL_BYTES:
+    if nbytes <= SHARED_BLOCK_BYTES:
         return allocate_together(grid.parts, grid.num_parts)
     return allocate(grid.parts)
 
@@ -91,11 +94,11 @@ cdef list views_of(Grid grid, cnp.ndarray whole):
     return views
 
 
-def cut_array(x, num_splits, axis, uneven, copy, list placements, out, memory_bytes=None):
-    """`memory_bytes` is a function that gives the most that padded parts may take."""
+def cut_array(x, num_splits, axis, uneven, copy, list placements, out, memory_bytes):
+    """Do `tc.partition`. ``memory_bytes()`` gives the most that padded parts may take."""
     given = x
     if copy is not True and not _checks.flag(copy, "copy"):
-        x = as_array(x, "x").view()  # which no other thread can reshape
+        x = as_array(x, "x").view()  # No other thread can reshape a new view.
     cdef Leaves whole = read_array(x, "x")
     cdef Grid grid = cutting_plan(whole.layout, num_splits, axis, uneven)
     if grid.is_padded and not copy:
@@ -110,12 +113,12 @@ def cut_array(x, num_splits, axis, uneven, copy, list placements, out, memory_by
         return as_quantities(views_of(grid, x), given)
     cdef Leaves parts = (new_parts(grid, placements, memory_bytes) if out is None else
                          given_parts(grid, whole, out))
-    run(grid, whole, parts, True)
+    run_grid(grid, whole, parts, True)
     return as_quantities(parts.values, given) if out is None else out
 
 
-def replicate(array, count, out, memory_bytes=None):
-    """`count` copies."""
+def replicate(array, count, out, memory_bytes):
+    """A list of `count` copies of the array. The other arguments are as in `cut_array`."""
     cdef Leaves whole = read_array(array, "inputs")
     cdef Grid grid = copying_plan(whole.layout, count)
     cdef Leaves sources = places_in(whole, grid.parts)
@@ -129,7 +132,7 @@ def replicate(array, count, out, memory_bytes=None):
 
 
 cdef Leaves in_one_dtype(Leaves parts, label):
-    """Empty parts take the others' dtype, and strings and times that of the widest."""
+    """Convert empty parts to the others' dtype, and strings and times to the widest among them."""
     cdef Layout layout = parts.layout
     cdef Py_ssize_t part
     filled = [part for part in range(layout.count) if 0 not in layout.shape(part)] or [0]
@@ -162,14 +165,14 @@ cdef unit_of_parts(Grid grid, Leaves parts, Leaves whole, label):
 
 def join_arrays(list values not None, axis, num_splits, shape, out, placement=None,
                 label="parts[{}]"):
-    """`values` is a list that the caller gives up. `label` has a field for a part's number."""
+    """Do `tc.unpartition`. It keeps the list `values`. `label` has a field for a part's number."""
     cdef Py_ssize_t part
     if not values:
         raise InvalidArgumentError("parts: expected at least one array, got none")
     cdef Leaves given = read_list(values, label), whole = None
     for part in range(len(values)):
         if given.layout.kind_at(part) != DENSE:
-            as_array(values[part], label.format(part))  # which says what is wrong
+            as_array(values[part], label.format(part))  # This raises, and says what is wrong.
     cdef Leaves parts = in_one_dtype(given, label) if len(given.layout.dtypes) > 1 else given
     cdef Grid grid = joining_plan(parts.layout, num_splits, axis, shape, label)
     cdef OverlapSearch search
@@ -186,5 +189,5 @@ def join_arrays(list values not None, axis, num_splits, shape, out, placement=No
         unit = unit_of_parts(grid, given, whole, label)
     if out is None:
         whole = allocate(grid.whole, placement)
-    run(grid, whole, parts, False)
+    run_grid(grid, whole, parts, False)
     return whole.values[0] if unit is None or out is not None else unit.attach(whole.values[0])

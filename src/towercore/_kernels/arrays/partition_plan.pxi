@@ -25,6 +25,7 @@ cdef class Grid(Plan):
     """The axes that are cut, and into how many parts."""
 
     cdef int parse(self, num_splits, axis, int ndim) except -1:
+        """Check the user's arguments, and keep them with the axes counted from the front."""
         cdef tuple counts = as_tuple(num_splits)
         cdef list axes = list(as_tuple(axis))
         cdef Py_ssize_t k, count, given
@@ -50,6 +51,7 @@ cdef class Grid(Plan):
         return 0
 
     cdef int cut(self, str uneven) except -1:
+        """Work out the shape and the corner of each part from the whole."""
         cdef Draft draft = new_draft()
         cdef const cnp.npy_intp *whole = self.whole.shape_at(0)
         cdef cnp.npy_intp shape[TC_MAX_DIMS]
@@ -82,7 +84,7 @@ cdef class Grid(Plan):
     cdef int join(self, shape, label) except -1:
         """Check that the parts form a grid, and work out the whole."""
         cdef Layout parts = self.parts
-        cdef Py_ssize_t k, part, step, count, leader
+        cdef Py_ssize_t k, part, step, count, model
         cdef int axis, ndim = parts.ndim_at(0)
         cdef list expected = list(parts.shape(0)), joined = list(expected)
         dtype = parts.dtype_at(0)
@@ -90,10 +92,11 @@ cdef class Grid(Plan):
             step = 1
             for k in reversed(range(self.axes.shape[0])):
                 axis, count = self.axes[k], self.num_splits[k]
-                leader = part // step % count * step
-                if parts.ndim_at(leader) == ndim:
-                    expected[axis] = parts.shape_at(leader)[axis]
-                if leader == part:
+                # The first part with this index along the axis sets the length of the others.
+                model = part // step % count * step
+                if parts.ndim_at(model) == ndim:
+                    expected[axis] = parts.shape_at(model)[axis]
+                if model == part:
                     joined[axis] += expected[axis]
                 step *= count
             if parts.shape(part) != tuple(expected):
@@ -133,7 +136,7 @@ cdef Grid cutting_plan(Layout whole, num_splits, axis, uneven):
 
 
 cdef Grid joining_plan(Layout parts, num_splits, axis, shape, label):
-    """`parts` has one or more leaves, all of them dense."""
+    """The plan for joining `parts`, which has one or more leaves, all of them dense."""
     axis = integers(axis, "axis")
     if num_splits is None and len(as_tuple(axis)) != 1:
         raise InvalidArgumentError(f"a grid over the axes {quoted(axis)} needs num_splits")
@@ -155,7 +158,7 @@ cdef Grid joining_plan(Layout parts, num_splits, axis, shape, label):
 
 
 cdef Grid copying_plan(Layout whole, count):
-    """No axis is cut, and each of `count` parts is the whole."""
+    """The plan for `count` copies: no axis is cut, and each part is the whole."""
     key = ("copies", _checks.between(count, 1, MAX_PARTS, "num_splits"))
     cdef Grid grid = <Grid>whole.find(key)
     if grid is None:

@@ -1,8 +1,8 @@
-# Reductions over trees.
+# Reduces several trees: reads and checks the inputs and outputs, and calls the C driver.
 # It uses convert, copy, layout, leaves, memory, overlap, reduce_plan, results and sparse.
 
 cdef dict OP_CODES = {name: code for code, name in enumerate(OPS)}
-cdef object WRONG_ARGUMENT = InvalidArgumentError
+cdef object WRONG_ARGUMENT = InvalidArgumentError  # A C variable spares each call a lookup.
 cdef tuple HERE = (None,)  # the placement of one result, on the calling thread's node
 
 
@@ -11,7 +11,7 @@ cdef tc_op op_code(op) except *:
     return <tc_op><int>(OP_CODES[_checks.one_of(op, OPS, "op")] if code is None else code)
 
 
-cdef int execute(const tc_tree_reduction *r) except -1:
+cdef int run_reduction(const tc_tree_reduction *r) except -1:
     cdef tc_team team = tc_current_team()
     cdef tc_status status
     if not r.layout.count or <size_t>r.layout.ends[r.layout.count - 1] < GIL_BYTES // r.num_inputs:
@@ -35,7 +35,7 @@ cdef int reduce_leaves(tc_op op, const double *weights, double divisor, Layout l
     cdef tc_tree_reduction r = tc_tree_reduction(op, weights, divisor, &layout.tables,
                                                  layout.codes, result.codes, n, m, sites)
     try:
-        return execute(&r)
+        return run_reduction(&r)
     finally:
         PyMem_Free(sites)
 
@@ -45,8 +45,8 @@ cdef int reduce_leaves(tc_op op, const double *weights, double divisor, Layout l
 cdef class Reduction:
     """One reduction: `run` it, or else `read_inputs` and `write` the result.
 
-    Messages call input i `noun` and `first + i`, and inputs that do not fit each other raise
-    `mismatch`. If it `is_first_stage` of a longer one, it does not divide a mean.
+    Messages name input i by `noun` and the number `first + i`, as in "tower 3". Inputs that do not
+    fit each other raise `mismatch`. The first stage of a longer reduction does not divide a mean.
     """
 
     def __init__(self, op, weights, Py_ssize_t num_inputs):
@@ -96,7 +96,7 @@ cdef class Reduction:
         return "out{at}" if len(outs) == 1 else "the out of " + self.label
 
     cdef int read_inputs(self, list trees) except -1:
-        """Each tree may be `Leaves` that were read from it."""
+        """Read the inputs and find their plan. An input may be a tree or its `Leaves`."""
         cdef Py_ssize_t i
         if len(trees) != self.num_inputs:
             raise AssertionError("the reduction was made for another number of inputs")
@@ -151,6 +151,7 @@ cdef class Reduction:
                        for leaf in leaves.converted or () if is_number(leaves.values[leaf])})
 
     cdef int settle_numbers(self) except -1:
+        """Replace the Python numbers in the inputs with NumPy's, and read the inputs again."""
         columns = {}
         for leaf in self.with_numbers():
             column = self.column_of(leaf)
@@ -188,7 +189,7 @@ cdef class Reduction:
         return 0
 
     cdef list read_outs(self, list outs):
-        """An `out` that is its input is not read again."""
+        """Read the outputs. One that is also its input is not read again."""
         cdef Py_ssize_t i
         if outs is self.trees:
             return self.inputs
@@ -208,8 +209,11 @@ cdef class Reduction:
         return False
 
     cdef dict meanings(self, list outputs):
-        """For each leaf that has labels or units anywhere, those of each input that counts and of
-        each output that has any, by name."""
+        """The labels and units to compare, as ``{leaf: {name: meaning}}``.
+
+        It has the leaves with a meaning in any input or output. For each, it lists the inputs that
+        bring values, and the outputs that have a meaning.
+        """
         cdef Leaves leaves
         cdef dict found = {}
         if not self.has_converted(outputs):
@@ -235,7 +239,7 @@ cdef class Reduction:
                              self.is_first_stage, self.plan.common, self.inputs, outputs)
 
     cdef int check_outputs(self, list outputs) except -1:
-        """An input that is also an output of its leaf is read before it is written."""
+        """Check the outputs. One may be an input of its own leaf, as inputs are read first."""
         cdef OverlapSearch search = overlap_search(self.plan, self.num_inputs + len(outputs), True)
         cdef Leaves leaves
         cdef Py_ssize_t i

@@ -10,7 +10,7 @@ cdef class ReducePlan(Plan):
 
 
 cdef tuple dtypes_of_stages(int op, cnp.dtype dtype):
-    """Of the inputs, of a first stage's result, and of the last result."""
+    """The dtypes of the inputs, of a first stage's result, and of the final result."""
     cdef int code = code_of(dtype)
     if code < 0:
         raise InvalidArgumentError(f"expected numbers or bools, got dtype {dtype}")
@@ -25,7 +25,9 @@ cdef tuple dtypes_of_stages(int op, cnp.dtype dtype):
 
 
 cdef Py_ssize_t choose_model(list layouts, tuple counted, Py_ssize_t leaf) except -2:
-    """The input that sets a leaf's shape and dtype: the first that has it, and counts if any does.
+    """The input that sets a leaf's shape and dtype, or -1 if the leaf is None in all.
+
+    It is the first that has the leaf, and if possible one whose weight is not 0.
     """
     cdef Py_ssize_t i, model = -1
     for i in range(len(layouts)):
@@ -36,7 +38,8 @@ cdef Py_ssize_t choose_model(list layouts, tuple counted, Py_ssize_t leaf) excep
     return model
 
 
-cdef str misfit(Layout own, Layout model, Py_ssize_t leaf, bint counts):
+cdef str input_misfit(Layout own, Layout model, Py_ssize_t leaf, bint counts):
+    """How an input's leaf differs from the model's, or None. Its dtype matters if it `counts`."""
     cdef bint same_dtype = not counts or same_values(own.dtype_at(leaf), model.dtype_at(leaf))
     if own.same_shape(leaf, model, leaf) and same_dtype:
         return None
@@ -50,8 +53,7 @@ cdef str misfit(Layout own, Layout model, Py_ssize_t leaf, bint counts):
 
 cdef ReducePlan new_reduce_plan(int op, list layouts, tuple counted, name, mismatch):
     cdef ReducePlan plan = ReducePlan.__new__(ReducePlan)
-    cdef Draft common = new_draft(), staged = new_draft()
-    cdef Draft result = new_draft()
+    cdef Draft common = new_draft(), staged = new_draft(), result = new_draft()
     cdef Layout own, model, first = layouts[0]
     cdef Py_ssize_t i, leaf, chosen
     cdef bint has_dense, has_sparse
@@ -79,7 +81,7 @@ cdef ReducePlan new_reduce_plan(int op, list layouts, tuple counted, name, misma
                 raise mismatch(f"{name(i, leaf)}: None counts as zeros only in a sum or a mean, "
                                f"not in {OPS[op]!r}")
             if own is not model and own.kind_at(leaf) != ABSENT:
-                problem = misfit(own, model, leaf, counted is None or counted[i])
+                problem = input_misfit(own, model, leaf, counted is None or counted[i])
                 if problem is not None:
                     raise mismatch(f"{name(i, leaf)}: {problem}")
         common.add_like(SPARSE if has_sparse else DENSE, stages[0], model, leaf)
@@ -95,7 +97,7 @@ cdef ReducePlan new_reduce_plan(int op, list layouts, tuple counted, name, misma
     return plan
 
 
-cpdef ReducePlan reduce_plan(int op, list layouts, tuple counted, name, mismatch):
+cdef ReducePlan reduce_plan(int op, list layouts, tuple counted, name, mismatch):
     """The plan for inputs of one structure.
 
     `counted` says which have a weight other than 0, or is None if all do. ``name(input, leaf)`` is

@@ -1,8 +1,12 @@
-# New, uninitialised leaves for a layout. Those that are not dense start as None.
+# Allocates uninitialised leaves for a layout. Those that are not dense start as None.
 # It uses dtypes, layout, leaves and memory.
+
+cdef enum:
+    LINE_BYTES = 64  # of a cache line
 
 
 cdef Leaves blank(Layout layout):
+    """Leaves that have no arrays yet."""
     cdef Leaves leaves = places_in(None, layout)
     cdef Py_ssize_t leaf
     leaves.values = [None] * layout.count
@@ -11,7 +15,7 @@ cdef Leaves blank(Layout layout):
     return leaves
 
 
-cdef inline int adopt(Leaves leaves, Py_ssize_t leaf, cnp.ndarray array) except -1:
+cdef inline int set_leaf(Leaves leaves, Py_ssize_t leaf, cnp.ndarray array) except -1:
     leaves.values[leaf] = array
     leaves.sites[leaf].data = array.data
     if not cnp.PyArray_IS_C_CONTIGUOUS(array) or cnp.PyArray_ISBYTESWAPPED(array):
@@ -22,8 +26,10 @@ cdef inline int adopt(Leaves leaves, Py_ssize_t leaf, cnp.ndarray array) except 
 
 cdef cnp.npy_intp *order_like(list models, Layout layout, Py_ssize_t leaf,
                               cnp.npy_intp *strides) noexcept:
-    """Dense strides with the axes in the order of the first model that has the leaf. NULL, for C
-    order, if that is contiguous or broadcast."""
+    """Write dense strides whose axes are in the order of the first model that has the leaf.
+
+    Returns `strides`, or NULL for C order if that model is contiguous or broadcast.
+    """
     cdef tc_site site = tc_site(NULL, NULL)
     cdef Py_ssize_t i
     cdef int d, other, ndim = layout.ndim_at(leaf)
@@ -54,18 +60,18 @@ cpdef Leaves allocate(Layout layout, placement=None, list models=None):
     cdef Py_ssize_t leaf
     for leaf in range(layout.count):
         if layout.kind_at(leaf) == DENSE:
-            adopt(leaves, leaf, allocator.new(
+            set_leaf(leaves, leaf, allocator.new(
                 layout.dtype_at(leaf), layout.ndim_at(leaf), layout.shape_at(leaf),
                 NULL if models is None else order_like(models, layout, leaf, strides)))
     return leaves
 
 
 cdef Leaves allocate_each(Layout layout, list placements):
-    """Each leaf, all of which are dense, on a placement of its own."""
+    """An array for each leaf of a dense layout, with leaf i on `placements[i]`."""
     cdef Leaves leaves = blank(layout)
     cdef Py_ssize_t leaf
     for leaf in range(layout.count):
-        adopt(leaves, leaf, allocator_for(placements[leaf]).new(
+        set_leaf(leaves, leaf, allocator_for(placements[leaf]).new(
             layout.dtype_at(leaf), layout.ndim_at(leaf), layout.shape_at(leaf), NULL))
     return leaves
 
@@ -76,7 +82,7 @@ cdef inline size_t lines_of(Layout layout, Py_ssize_t leaf) noexcept:
 
 
 cdef Leaves allocate_together(Layout layout, Py_ssize_t count, bint holds_aggregates=False):
-    """The first `count` leaves, which are dense, as views of one block. Each starts a line."""
+    """The first `count` leaves, which are dense, as views of one block, on cache lines."""
     cdef Leaves leaves = blank(layout)
     cdef Py_ssize_t leaf
     cdef size_t lines = 0
@@ -88,8 +94,8 @@ cdef Leaves allocate_together(Layout layout, Py_ssize_t count, bint holds_aggreg
     cdef char *data = block.memory.data
     block.holds_aggregates = holds_aggregates
     for leaf in range(count):
-        adopt(leaves, leaf, view_of(block, data, layout.dtype_at(leaf), layout.ndim_at(leaf),
-                                    layout.shape_at(leaf), NULL, True))
+        set_leaf(leaves, leaf, view_of(block, data, layout.dtype_at(leaf), layout.ndim_at(leaf),
+                                       layout.shape_at(leaf), NULL, True))
         data += lines_of(layout, leaf) * LINE_BYTES
     return leaves
 

@@ -1,17 +1,21 @@
 # Finds and replaces the instances of a class in nested containers of any size, depth or shape.
 #
-# The items of a list, tuple or dict are passed over in its own storage, with no sort and no copy.
+# Unlike flattening, it reads a list, tuple or dict in place, with no sort and no copy.
 # It uses trees.
 
 
 cdef extern from "Python.h":
     bint PyObject_GC_IsTracked(object)
-    PyObject *list_item "PyList_GET_ITEM"(object, Py_ssize_t)
-    PyObject *tuple_item "PyTuple_GET_ITEM"(object, Py_ssize_t)
-    Py_ssize_t size_of "Py_SIZE"(object)
 
-cdef enum:  # what an item is to a search
-    SKIPPED, WANTED, STORED, INSTANCE, COLLECTION, COMPUTED, PROXY
+# The roles that an item can have in a search.
+cdef enum:
+    SKIPPED  # It cannot hold an instance.
+    WANTED
+    STORED  # a list, tuple or dict, whose items are read in place
+    INSTANCE  # a dataclass or a namespace, whose attributes are read
+    COLLECTION  # a set or a deque, which is copied to a list
+    COMPUTED  # a mapping with methods of its own
+    PROXY  # It may pass for an instance of a wanted class.
 
 cdef enum:
     MAX_REMEMBERED_TYPES = 256
@@ -34,21 +38,22 @@ cdef tuple UNREAD_MAPPINGS = (
 )
 
 
-cdef struct Pass:
+# The state of one search: a cache of roles by type, and the items that a glance may still read.
+cdef struct SearchState:
     PyObject *recent_types[NUM_RECENT_TYPES]
     char recent_roles[NUM_RECENT_TYPES]
     Py_ssize_t items_left
 
 
-cdef inline size_t slot_of(PyObject *kind) noexcept:
+cdef inline size_t recent_index(PyObject *kind) noexcept:
     return ((<size_t>kind >> 4) ^ (<size_t>kind >> 9)) % <size_t>NUM_RECENT_TYPES
 
 
-cdef inline bint is_skipped(Pass *state, PyObject *item) noexcept:
+cdef inline bint is_skipped(SearchState *state, PyObject *item) noexcept:
     if type(<object>item) is str or type(<object>item) is int or type(<object>item) is float:
         return True
-    cdef size_t slot = slot_of(type_at(item))
-    return state.recent_types[slot] == type_at(item) and state.recent_roles[slot] == SKIPPED
+    cdef size_t index = recent_index(type_at(item))
+    return state.recent_types[index] == type_at(item) and state.recent_roles[index] == SKIPPED
 
 
 cpdef dict attributes_of(instance):
@@ -76,7 +81,11 @@ cdef inline contents_of(container, int role):
 
 @cython.final
 cdef class Opened:
-    """A container, a list, tuple or dict of its items, and the keys and items that may matter."""
+    """A container that a search has read.
+
+    `contents` is a list, tuple or dict of its items. `candidates` has a (key, item) pair for each
+    item that may be an instance, or hold one.
+    """
 
     cdef object container, contents
     cdef list candidates
@@ -110,6 +119,7 @@ cdef class Findings:
         return versions
 
     cdef dict holders(self):
+        """The opened containers that lead to an instance, by their ids."""
         cdef dict parents = {}, holders = {}
         cdef list pending = [id(each) for each in self.instances]
         for address, each in self.opened.items():
@@ -123,7 +133,10 @@ cdef class Findings:
 
 
 cdef int copy_holders(dict holders, dict made) except -1:
-    """All but tuples are made first and filled last, since every cycle passes through one."""
+    """Add a copy of each holder to `made`, which maps the id of an original to its replacement.
+
+    Mutable containers are made first and filled last, since every cycle passes through one.
+    """
     cdef Opened holder
     cdef list tuples = [], mutable = [], inner
     for address, holder in holders.items():
@@ -174,7 +187,7 @@ cdef class Search:
 
     def run(self, root):
         """Search `root`, opening each container once. Return None if it holds no instance."""
-        cdef Pass state
+        cdef SearchState state
         cdef Opened each
         cdef Findings findings
         cdef Py_ssize_t depth, items_left = MAX_COMPUTED_ITEMS
@@ -206,29 +219,29 @@ cdef class Search:
         findings.root, findings.instances, findings.opened = root, instances, opened
         return findings
 
-    cdef Opened open(self, container, contents, Pass *state):
+    cdef Opened open(self, container, contents, SearchState *state):
         cdef Opened opened = Opened.__new__(Opened)
         opened.container, opened.candidates = container, []
         self.scan(contents, state, 0, opened.candidates)
         if not opened.candidates:
             return opened
-        if isinstance(contents, OrderedDict):  # whose order is not that of its storage
+        if isinstance(contents, OrderedDict):  # Its order is not that of its storage.
             return self.open(container, dict(contents.items()), state)
         opened.contents = contents
         return opened
 
-    cdef inline int role_of(self, item, Pass *state) except -1:
+    cdef inline int role_of(self, item, SearchState *state) except -1:
         cdef PyObject *kind = type_at(<PyObject *>item)
-        cdef size_t slot = slot_of(kind)
+        cdef size_t index = recent_index(kind)
         if type(item) is list or type(item) is tuple or type(item) is dict:
             return STORED
-        if state.recent_types[slot] != kind:
-            state.recent_roles[slot] = <char>self.remembered_role(type(item))
-            state.recent_types[slot] = kind
-        return state.recent_roles[slot]
+        if state.recent_types[index] != kind:
+            state.recent_roles[index] = <char>self.remembered_role(type(item))
+            state.recent_types[index] = kind
+        return state.recent_roles[index]
 
     cdef int remembered_role(self, kind) except -1:
-        address = <size_t><PyObject *>kind  # since a metaclass can make its classes unhashable
+        address = <size_t><PyObject *>kind  # A metaclass can make its classes unhashable.
         known = self.roles.get(address)
         if known is None:
             if len(self.roles) >= MAX_REMEMBERED_TYPES:
@@ -239,24 +252,24 @@ cdef class Search:
     cdef int role_of_class(self, kind) except -1:
         if any([base is each for base in kind.__mro__ for each in self.wanted]):
             return WANTED
-        container = container_kind_of_class(kind)
-        if container in ("list", "tuple", "named"):
+        cdef int container = kind_of_class(kind)
+        if container in (LIST, TUPLE, NAMED):
             return STORED
-        if container == "mapping":
+        if container == MAPPING:
             for module, name in UNREAD_MAPPINGS:
                 if issubclass(kind, getattr(sys.modules.get(module), name, ())):
                     return SKIPPED
             if issubclass(kind, dict) and kind.items in STORED_ITEMS:
                 return STORED
             return COMPUTED
-        if container == "record" or self.only_lists and issubclass(kind, SimpleNamespace):
+        if container == RECORD or self.only_lists and issubclass(kind, SimpleNamespace):
             return INSTANCE
         if self.only_lists and issubclass(kind, (deque, set, frozenset)):
             return COLLECTION
         overrides = [base for base in kind.__mro__ if "__class__" in vars(base)] != [object]
         return PROXY if self.only_lists and (overrides or kind in weakref.ProxyTypes) else SKIPPED
 
-    cdef inline bint matters(self, item, Pass *state, int depth) except -1:
+    cdef inline bint matters(self, item, SearchState *state, int depth) except -1:
         cdef int role = self.role_of(item, state)
         if not STORED <= role <= COLLECTION:
             return role != SKIPPED
@@ -264,7 +277,7 @@ cdef class Search:
             state.items_left = GLANCE_ITEMS
         return depth == GLANCE_DEPTH or self.scan(contents_of(item, role), state, depth + 1, None)
 
-    cdef bint scan(self, node, Pass *state, int depth, list found) except -1:
+    cdef bint scan(self, node, SearchState *state, int depth, list found) except -1:
         """Append the candidates to `found`. Without it, return whether any item may matter.
 
         `role_of` may run Python, during which the container can change. So its size is read at
@@ -275,22 +288,23 @@ cdef class Search:
         cdef PyObject *item
         cdef bint is_dict = isinstance(node, dict), is_list = isinstance(node, list)
         if not (is_dict or is_list or isinstance(node, tuple)):
-            return False  # a new class has taken the address of a recent one
+            return False  # A new class has taken the address of a recent one.
         # Python does not track a tuple or dict that holds only such things as numbers and strings.
         if (type(node) is tuple or type(node) is dict) and not PyObject_GC_IsTracked(node):
             return False
         if found is None:
-            state.items_left -= len(<dict>node) if is_dict else size_of(node)
+            state.items_left -= len(<dict>node) if is_dict else Py_SIZE(node)
             if state.items_left < 0:
                 return True
-        cleared = None  # the last item that held nothing, as a row of ``[row] * n`` does
+        cleared = None  # the last item that held no instance, so that ``[row] * n`` is read once
         with cython.critical_section(node):
             while True:
                 if is_dict:
                     if not PyDict_Next(node, &position, &key, &item):
                         break
-                elif position < size_of(node):
-                    item = list_item(node, position) if is_list else tuple_item(node, position)
+                elif position < Py_SIZE(node):
+                    item = (PyList_GET_ITEM(node, position) if is_list else
+                            PyTuple_GET_ITEM(node, position))
                     position += 1
                 else:
                     break

@@ -1,4 +1,4 @@
-# Leaves that are zero outside some of their rows.
+# Sparse leaves, which are zero outside some of their rows, and their dense forms for a reduction.
 # It uses convert.
 
 
@@ -10,7 +10,9 @@ class IndexedSlices:
     indices : array of integers, shape (n,)
         Row numbers, in any order. Rows that are listed more than once add up.
     values : array, shape (n, *dense_shape[1:])
+        The rows themselves.
     dense_shape : tuple of int
+        The shape of the array that this stands for.
 
     Examples
     --------
@@ -22,7 +24,7 @@ class IndexedSlices:
         rows = as_array(indices, "indices")
         self.indices = rows if rows.size else rows.astype(np.int64)
         self.values = as_array(values, "values")
-        self._unit = unit_in(values)  # that the values came in
+        self._unit = unit_in(values)  # `self.values` has only the numbers.
         if not isinstance(dense_shape, Sequence) and getattr(dense_shape, "ndim", 0) != 1:
             raise InvalidArgumentError(f"dense_shape must be a tuple, got {quoted(dense_shape)}")
         self.dense_shape = tuple(_checks.integer(n, "dense_shape") for n in dense_shape)
@@ -30,7 +32,7 @@ class IndexedSlices:
 
     @classmethod
     def _of(cls, indices, values, dense_shape, unit=None):
-        """Without checks."""
+        """An instance from arrays that are known to be valid."""
         self = cls.__new__(cls)
         self.indices, self.values, self.dense_shape = indices, values, dense_shape
         self._unit = unit
@@ -75,12 +77,13 @@ class IndexedSlices:
 
 
 def working_dtype(dtype):
-    """What values of `dtype` are added in."""
+    """The dtype in which values of `dtype` are added."""
     half = dtype.name in ("float16", "bfloat16")
     return np.dtype(np.float32) if half else dtype.newbyteorder("=")
 
 
 def _spread(leaf, rows, num_rows):
+    """An array of `num_rows` rows, in which row i of the leaf has been added to row `rows[i]`."""
     total = np.zeros((num_rows, *leaf.dense_shape[1:]), working_dtype(leaf.values.dtype))
     np.add.at(total, rows, leaf.values.astype(total.dtype, copy=False))
     return total

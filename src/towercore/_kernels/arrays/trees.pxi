@@ -1,4 +1,4 @@
-# Trees: nested tuples, lists, mappings, named tuples and dataclasses.
+# Flattens and rebuilds trees: nested tuples, lists, mappings, named tuples and dataclasses.
 #
 # A mapping's leaves are listed in the order of its sorted keys, so that equal trees flatten alike
 # however they were built. A rebuilt mapping has its original order.
@@ -8,6 +8,8 @@
 cdef extern from *:
     PyObject *type_at "(PyObject *)Py_TYPE"(PyObject *)
 
+# The kinds of node. NAMED is a named tuple, SLICES an IndexedSlices that is taken as its two
+# arrays, and RECORD a dataclass. Digests have these numbers in them.
 cdef enum:
     LEAF, LIST, TUPLE, NAMED, MAPPING, SLICES, RECORD
 
@@ -23,7 +25,7 @@ cdef tuple ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__")
 
 
 class _Mismatch(Exception):
-    """Carries what was expected and what came, and collects the path on its way out."""
+    """A tree lacks the expected structure. Each level that this passes adds its key to `path`."""
 
     def __init__(self, expected, got):
         self.expected, self.got, self.path = expected, got, ""
@@ -47,7 +49,7 @@ cdef int kind_of_class(kind) except -1:
         return LIST
     if issubclass(kind, tuple):
         return NAMED if hasattr(kind, "_fields") else TUPLE
-    # An abstract class hashes those that it is asked about, which a metaclass may forbid.
+    # `issubclass(kind, Mapping)` hashes the class, which its metaclass may forbid.
     if issubclass(kind, dict) or type(kind).__hash__ is not None and issubclass(kind, Mapping):
         return MAPPING
     is_array = any([hasattr(kind, name) for name in ARRAY_PROTOCOLS])
@@ -80,10 +82,6 @@ def container_kind(node):
     return KIND_NAMES[kind_of(node)]
 
 
-def container_kind_of_class(kind):
-    return KIND_NAMES[kind_of_class(kind)]
-
-
 cdef tuple fields_of(node, int kind):
     if kind == NAMED:
         return tuple(node._fields)
@@ -91,7 +89,7 @@ cdef tuple fields_of(node, int kind):
 
 
 cdef int append_children(node, int kind, list nodes) except -1:
-    """For any container but a mapping."""
+    """Append the children of any container but a mapping."""
     if kind == SLICES:
         nodes.extend((node.indices, node.values))
     elif kind != RECORD:
@@ -106,6 +104,7 @@ cdef int append_children(node, int kind, list nodes) except -1:
 
 
 cdef bint only_leaves_from(list nodes, Py_ssize_t first, bint open_sparse) except -1:
+    """Whether all of `nodes[first:]` are leaves. A run of one type is tested once."""
     cdef void *known = <void *>cnp.ndarray
     cdef PyObject *node
     cdef Py_ssize_t i
@@ -125,7 +124,7 @@ cdef list cut_from(list nodes, Py_ssize_t first):
     return rest
 
 
-cdef str describe(node):
+cdef str describe_node(node):
     cdef int kind = kind_of(node)
     if kind == LEAF:
         return "None" if node is None else f"a leaf ({type(node).__name__})"
@@ -146,7 +145,7 @@ cdef class Structure:
         return leaves
 
     cdef append_leaves(self, tree, list leaves, bint lenient):
-        """Returns the mismatch, if there is one, for the caller to name."""
+        """Append the tree's leaves. Return a `_Mismatch` if it lacks this structure, or None."""
         try:
             self.collect(tree, leaves, lenient, False)
         except _Mismatch as found:
@@ -172,7 +171,7 @@ cdef class Structure:
                 raise _Mismatch(f"dense_shape {self.detail[1]}", tree.dense_shape)
         if kind != self.kind and not (lenient and LIST <= min(kind, self.kind)
                                       and max(kind, self.kind) <= NAMED):
-            raise _Mismatch(str(self), describe(tree))
+            raise _Mismatch(str(self), describe_node(tree))
         if (kind == self.kind and (kind == NAMED or kind == RECORD)
                 and type(tree) is not self.detail
                 and fields_of(tree, kind) != fields_of(self.detail, kind)):
@@ -180,7 +179,7 @@ cdef class Structure:
         if kind != MAPPING:
             append_children(tree, kind, nodes)
             if len(nodes) - first != self.size:
-                raise _Mismatch(str(self), describe(tree))
+                raise _Mismatch(str(self), describe_node(tree))
             return 0
         mapping, keys = as_dict(tree), self.order.keys
         if append_values(mapping, self.order, nodes):
@@ -203,7 +202,7 @@ cdef class Structure:
             return 0
         if self.kind == LEAF:
             if kind_of(tree) != LEAF:
-                raise _Mismatch(str(self), describe(tree))
+                raise _Mismatch(str(self), describe_node(tree))
             leaves.append(tree)
             return 0
         self.append_matching(tree, leaves, lenient)
@@ -220,7 +219,7 @@ cdef class Structure:
         return 0
 
     cpdef rebuild(self, list leaves):
-        """The tree with these leaves. It may be the very list, which the caller gives up."""
+        """The tree with these leaves. The result may be `leaves` itself, so do not reuse that."""
         if len(leaves) != self.num_leaves:
             raise InvalidArgumentError(f"expected {self.num_leaves} leaves, got {len(leaves)}")
         if self.kind == LIST and self.children is None:
@@ -249,10 +248,7 @@ cdef class Structure:
         if self.kind == SLICES:
             return self.detail[0]._of(nodes[0], nodes[1], self.detail[1])
         if self.kind == RECORD:
-            record = blank_record(self.detail)
-            for name, node in zip(fields_of(record, RECORD), nodes):
-                PyObject_GenericSetAttr(record, name, node)
-            return record
+            return new_record(self.detail, nodes)
         mapping = {self.order.keys[i]: nodes[self.order.rank[i]] for i in range(self.size)}
         return mapping if self.detail is None else self.detail[0](*self.detail[1:], mapping)
 
@@ -308,7 +304,7 @@ cdef class Structure:
         return f"{label} at {shortened(path)}" if path else str(label)
 
     cdef bint same(self, Structure other) except -1:
-        """Whether either can stand in for the other, in rebuilding too."""
+        """Whether both take the same trees, and rebuild them with the same classes and orders."""
         cdef Py_ssize_t i
         if self is other:
             return True
@@ -340,12 +336,12 @@ cdef class Structure:
         return f"a {name or self.detail.__name__} of {self.size}"
 
     def __reduce__(self):
-        # As a tree of Nones, so that loading one is a walk, which trusts nothing.
+        # It is stored as a tree of Nones, so a damaged pickle cannot give inconsistent fields.
         return _structure_of, (self.rebuild([None] * self.num_leaves),)
 
 
 cdef Structure new_structure(int kind, Py_ssize_t size):
-    """A container of leaves, until the caller says more."""
+    """A container of `size` leaves. The caller sets `children` if some are containers."""
     cdef Structure structure = Structure.__new__(Structure)
     structure.kind, structure.is_literal = kind, True
     structure.size = structure.num_leaves = structure.num_nodes = size
@@ -373,7 +369,10 @@ cdef struct Walk:
 
 
 cdef Structure walk(node, list leaves, Walk *state, is_leaf, dict large, int depth):
-    """`large` has the large subtrees so far, so that one that recurs is not walked again."""
+    """Append the leaves under `node`, and return its structure.
+
+    `large` has the large subtrees so far, so that one that recurs is not walked again.
+    """
     cdef int d, kind = kind_of(node)
     if kind == LEAF and state.open_sparse and isinstance(node, IndexedSlices):
         kind = SLICES
@@ -383,7 +382,7 @@ cdef Structure walk(node, list leaves, Walk *state, is_leaf, dict large, int dep
     for d in range(depth):
         if state.ancestors[d] == <PyObject *>node:
             raise InvalidArgumentError(
-                f"the tree contains itself: {describe(node)} is its own part")
+                f"the tree contains itself: {describe_node(node)} is its own part")
     if depth == MAX_DEPTH:
         raise InvalidArgumentError(f"the tree is nested more than {MAX_DEPTH} deep")
     state.ancestors[depth] = <PyObject *>node
@@ -449,6 +448,7 @@ cdef Structure walk_tree(tree, list leaves, bint open_sparse, is_leaf=None):
 
 
 def _structure_of(tree):
+    """Unpickles a `Structure`. Stored pickles name this function."""
     return walk_tree(tree, [], True)
 
 
@@ -467,7 +467,7 @@ def map_leaves(function, tree, is_leaf=None):
 
 
 def children_of(container):
-    """By key, position or name of field, in the container's own order."""
+    """A dict of the children by key, position or name of field, in the container's own order."""
     kind = container_kind(container)
     if kind == "record":
         return {name: getattr(container, name) for name in field_names(container)}
@@ -475,7 +475,7 @@ def children_of(container):
 
 
 def with_children(container, children):
-    """A container of the same kind, with these in place of its own. A mapping becomes a dict."""
+    """A container of the same kind, with these children instead. A mapping becomes a dict."""
     kind = container_kind(container)
     if kind == "mapping":
         return dict(zip(container, children, strict=True))
