@@ -135,6 +135,27 @@ def test_open_dimensions(tmp_path):
     assert cell.zero_state(5)["h"].shape == (5, 2, 2, 4)
 
 
+@pytest.mark.parametrize(
+    "names",
+    [("h", "c", "hn", "cn"), ("h0", "c0", "h_n", "c_n"), ("in_a", "in_b", "a.out", "b.out")],
+)
+def test_states_whose_names_and_order_disagree_are_refused(names, tmp_path):
+    g, (h, c, new_h, new_c) = started(), names
+    first, second = (g("Add", "x", g.input(name, (1, 3))) for name in (h, c))
+    path = g.save(tmp_path, y=first, **{new_c: g("Neg", second), new_h: first})
+    assert_lists(refusal(path), re.escape(f"its names pair as state={ {h: new_h, c: new_c} }"))
+    stream = tc.nn.Stream(load_onnx(path, state={h: new_h, c: new_c}), 2)
+    assert_array_equal(stream.run([X, X])[-1], 2 * X)
+
+
+def test_an_input_with_an_initializer_is_a_state_if_it_is_named(tmp_path):
+    g = started()
+    g.constant(np.zeros((1, 3), np.float32), g.input("before", (1, 3)))
+    total = g("Add", "x", "before")
+    cell = load_onnx(g.save(tmp_path, y=total, after=total), state={"before": "after"})
+    assert_array_equal(tc.nn.Stream(cell, 2).run([X, X])[-1], 2 * X)
+
+
 def test_an_initializer_that_is_an_input_is_a_default(tmp_path):
     g = started()
     g.constant([2.0], g.input("gain", [1]))

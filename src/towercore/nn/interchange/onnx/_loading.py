@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,6 +25,8 @@ from towercore.nn.interchange.onnx._reading import dtype_of, read_model
 
 _OPSETS = range(11, 24)
 _MOST_LISTED = 100
+# What exporters and authors add to a state's name, to tell its input from its output.
+_AFFIXES = {"", "in", "input", "out", "output", "new", "next", "prev", "initial", "final", "n"}
 _OTHER_TYPE = "its type is not supported: it is no tensor of floats, integers or bools"
 
 
@@ -53,11 +56,12 @@ def load_onnx(
     constants : dict, optional
         The values of inputs that never change, such as a sample rate. Every input of integers or
         bools that an output depends on needs one. An input with an initializer defaults to that,
-        and cannot be a state.
+        unless `state` names it.
     state : dict, optional
         For each input that is a state, the output that has its next value. By default the first
-        float input and the first output are data, and the rest pair in order, whatever their names.
-        With ``{}``, all are data. If every output is a state, the first is also the cell's output.
+        float input and the first output are data, and the rest pair in order. If their names pair
+        in another way, the file is refused. With ``{}``, all are data. If every output is a state,
+        the first is also the cell's output.
 
     Raises
     ------
@@ -128,6 +132,12 @@ def _row(shape: Shape) -> Shape:
     return shape[1:] if shape[:1] == (1,) else shape
 
 
+def _stem(name: str) -> frozenset[str]:
+    """The words of a state's name, so that ``h0``, ``hn``, ``h_in`` and ``new_h`` are all alike."""
+    words = re.split(r"[\W_]+", re.sub(r"^([hc])_?[0n]$", r"\1", name.lower()))
+    return frozenset(words) - _AFFIXES
+
+
 def _listed(problems: list[Problem]) -> str:
     places: dict[tuple[str, str], dict[str, None]] = {}
     for subject, reason, place in problems:
@@ -151,6 +161,7 @@ class _OnnxLoader:
         self._problems: list[Problem] = []
         stored = {tensor.name for tensor in model.graph.initializer}
         self._declared = {each.name: each.type.tensor_type for each in model.graph.input}
+        stored -= set(state or ())
         free = [name for name in self._declared if name not in stored and name not in constants]
         self._free, self._outputs = free, [each.name for each in model.graph.output]
         self._floats = [name for name in free if self._dtype(name).kind == "f"]
@@ -179,14 +190,23 @@ class _OnnxLoader:
             self._check_names("state", state.values(), self._outputs, "output")
             return {k: v for k, v in state.items() if k in self._floats and v in self._outputs}
         inputs, outputs = self._floats[1:], self._outputs[1:]
-        if len(inputs) == len(outputs):
-            return dict(zip(inputs, outputs, strict=True))
-        self._refuse(
-            "the state",
-            f"the inputs {inputs} and the outputs {outputs} do not pair; give "
-            "state={input: output}, or state={} if all are data",
-        )
-        return {}
+        if len(inputs) != len(outputs):
+            self._refuse(
+                "the state",
+                f"the inputs {inputs} and the outputs {outputs} do not pair; give "
+                "state={input: output}, or state={} if all are data",
+            )
+            return {}
+        in_order = dict(zip(inputs, outputs, strict=True))
+        namesakes = {_stem(name): name for name in outputs}
+        by_name = {name: namesakes.get(_stem(name)) for name in inputs}
+        if set(by_name.values()) == set(outputs) and by_name != in_order:
+            self._refuse(
+                "the state",
+                f"its names pair as state={by_name}, and its order as state={in_order}; give the "
+                "right one",
+            )
+        return in_order
 
     def _dimensions(self, name: str) -> list[Any] | None:
         """An input's declared shape, with a string for an open dimension; None if it has none."""
