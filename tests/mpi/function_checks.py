@@ -78,7 +78,7 @@ def a_repeated_call_compares_only_digests_whatever_the_strides():
 
         like_reduce(make, op, weights)
     tree = plain_tree(RANK, "f4 f8")
-    with mock.patch.object(stand_ins, "everyones", side_effect=AssertionError):
+    with mock.patch.object(stand_ins, "trees_of_all_towers", side_effect=AssertionError):
         tc.mpi.all_reduce(tree, "mean", weight=2, out=tree)
 
 

@@ -12,7 +12,7 @@ from towercore.distribute._group import Group
 from towercore.errors import InvalidArgumentError, TowercoreError
 from towercore.torch import _calls
 from towercore.torch._segment import Segment
-from towercore.torch._staging import StandIns, flat, is_integer
+from towercore.torch._staging import StagedData, flat, is_integer
 from towercore.torch._work import JobQueue
 
 _OPS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
@@ -60,23 +60,23 @@ class CollectiveStarter:
             is_shared &= how.op is not None
             if how.is_for_mean:
                 divisor, opts = self._size * num_parts, _with_sum(opts)
-        stand_ins = StandIns(
+        staged = StagedData(
             data, not is_shared, divisor, is_shared and name == "allreduce_coalesced"
         )
         if segment is None:
-            work = self._by_gloo(name, stand_ins, opts, writes)
-            if not stand_ins.copies:
+            work = self._by_gloo(name, staged, opts, writes)
+            if not staged.copies:
                 return work
 
         def job() -> list[Tensor]:
             if segment is None:
                 work.wait()
             elif is_shared:
-                self._run_shared(segment, opts, getattr(_calls, name), *stand_ins.data, how)
+                self._run_shared(segment, opts, getattr(_calls, name), *staged.data, how)
             else:
-                self._run_shared(segment, opts, self._agree_on_gloo, name, stand_ins, opts, writes)
-            if writes and stand_ins.copies:
-                stand_ins.write_back()
+                self._run_shared(segment, opts, self._agree_on_gloo, name, staged, opts, writes)
+            if writes and staged.copies:
+                staged.write_back()
             return outputs
 
         return self._queue.submit(job, opts.asyncOp)
@@ -95,24 +95,24 @@ class CollectiveStarter:
             if segment.link.broken:
                 segment.leave(segment.link.broken)
 
-    def _by_gloo(self, name: str, stand_ins: StandIns, opts: Any, writes: bool) -> Any:
+    def _by_gloo(self, name: str, staged: StagedData, opts: Any, writes: bool) -> Any:
         # Gloo's `reduce` also overwrites the tensors of the ranks that are not its root.
-        if stand_ins.data and (writes or name == "reduce"):
-            torch.autograd.graph.increment_version(flat(stand_ins.data[0]))
+        if staged.data and (writes or name == "reduce"):
+            torch.autograd.graph.increment_version(flat(staged.data[0]))
         with torch.no_grad():
-            return getattr(self._inner, name)(*stand_ins.data, opts)
+            return getattr(self._inner, name)(*staged.data, opts)
 
     def _agree_on_gloo(
-        self, ranks: Group, name: str, stand_ins: StandIns, opts: Any, writes: bool
+        self, ranks: Group, name: str, staged: StagedData, opts: Any, writes: bool
     ) -> None:
         """The ranks first compare their calls, since Gloo aborts the process if they differ."""
-        inputs = [f"{tuple(x.shape)} {x.dtype}" for x in flat(stand_ins.data[-1])]
+        inputs = [f"{tuple(x.shape)} {x.dtype}" for x in flat(staged.data[-1])]
         root = [f"dst={opts.rootRank}"] if name == "reduce" else []
         call = f"{name}({', '.join([*inputs, opts.reduceOp.op.name, *root])}) through Gloo"
         with ranks.guard(call):
             ranks.agree(last=True)
         try:
-            self._by_gloo(name, stand_ins, opts, writes).wait()
+            self._by_gloo(name, staged, opts, writes).wait()
         except (RuntimeError, TypeError, ValueError) as error:
             raise InvalidArgumentError(str(error)) from error
 

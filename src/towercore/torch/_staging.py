@@ -1,4 +1,4 @@
-"""Stand-ins for the tensors of a collective that shared memory or Gloo cannot take as they are."""
+"""Copies of the tensors of a collective that shared memory or Gloo cannot take as they are."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ def is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
 
-class StandIns:
+class StagedData:
     """Holds a call's `data`, with a copy in place of each tensor that needs one.
 
     The first argument of a call has its outputs, and `copies` pairs each of those that was replaced
@@ -42,7 +42,7 @@ class StandIns:
             return list(map(self._usual, item, itertools.repeat(is_output)))
         if type(item) is int:
             return item
-        if item.is_sparse:  # Gloo gives it new indices and values, which no stand-in would share.
+        if item.is_sparse:  # Gloo gives it new indices and values, which no copy would share.
             return item
         tensor = item.detach() if item.requires_grad else item
         is_strided = self._contiguous and not tensor.is_contiguous()
@@ -69,7 +69,7 @@ class StandIns:
                 reached = start + (1 + sum((n - 1) * step for n, step in steps)) * tensor.itemsize
 
     def write_back(self) -> None:
-        """Copy the results from the stand-ins to the caller's tensors."""
+        """Write the results from the copies to the caller's tensors."""
         for tensor, copy in self.copies:
             with torch.inference_mode():  # in which any tensor may be written
                 if self._divisor:
