@@ -62,19 +62,18 @@ cdef inline tc_array *_unstack(tc_array stack) noexcept nogil:
 
 
 cdef inline tc_status _move_rows(_pack_function function, const tc_team *team, tc_array rows,
-                                 const Py_ssize_t *lengths, Py_ssize_t num_lengths,
-                                 tc_array buffer) noexcept nogil:
-    cdef Py_ssize_t i
-    if lengths != NULL and num_lengths != rows.shape[0]:
+                                 const Py_ssize_t[::1] lengths, tc_array buffer) noexcept nogil:
+    cdef Py_ssize_t i, num_lengths = 0 if lengths is None else lengths.shape[0]
+    if lengths is not None and num_lengths != rows.shape[0]:
         return TC_SHAPE_MISMATCH
-    for i in range(num_lengths if lengths != NULL else 0):
+    for i in range(num_lengths):
         if lengths[i] > rows.shape[1]:
             return TC_SHAPE_MISMATCH
     cdef tc_array *values = _unstack(rows)
     if values == NULL:
         return TC_NO_MEMORY
-    for i in range(num_lengths if lengths != NULL else 0):
-        values[i].shape = <const ptrdiff_t *>lengths + i
+    for i in range(num_lengths):
+        values[i].shape = <const ptrdiff_t *>lengths._data + i
     cdef tc_status status = function(team, rows.shape[0], values, NULL, 1, &buffer)
     free(values)
     return status
@@ -97,8 +96,7 @@ cdef inline tc_status pack(const tc_api *api, const tc_team *team, const tc_numb
     """Lay the first `lengths[i]` values of each row end to end. With None, rows are whole."""
     return _move_rows(
         api.pack, team, _array(rows._data, rows.shape, rows.strides, sizeof(tc_number), 2),
-        NULL if lengths is None else <Py_ssize_t *>lengths._data, lengths.shape[0],
-        _array(buffer._data, buffer.shape, buffer.strides, sizeof(tc_number), 1))
+        lengths, _array(buffer._data, buffer.shape, buffer.strides, sizeof(tc_number), 1))
 
 
 cdef inline tc_status unpack(const tc_api *api, const tc_team *team, tc_number[:, :] rows,
@@ -107,8 +105,7 @@ cdef inline tc_status unpack(const tc_api *api, const tc_team *team, tc_number[:
     """The inverse of `pack`. The rest of each row stays as it is."""
     return _move_rows(
         api.unpack, team, _array(rows._data, rows.shape, rows.strides, sizeof(tc_number), 2),
-        NULL if lengths is None else <Py_ssize_t *>lengths._data, lengths.shape[0],
-        _array(buffer._data, buffer.shape, buffer.strides, sizeof(tc_number), 1))
+        lengths, _array(buffer._data, buffer.shape, buffer.strides, sizeof(tc_number), 1))
 
 
 cdef inline tc_status partition(const tc_api *api, const tc_team *team,

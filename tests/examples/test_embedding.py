@@ -1,8 +1,10 @@
 import importlib
 import os
+import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -116,3 +118,12 @@ def test_the_c_program_as_a_meson_superproject(tmp_path):
         "one value short: the shapes or item sizes of the arrays do not fit each other",
     ]
     assert not list((project / "build").rglob("*.pyx.c"))
+
+
+def test_the_snippets_in_the_manual_compile_without_a_warning(tmp_path):
+    page = (ROOT / "docs/embedding.md").read_text()
+    for language, name in [("c", "stream.c"), ("cython", "average.pyx")]:
+        (tmp_path / name).write_text(re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1])
+    run(sys.executable, "-m", "cython", "average.pyx", cwd=tmp_path)
+    includes = [f"-I{folder}" for folder in (tc.get_include(), sysconfig.get_path("include"))]
+    run("cc", "-fsyntax-only", "-Werror", *includes, "stream.c", "average.c", cwd=tmp_path)
