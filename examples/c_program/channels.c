@@ -1,5 +1,4 @@
-/* Splits pixels into their channels, averages those, and packs the results. No Python is involved.
- */
+/* Splits pixels into their channels, averages those, and packs the results, with no Python. */
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -25,8 +25,13 @@ def blur(strategy: tc.DistributionStrategy, source: str, target: str, sigma: flo
         return gaussian_filter(tile, sigma, radius=radius, axes=(0, 1))  # not across colours
 
     def once(function: Callable[..., object], *args: object) -> None:
-        """One tower of one rank calls it, and all ranks wait for that."""
-        strategy.for_each_tower(lambda: tc.current_tower_context().tower_id or function(*args))
+        """Call a function on the first tower only, while all ranks wait for it."""
+
+        def on_first_tower() -> None:
+            if tc.current_tower_context().tower_id == 0:
+                function(*args)
+
+        strategy.for_each_tower(on_first_tower)
 
     once(open_memmap, unfinished, "w+", image.dtype, image.shape)
     out = open_memmap(unfinished, "r+")
@@ -39,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("source", help="rows by columns, with or without an axis of colours")
     parser.add_argument("target", help="a file that does not exist yet")
-    parser.add_argument("--sigma", type=float, default=2.0, help="in pixels")
+    parser.add_argument("--sigma", type=float, default=2.0, help="the width of the blur, in pixels")
     args = parser.parse_args()
     if os.path.exists(args.target):
         parser.error(f"{args.target} exists already")

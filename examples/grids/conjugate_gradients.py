@@ -56,7 +56,7 @@ def main() -> None:
     from matplotlib.image import imsave
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--size", type=int, default=300, help="of the plate, in cells")
+    parser.add_argument("--size", type=int, default=300, help="the side of the plate, in cells")
     parser.add_argument("--picture", default="plate.png")
     args = parser.parse_args()
     if args.size < 2 or not args.picture.lower().endswith(".png"):

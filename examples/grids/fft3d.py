@@ -28,7 +28,7 @@ def noisy_wave(size: int) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--size", type=int, default=128, help="of the cube, in cells")
+    parser.add_argument("--size", type=int, default=128, help="the side of the cube, in cells")
     parser.add_argument("--save", metavar="PATH", help="a .npy file for the spectrum")
     args = parser.parse_args()
     if args.size < 8:

@@ -45,9 +45,9 @@ def hot_spots(size: int) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--size", type=int, default=512, help="of a new plate, in cells")
-    parser.add_argument("--steps", type=int, default=10_000, help="in all, with earlier runs'")
-    parser.add_argument("--towers", type=int, help="in each process; by default, one on each core")
+    parser.add_argument("--size", type=int, default=512, help="the side of a new plate, in cells")
+    parser.add_argument("--steps", type=int, default=10_000, help="the step at which to stop")
+    parser.add_argument("--towers", type=int, help="towers per process; by default, one per core")
     parser.add_argument("--checkpoint", default="heat.safetensors")
     parser.add_argument("--picture", default="heat.png")
     args = parser.parse_args()
@@ -55,16 +55,16 @@ def main() -> None:
         parser.error("--size must be 1 or more, and --picture must end in .png")
 
     under_mpi = {"PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"} & os.environ.keys()
-    with (tc.mpi.MPIStrategy if under_mpi else tc.MirroredStrategy)(
-        devices=args.towers
-    ) as strategy:
+    strategy_class = tc.mpi.MPIStrategy if under_mpi else tc.MirroredStrategy
+    with strategy_class(devices=args.towers) as strategy:
         if os.path.exists(args.checkpoint):
             plate, done = tc.checkpoint.load(args.checkpoint, None)
         else:
             plate, done = hot_spots(args.size), 0
         u = strategy.shard(plate, axis=(0, 1), halo=1)
-        halos, leader = strategy.for_each_tower(plan, u, u.num_splits), 0 in u.tower_ids
-        with tqdm(total=args.steps, initial=done, unit="step", disable=not leader) as bar:
+        halos = strategy.for_each_tower(plan, u, u.num_splits)
+        is_first_rank = 0 in u.tower_ids
+        with tqdm(total=args.steps, initial=done, unit="step", disable=not is_first_rank) as bar:
             while done < args.steps:
                 steps = min(SAVE_EVERY, args.steps - done)
                 u = u.with_values(strategy.for_each_tower(diffuse, u, halos, steps))
@@ -72,7 +72,7 @@ def main() -> None:
                 tc.checkpoint.save(args.checkpoint, None, extra=(u, done))
                 bar.update(steps)
         plate = u.gather()
-    if leader:
+    if is_first_rank:
         imsave(args.picture, plate, cmap="inferno")
         print(f"step {done} on a grid of {u.num_splits}: {plate.max():.2f} degrees at most")
 

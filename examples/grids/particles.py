@@ -15,13 +15,13 @@ Particles = dict[str, np.ndarray]
 
 
 def scattered(count: int) -> Particles:
-    """In the unit square, with a colour that says where each began."""
+    """Random particles in the unit square, each with a colour that says where it began."""
     place = np.random.default_rng(0).random((count, 2))
     return {"place": place, "colour": place[:, 0].astype(np.float32), "id": np.arange(count)}
 
 
 def drift(place: np.ndarray, seconds: float = 0.01) -> None:
-    """Along a stream that runs round the square, and fastest in its middle."""
+    """Move particles along a flow that circles the middle of the square."""
     x, y = place.T
     x += seconds * 16 * x * (1 - x) * (1 - 2 * y)
     y -= seconds * 16 * y * (1 - y) * (1 - 2 * x)
@@ -43,7 +43,7 @@ def main() -> None:
     from matplotlib.image import imsave
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--count", type=int, default=500_000, help="of particles")
+    parser.add_argument("--count", type=int, default=500_000, help="the number of particles")
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--picture", default="particles.png")
     args = parser.parse_args()

@@ -42,7 +42,7 @@ def main() -> None:
     from matplotlib.image import imsave
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--size", type=int, default=512, help="of the pond, in cells")
+    parser.add_argument("--size", type=int, default=512, help="the side of the pond, in cells")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--picture", default="waves.png")
     args = parser.parse_args()
