@@ -158,9 +158,10 @@ def text(value: object, name: str, *, optional: bool = False) -> None:
 
 def file_name(value: Any, name: str) -> str:
     """A path that does not end in a separator."""
-    if not isinstance(value, str | bytes | os.PathLike) or not os.path.basename(value):
+    path = os.fsdecode(value) if isinstance(value, str | bytes | os.PathLike) else ""
+    if not os.path.basename(path) or "\0" in path:
         raise _refusal(name, "a file's name", value)
-    return os.fsdecode(value)
+    return path
 
 
 def function(value: _Function, name: str, *, optional: bool = False) -> _Function:

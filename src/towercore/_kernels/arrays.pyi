@@ -222,7 +222,6 @@ def join_arrays(
     num_splits: object,
     shape: object,
     out: object,
-    placement: Placement | None = None,
     label: str = ...,
 ) -> NDArray[Any]: ...
 

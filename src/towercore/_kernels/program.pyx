@@ -6,7 +6,9 @@ layers check what users give them, so most checks here only keep the kernels wit
 
 cimport cython
 cimport numpy as cnp
-from cpython.contextvars cimport PyContextVar_Set
+from cpython.contextvars cimport (
+    PyContext_CopyCurrent, PyContext_Enter, PyContext_Exit, PyContextVar_Set
+)
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.method cimport PyMethod_Check
 from cpython.object cimport PyObject, PyTypeObject

@@ -1,6 +1,5 @@
 """Device names, the topology of the machine, and the binding of threads and memory."""
 
-from towercore import _process
 from towercore.devices._device import Device, list_devices, simulated_devices
 from towercore.devices._memory import empty, memory_node, release_memory, to_device
 from towercore.devices._report import device_report
@@ -24,6 +23,3 @@ __all__ = [
     "simulated_devices",
     "to_device",
 ]
-
-_imports = _process
-_libraries = _process

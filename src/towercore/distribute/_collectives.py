@@ -142,13 +142,22 @@ class Collectives:
     def route(self, tree: Any, to: Any) -> Any:
         """Send row i of every leaf to tower ``to[i]``, and return the rows that have arrived.
 
-        They are in order of sender, and then of row.
+        They are in order of sender, and then of row. It serves particles, sorts and shuffles.
 
         Parameters
         ----------
         tree : tree
-            Each leaf has ``len(to)`` rows. It is an array, a list of items or a SciPy matrix.
+            Each leaf is an array, a list of items or a SciPy matrix, with ``len(to)`` rows. The
+            number of rows may differ between towers, but their shape and dtype may not, except that
+            strings are widened.
         to : array of int
+            The destination of each row, from 0 to ``num_towers - 1``.
+
+        Raises
+        ------
+        InvalidArgumentError
+            On all towers, if any has a destination that is out of range, or a leaf of another
+            length. The message names the row.
 
         Examples
         --------
@@ -169,7 +178,56 @@ class Collectives:
         num_splits: Any = None,
         boundary: Any = None,
     ) -> Exchange:
-        """Check the arguments of `exchange_halo` once, for any number of fills. It writes nothing.
+        """Check once that the towers' blocks form a grid, and return a plan that fills their halos.
+
+        A halo is the outer cells of a block, which hold copies of its neighbours' cells, corners
+        included. The other cells are its interior. Planning is a collective, and writes nothing.
+
+        Parameters
+        ----------
+        blocks : array, or tree of arrays
+            Each is writable, and has this tower's interior with a halo on both sides of each
+            `axis`. Shapes and dtypes may differ from leaf to leaf. Blocks need not come from
+            `shard`, or be balanced. But two neighbours may differ only in their length along the
+            axis on which they touch, and no two blocks may share memory.
+        width : int or tuple of int
+            The width of the halos on each axis. It may be no more than a neighbour's interior.
+        axis : int or tuple of int
+            The axes along which the whole array is cut.
+        num_splits : int or tuple of int, optional
+            The number of blocks along each axis. Their product is the number of towers, which form
+            the grid in row-major order. It is needed if there are several axes.
+        boundary : None, number, "wrap", "edge", "reflect" or "symmetric", or a tuple of those
+            What lies past the array's edge on each axis, as the notes show. With None, nothing is
+            written there. An axis whose ends differ takes ``{"low": ..., "high": ...}``, but it
+            wraps at both ends or at neither.
+
+        Returns
+        -------
+        Exchange
+
+        Raises
+        ------
+        InvalidArgumentError
+            On all towers, if any has a bad argument, such as a halo that is too wide. If the
+            towers' arguments differ, or their blocks form no grid, it is also a
+            `TowerMismatchError`.
+
+        Notes
+        -----
+        The boundaries have the names of `numpy.pad`, which differ from SciPy's:
+
+        | boundary | left of `a b c d` | SciPy's mode | shortest interior |
+        |---|---|---|---|
+        | "wrap" | `c d` | "wrap" | `width` |
+        | "edge" | `a a` | "nearest" | 1 |
+        | "reflect" | `c b` | "mirror" | `width + 1`, at the array's edge |
+        | "symmetric" | `b a` | "reflect" | 1 |
+        | a number | that number | "constant" | 0 |
+
+        A number must fit the dtype, up to a float's rounding. As in `numpy.pad`, axes fill in
+        ascending order, so a corner past two edges follows the later axis. An axis that wraps has
+        no edges.
 
         Examples
         --------
@@ -188,15 +246,31 @@ class Collectives:
         return kernels.exchange_of(seat, plan, bool(self._where))
 
     def plan_ghosts(self, x: Any, wanted: Any) -> Exchange:
-        """Plan for this tower to hold copies of rows that other towers own. It writes nothing.
+        """Return a plan by which this tower holds ghosts: copies of rows that other towers own.
+
+        It serves sparse matrices and meshes. The plan's `fill` copies the owners' rows to the
+        ghosts, and its `add_back` adds the ghosts to the owners' rows. Planning is a collective,
+        and writes nothing.
 
         Parameters
         ----------
-        x : tree of arrays
-            Each has the tower's own rows, and then a ghost row for each item of `wanted`.
+        x : array, or tree of arrays
+            Each is writable, and has the tower's own rows and then a ghost row for each item of
+            `wanted`. The number of rows may differ between towers, but their shape and dtype may
+            not.
         wanted : array of int
-            Own rows are numbered through the towers in order, from 0. This has each ghost's
-            number, in any order. It may repeat one, and may name the tower's own.
+            The number of the row that each ghost copies. Own rows are numbered through the towers
+            in order, from 0. The numbers may come in any order, may repeat, and may be the tower's
+            own.
+
+        Returns
+        -------
+        Exchange
+
+        Raises
+        ------
+        InvalidArgumentError
+            On all towers, if any wants a row that is out of range, or has arrays of unequal length.
 
         Examples
         --------
@@ -223,21 +297,10 @@ class Collectives:
         num_splits: Any = None,
         boundary: Any = None,
     ) -> None:
-        """Fill the outer cells of a block from its neighbours, in place, corners included.
+        """Fill the halos of a block, or of a tree of blocks, from its neighbours, in place.
 
-        It is `plan_halos` and one `fill`, so a loop does better to keep the plan.
-
-        Parameters
-        ----------
-        block : array, or tree of arrays
-            This tower's interior, with a halo on both sides of each `axis`.
-        width : int or tuple of int
-            Of the halos, which must be no wider than a neighbour's interior.
-        axis, num_splits : int, or tuples of one length
-            The towers form this row-major grid, as in `tc.partition`. One axis takes all of them.
-        boundary : None, number, "wrap", "edge", "reflect" or "symmetric", or a tuple of those
-            What lies past the array's edge, as in `numpy.pad`. With None nothing is written there.
-            An axis whose ends differ takes ``{"low": ..., "high": ...}``.
+        It is `plan_halos` and one `fill`, and has the arguments and the errors of `plan_halos`.
+        Every call checks all towers' blocks again, so a loop does better to keep a plan.
 
         Examples
         --------

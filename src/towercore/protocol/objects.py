@@ -136,7 +136,7 @@ def join(parts: Sequence[Any], axis: int | None, noun: str, structure: Structure
             _checks.axis(axis, 1, name.format(0))
         return list(itertools.chain.from_iterable(parts))
     if len({isinstance(part, IndexedSlices) for part in parts}) > 1:
-        return join_arrays(list(map(sparse.to_dense, parts)), axis, None, None, None, None, name)
+        return join_arrays(list(map(sparse.to_dense, parts)), axis, None, None, None, name)
     ndim = len(sparse.shape_of(parts[0]))
     return sparse.join_sparse(list(parts), _checks.axis(axis, ndim, name.format(0)), name)
 

@@ -7,10 +7,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from towercore import _checks
+from towercore import _checks, _process
 from towercore._kernels.exchange import Run
 from towercore._kernels.runtime import Event, Jobs, ensure, unscoped_threads
-from towercore.devices import _libraries
 from towercore.devices._device import Device
 from towercore.devices._layout import tower_devices, usable_cores
 from towercore.devices._started_threads import Census
@@ -122,7 +121,7 @@ class ThreadedStrategy(DistributionStrategy):
             run = Run(self, group, origin.lengths, *options)
 
             def serve() -> None:
-                _libraries.limit_blas(run)
+                _process.limit_blas(run)
                 crew.busy = True
                 with run:
                     run.execute(
@@ -130,7 +129,7 @@ class ThreadedStrategy(DistributionStrategy):
                         columns,
                         named,
                         InTowerContext,
-                        _libraries.prepare_thread,
+                        _process.prepare_thread,
                         jobs,
                         self._timeout,
                     )
@@ -140,7 +139,7 @@ class ThreadedStrategy(DistributionStrategy):
 
             def clean_up() -> None:
                 crew.busy = False
-                _libraries.release_blas(run)
+                _process.release_blas(run)
                 crew.unpin_started()
                 if stuck := run.abandon():  # These are still in user code, and need new threads.
                     self._progress.streams.detach()
@@ -178,8 +177,12 @@ class MirroredStrategy(ThreadedStrategy):
 
     The threads start with the first call, and end when the strategy is closed or garbage collected.
     A forked child starts its own. In a tower BLAS has one thread, and numba, PyTorch and other
-    users of OpenMP have no more than the tower's device. The methods are those of
-    `DistributionStrategy`.
+    users of OpenMP have no more than the tower's device. Towers follow their caller's rounding mode
+    and flushing of subnormal numbers. The methods are those of `DistributionStrategy`.
+
+    Under a cgroup's CPU quota, the default is a tower for each core of the quota. Those towers
+    share out all the cores in the affinity mask, so that containers on one host do not crowd onto
+    the same few.
 
     Parameters
     ----------

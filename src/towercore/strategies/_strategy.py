@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from towercore import _checks, _migration, tracing
+from towercore import _checks, _migration, _process, tracing
 from towercore._kernels.arrays import OPS
 from towercore._kernels.exchange import AllGather, Broadcast, Run, collective_of
 from towercore._kernels.runtime import Changes, Event, ensure, insistent, set_attributes
-from towercore.devices import _libraries, simulated_devices
+from towercore.devices import simulated_devices
 from towercore.devices._device import Device
 from towercore.distribute import _context, _shards
 from towercore.distribute._context import CrossTowerContext, InTowerContext, refuse_in_tower
@@ -101,8 +101,8 @@ class DistributionStrategy:
 
     def _begin_scope(self, changes: Changes) -> Self:
         refuse_in_tower("scope")
-        changes.defer(functools.partial(_libraries.release_blas, changes))
-        _libraries.limit_blas(changes)
+        changes.defer(functools.partial(_process.release_blas, changes))
+        _process.limit_blas(changes)
         CrossTowerContext(self)._begin_scope(changes)
         return self
 
@@ -324,17 +324,37 @@ class DistributionStrategy:
     ) -> ShardedArray:
         """Cut an array into a grid with a balanced block for each tower, in that tower's memory.
 
+        It is called outside the towers, and under MPI by all ranks with the same arguments.
+
         Parameters
         ----------
-        x : array
-            Or anything with a shape, a dtype and slicing, such as an HDF5 or Zarr array. Each
-            process reads only its own blocks.
-        axis, num_splits : int, or tuples of one length
-            The towers form this row-major grid. The default is the one with the least surface.
+        x : array or store
+            Its dtype may be any of fixed size. A store is anything with a shape, a dtype and
+            slicing, such as an h5py dataset, a netCDF variable or a Zarr array. Each process reads
+            only its own blocks, in pieces of about 4 MiB, or of one chunk if that is larger.
+        axis : int or tuple of int
+            The axes to cut.
+        num_splits : int or tuple of int, optional
+            The number of blocks along each axis. Their product is the number of towers, which form
+            the grid in row-major order. The sizes are those of a balanced `tc.partition`, so a
+            block may be empty. The default is the grid with the least surface, among those that
+            have room for the halos.
         halo : int or tuple of int
-            The cells that a block also holds on both sides of each axis.
+            The cells that a block also holds on both sides of each axis. They are filled from its
+            neighbours, and may be no wider than a neighbour's interior.
         boundary : None, number, "wrap", "edge", "reflect" or "symmetric", or a tuple of those
-            What the halos hold past the array's edge, as in `numpy.pad`. None gives zeros.
+            What the halos hold past the array's edge, as for `ctx.plan_halos`. None gives zeros.
+
+        Returns
+        -------
+        ShardedArray
+
+        Raises
+        ------
+        InvalidArgumentError
+            On all ranks, if the grid does not match the towers, if a halo is too wide, or if a
+            process's blocks would exceed the machine's memory. If the ranks' arguments differ, it
+            is also a `TowerMismatchError`.
 
         Examples
         --------
@@ -361,23 +381,62 @@ class DistributionStrategy:
     ) -> Any:
         """Run `fn` on overlapping blocks of arrays, on all towers, and join their interiors.
 
+        If `fn` looks no further than `depth`, the result is ``fn(x)``, up to `fn`'s own rounding.
+        With a `boundary`, it is the middle of `fn` of the padded array. On threads, `fn` runs in
+        parallel only while it releases the GIL.
+
+        It is called outside the towers. Under MPI all ranks call it with the same arguments, and
+        each gets the whole result.
+
         Parameters
         ----------
         fn : function
-            From blocks like `x`, which are its own to change, to an array or a tree of them. They
-            keep the places and the lengths of the axes that are cut, counted from the front, and
-            may have any other axes and any dtypes.
-        x : array, or tree of arrays that agree on the axes that are cut
-            An array is anything with a shape, a dtype and slicing, such as an HDF5 or Zarr array.
+            It takes blocks in the containers of `x`, which are copies that it may change, and
+            returns an array or a tree of them. Those keep the places and the lengths of the axes
+            that are cut, counted from the front. They may have any other axes and any dtypes. `fn`
+            sees an empty block only if all of `x` is empty.
+        x : array or store, or a tree of those that agree on the axes that are cut
+            A store is anything with a shape, a dtype and slicing, such as an h5py dataset, a netCDF
+            variable or a Zarr array. Only one thread at a time calls it.
         depth : int or tuple of int
-            How far a block reaches into the others, on both sides of each axis.
-        axis, num_splits : int, or tuples of one length
-            A grid with a block for each tower. By default there may be more, smaller blocks.
+            How far a block reaches into the others, on both sides of each axis. It may be wider
+            than they are.
+        axis : int or tuple of int
+            The axes to cut. Cut all axes of a store, so that blocks can follow its chunks.
+        num_splits : int or tuple of int, optional
+            The number of blocks along each axis, with one in all for each tower. Tower i gets block
+            i. By default there may be more and smaller blocks, as the notes say.
         boundary : None, number, "wrap", "edge", "reflect" or "symmetric", or a tuple of those
-            What lies past the array's edge, as in `numpy.pad`. With None blocks stop there.
-        out : array or tree, optional
-            Receives the result, and is returned. It may be on disk, and may be `x` itself,
-            however it was opened. It must not share cells with `x` at other indices.
+            What lies past the array's edge, as for `ctx.plan_halos`, but for blocks of any length.
+            With None, blocks stop at the edge. A filter that wraps around needs "wrap".
+        out : array, store or tree, optional
+            Receives the result, and is returned. It has the result's containers, shapes and dtypes.
+            It may be `x` itself, however that was opened or wrapped. Otherwise it must be apart
+            from all that `x` reads: a view of `x` at other indices is refused, and so is an `x`
+            that Dask computes from other cells of `out`. Any labels or names of dimensions must be
+            those of `x`, and any unit must be that of `fn`'s results.
+
+        Raises
+        ------
+        InvalidArgumentError
+            On all ranks, if an argument is refused, and then nothing is written. It is also raised
+            if `fn` changes an axis that is cut, or returns a shape or a dtype that `out` or another
+            block does not have. In that case `out` may be partly written, as it may if `fn` or a
+            store raises an exception, which all ranks then raise.
+
+        Notes
+        -----
+        Without `num_splits`, the towers' blocks are halved into tiles of at most 2 MiB, as long as
+        their sides stay at least 8 times `depth`, and up to 65,536 tiles. Tiles are made of whole
+        chunks of a store. Within a process, a tower that is ahead takes more of them. The
+        strategy's `timeout` applies to each tile.
+
+        With `x` and `out` on disk, a process holds only a few tiles for each tower, the edges of
+        one row of tiles, and whatever `fn` takes. Linux counts the pages of a memmap as resident
+        too, but takes them back when it needs them.
+
+        Under MPI every rank writes all of its `out`. Ranks may share a memmap or a Zarr array,
+        since they write the same tiles in step. HDF5 lets only one process write to a file.
 
         Examples
         --------

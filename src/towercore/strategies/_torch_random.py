@@ -15,7 +15,7 @@ import types
 from contextvars import ContextVar
 from typing import Any
 
-from towercore.devices import _imports
+from towercore import _process
 from towercore.distribute._context import current_tower_context
 
 _KEY = "BackendSelect"  # below all tracers and modes, and just above the CPU's kernels
@@ -27,7 +27,7 @@ _lock = threading.Lock()
 @functools.cache
 def watch() -> None:
     """Redirect `torch.random` once it is imported. A strategy of several towers calls this."""
-    _imports.after_import("torch", _install)
+    _process.after_import("torch", _install)
 
 
 class _GeneratorSwitch:

@@ -163,8 +163,7 @@ cdef unit_of_parts(Grid grid, Leaves parts, Leaves whole, label):
                    joined_axes=tuple(grid.axes))
 
 
-def join_arrays(list values not None, axis, num_splits, shape, out, placement=None,
-                label="parts[{}]"):
+def join_arrays(list values not None, axis, num_splits, shape, out, label="parts[{}]"):
     """Do `tc.unpartition`. It keeps the list `values`. `label` has a field for a part's number."""
     cdef Py_ssize_t part
     if not values:
@@ -188,6 +187,6 @@ def join_arrays(list values not None, axis, num_splits, shape, out, placement=No
     if given.converted is not None or whole is not None and whole.converted is not None:
         unit = unit_of_parts(grid, given, whole, label)
     if out is None:
-        whole = allocate(grid.whole, placement)
+        whole = allocate(grid.whole)
     run_grid(grid, whole, parts, False)
     return whole.values[0] if unit is None or out is not None else unit.attach(whole.values[0])

@@ -6,9 +6,6 @@
 # each of Python's operations has given in this step, by its position, so none is done twice.
 
 
-from cpython.contextvars cimport PyContext_CopyCurrent, PyContext_Enter, PyContext_Exit
-
-
 class ReshapedError(Exception):
     """A user's layer has returned something of another form than the program was built for."""
 

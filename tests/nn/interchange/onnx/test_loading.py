@@ -156,6 +156,12 @@ def test_an_input_with_an_initializer_is_a_state_if_it_is_named(tmp_path):
     assert_array_equal(tc.nn.Stream(cell, 2).run([X, X])[-1], 2 * X)
 
 
+def test_a_models_bytes_are_no_name(tmp_path):
+    g = started()
+    with pytest.raises(tc.InvalidArgumentError, match="path must be a file's name"):
+        load_onnx(g.save(tmp_path, y=g("Relu", "x")).read_bytes())
+
+
 def test_an_initializer_that_is_an_input_is_a_default(tmp_path):
     g = started()
     g.constant([2.0], g.input("gain", [1]))
