@@ -40,8 +40,10 @@ are untouched until they are used. Each neighbour in another rank takes one, and
 get messages.
 
 MPI makes the window's file for its owner alone and removes its name at once, so no ending leaves it
-behind. A window is freed after its communicator, once all its ranks have freed that. Messages take
-the window's place for further communicators, with over 256 ranks on a host, if ``/dev/shm`` is too
+behind. (The ``mpich_shm_*`` file that a killed job leaves is MPICH's own.)
+
+A window is freed after its communicator, once all its ranks have freed that. Messages take the
+window's place for further communicators, with over 256 ranks on a host, if ``/dev/shm`` is too
 full, or if ``TOWERCORE_SHARED_MEMORY=0`` is set. The results are the same.
 """
 

@@ -67,10 +67,10 @@ class Packer(ABC):
 
 class AggregateSmallTensorsPacker(Packer):
     """Concatenates small values of one dtype into 1-D aggregates.
+
     Small values of one dtype go, in order, into aggregates of at most `max_groups` values. The
     other values are not copied. So reducing the packed lists in place changes the large values at
     once, and the small ones only when they are unpacked into `out`.
-
 
     Parameters
     ----------

@@ -140,7 +140,8 @@ def from_torch(
 
     Returns
     -------
-    RNN, BidirectionalRNN, or a Sequential of those for a bidirectional stack
+    Layer
+        An `RNN` or a `BidirectionalRNN`, or for a bidirectional stack, a `Sequential` of those.
 
     Raises
     ------

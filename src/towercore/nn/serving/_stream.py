@@ -99,7 +99,8 @@ class Stream:
 
         Returns
         -------
-        The model's output without the state, with a row for each of `slots`.
+        array, or list or dict of arrays
+            The model's output without the state, with a row for each of `slots`.
         """
         return self._server.advance(x, 1, slots, out)
 
