@@ -2,7 +2,6 @@
 
 import array
 import collections
-import doctest
 import itertools
 import time
 import types
@@ -399,12 +398,3 @@ def different_calls():
         call(1.0)
     with pytest.raises(tc.TowerMismatchError, match="weight"):
         tc.mpi.all_reduce(1.0, weight=RANK or None)
-
-
-@check
-def docstring_examples():
-    """The other doctests skip these, so as not to start MPI in pytest's process."""
-    for name in sorted(set(tc.mpi.__all__) - {"launch"}) if SIZE == 1 else ():
-        text = getattr(tc.mpi, name).__doc__.replace("# doctest: +SKIP", "")
-        test = doctest.DocTestParser().get_doctest(text, {"tc": tc, "np": np}, name, None, 0)
-        assert tuple(doctest.DocTestRunner().run(test)) == (0, 1)

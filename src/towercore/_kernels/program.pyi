@@ -155,7 +155,7 @@ class Listing:
     def last_layer_call(self) -> int: ...
     def present_weights(self) -> list[Any]: ...
 
-class Run:
+class ProgramRun:
     results: dict[int, Any]
     calls: dict[int, Any]
     @property
@@ -179,7 +179,7 @@ class Run:
         axes: int,
         state: Any,
         weights: list[Any] | None = None,
-        forward: Run | None = None,
+        forward: ProgramRun | None = None,
         gives_state: bool = True,
     ) -> None: ...
     def drive(self) -> None: ...
@@ -236,7 +236,7 @@ class Slots:
     def store(self, tables: list[Any], leaves: list[Any], widens: list[bool]) -> int: ...
 
 @final
-class StreamRun(Run):
+class StreamRun(ProgramRun):
     def __init__(self, slots: Slots, plan: object) -> None: ...
 
 @final

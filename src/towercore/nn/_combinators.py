@@ -13,7 +13,7 @@ from towercore.nn._keywords import SHARED
 from towercore.nn._layer import Layer, Mode, Pullback, combinators
 from towercore.nn._padding import with_usable_padding, without_unused_rows
 from towercore.nn._tuples import RNNTuple
-from towercore.nn.program._forms import Group
+from towercore.nn.program._forms import TupleForm
 from towercore.nn.program._stream_builder import StreamBuilder
 
 
@@ -281,7 +281,7 @@ class Sequential(Layer):
             x = builder.add(layer, x)
         if len(parts := builder.forms[first:]) > 1:
             expected = f"a tuple of {len(parts)} states, one per RNN"
-            builder.forms[first:] = [Group(self._label(), expected, parts)]
+            builder.forms[first:] = [TupleForm(self._label(), expected, parts)]
         return x
 
     def _starting_state(self, rows: int) -> Any:

@@ -50,7 +50,7 @@ static void *live(void *argument) {
                     require(swap->received[other][at] == (char)(number + 3 * other + own),
                             "a byte is wrong");
         }
-        swap->plan = 0;
+        swap->key = 0;
         tc_sweep(port);
     }
     require(!tc_settle(port), "the last swap did not end");

@@ -28,8 +28,8 @@ def places(monkeypatch):
     def note():
         seen.append((threading.get_ident(), current_cpu(), runtime.team_threads()))
 
-    monkeypatch.setattr(Sweep, "complete", lambda self: note() or kernels.Run.complete(self))
-    monkeypatch.setattr(Sweep, "advance", lambda *a: note() or kernels.Run.advance(*a))
+    monkeypatch.setattr(Sweep, "complete", lambda self: note() or kernels.ProgramRun.complete(self))
+    monkeypatch.setattr(Sweep, "advance", lambda *a: note() or kernels.ProgramRun.advance(*a))
     return seen
 
 

@@ -10,7 +10,7 @@ class ReshapedError(Exception):
     """A user's layer has returned something of another form than the program was built for."""
 
 
-cdef inline cnp.ndarray as_layers_see(Run run, value, bint batch_first):
+cdef inline cnp.ndarray as_layers_see(ProgramRun run, value, bint batch_first):
     cdef cnp.ndarray rows = run.view(value, 0)
     return cnp.PyArray_SwapAxes(rows, 0, 1) if batch_first else rows
 
@@ -38,13 +38,13 @@ cdef class Call:
         self.arguments, self.structure, self.batch_first = arguments, structure, batch_first
         self.frames = frames
 
-    cdef argument(self, Run run, each):
+    cdef argument(self, ProgramRun run, each):
         if type(each) is int:
             return run.results[each][0]
         rows = cnp.PyArray_NewCopy(as_layers_see(run, each, self.batch_first), cnp.NPY_CORDER)
         return rows if each.fields is None else each.fields.split(rows)
 
-    def __call__(self, Run run not None, start):
+    def __call__(self, ProgramRun run not None, start):
         if self.position not in run.results:
             x = self.structure.rebuild([self.argument(run, each) for each in self.arguments])
             context = PyContext_CopyCurrent()
@@ -76,7 +76,7 @@ cdef class Take:
         self.position, self.call, self.split, self.values = position, call, split, values
         self.batch_first, self.is_one_array = batch_first, is_one_array
 
-    def __call__(self, Run run not None, start):
+    def __call__(self, ProgramRun run not None, start):
         cdef cnp.ndarray array, target
         cdef Py_ssize_t i
         cdef list arrays = run.results.get(self.position)

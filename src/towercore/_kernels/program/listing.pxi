@@ -93,7 +93,7 @@ cdef usual_tree(outline, leaves):
 
 @cython.final
 cdef class Listing:
-    """One pass of a program, forward or backward, as tables that each `Run` copies.
+    """One pass of a program, forward or backward, as tables that each run copies.
 
     The first operation loads the state, and the second copies the input, which is value 0.
     `outputs` are the values that the caller gets. `program` gives the form of the state, and is not

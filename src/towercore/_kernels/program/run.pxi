@@ -31,7 +31,7 @@ cdef bint has_dense_rows(cnp.ndarray array, int axes) noexcept:
     return cnp.PyArray_ISALIGNED(array)
 
 
-cdef class Run:
+cdef class ProgramRun:
     """One call of a `Listing`. It is begun, driven through its chunks, and finished.
 
     `first_state` has the leaves of the initial state, and `state` those of the final one. Going
@@ -139,7 +139,7 @@ cdef class Run:
         return array.data
 
     def begin(self, program, course, cnp.ndarray source not None,
-              list targets not None, int axes, state, list weights=None, Run forward=None,
+              list targets not None, int axes, state, list weights=None, ProgramRun forward=None,
               bint gives_state=True):
         """Check the state, and give the run its input, its outputs and its weights.
 
@@ -200,7 +200,7 @@ cdef class Run:
                                                         cell.itemsize)
         return 0
 
-    cdef int follow(self, size_t position, Run forward, bint gives_state) except -1:
+    cdef int follow(self, size_t position, ProgramRun forward, bint gives_state) except -1:
         """Give a cell's backward pass what its forward pass kept, and room for its gradients."""
         cdef size_t number = self.listing.operations[position].origin
         cdef const tc_cell_pass *origin = &forward.c.operations[number].detail.cell_pass

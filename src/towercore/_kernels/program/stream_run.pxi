@@ -8,7 +8,7 @@ cdef enum:
 
 
 @cython.final
-cdef class StreamRun(Run):
+cdef class StreamRun(ProgramRun):
     """Runs a `StreamPlan`, whose attributes nn/serving/_planning.py describes."""
 
     cdef Slots slots

@@ -20,7 +20,7 @@ from towercore.nn._tuples import LSTMState
 from towercore.nn.cells._cell import RNNCell
 from towercore.nn.program import _file
 from towercore.nn.program._builder import Builder, packing_of
-from towercore.nn.program._forms import Form, Group, Leaf
+from towercore.nn.program._forms import Form, Leaf, TupleForm
 from towercore.nn.program._operations import Value
 
 _ACTIVATIONS = ("tanh", "relu")
@@ -105,7 +105,7 @@ class _BuiltInCell(RNNCell, Quantizable):
             leaf.narrows, leaf.is_memory = is_wider, leaf.name == "c"
         form: Form = leaves[0]
         if is_pair:
-            form = Group(label, "an LSTMState(h, c)", [*leaves], LSTMState)
+            form = TupleForm(label, "an LSTMState(h, c)", [*leaves], LSTMState)
         source = builder.converted(x, own) if is_wider else x
         output = builder.append_cell(kernels.CELL, source, leaves[0].shape, packing, form, leaves)
         return builder.converted(output, x.dtype) if is_wider else output

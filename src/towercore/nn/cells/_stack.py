@@ -8,7 +8,7 @@ import numpy as np
 from towercore._quoting import quoted
 from towercore.nn.cells._cell import RNNCell, as_cell
 from towercore.nn.program._builder import Builder
-from towercore.nn.program._forms import Group
+from towercore.nn.program._forms import TupleForm
 from towercore.nn.program._operations import Value
 
 
@@ -43,7 +43,7 @@ class StackedCell(RNNCell):
         for cell in self.cells:
             x = cell._append_to(builder, x)
         expected = f"a tuple of {len(self.cells)} states"
-        builder.forms[first:] = [Group(self._label(), expected, builder.forms[first:])]
+        builder.forms[first:] = [TupleForm(self._label(), expected, builder.forms[first:])]
         return x
 
     def _zeros(self, batch: int, dtype: np.dtype[Any] | None) -> Any:

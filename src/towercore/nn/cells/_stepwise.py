@@ -81,7 +81,7 @@ class _Stepper:
         self.users, self.op, self.course, self.form = users, op, course, users.form
         self.state = state[op.leaves] = _copies(self._filled(state[op.leaves], course.batch))
 
-    def __call__(self, run: kernels.Run, start: int) -> None:
+    def __call__(self, run: kernels.ProgramRun, start: int) -> None:
         source, target = run.view(self.op.inputs[0], start), run.view(self.op.outputs[0], start)
         with Scope(self.users.frame, None, None):
             for index in range(len(source))[:: self.direction]:

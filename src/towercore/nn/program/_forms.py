@@ -69,7 +69,7 @@ class Leaf:
         return [array.astype(dtype, copy=False)]
 
 
-class Group:
+class TupleForm:
     """The form of a tuple of states, or with `kind` of a named tuple."""
 
     def __init__(self, label: str, expected: str, parts: list[Form], kind: Any = tuple) -> None:

@@ -84,7 +84,7 @@ class Schedule:
     `device` is the one that the whole list runs on, if there is one.
     """
 
-    # A compiled `Run` reads these two to see whether it needs `drive`. It calls `between_chunks` so
+    # A compiled run reads these two to see whether it needs `drive`. It calls `between_chunks` so
     # that a long run can be cancelled.
     scopes, traces = _scope._state, tracing._active
     between_chunks = staticmethod(stop_if_cancelled)
@@ -101,11 +101,11 @@ class Schedule:
         self.placements = tuple([device._placement for device in self.devices])
         self._has_users_cells = has_users_cells
 
-    def cost_of(self, run: kernels.Run) -> float:
+    def cost_of(self, run: kernels.ProgramRun) -> float:
         """The multiply-adds of one row's step, which are unknown for a user's cell."""
         return math.inf if self._has_users_cells else run.cost
 
-    def drive(self, run: kernels.Run, steps: int, batch: int) -> None:
+    def drive(self, run: kernels.ProgramRun, steps: int, batch: int) -> None:
         """Take a run through its chunks, under a trace or on other devices than this one."""
         device, placements = self.device, self.placements
         if tracing._active:
@@ -118,7 +118,7 @@ class Schedule:
             with on_device(device):
                 run.complete()
 
-    def _run_in_stages(self, run: kernels.Run, steps: int, batch: int) -> None:
+    def _run_in_stages(self, run: kernels.ProgramRun, steps: int, batch: int) -> None:
         if steps > 1 and len(self.devices) > 1:
             self._run_pipeline(run, steps, max(1, batch))
             return
@@ -127,7 +127,7 @@ class Schedule:
                 with on_device(stage.device):
                     self._advance(run, stage, start)
 
-    def _run_pipeline(self, run: kernels.Run, steps: int, batch: int) -> None:
+    def _run_pipeline(self, run: kernels.ProgramRun, steps: int, batch: int) -> None:
         """Run all stages at once, each on its own chunk.
 
         A stage waits for a token before each chunk, and then passes it on. The last stage returns
@@ -154,7 +154,7 @@ class Schedule:
         stages = [(stage.device, partial(work, i, stage)) for i, stage in enumerate(self.stages)]
         run_together(stages, wake)
 
-    def _advance(self, run: kernels.Run, stage: Stage, start: int) -> None:
+    def _advance(self, run: kernels.ProgramRun, stage: Stage, start: int) -> None:
         stop_if_cancelled()
         if not tracing._active:
             run.advance(stage.first, stage.end, start)

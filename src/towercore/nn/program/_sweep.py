@@ -22,7 +22,7 @@ Bound = tuple[Program, list[Any], list[Any] | None]
 
 
 def begin_users_cells(
-    run: kernels.Run,
+    run: kernels.ProgramRun,
     cells: list[Any],
     course: Course,
     masks: Mapping[Value, Array],
@@ -39,7 +39,7 @@ def begin_users_cells(
     return run.calls
 
 
-def _step_once(stepper: Any, position: int, run: kernels.Run, start: int) -> None:
+def _step_once(stepper: Any, position: int, run: kernels.ProgramRun, start: int) -> None:
     """A stream that runs its program again in one call reuses what a user's cell gave before."""
     output, leaves = run.view(stepper.op.outputs[0], start), stepper.op.leaves
     if position in run.results:
@@ -70,7 +70,7 @@ def _draw_masks(program: Program, course: Course, state: list[Any]) -> dict[Valu
     return masks
 
 
-class Sweep(kernels.Run):
+class Sweep(kernels.ProgramRun):
     """The forward pass of one call.
 
     It is made on the calling thread, which checks the state and draws any random numbers. `drive`
@@ -118,7 +118,7 @@ class Sweep(kernels.Run):
         return self.finish()
 
 
-class BackwardSweep(kernels.Run):
+class BackwardSweep(kernels.ProgramRun):
     """The backward pass of one call, which fills `dx`. It can be repeated on one `forward`."""
 
     def __init__(self, forward: Sweep, dy: Array, dx: Array, d_state: Any, wrt_state: bool) -> None:

@@ -120,7 +120,7 @@ class StreamPlan:
         """As `Program.bind_again`, but a cell that asks for a new parameter is refused."""
         return serving_context().run(self.program.bind_again)
 
-    def begin_cells(self, run: kernels.Run, cells: list[Any], steps: int, rows: int) -> None:
+    def begin_cells(self, run: kernels.ProgramRun, cells: list[Any], steps: int, rows: int) -> None:
         begin_users_cells(run, cells, Course(steps, rows, np.dtype(self.source.dtype)), {}, None)
 
 

@@ -15,7 +15,7 @@ from towercore.errors import InvalidArgumentError
 from towercore.nn._fields import Fields
 from towercore.nn._layer import Layer
 from towercore.nn._tuples import LSTMState
-from towercore.nn.program._forms import Form, Group, Leaf, Tree
+from towercore.nn.program._forms import Form, Leaf, Tree, TupleForm
 from towercore.nn.program._operations import Operation, Value
 from towercore.nn.program._stream_builder import StreamBuilder
 
@@ -72,10 +72,10 @@ def _form(node: Any, levels: int = _MOST_LEVELS) -> Form:
         return Tree("Stream", {name: _leaf(part, name) for name, part in parts.items()})
     if kind == "LSTMState":
         pair: list[Form] = [_leaf(part, name) for name, part in zip("hc", parts, strict=True)]
-        return Group("Stream", "an LSTMState(h, c)", pair, LSTMState)
+        return TupleForm("Stream", "an LSTMState(h, c)", pair, LSTMState)
     if kind == "tuple":
         forms = [_form(part, levels - 1) for part in parts]
-        return Group("Stream", f"a tuple of {len(forms)} states", forms)
+        return TupleForm("Stream", f"a tuple of {len(forms)} states", forms)
     return _leaf(node, "h")
 
 
