@@ -96,6 +96,7 @@ def modules_under(package):
             yield from modules_under(module) if found.ispkg else ()
 
 
+@pytest.mark.slow
 def test_docstring_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     step = tc.current_strategy().step

@@ -23,8 +23,8 @@ pytestmark = pytest.mark.timeout(100)
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize(
     ("count", "sequential"),
-    [(1, False), (2, False), (3, True), (7, False)]
-    + [pytest.param(n, False, marks=pytest.mark.slow) for n in (3, 4, 5, 6)],
+    [(1, False), (2, False), (3, True)]
+    + [pytest.param(n, False, marks=pytest.mark.slow) for n in (3, 4, 5, 6, 7)],
 )
 def test_suite(count, sequential, check):
     with tc.MirroredStrategy(count, sequential=sequential) as strategy:
@@ -74,6 +74,7 @@ def test_a_plan_keeps_neither_its_arrays_nor_its_strategy_alive():
     assert [reference() for reference in references] == [None, None], plans
 
 
+@pytest.mark.slow
 def test_fills_count_as_progress_and_a_timeout_names_the_partner():
     def tower(ctx, stalls):
         x, plan = ring_of(ctx, 1)

@@ -43,6 +43,7 @@ def test_the_blur(num_ranks, tmp_path):
     assert np.array_equal(np.load(tmp_path / "out.npy"), ndimage.gaussian_filter(image, (2, 2, 0)))
 
 
+@pytest.mark.slow
 def test_the_blur_overwrites_no_file(tmp_path):
     np.save(tmp_path / "in.npy", np.ones((3, 3)))
     status, output = run(0, "blur.py", "in.npy", "./in.npy", cwd=tmp_path)

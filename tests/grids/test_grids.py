@@ -208,6 +208,7 @@ def test_a_datetime_may_have_no_unit(strategy):
     assert not strategy.shard(np.zeros(4, "M8"), halo=1).values[0].view(int).any()
 
 
+@pytest.mark.slow
 def test_the_timeout_applies_to_each_tile(monkeypatch):
     monkeypatch.setattr(_tiling, "TILE_BYTES", 8)
     with tc.MirroredStrategy(1, timeout=1) as strategy:

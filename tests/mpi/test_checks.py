@@ -11,9 +11,9 @@ PROGRAM = str(Path(__file__).with_name("run_checks.py"))
     ("num_ranks", "parts"),
     [
         (2, "strategy"),
-        (3, "functions"),
+        pytest.param(3, "functions", marks=pytest.mark.slow),
         pytest.param(1, "functions strategy", marks=pytest.mark.slow),
-        pytest.param(2, "functions", marks=pytest.mark.slow),
+        (2, "functions"),
         pytest.param(3, "strategy", marks=pytest.mark.slow),
         pytest.param(4, "functions strategy", marks=pytest.mark.slow),
         pytest.param(5, "functions strategy", marks=pytest.mark.slow),

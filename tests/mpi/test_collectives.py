@@ -80,7 +80,7 @@ def test_grids_in_every_placement(route, towers, run):
 @pytest.mark.parametrize(
     ("route", "side"),
     [
-        ("shared", 4096),
+        slow("shared", 4096),
         slow("messages", 4096),
         pytest.param("shared", 13_000, marks=pytest.mark.huge),
     ],

@@ -164,6 +164,7 @@ def test_large_arrays_travel_through_a_private_folder(temporary):
     [["script.py"], pytest.param(["-c", SCRIPT], marks=pytest.mark.slow)],
     ids=["file", "-c"],
 )
+@pytest.mark.slow
 def test_a_script_without_a_guard(start, tmp_path):
     folder = tmp_path / "my work"
     folder.mkdir()
@@ -322,6 +323,7 @@ def test_a_timeout_at_any_stage_of_the_start_leaves_no_segment(temporary):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])
+@pytest.mark.slow
 def test_the_job_ends_with_its_caller(number, temporary):
     with subprocess.Popen(
         [sys.executable, "-c", WAITING_CALLER],

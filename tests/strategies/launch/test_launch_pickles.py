@@ -40,6 +40,7 @@ def test_a_writable_memmap_of_a_file_with_no_name_is_refused():
             tc.mpi.launch(len, out, ranks=1, timeout=60)
 
 
+@pytest.mark.slow
 def test_a_scripts_cached_functions_are_sent_and_what_goes_by_name_is_refused():
     run_python("""
 import functools, pytest
@@ -69,6 +70,7 @@ with pytest.raises(tc.InvalidArgumentError, match="args cannot be sent.*_run"):
 """)
 
 
+@pytest.mark.slow
 def test_no_result_starts_mpi_in_the_caller():
     run_python("""
 import pytest, sys
