@@ -43,7 +43,7 @@ def run(monkeypatch, tmp_path):
     [
         ("shared", "1 1"),
         ("messages", "2 1"),
-        ("mixed", "1 2 1"),
+        slow("mixed", "1 2 1"),
         slow("shared", "1"),
         slow("shared", "2 2 sequential"),
         slow("shared", "1 3 1"),
@@ -66,7 +66,7 @@ def test_every_placement(route, towers, run):
     ("route", "towers"),
     [
         ("shared", "1 1"),
-        ("mixed", "1 2 1"),
+        slow("mixed", "1 2 1"),
         slow("messages", "1 1"),
         slow("shared", "3 1 2"),
         slow("messages", "2 2 sequential"),
