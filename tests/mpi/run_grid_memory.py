@@ -11,7 +11,7 @@ from numpy.lib.format import open_memmap
 
 import towercore as tc
 
-SIDE, SLACK_BYTES = int(sys.argv[1]), 24 << 20
+SIDE, SLACK_BYTES = int(sys.argv[1]), 32 << 20
 BLOCK_BYTES = 8 * SIDE**2 // SIZE
 
 

@@ -3,6 +3,7 @@
 A string's width is that of the longest, and a parsed time's unit is that of the finest.
 """
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,14 +33,16 @@ def widest(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any] | None:
 
 
 def widened(array: NDArray[Any], dtype: np.dtype[Any], name: str) -> NDArray[Any]:
-    """The array in a dtype that `widest` gave. NumPy would let a time overflow in a finer unit."""
-    result = array.astype(dtype, copy=False)
-    if result is not array and not _keeps_times(array, result):
-        raise InvalidArgumentError(
-            f"{name} has a time of {array.dtype} that {dtype}, the others' dtype, cannot hold; "
-            "give them one unit with .astype()"
-        )
-    return result
+    """The array in a dtype that `widest` gave. A time must not overflow in a finer unit."""
+    # Some versions of NumPy raise for such a time, and others let it wrap.
+    with contextlib.suppress(OverflowError):
+        result = array.astype(dtype, copy=False)
+        if result is array or _keeps_times(array, result):
+            return result
+    raise InvalidArgumentError(
+        f"{name} has a time of {array.dtype} that {dtype}, the others' dtype, cannot hold; "
+        "give them one unit with .astype()"
+    )
 
 
 def _keeps_times(array: NDArray[Any], result: NDArray[Any]) -> bool:
