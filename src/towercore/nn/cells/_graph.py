@@ -29,15 +29,10 @@ def _record(
     by_layer: dict[int | None, dict[str, Array]] = {}
     for (position, name), value in values.items():
         by_layer.setdefault(position, {})[name] = value
-    constants = _file.array(by_layer[None]["constants"])
-    return b"".join(
-        constants
-        if part is None
-        else recorders[part](by_layer[part])
-        if isinstance(part, int)
-        else part
-        for part in template
-    )
+    filled: dict[int | None, bytes] = {None: _file.array(by_layer[None]["constants"])}
+    for position, record in enumerate(recorders):
+        filled[position] = record(by_layer[position])
+    return b"".join(part if isinstance(part, bytes) else filled[part] for part in template)
 
 
 def _pack(sizes: list[int], record: Callable[[Any], bytes], values: Any) -> kernels.SavedDetail:

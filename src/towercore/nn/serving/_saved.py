@@ -54,7 +54,9 @@ def _tree_of_values(node: Any, levels: int = _MOST_LEVELS) -> Any:
         return Value(Fields.of({name: _shape(shape) for name, shape in parts.items()}), _FLOATS[4])
     if kind == "dict":
         return {name: _tree_of_values(part, levels - 1) for name, part in parts.items()}
-    return {"list": list}[kind](_tree_of_values(part, levels - 1) for part in parts)
+    if kind == "list":
+        return [_tree_of_values(part, levels - 1) for part in parts]
+    raise ValueError
 
 
 def _leaf(node: Any, name: str) -> Leaf:
