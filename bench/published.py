@@ -3,8 +3,6 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
-from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +12,7 @@ import torch
 import towercore as tc
 from bench.contest import Contest, Contestant
 from bench.recurrent import normal
-from bench.serving import stepper, third_step
+from bench.serving import Caller, onnx_contestants, stepper
 
 # The folder with the published files. Without it, only the model that is exported here is timed.
 FOLDER = os.environ.get("TOWERCORE_TEST_MODELS")
@@ -82,46 +80,16 @@ def with_open_batch(contents: bytes) -> bytes:
     return model.SerializeToString()
 
 
-class Caller:
-    """One series of calls of a session, which may be for a batch. The state is fed back."""
+def caller_of(session: Any, x: np.ndarray, model: Model) -> Caller:
+    """The session's first input is the data. The others are the constants and the states."""
+    constants = {k: np.array(v) for k, v in model.options.get("constants", {}).items()}
+    data, *states = [each for each in session.get_inputs() if each.name not in constants]
 
-    def __init__(self, session: Any, x: np.ndarray, model: Model) -> None:
-        from onnxruntime import OrtValue
-
-        constants = {k: np.array(v) for k, v in model.options.get("constants", {}).items()}
-        data, *states = [each for each in session.get_inputs() if each.name not in constants]
-        self.session, self.names = session, [each.name for each in states]
-        self.zeros = {each.name: self._zeros(each.shape, len(x), model) for each in states}
-        self.feeds = {data.name: x, **constants, **self.zeros}
-        self.buffers = [[np.zeros_like(each) for each in self.plain()] for _ in range(2)]
-        bindings = [session.io_binding(), session.io_binding()]
-        for binding, before, after in zip(bindings, self.buffers, self.buffers[::-1], strict=True):
-            inputs = self.feeds | dict(zip(self.names, before[1:], strict=True))
-            for name, array in inputs.items():
-                binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(array))
-            for output, array in zip(session.get_outputs(), after, strict=True):
-                binding.bind_ortvalue_output(output.name, OrtValue.ortvalue_from_numpy(array))
-        self.turns = cycle(zip(bindings, self.buffers[::-1], strict=True))
-
-    @staticmethod
-    def _zeros(shape: list[Any], rows: int, model: Model) -> np.ndarray:
-        sizes = [rows if axis == model.state_axis else size for axis, size in enumerate(shape)]
+    def zeros(shape: list[Any]) -> np.ndarray:
+        sizes = [len(x) if axis == model.state_axis else size for axis, size in enumerate(shape)]
         return np.zeros(sizes, np.float32)
 
-    def plain(self) -> list[np.ndarray]:
-        results = self.session.run(None, self.feeds)
-        self.feeds.update(zip(self.names, results[1:], strict=True))
-        return results
-
-    def bound(self) -> list[np.ndarray]:
-        binding, results = next(self.turns)
-        self.session.run_with_iobinding(binding)
-        return results
-
-    def reset(self) -> None:
-        self.feeds.update(self.zeros)
-        for array in self.buffers[0] + self.buffers[1]:
-            array.fill(0)
+    return Caller(session, {data.name: x, **constants}, {s.name: zeros(s.shape) for s in states})
 
 
 def peers(contents: bytes, x: np.ndarray, model: Model) -> list[Contestant]:
@@ -132,22 +100,8 @@ def peers(contents: bytes, x: np.ndarray, model: Model) -> list[Contestant]:
     settings.intra_op_num_threads, settings.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(contents, settings)
     batches = [x] if model.state_axis is not None else np.split(x, len(x))
-    callers = [Caller(session, batch, model) for batch in batches]
-
-    def contestant(name: str, method: Callable[[Caller], list[np.ndarray]]) -> Contestant:
-        def step() -> list[list[np.ndarray]]:
-            return [method(caller) for caller in callers]
-
-        result = third_step(
-            lambda: [caller.reset() for caller in callers],
-            lambda: np.concatenate([results[0] for results in step()]),
-        )
-        return Contestant(name + ", in a loop" * (len(callers) > 1), step, result)
-
-    return [
-        contestant("ONNX Runtime", Caller.plain),
-        contestant("ONNX Runtime, bound", Caller.bound),
-    ]
+    callers = [caller_of(session, batch, model) for batch in batches]
+    return onnx_contestants(callers, lambda results: np.concatenate([r[0] for r in results]))
 
 
 def loaded(contents: bytes, model: Model) -> tc.nn.RNNCell:

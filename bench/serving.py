@@ -36,49 +36,75 @@ def third_step(reset: Callable[[], object], step: Callable[[], Any]) -> Callable
     return result
 
 
-def onnx_steppers(graph: Graph, x: np.ndarray, outputs: list[str]) -> list[Contestant]:
-    """Steps on one thread that feed the state back, by plain calls and through bound buffers.
+class Caller:
+    """One series of calls of a session, whose last outputs are fed back as the states."""
 
-    The graph takes x, h and c, and gives the outputs, new_h and new_c.
-    """
-    from onnxruntime import OrtValue
+    def __init__(
+        self, session: Any, inputs: dict[str, np.ndarray], zeros: dict[str, np.ndarray]
+    ) -> None:
+        from onnxruntime import OrtValue
 
-    names = list(dict.fromkeys(["new_h", "new_c", *outputs]))
-    session, zeros = graph.session(names, 1), np.zeros(graph.inputs["h"], np.float32)
-    feeds = {"x": x.reshape(graph.inputs["x"]), "h": zeros, "c": zeros}
-    chosen = [names.index(name) for name in outputs]
+        self.session, self.zeros, self.feeds = session, zeros, inputs | zeros
+        self.names, self.states = [each.name for each in session.get_outputs()], -len(zeros)
+        self.buffers = [[np.zeros_like(each) for each in self.plain()] for _ in range(2)]
+        bindings = [session.io_binding(), session.io_binding()]
+        for binding, before, after in zip(bindings, self.buffers, self.buffers[::-1], strict=True):
+            states = dict(zip(zeros, before[self.states :], strict=True))
+            for name, array in (inputs | states).items():
+                binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(array))
+            for name, array in zip(self.names, after, strict=True):
+                binding.bind_ortvalue_output(name, OrtValue.ortvalue_from_numpy(array))
+        self.turns = cycle(zip(bindings, self.buffers[::-1], strict=True))
 
-    def plain() -> list[np.ndarray]:
-        feeds["h"], feeds["c"], *_ = results = session.run(names, feeds)
+    def plain(self) -> list[np.ndarray]:
+        results = self.session.run(self.names, self.feeds)
+        self.feeds.update(zip(self.zeros, results[self.states :], strict=True))
         return results
 
-    buffers = [[np.zeros_like(each) for each in plain()] for _ in range(2)]
-    bindings = [session.io_binding(), session.io_binding()]
-    for binding, before, after in zip(bindings, buffers, buffers[::-1], strict=True):
-        for name, array in zip("xhc", [feeds["x"], *before], strict=False):
-            binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(array))
-        for name, array in zip(names, after, strict=True):
-            binding.bind_ortvalue_output(name, OrtValue.ortvalue_from_numpy(array))
-    turns = cycle(zip(bindings, buffers[::-1], strict=True))
-
-    def bound() -> list[np.ndarray]:
-        binding, results = next(turns)
-        session.run_with_iobinding(binding)
+    def bound(self) -> list[np.ndarray]:
+        binding, results = next(self.turns)
+        self.session.run_with_iobinding(binding)
         return results
 
-    def reset() -> None:
-        feeds.update(h=zeros, c=zeros)
-        for array in buffers[0] + buffers[1]:
+    def reset(self) -> None:
+        self.feeds.update(self.zeros)
+        for array in self.buffers[0] + self.buffers[1]:
             array.fill(0)
 
-    def contestant(name: str, step: Callable[[], list[np.ndarray]]) -> Contestant:
-        def outputs_only() -> list[np.ndarray]:
-            results = step()
-            return [results[i].reshape(len(x), -1) for i in chosen]
 
-        return Contestant(name, step, third_step(reset, outputs_only))
+def onnx_contestants(
+    callers: list[Caller], compared: Callable[[list[list[np.ndarray]]], Any]
+) -> list[Contestant]:
+    """A step of each caller, by plain calls and through bound buffers.
 
-    return [contestant("ONNX Runtime", plain), contestant("ONNX Runtime, bound", bound)]
+    `compared` picks from all callers' results what is checked against towercore's.
+    """
+
+    def contestant(name: str, steps: list[Callable[[], list[np.ndarray]]]) -> Contestant:
+        def all_steps() -> list[list[np.ndarray]]:
+            return [step() for step in steps]
+
+        result = third_step(
+            lambda: [caller.reset() for caller in callers], lambda: compared(all_steps())
+        )
+        if len(steps) == 1:
+            return Contestant(name, steps[0], result)
+        return Contestant(f"{name}, in a loop", all_steps, result)
+
+    return [
+        contestant("ONNX Runtime", [caller.plain for caller in callers]),
+        contestant("ONNX Runtime, bound", [caller.bound for caller in callers]),
+    ]
+
+
+def onnx_steppers(graph: Graph, x: np.ndarray, outputs: list[str]) -> list[Contestant]:
+    """Steps on one thread of a graph that takes x, h and c, and gives the outputs and the state."""
+    names = [*(name for name in outputs if name != "new_h"), "new_h", "new_c"]
+    zeros = dict.fromkeys("hc", np.zeros(graph.inputs["h"], np.float32))
+    caller = Caller(graph.session(names, 1), {"x": x.reshape(graph.inputs["x"])}, zeros)
+    return onnx_contestants(
+        [caller], lambda results: [results[0][names.index(n)].reshape(len(x), -1) for n in outputs]
+    )
 
 
 def stepper(model: tc.nn.Layer, x: np.ndarray) -> Contestant:
