@@ -36,6 +36,12 @@ MOVED = {
         "Variable": "towercore:Variable",
     },
     "towercore.nn.cells._weights": {"WeightCache": "types:NoneType"},
+    "towercore.nn._combinators": {
+        "Compose": "towercore.nn:Compose",
+        "Concatenate": "towercore.nn:Concatenate",
+        "Map": "towercore.nn._layer:Map",
+        "Sequential": "towercore.nn:Sequential",
+    },
     "towercore.nn._flat_state": {"FlatState": "towercore._migration:StoredMoments"},
 }
 

@@ -333,7 +333,7 @@ cdef class PackInformation(Plan):
 
     cdef int assign_buffers(self) except -1
     cdef int describe_packed(self, const ptrdiff_t[:, ::1] groups) except -1
-    cdef Leaves slots_in(self, Leaves packed)
+    cdef Leaves spots_in(self, Leaves packed)
     cdef tuple state(self)
 
 
@@ -365,9 +365,9 @@ cdef Grid cutting_plan(Layout whole, num_splits, axis, uneven)
 cdef class ReducePlan(Plan):
     # What the inputs have in common. A leaf is sparse if it is so in any of them.
     cdef readonly Layout common
-    # In these, a leaf is sparse only if no input is dense there. `first_stage` is the result of one
+    # In these, a leaf is sparse only if no input is dense there. `partial` is the result of one
     # rank's part of a longer reduction, in which half types stay float32.
-    cdef readonly Layout result, first_stage
+    cdef readonly Layout result, partial
     cdef readonly list sparse  # the positions of the leaves that are sparse in `common`
     cdef Py_ssize_t first_integer  # the position of a leaf of integers, or -1
 
@@ -380,7 +380,7 @@ cdef class Reduction:
     cdef Py_ssize_t num_inputs, first
     cdef str noun, label
     cdef object mismatch
-    cdef bint is_first_stage, has_whole_weights
+    cdef bint is_partial, has_whole_weights
     cdef readonly list weights, inputs
     cdef readonly ReducePlan plan
     cdef double[::1] factors  # the weights

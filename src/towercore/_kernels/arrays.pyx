@@ -29,7 +29,7 @@ from towercore cimport (
     TC_NO_MEMORY, TC_OK, TC_PROD, TC_SUM, TC_UINT64, TC_UINT8, tc_array, tc_op, tc_status, tc_team
 )
 from towercore._kernels.library cimport (
-    tc_array_at, tc_current_place, tc_current_team, tc_find_slots, tc_keep_overlapping, tc_layout,
+    tc_array_at, tc_current_place, tc_current_team, tc_find_spots, tc_keep_overlapping, tc_layout,
     tc_may_overlap_itself, tc_reduce_trees, tc_same_site, tc_site, tc_span, tc_span_of, tc_start_of,
     tc_status_message, tc_steps, tc_transfer, tc_tree_reduction
 )

@@ -9,7 +9,7 @@ import numpy as np
 
 from towercore._kernels.runtime import Event, Placement
 from towercore.protocol.constants import Constant
-from towercore.protocol.failures import Record
+from towercore.protocol.failures import Ballot
 
 BUFFER_BYTES: int
 RING_BYTES: int
@@ -31,7 +31,7 @@ class Released(BaseException): ...
 @final
 class Link:
     numbers: list[int]
-    records: list[Record]
+    ballots: list[Ballot]
     call: str
     broken: str | None
     timeout: float | None

@@ -54,8 +54,8 @@ from towercore._kernels.exchange_drivers cimport (
     tc_meeting_release, tc_meeting_run, tc_meeting_wait, tc_messages, tc_name_of, tc_new_calls,
     tc_note_gil_taken, tc_note_of, tc_now, tc_num_begun, tc_partner, tc_perform_calls, tc_plan,
     tc_plan_ghosts, tc_plan_halos, tc_populate, tc_port, tc_prepare_fill, tc_read_all_rows,
-    tc_record, tc_reduce_towers, tc_ring, tc_roster, tc_route, tc_row_bytes, tc_row_read,
-    tc_run_routes, tc_sender_to, tc_sends_sums, tc_settle, tc_sort_rows, tc_stage, tc_station,
+    tc_ballot, tc_reduce_towers, tc_ring, tc_roster, tc_route, tc_row_bytes, tc_row_read,
+    tc_run_routes, tc_sender_to, tc_sends_sums, tc_settle, tc_sort_rows, tc_subtotal, tc_station,
     tc_sum_of_amounts, tc_swap, tc_swap_for, tc_thread_limit, tc_verdict
 )
 from towercore._kernels.library cimport (

@@ -17,7 +17,7 @@ cdef extern from "drivers/link.h" nogil:
     ctypedef enum tc_box:
         TC_OUT, TC_COMMON_IN
 
-    ctypedef struct tc_record:
+    ctypedef struct tc_ballot:
         int state
         unsigned num_rounds
         int64_t call, digest
@@ -43,7 +43,7 @@ cdef extern from "drivers/link.h" nogil:
         bint is_crowded, is_stopped
         uint64_t round, num_agreements
         double waited_seconds
-        tc_record *records
+        tc_ballot *ballots
         const tc_carrier *carrier
         void *owner
 
@@ -54,8 +54,8 @@ cdef extern from "drivers/link.h" nogil:
     bint tc_link_attach(tc_link *, const int *, char **, size_t, char *)
     void tc_link_detach(tc_link *)
     char *tc_note_of(const tc_link *, int, tc_box)
-    tc_status tc_link_agree(tc_link *, const tc_record *)
-    void tc_link_post(tc_link *, const tc_record *)
+    tc_status tc_link_agree(tc_link *, const tc_ballot *)
+    void tc_link_post(tc_link *, const tc_ballot *)
     int tc_link_poll(tc_link *)
     bint tc_has_posted(const tc_link *, int)
     bint tc_calls_agree(const tc_link *)
@@ -68,7 +68,7 @@ cdef extern from "drivers/routes.h" nogil:
         int peer
         tc_route *next
 
-    tc_status tc_run_routes(const tc_team *, tc_link *, tc_record, bint to_all, tc_route *, size_t)
+    tc_status tc_run_routes(const tc_team *, tc_link *, tc_ballot, bint to_all, tc_route *, size_t)
 
 cdef extern from "drivers/tower_calls.h" nogil:
     ctypedef struct tc_roster:
@@ -165,7 +165,7 @@ cdef extern from "drivers/plans.h" nogil:
         void (*unpack)(const tc_plan *, const tc_array *, char **) noexcept nogil
 
     tc_status tc_prepare_fill(tc_port *, const tc_plan *)
-    tc_status tc_agree_on_plans(const tc_roster *, tc_record, const tc_call *)
+    tc_status tc_agree_on_plans(const tc_roster *, tc_ballot, const tc_call *)
     tc_status tc_begin_fill(tc_port *, const tc_plan *, const tc_array *, uint64_t digest)
     tc_status tc_end_fill(tc_port *, const tc_plan *, const tc_array *)
     void tc_drop_fill(tc_port *, const tc_plan *)
@@ -208,15 +208,15 @@ cdef extern from "drivers/rows.h" nogil:
                         ptrdiff_t *starts, ptrdiff_t *cursors)
 
 cdef extern from "drivers/all_reduce.h" nogil:
-    ctypedef struct tc_stage:
+    ctypedef struct tc_subtotal:
         const tc_layout *layout
         const ptrdiff_t *dtypes
         const tc_site *sites
 
     bint tc_sends_sums(const tc_roster *, bint has_weights)
     double tc_sum_of_amounts(const tc_link *)
-    tc_status tc_reduce_towers(const tc_team *, tc_link *, tc_record, tc_tree_reduction,
-                               const tc_site **, const tc_stage *)
+    tc_status tc_reduce_towers(const tc_team *, tc_link *, tc_ballot, tc_tree_reduction,
+                               const tc_site **, const tc_subtotal *)
 
 cdef extern from "drivers/arrays.h" nogil:
     tc_status tc_count(const tc_array *, size_t *)

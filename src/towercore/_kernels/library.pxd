@@ -46,7 +46,7 @@ cdef extern from "drivers/leaves.h" nogil:
 
 cdef extern from "drivers/transfer.h" nogil:
     void tc_transfer(const tc_team *, const tc_layout *, const tc_site *, const tc_site *)
-    void tc_find_slots(const tc_layout *, const ptrdiff_t *, const ptrdiff_t *, const tc_site *,
+    void tc_find_spots(const tc_layout *, const ptrdiff_t *, const ptrdiff_t *, const tc_site *,
                        tc_site *)
     bint tc_same_site(const tc_layout *, size_t, tc_site, tc_site)
 

@@ -103,5 +103,5 @@ def _runs_towers(strategy: DistributionStrategy | None) -> bool:
     if merging.get():  # All towers wait during a merge function, so their streams stand still.
         return False
     if isinstance(strategy, ThreadedStrategy):
-        return strategy._crew.busy
+        return strategy._staff.busy
     return current_tower_context() is not None

@@ -56,6 +56,6 @@ class Transport:
         """Find the ranks that use the same cores as this one, and take a share of those."""
         place = digest_of(repr((host, sorted(topology().cpus))))
         self.group.agree(place)
-        self.neighbours = [i for i, each in enumerate(self.link.records) if each.digest == place]
+        self.neighbours = [i for i, each in enumerate(self.link.ballots) if each.digest == place]
         self.link.max_threads = max(1, usable_cores() // len(self.neighbours))
         self.link.is_crowded = len(self.neighbours) > usable_cores()

@@ -16,7 +16,7 @@ Assignment = tuple[object, str, object]
 _UNEVEN = -1.0  # the mark of a process whose own shards differ in length
 
 
-class Step(NamedTuple):
+class Update(NamedTuple):
     """An update that has been computed, and that takes effect when its assignments are made."""
 
     norm: float
@@ -34,7 +34,7 @@ class Trainer(Protocol):
     def _parameters(self) -> dict[str, Any]:
         """The parameters by path. Each has a `variable`."""
 
-    def _step(self, grads: dict[str, Any], parameters: dict[str, Any]) -> Step: ...
+    def _step(self, grads: dict[str, Any], parameters: dict[str, Any]) -> Update: ...
 
     def _options(self) -> dict[str, Any]: ...
 
@@ -48,16 +48,16 @@ def apply_update(
     """Update the parameters and the strategy's step together. Returns the gradients' norm."""
     context = current_tower_context()
 
-    def assignments_of(step: Step) -> list[Assignment]:
+    def assignments_of(update: Update) -> list[Assignment]:
         streams = Streams(progress.streams.seed, progress.streams.step + 1)
         own: list[Assignment] = [(progress, "streams", streams), (optimizer, "_progress", progress)]
-        return step.assignments and step.assignments + own
+        return update.assignments and update.assignments + own
 
     if context is None:
         check_lone_weight(weight)
-        step = optimizer._step(grads, optimizer._parameters())
-        set_attributes(assignments_of(step))
-        return step.norm
+        update = optimizer._step(grads, optimizer._parameters())
+        set_attributes(assignments_of(update))
+        return update.norm
     run, seat = context._enter("apply")
 
     def work(group: Group, payloads: list[Any], option: None) -> list[Any]:
@@ -72,20 +72,20 @@ def apply_update(
                 "that the loss returned, or weight=1 for the plain mean"
             )
         mean = payloads[0][0] if reduced else group.mean_gradients(payloads)
-        step = optimizer._step(mean, parameters)
+        update = optimizer._step(mean, parameters)
         # The mean has the same bits on every rank. Gradients that the user has reduced, or that a
         # regularizer has added to, may not, so the ranks compare their checksums.
-        is_doubtful = group.spans_processes and (reduced or step.is_regularized)
-        sums = map(checksum, step.gradients if is_doubtful else ())
-        assignments = assignments_of(step)
-        if not run.commit(assignments, hash((step.norm, *sums)) if assignments else 0):
+        is_doubtful = group.spans_processes and (reduced or update.is_regularized)
+        sums = map(checksum, update.gradients if is_doubtful else ())
+        assignments = assignments_of(update)
+        if not run.commit(assignments, hash((update.norm, *sums)) if assignments else 0):
             raise TowerMismatchError(
                 "the ranks were about to apply different gradients, so none has; with "
                 "reduced=True all must give the same, and all must have the same regularizers"
             )
         if group.mirror:
             group.mirror.note_update(assignments)
-        return [step.norm] * len(payloads)
+        return [update.norm] * len(payloads)
 
     options = ", weight=..." * (weight is not None) + ", reduced=True" * reduced
     name = f"{type(optimizer).__name__}.apply(grads{options})"

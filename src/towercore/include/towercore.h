@@ -52,14 +52,14 @@ typedef void (*tc_task)(void *job, int share, int num_shares);
 
 /* The threads that a call may use. A NULL team is the calling thread alone, and a zeroed one is all
  * usable CPUs. A small job uses fewer threads than the team has. Inside an OpenMP parallel region,
- * towercore's own workers are not used. */
+ * towercore's own threads are not used. */
 typedef struct tc_team {
     int num_threads; /* 0: one for each CPU, within OpenMP's limit */
     int num_cpus;    /* 0: the other threads run wherever the calling thread may */
     const int *cpus;
-    /* NULL for towercore's workers. Otherwise it is your own thread pool, which must call `task`
-     * once for each share, and return when all are done. It may run them in any order and on any
-     * threads, even one after another. Each share takes on the caller's floating-point mode. */
+    /* NULL for towercore's own threads. Otherwise it is your own thread pool, which must call
+     * `task` once for each share, and return when all are done. It may run them in any order and on
+     * any threads, even one after another. Each share takes on the caller's floating-point mode. */
     void (*run)(void *pool, tc_task task, void *job, int num_shares);
     void *pool;
 } tc_team;

@@ -30,12 +30,12 @@ Below -87 in float32, or -708 in float64, the sigmoid stays at its value there, 
 and graphs from `load_onnx`, and nowhere else.
 """
 
-from towercore.nn._combinators import Compose, Concatenate, Sequential
 from towercore.nn._dense import Embedding, Linear
-from towercore.nn._layer import Layer, Mode
+from towercore.nn._layer import Compose, Concatenate, Layer, Mode
 from towercore.nn._loss import mean_squared_error, softmax_cross_entropy
 from towercore.nn._optimizers import SGD, Adam
 from towercore.nn._parameters import Reuse
+from towercore.nn._sequential import Sequential
 from towercore.nn._tuples import LSTMState, RNNTuple
 from towercore.nn.cells import (
     RNN,

@@ -58,6 +58,19 @@ def _gradient_rows(
     return _rows(gradient, dtype)
 
 
+def checked_ids(layer: Layer, input: Any) -> NDArray[np.int64]:
+    """A copy of the token ids, each of which must be one that the layer looks up."""
+    given, num_ids = _read(layer, input, "input"), layer._num_ids()
+    if given.dtype.kind not in "iu" and given.size:
+        raise layer._error(f"expected integer token ids, got dtype {given.dtype}")
+    ids = given.astype(np.int64, order="C")
+    # Read as unsigned, a negative id is a huge one.
+    if ids.size and ids.view(np.uint64).max() >= num_ids:
+        bad = given[ids.view(np.uint64) >= num_ids].flat[0]
+        raise layer._error(f"expected token ids in [0, {num_ids}), got {bad}")
+    return ids
+
+
 def _normal(shape: tuple[int, ...], dtype: np.dtype[Any], rng: "np.random.Generator") -> Any:
     return rng.standard_normal(shape)
 
@@ -91,10 +104,10 @@ class Embedding(Layer):
             raise self._error(f"dtype must be float32 or float64, got {self.dtype}")
 
     def forward_without_context(self, input: Any, mode: Mode) -> Any:
-        return self._look_up(self._ids(input))
+        return self._look_up(checked_ids(self, input))
 
     def vjp_without_context(self, input: Any, mode: Mode) -> tuple[Any, Pullback]:
-        ids = self._ids(input)
+        ids = checked_ids(self, input)
 
         def pullback(d_output: Any) -> tuple[Any, ...]:
             rows = _gradient_rows(self, d_output, (*ids.shape, self.dim), self.dtype)
@@ -106,26 +119,17 @@ class Embedding(Layer):
         return self._look_up(ids), pullback
 
     def _append_operations(self, builder: StreamBuilder, x: Any) -> Any:
-        if (ids := builder.ids_of(x, self._ids, self.num_embeddings)) is None:
+        if (ids := builder.ids_of(x, partial(checked_ids, self), self.num_embeddings)) is None:
             return builder.call_layer(self, x)
         table = self._variable("table", self.dtype, (self.num_embeddings, self.dim), _normal)
-        packing = packing_of(self, {"table": table}, itemgetter("table"), _file.table_record)
+        packing = packing_of(self, {"table": table}, itemgetter("table"), _file.encode_table)
         return builder.append(kernels.LOOK_UP, (ids,), (*ids.shape, self.dim), self.dtype, packing)
 
     def _input_row(self) -> tuple[Any, np.dtype[Any]]:
         return (), np.dtype(np.int64)
 
-    def _ids(self, input: Any) -> NDArray[np.int64]:
-        """A checked copy of the ids."""
-        given = _read(self, input, "input")
-        if given.dtype.kind not in "iu" and given.size:
-            raise self._error(f"expected integer token ids, got dtype {given.dtype}")
-        ids = given.astype(np.int64, order="C")
-        # Read as unsigned, a negative id is a huge one.
-        if ids.size and ids.view(np.uint64).max() >= self.num_embeddings:
-            bad = given[ids.view(np.uint64) >= self.num_embeddings].flat[0]
-            raise self._error(f"expected token ids in [0, {self.num_embeddings}), got {bad}")
-        return ids
+    def _num_ids(self) -> int:
+        return self.num_embeddings
 
     def _look_up(self, ids: NDArray[np.int64]) -> Any:
         table = self.get_parameter("table", self.dtype, (self.num_embeddings, self.dim), _normal)
@@ -243,10 +247,10 @@ class Linear(Quantizable):
             shapes["bias"] = (self.units,)
         variables = self._weight_variables(shapes, dtype)
         pack = partial(_panels, self._activation_name)
-        return packing_of(self, variables, pack, self._recorder())
+        return packing_of(self, variables, pack, self._encoder())
 
-    def _recorder(self) -> Callable[[dict[str, Any]], bytes]:
-        return partial(_file.product_record, self._activation_name)
+    def _encoder(self) -> Callable[[dict[str, Any]], bytes]:
+        return partial(_file.encode_product, self._activation_name)
 
 
 def _without_unused(d_rows: NDArray[Any], *saved: NDArray[Any]) -> Sequence[NDArray[Any]]:

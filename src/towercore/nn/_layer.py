@@ -1,8 +1,8 @@
-"""The base class of all layers."""
+"""The base class of all layers, and the three subclasses that its operators make."""
 
 import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -20,9 +20,10 @@ from towercore.distribute._context import (
 from towercore.distribute._variable import Variable
 from towercore.errors import InvalidArgumentError
 from towercore.nn._frames import Scope, current_frame, join, scope_of
-from towercore.nn._gradients import add_gradients
+from towercore.nn._gradients import add_gradients, add_trees
 from towercore.nn._inputs import as_shape
 from towercore.nn._keywords import SHARED, keywords_of, misfit
+from towercore.nn._padding import without_unused_rows
 from towercore.nn._parameters import (
     Initializer,
     Parameter,
@@ -33,13 +34,13 @@ from towercore.nn._parameters import (
     creation,
     is_serving,
 )
+from towercore.nn._passing import copy_arrays, inputs_for, pull
 from towercore.strategies import current_strategy
 
-Pullback = Callable[..., tuple[Any, ...]]
+if TYPE_CHECKING:
+    from towercore.nn.program._stream_builder import StreamBuilder
 
-# The combinators are subclasses of `Layer`, so this module cannot import them. `_combinators.py`
-# puts their constructors here.
-combinators: dict[str, Callable[..., "Layer"]] = {}
+Pullback = Callable[..., tuple[Any, ...]]
 
 
 class Mode(enum.Enum):
@@ -287,11 +288,14 @@ class Layer:
 
     def compose(self, other: "Layer") -> "Layer":
         """``self >> other``: the layer that gives this one's output to `other`."""
-        return combinators["compose"](self, other)
+        return Compose(None, self, other)
 
     def concatenate(self, *others: "Layer") -> "Layer":
         """``self + other``: the layer that runs all on one input and lists their outputs."""
-        return combinators["concatenate"](self, *others)
+        flat: list[Layer] = []  # ``a + b + c`` gives one list, and not a pair within a pair.
+        for layer in (self, *others):
+            flat += layer.layers if type(layer) is Concatenate and layer.name is None else [layer]
+        return Concatenate(None, flat)
 
     def map(
         self, fn: Callable[[Any], Any], vjp: Callable[[Any, Any], Any] | None = None
@@ -301,7 +305,7 @@ class Layer:
         A backward pass needs ``vjp(value, d_result)``, which returns the gradient with respect to
         `value`, the argument of `fn`.
         """
-        return combinators["map"](self, fn, vjp)
+        return Map(self, fn, vjp)
 
     def __rshift__(self, other: "Layer") -> "Layer":
         """``self >> other`` is `compose`."""
@@ -319,6 +323,10 @@ class Layer:
     def _input_row(self) -> tuple[Any, np.dtype[Any]] | None:
         """The shape and the dtype of a row of its input, if its own weights tell them."""
         return None
+
+    def _num_ids(self) -> int:
+        """How many token ids it looks up, or 0 if it takes none."""
+        return 0
 
     def _needs(self, keyword: str) -> bool:
         """Whether it, or a layer inside it, needs this one of `lengths`, `resets` and `mask`."""
@@ -468,3 +476,140 @@ class Layer:
 
 
 _sublayers = Search(Layer, only_lists=True)
+
+
+def as_layers(owner: Layer, layers: Iterable[Layer]) -> tuple[Layer, ...]:
+    if not isinstance(layers, Iterable):
+        raise owner._error(f"expected a list of layers, got {type(layers).__name__}")
+    members = tuple(layers)
+    if not members:
+        raise owner._error("expected at least one layer")
+    for member in members:
+        if not isinstance(member, Layer):
+            raise owner._error(f"expected a Layer, got {type(member).__name__}")
+    return members
+
+
+class Compose(Layer):
+    """``first >> second``: gives the whole output of one layer to the next.
+
+    `lengths`, `resets` and `mask` go to the RNNs among them.
+
+    Examples
+    --------
+    >>> model = tc.nn.Linear("a", 4) >> tc.nn.Linear("b", 2)
+    >>> model(np.ones((5, 3))).shape
+    (5, 2)
+    """
+
+    _watched_attributes = ("first", "second")
+
+    def __init__(self, name: str | None, first: Layer, second: Layer) -> None:
+        super().__init__(name)
+        self.first, self.second = as_layers(self, (first, second))
+
+    def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
+        input, (first, second) = inputs_for(self, (self.first, self.second), input, options)
+        return self.second.forward(self.first.forward(input, mode, **first), mode, **second)
+
+    def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
+        input, (first, second) = inputs_for(self, (self.first, self.second), input, options)
+        middle, first_pullback = self.first.vjp(input, mode, **first)
+        output, second_pullback = self.second.vjp(middle, mode, **second)
+
+        def pullback(d_output: Any) -> tuple[Any, ...]:
+            d_middle, more = pull(self.second, second_pullback, d_output)
+            d_input, grads = pull(self.first, first_pullback, d_middle)
+            return d_input, add_gradients(grads, more)
+
+        return output, pullback
+
+    def _append_operations(self, builder: "StreamBuilder", x: Any) -> Any:
+        return builder.add(self.second, builder.add(self.first, x))
+
+
+class Concatenate(Layer):
+    """``a + b + c``: runs layers on the same input, and returns the list of their outputs.
+
+    Its pullback takes a list of gradients, with None for an output that was not used. `lengths`,
+    `resets` and `mask` go to the RNNs among the layers. A layer that writes to a NumPy array in its
+    input does not change what the others get.
+
+    Examples
+    --------
+    >>> heads = tc.nn.Linear("a", 4) + tc.nn.Linear("b", 2)
+    >>> [output.shape for output in heads(np.ones((5, 3)))]
+    [(5, 4), (5, 2)]
+    """
+
+    _watched_attributes = ("layers",)
+
+    def __init__(self, name: str | None, layers: Iterable[Layer]) -> None:
+        super().__init__(name)
+        self.layers = as_layers(self, layers)
+
+    def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
+        return [layer.forward(x, mode, **given) for layer, x, given in self._calls(input, options)]
+
+    def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
+        results = [layer.vjp(x, mode, **given) for layer, x, given in self._calls(input, options)]
+        outputs, pullbacks = zip(*results, strict=True)
+
+        def pullback(d_output: Any) -> tuple[Any, ...]:
+            if not isinstance(d_output, list | tuple) or len(d_output) != len(pullbacks):
+                raise self._error(f"expected a list of {len(pullbacks)} gradients, one per layer")
+            d_input = None
+            grads: dict[str, Any] = {}
+            for branch in zip(self.layers, pullbacks, d_output, strict=True):
+                d_branch, more = pull(*branch)
+                d_input = add_trees(d_input, d_branch, f"{self._label()}: the input's gradient")
+                add_gradients(grads, more)
+            return d_input, grads
+
+        return list(outputs), pullback
+
+    def _calls(self, input: Any, options: dict[str, Any]) -> Iterator[tuple[Layer, Any, Any]]:
+        """Each layer with its input and its keywords. Only the last gets the input itself."""
+        input, keywords = inputs_for(self, self.layers, input, options, len(self.layers))
+        for layer, given in zip(self.layers[:-1], keywords, strict=False):
+            yield layer, copy_arrays(input), given
+        yield self.layers[-1], input, keywords[-1]
+
+    def _append_operations(self, builder: "StreamBuilder", x: Any) -> Any:
+        outputs = [builder.add(layer, builder.copy_of(x)) for layer in self.layers[:-1]]
+        return [*outputs, builder.add(self.layers[-1], x)]
+
+
+class Map(Layer):
+    """What `Layer.map` returns. Keywords go to the layer."""
+
+    _watched_attributes = ("layer",)
+
+    def __init__(
+        self, layer: Layer, fn: Callable[[Any], Any], vjp: Callable[[Any, Any], Any] | None
+    ) -> None:
+        super().__init__(None)
+        label = f"{layer._label()}: map takes functions"
+        _checks.function(fn, f"{label}; fn")
+        _checks.function(vjp, f"{label}; vjp", optional=True)
+        self.layer, self._fn, self._fn_vjp = layer, fn, vjp
+
+    def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
+        return self._fn(self.layer.forward(input, mode, **options))
+
+    def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
+        value, layer_pullback = self.layer.vjp(input, mode, **options)
+        # `fn` may write to its argument, or return it to a caller who does.
+        saved = None if self._fn_vjp is None else copy_arrays(value, writeable=False)
+
+        def pullback(d_output: Any) -> tuple[Any, ...]:
+            if self._fn_vjp is None:
+                raise self.layer._error("a backward pass through map(fn) needs map(fn, vjp=...)")
+            d_value = without_unused_rows(self._fn_vjp(saved, d_output), d_output)
+            return pull(self.layer, layer_pullback, d_value)
+
+        return self._fn(value), pullback
+
+    def _append_operations(self, builder: "StreamBuilder", x: Any) -> Any:
+        x, fn = builder.add(self.layer, x), self._fn
+        return x if builder.is_unfinished else builder.call(fn, (), x)

@@ -13,7 +13,7 @@ from towercore._kernels.arrays import IndexedSlices, as_array, empty, working_dt
 from towercore._quoting import quoted
 from towercore.distribute._context import current_context
 from towercore.distribute._random import Progress
-from towercore.distribute._updates import Assignment, Step, apply_update
+from towercore.distribute._updates import Assignment, Update, apply_update
 from towercore.distribute._variable import Variable
 from towercore.errors import ContextError, InvalidArgumentError, NonFiniteError
 from towercore.nn._layer import Layer
@@ -199,7 +199,7 @@ class Optimizer:
     def _moments_by_path(self) -> dict[str, Any]:
         return self._by_path(self._states)
 
-    def _step(self, grads: Mapping[str, Any], parameters: dict[str, Parameter]) -> Step:
+    def _step(self, grads: Mapping[str, Any], parameters: dict[str, Parameter]) -> Update:
         """Compute an update, and change nothing yet."""
         dense = self._gradients(grads, parameters)
         states = self._laid_out(parameters)
@@ -214,7 +214,7 @@ class Optimizer:
         if not math.isfinite(norm):
             if not self._skip_nonfinite:
                 raise _refusal_of(dense)
-            return Step(norm, [], (), False)
+            return Update(norm, [], (), False)
         # As in torch.nn.utils.clip_grad_norm_.
         scale = 1.0 if self._clip_norm is None else min(self._clip_norm / (norm + 1e-6), 1.0)
         assignments: list[Assignment] = []
@@ -224,7 +224,7 @@ class Optimizer:
         }
         is_regularized = any(each.regularizer is not None for each in parameters.values())
         assignments += self._assignments(new_states, None)
-        return Step(norm, assignments, gradients.values(), is_regularized)
+        return Update(norm, assignments, gradients.values(), is_regularized)
 
     def _assignments(
         self, states: States, resumes_from: tuple[int, int] | None

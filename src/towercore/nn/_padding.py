@@ -4,18 +4,19 @@ Those layers compute every step, and their gradient at a skipped step is zero. T
 unless a value there is NaN or infinite, or is no valid id, so only such values are replaced.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from towercore._kernels.arrays import as_array, flatten
 from towercore.errors import InvalidArgumentError
-from towercore.nn._dense import Embedding
-from towercore.nn._layer import Layer
+
+if TYPE_CHECKING:
+    from towercore.nn._layer import Layer
 
 
-def with_usable_padding(model: Layer, input: Any, lengths: Any, mask: Any) -> Any:
+def with_usable_padding(model: "Layer", input: Any, lengths: Any, mask: Any) -> Any:
     """`input`, or a copy of it with zeros for the unusable values of the steps that are skipped."""
     if lengths is None and mask is None:
         return input
@@ -41,13 +42,13 @@ def _array_or_none(value: Any) -> NDArray[Any] | None:
         return None
 
 
-def _usable(model: Layer, x: NDArray[Any], lengths: Any, mask: Any) -> NDArray[Any]:
+def _usable(model: "Layer", x: NDArray[Any], lengths: Any, mask: Any) -> NDArray[Any]:
     if x.ndim < 2 or x.dtype.kind not in "fiu":
         return x
     if x.dtype.kind == "f":
         is_usable = np.isfinite(x)
     else:
-        sizes = [each.num_embeddings for _, each in model._walk() if isinstance(each, Embedding)]
+        sizes = [size for _, layer in model._walk() if (size := layer._num_ids())]
         if not sizes:
             return x
         is_usable = (x >= 0) & (x < min(sizes))
@@ -58,7 +59,7 @@ def _usable(model: Layer, x: NDArray[Any], lengths: Any, mask: Any) -> NDArray[A
 
 
 def _steps_that_run(
-    model: Layer, shape: tuple[int, ...], lengths: Any, mask: Any
+    model: "Layer", shape: tuple[int, ...], lengths: Any, mask: Any
 ) -> NDArray[np.bool_]:
     """A bool for each step and row. The RNN will refuse lengths or a mask that do not fit."""
     runs = np.ones(shape, bool)

@@ -50,7 +50,7 @@ class Quantizable(Layer):
             return None
         return kernel.variable.shape[:1], self._float_dtype or kernel.variable.dtype
 
-    def _recorder(self) -> Callable[[dict[str, Any]], bytes]:
+    def _encoder(self) -> Callable[[dict[str, Any]], bytes]:
         """The function that turns its parameters' values into its part of a saved stream."""
         raise NotImplementedError
 

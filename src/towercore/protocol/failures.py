@@ -21,7 +21,7 @@ _NOT_THE_USERS = os.path.dirname(errors.__file__) + os.sep, threading.__file__
 _inspection = threading.Lock()
 
 
-class Record(NamedTuple):
+class Ballot(NamedTuple):
     """What one rank brought to an agreement."""
 
     has_failed: bool
@@ -62,39 +62,39 @@ class Failure(NamedTuple):
         return error  # type: ignore[no-any-return]
 
 
-def are_apart(records: list[Record]) -> bool:
+def are_apart(ballots: list[Ballot]) -> bool:
     """Whether the ranks are in different calls."""
-    return len({record.call for record in records}) > 1
+    return len({ballot.call for ballot in ballots}) > 1
 
 
-def _differ_in_batches(records: list[Record]) -> bool:
-    return not are_apart(records) and not any(record.has_failed for record in records)
+def _differ_in_batches(ballots: list[Ballot]) -> bool:
+    return not are_apart(ballots) and not any(ballot.has_failed for ballot in ballots)
 
 
-def report_of(link: Any, records: list[Record], error: BaseException | None) -> Any:
-    """What a rank tells the others, once the records of an agreement have disagreed."""
+def report_of(link: Any, ballots: list[Ballot], error: BaseException | None) -> Any:
+    """What a rank tells the others, once the ballots of an agreement have disagreed."""
     if error is not None:
         return Failure.of(error)
-    if _differ_in_batches(records):
-        outlines = link.compared if records[link.rank].batches else []
+    if _differ_in_batches(ballots):
+        outlines = link.compared if ballots[link.rank].batches else []
         return [phrase for outline in outlines for phrase in outline.describe()]
     lines = [] if link.attendant is None else describe(link.attendant)
     is_named = link.call == END or any(link.call in line or " from C" in line for line in lines)
     return lines if is_named else [*lines, f"called {link.call}"]
 
 
-def cause_in(link: Any, records: list[Record], reports: list[Any]) -> BaseException:
+def cause_in(link: Any, ballots: list[Ballot], reports: list[Any]) -> BaseException:
     """The exception for a rank that has not failed itself, from all ranks' reports."""
     numbered = list(zip(link.numbers, reports, strict=True))
     for rank, report in numbered:
         if isinstance(report, Failure):
             return report.exception(rank)
-    if not _differ_in_batches(records):
+    if not _differ_in_batches(ballots):
         listed = [f"rank {rank}: {line}" for rank, own in numbered for line in own]
         return TowerMismatchError("\n  ".join(["the ranks made different calls:", *listed]))
-    first, model = next((rank, each) for rank, each in enumerate(records) if each.batches)
+    first, model = next((rank, each) for rank, each in enumerate(ballots) if each.batches)
     odd = next(
-        r for r, x in enumerate(records) if x.tag == model.tag and x.batches != model.batches
+        r for r, x in enumerate(ballots) if x.tag == model.tag and x.batches != model.batches
     )
     unequal = (pair for pair in zip(reports[first], reports[odd], strict=False) if len({*pair}) > 1)
     ours, theirs = next(unequal, ("one kind of container", "another"))

@@ -30,7 +30,7 @@ from towercore.protocol.mismatch import ValuesMismatch
 from towercore.protocol.sparse_shards import is_sparse, to_dense
 
 
-class Note(NamedTuple):
+class Remarks(NamedTuple):
     """What a tower's header has besides its layout. The keys are positions of leaves."""
 
     meanings: Mapping[int, Meaning] = {}
@@ -38,7 +38,7 @@ class Note(NamedTuple):
     weight: float | None = None
 
 
-Header = tuple[Layout, list[int] | None, Note | None]
+Header = tuple[Layout, list[int] | None, Remarks | None]
 """The list has the position that each leaf had in the sending rank. It is None in one process."""
 
 
@@ -55,7 +55,7 @@ class Aligned(NamedTuple):
     """A header with its leaves in this process's order. `places` has the positions they had."""
 
     forms: list[Form | None]
-    note: Note
+    remarks: Remarks
     places: list[int]
 
 
@@ -108,20 +108,20 @@ def align(headers: list[Header], first: int, noun: str) -> tuple[list[Aligned], 
     own = sorted(range(model.num_leaves), key=lambda leaf: rows[first][leaf][1])
     forms = {layout: layout.forms() for layout, *_ in headers}
     aligned = []
-    for row, (layout, _, note) in zip(rows, headers, strict=True):
-        meanings, values, weight = note or Note()
+    for row, (layout, _, remarks) in zip(rows, headers, strict=True):
+        meanings, values, weight = remarks or Remarks()
         places = [row[leaf][1] for leaf in own]
-        note = Note(_renumbered(meanings, places), _renumbered(values, places), weight)
-        aligned.append(Aligned([forms[layout][row[leaf][0]] for leaf in own], note, places))
+        remarks = Remarks(_renumbered(meanings, places), _renumbered(values, places), weight)
+        aligned.append(Aligned([forms[layout][row[leaf][0]] for leaf in own], remarks, places))
     order = sorted(range(len(own)), key=aligned[0].places.__getitem__)
     return aligned, None if order == sorted(order) else order
 
 
-def extras_of(note: Note | None, numbers: list[int] | None) -> Extras | None:
-    """The units and labels for a copy of the tree that has this note."""
-    if note is None:
+def extras_of(remarks: Remarks | None, numbers: list[int] | None) -> Extras | None:
+    """The units and labels for a copy of the tree that has these remarks."""
+    if remarks is None:
         return None
-    meanings = _renumbered(note.meanings, numbers) if numbers else note.meanings
+    meanings = _renumbered(remarks.meanings, numbers) if numbers else remarks.meanings
     return Extras({}, {leaf: each.unit for leaf, each in meanings.items() if each.unit}, meanings)
 
 
@@ -185,9 +185,9 @@ def fit_joins(
                 own[leaf] = _converted(source, towers[at].places[leaf], forms[at], names[at])
         # A tower with no rows may give an array without labels or a unit.
         known = {
-            name: tower.note.meanings.get(leaf)
+            name: tower.remarks.meanings.get(leaf)
             for name, tower, form in zip(names, towers, forms, strict=True)
-            if leaf in tower.note.meanings or (form and 0 not in form.shape)
+            if leaf in tower.remarks.meanings or (form and 0 not in form.shape)
         }
         if any(known.values()):
             unit = compare([*known.values()], [*known].__getitem__, joined_axes=(along,))

@@ -14,14 +14,14 @@ from towercore._kernels.arrays import Layout, Leaves, Reduction, empty, layout_o
 from towercore.errors import InvalidArgumentError
 from towercore.foreign.meaning import Labelled, Meaning
 from towercore.foreign.python_numbers import is_number
-from towercore.protocol.headers import Header, Note, align
+from towercore.protocol.headers import Header, Remarks, align
 from towercore.protocol.objects import placeholder
 
 _MAX_EXPONENT = 40  # The kernel rescales a mean's weights if their sum's exponent is beyond this.
 
 
-def note_of(source: Leaves, weight: float | None) -> Note:
-    """The note of a tower's header, for a reduction.
+def remarks_of(source: Leaves, weight: float | None) -> Remarks:
+    """The remarks of a tower's header, for a reduction.
 
     It holds the sparse leaves, and the scalars, whose dtype may depend on other towers' values.
     """
@@ -30,7 +30,7 @@ def note_of(source: Leaves, weight: float | None) -> Note:
         if form and (form.is_sparse or not form.shape):
             value = source.values[leaf]
             values[leaf] = value if form.is_sparse or is_number(value) else source.array(leaf)
-    return Note(source.meanings(), values, weight)
+    return Remarks(source.meanings(), values, weight)
 
 
 @functools.lru_cache(4096)
@@ -58,9 +58,11 @@ def trees_of_all_towers(
     if mixed:
         own = [[leaves[leaf] for leaf in mixed] for leaves in map(Leaves.arrays, sources)]
         for tower, values in enumerate(group.all_values(own)):
-            note = towers[tower].note
-            note = note._replace(values={**note.values, **dict(zip(mixed, values, strict=True))})
-            towers[tower] = towers[tower]._replace(note=note)
+            remarks = towers[tower].remarks
+            remarks = remarks._replace(
+                values={**remarks.values, **dict(zip(mixed, values, strict=True))}
+            )
+            towers[tower] = towers[tower]._replace(remarks=remarks)
     trees: list[Any] = []
     for forms, (meanings, known, _), _ in towers:
         values = [
@@ -75,7 +77,7 @@ def trees_of_all_towers(
         trees.append(structure.rebuild(values))
     if not are_filled:
         trees[group.first : group.first + len(sources)] = sources
-    weights = [tower.note.weight for tower in towers]
+    weights = [tower.remarks.weight for tower in towers]
     return trees, None if weights[0] is None else weights, order
 
 

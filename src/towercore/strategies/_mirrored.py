@@ -25,7 +25,7 @@ from towercore.strategies import _torch_modes, _torch_random
 from towercore.strategies._strategy import DistributionStrategy
 
 
-class _Crew:
+class _Staff:
     """A strategy's worker threads, one for each tower.
 
     It must not refer to the strategy, because it is closed when that is garbage collected.
@@ -38,7 +38,7 @@ class _Crew:
         self.closed = False
         self._devices, self._tower_ids = group.devices, group.tower_ids
         self.forget_threads()
-        _crews.add(self)
+        _staffs.add(self)
 
     def forget_threads(self) -> None:
         """Start with no threads, as the child of a fork must, since it inherits none."""
@@ -48,7 +48,7 @@ class _Crew:
         self.busy = False
         self.census = Census()
 
-    def staffed(self) -> tuple[Jobs, ...]:
+    def fill_vacancies(self) -> tuple[Jobs, ...]:
         """Start a worker for each tower that has none, and return all workers' queues."""
         for local, device in enumerate(self._devices):
             if self.workers[local] is None:
@@ -80,12 +80,12 @@ class _Crew:
         return self.dismiss(range(len(self.workers)))
 
 
-_crews: weakref.WeakSet[_Crew] = weakref.WeakSet()
+_staffs: weakref.WeakSet[_Staff] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    for crew in _crews:
-        crew.forget_threads()
+    for staff in _staffs:
+        staff.forget_threads()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -99,30 +99,30 @@ class ThreadedStrategy(DistributionStrategy):
     ) -> None:
         self._set_up(group, seed)
         self._timeout, self._sequential, group.timeout = timeout, sequential, timeout
-        self._crew = _Crew(group)
+        self._staff = _Staff(group)
         if len(group.devices) > 1:
             _torch_random.watch()
-        weakref.finalize(self, self._crew.close)
+        weakref.finalize(self, self._staff.close)
 
     def _run_towers(
         self, fn: Any, columns: list[list[Any]], named: dict[str, list[Any]], origin: Origin
     ) -> Run:
-        crew, group, fn = self._crew, self._group, _torch_modes.inheriting(fn)
-        with crew.lock:
-            if crew.busy or crew.closed:
-                state = "closed" if crew.closed else "running, so a merge function cannot start it"
+        staff, group, fn = self._staff, self._group, _torch_modes.inheriting(fn)
+        with staff.lock:
+            if staff.busy or staff.closed:
+                state = "closed" if staff.closed else "running, so a merge function cannot start it"
                 raise ContextError(f"for_each_tower: the strategy is {state}")
-            jobs = crew.jobs or crew.staffed()
-            for each in jobs if crew.spin_seconds else ():
+            jobs = staff.jobs or staff.fill_vacancies()
+            for each in jobs if staff.spin_seconds else ():
                 each.wake()
-            crew.census.refresh()
+            staff.census.refresh()
             turns = Turns(group) if self._sequential else None
-            options = crew.event, crew.spin_seconds, crew.cores, turns, self._begin_run()
+            options = staff.event, staff.spin_seconds, staff.cores, turns, self._begin_run()
             run = Run(self, group, origin.lengths, *options)
 
             def serve() -> None:
                 _process.limit_blas(run)
-                crew.busy = True
+                staff.busy = True
                 with run:
                     run.execute(
                         fn,
@@ -138,12 +138,12 @@ class ThreadedStrategy(DistributionStrategy):
                         run.differs = group.compare(run.results[0])
 
             def clean_up() -> None:
-                crew.busy = False
+                staff.busy = False
                 _process.release_blas(run)
-                crew.unpin_started()
+                staff.unpin_started()
                 if stuck := run.abandon():  # These are still in user code, and need new threads.
                     self._progress.streams.detach()
-                    crew.dismiss(stuck)
+                    staff.dismiss(stuck)
 
             ensure(serve, clean_up)
         return run
@@ -155,10 +155,10 @@ class ThreadedStrategy(DistributionStrategy):
     def close(self) -> None:
         """End the towers' threads, once any call in progress has finished."""
         refuse_in_tower("close")
-        with self._crew.lock:
-            if self._crew.busy:
+        with self._staff.lock:
+            if self._staff.busy:
                 raise ContextError("close: the strategy is running this merge function")
-            for worker in self._crew.close():
+            for worker in self._staff.close():
                 worker.thread.join()
             self._group.wiring = None
 

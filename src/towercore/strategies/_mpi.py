@@ -146,9 +146,9 @@ class MPIStrategy(ThreadedStrategy):
                 group.mirror.check()
         # For pickling. A count of devices suits any rank that loads it, but a list only this one.
         self._wanted = devices if devices is None or isinstance(devices, int | str) else list(own)
-        if sum(counts[rank] for rank in neighbours) > self._crew.cores:
-            self._crew.spin_seconds = 0.0  # With more towers than cores, spinning holds others up.
-        self._crew.cores = max(1, self._crew.cores // len(neighbours))
+        if sum(counts[rank] for rank in neighbours) > self._staff.cores:
+            self._staff.spin_seconds = 0.0  # With more towers than cores, spinning holds others up.
+        self._staff.cores = max(1, self._staff.cores // len(neighbours))
 
     @property
     def rank(self) -> int:

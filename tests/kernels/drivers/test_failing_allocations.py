@@ -76,7 +76,7 @@ for name, (call, shapes) in CALLS.items():
     ways = [None, shapes] if shapes else [None], [(-1, 1), (0, 2)], [False, True]
     for like, (node, team), lasting in itertools.product(*ways):
         for nth in itertools.count(1):
-            # A new thread has to allocate its own workers.
+            # A new thread has to allocate its own helpers.
             with ThreadPoolExecutor(1) as thread:
                 placement = runtime.Placement((), node, False, team)
                 outcome = thread.submit(attempt, call, like, placement, nth, lasting)

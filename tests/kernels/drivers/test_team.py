@@ -1,4 +1,4 @@
-"""The kernels' workers: when they run, and that no call depends on them or is harmed by a limit."""
+"""The kernels' helpers: when they run, and that no call depends on them or is harmed by a limit."""
 
 import ctypes
 import os
@@ -46,7 +46,7 @@ def with_every_kernel(code, **variables):
     run_python(f"exec({EVERY_KERNEL!r})\nif True:{code}", **variables)
 
 
-def test_only_work_that_repays_it_wakes_a_worker():
+def test_only_work_that_repays_it_wakes_a_helper():
     run_python("""
         tc.set_num_threads(2)
         pair, out = [np.ones(1 << 17, np.float32)] * 2, np.empty(1 << 17, np.float32)
@@ -58,7 +58,7 @@ def test_only_work_that_repays_it_wakes_a_worker():
     """)
 
 
-def test_idle_workers_sleep_and_end_with_their_thread():
+def test_idle_helpers_sleep_and_end_with_their_thread():
     run_python("""
         tc.set_num_threads(4)
 
@@ -75,7 +75,7 @@ def test_idle_workers_sleep_and_end_with_their_thread():
     """)
 
 
-def test_a_forked_child_starts_its_own_workers():
+def test_a_forked_child_starts_its_own_helpers():
     with_every_kernel("""
         import signal
         tc.set_num_threads(4)
@@ -91,7 +91,7 @@ def test_a_forked_child_starts_its_own_workers():
 
 
 @pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
-def test_workers_that_lose_their_core_change_no_bit():
+def test_helpers_that_lose_their_core_change_no_bit():
     with_every_kernel("""
         import subprocess, sys
         cpus = sorted(os.sched_getaffinity(0))[:2]
@@ -132,7 +132,7 @@ def round_upward():
     libm.fesetround(0)
 
 
-def test_workers_and_towers_take_the_callers_floating_point_mode(team_of, round_upward):
+def test_helpers_and_towers_take_the_callers_floating_point_mode(team_of, round_upward):
     pair = [np.ones(1 << 22, np.float32), np.full(1 << 22, 1e-20, np.float32)]
     with team_of(3), tc.MirroredStrategy(2) as strategy:
 

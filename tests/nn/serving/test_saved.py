@@ -181,7 +181,7 @@ def test_a_small_file_cannot_ask_for_much_memory(path):
     assert_refused(graph_file([], num_states=4), path, r"2\^26 items", TOO_LARGE)
     batch, weights = 2**20, dict.fromkeys(["kernel", "recurrent_kernel"], np.ones((1, 1), "f"))
     head = _file.operation(kernels.INNER_SEQUENCE, *map(in_arena, [batch, batch, 2 * batch]))
-    cell = _file.cell_record((kernels.KINDS[0], 1, False), weights)
+    cell = _file.encode_cell((kernels.KINDS[0], 1, False), weights)
     assert_refused(graph_file([head + _file.numbers(1, batch, 0) + cell]), path, "batch", TOO_LARGE)
 
 
@@ -197,7 +197,7 @@ def test_a_graph_reads_only_what_it_has_written(path):
     written, unwritten, whole = in_arena(1), (_file.IN_ARENA, 1, 4, 1), in_arena(3)
     target, one = (_file.IN_ARENA, 1, 4, 2), np.ones((1, 1), "f")
     gather = _file.numbers(1) + _file.array(np.int32([0, 1, 0, 1]))
-    product = _file.numbers(1, 0) + _file.product_record(None, {"kernel": one})
+    product = _file.numbers(1, 0) + _file.encode_product(None, {"kernel": one})
 
     def fold(has_weights, tap):
         return _file.numbers(0, has_weights, 1, 1, 1) + _file.array(np.int32([tap]))
@@ -219,7 +219,7 @@ def test_a_graph_reads_only_what_it_has_written(path):
 
 def test_ids_are_not_also_read_as_floats(path):
     ids = in_list(1, 0, 8)
-    table = _file.table_record({"table": np.ones((2, 1))})
+    table = _file.encode_table({"table": np.ones((2, 1))})
     look_up = _file.operation(kernels.LOOK_UP, ids, ids, in_list(1, 1, 8)) + table
     add = _file.operation(kernels.ADD, in_list(1, 1, 8), ids, in_list(1, 2, 8))
     assert_refused(file_of(look_up, add, source=(1, 8)), path, "ids are read as floats")
@@ -228,7 +228,7 @@ def test_ids_are_not_also_read_as_floats(path):
 def test_int16_weights_whose_sums_would_overflow(path):
     kernel = np.zeros((3, 70), np.int16)
     kernel[:, 69] = 30000
-    record = _file.product_record(None, {"kernel": kernel, "kernel_scale": np.ones(70, "f")})
+    record = _file.encode_product(None, {"kernel": kernel, "kernel_scale": np.ones(70, "f")})
     head = _file.operation(kernels.PRODUCT, in_list(3, 0), in_list(3, 0), in_list(70, 1))
     contents = file_of(head + _file.numbers(1, 3) + record, source=(3, 4))
     assert_refused(contents, path, "too large for sums in 32 bits")

@@ -661,6 +661,22 @@ def test_a_users_layer_may_write_to_an_array_that_earlier_layers_have_read():
         assert_same(stream.step(X), model(X))
 
 
+@pytest.mark.parametrize("follows_a_users_layer", [False, True])
+def test_a_branch_that_writes_to_its_input_leaves_the_other_branches_theirs(follows_a_users_layer):
+    identity = nn.Layer(None)
+    identity.forward_without_context = lambda input, mode: input
+    identity.vjp_without_context = lambda input, mode: (input, None)
+    tripled = identity.map(lambda y: np.multiply(y, 3, out=y))
+    first = Doubled(None) if follows_a_users_layer else nn.Linear("first", 5)
+    reader = nn.Linear("reader", 2)
+    model = built(first >> tripled + reader + tripled)
+    expected = [3 * first(X), reader(first(X)), 3 * first(X)]
+    stream = nn.Stream(model, 2)
+    for outputs in model(X), stream.step(X), stream.step(X):
+        assert_same(outputs, expected)
+    assert_same((tripled + reader).vjp(first(X), nn.Mode.INFERENCE)[0], expected[:2])
+
+
 @pytest.mark.parametrize(("dtype", "of_weights"), [("f8", None), ("f4", "f8")])
 @pytest.mark.parametrize("slots", [None, [0]])
 def test_a_reset_and_a_copy_keep_the_dtype_of_a_users_state(dtype, of_weights, slots):

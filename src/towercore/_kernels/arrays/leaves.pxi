@@ -162,7 +162,7 @@ cdef class Leaves:
         """Set the site of a leaf that is not contiguous, aligned and in native byte order.
 
         `strides` is NULL for C order. A 1-D leaf gets only a step, so that if it is a packed
-        buffer, the slots in it can share its `tc_steps`.
+        buffer, the spots in it can share its `tc_steps`.
         """
         cdef int d, num_strides = ndim if strides != NULL and ndim > 1 else 0
         cdef ptrdiff_t *words = self.take_words(STEPS_WORDS + num_strides)

@@ -69,16 +69,16 @@ def pack_tree(tree, out):
     cdef PackInformation plan = tree_plan(values.layout)
     if out is None:
         buffers = allocate_together(plan.packed, plan.num_buffers)
-        transfer(plan.layout, plan.slots_in(buffers), values)
+        transfer(plan.layout, plan.spots_in(buffers), values)
         return buffers.values, plan
     buffers = read_packed(plan, tree_buffers(out, plan, "out"), "out[{0}]", 0)
     buffers.check_writable("out[{0}]")
-    cdef Leaves slots = plan.slots_in(buffers)
+    cdef Leaves spots = plan.spots_in(buffers)
     cdef OverlapSearch search = overlap_search(plan, 2)
     search.add(buffers, True, "out[{0}]", 0)
-    search.add(values, False, "tree{at}", 0, slots)
+    search.add(values, False, "tree{at}", 0, spots)
     search.run()
-    transfer(plan.layout, slots, values)
+    transfer(plan.layout, spots, values)
     return (out if isinstance(out, (list, tuple)) else buffers.values), plan
 
 
@@ -88,15 +88,15 @@ def unpack_tree(buffers, info, out):
     cdef Leaves packed = read_packed(plan, listed, "buffers[{0}]", 0)
     if out is None:
         return plan.layout.structure.rebuild(views_in(plan, packed))
-    cdef Leaves slots = plan.slots_in(packed)
+    cdef Leaves spots = plan.spots_in(packed)
     cdef Leaves values = read(out, "out{at}", 0, plan.layout, None, True)
     values.check_writable("out{at}")
     values.check_fit(plan.layout, "out{at}")
     cdef OverlapSearch search = overlap_search(plan, 2)
-    search.add(values, True, "out{at}", 0, slots)
+    search.add(values, True, "out{at}", 0, spots)
     search.add(packed, False, "buffers[{0}]", 0)
     search.run()
-    transfer(plan.layout, values, slots)
+    transfer(plan.layout, values, spots)
     return out
 
 
@@ -183,17 +183,17 @@ cdef int move_grouped(PackInformation plan, list devices, list packed, bint pack
     cdef Leaves values, buffers
     cdef OverlapSearch search = overlap_search(plan, 2 * len(devices))
     cdef Py_ssize_t device
-    cdef list copies = [], slots = []
+    cdef list copies = [], spots = []
     for device in range(len(devices)):
         values, buffers = devices[device], packed[device]
         pass_through(plan, values, buffers, packing, device, copies)
         (buffers if packing else values).check_writable(OUT if packing else OUT_VALUE, device)
-        slots.append(plan.slots_in(buffers))
+        spots.append(plan.spots_in(buffers))
         search.add(buffers, packing, OUT if packing else PACKED, device)
-        search.add(values, not packing, GROUPED if packing else OUT_VALUE, device, slots[device])
+        search.add(values, not packing, GROUPED if packing else OUT_VALUE, device, spots[device])
     search.run()
     for device in range(len(devices)):
-        values, buffers = devices[device], slots[device]
+        values, buffers = devices[device], spots[device]
         transfer(plan.moved, buffers if packing else values, values if packing else buffers)
     for target, source, is_sparse in copies:
         if is_sparse:
@@ -224,7 +224,7 @@ def pack_grouped(grouped, Py_ssize_t max_bytes, Py_ssize_t max_groups, out):
         for values in devices:
             packed = new_aggregates(plan)
             packed += [values.values[plan.passing[i]] for i in range(plan.passing.shape[0])]
-            transfer(plan.moved, plan.slots_in(read_list(packed, PACKED, 0, plan.packed)), values)
+            transfer(plan.moved, plan.spots_in(read_list(packed, PACKED, 0, plan.packed)), values)
             out.append(packed)
     else:
         packed = as_lists(out, "out", len(devices), plan.packed.count)

@@ -91,10 +91,10 @@ cdef class PackInformation(Plan):
             self.moved = moved.finish(layout.structure)
         return 0
 
-    cdef Leaves slots_in(self, Leaves packed):
+    cdef Leaves spots_in(self, Leaves packed):
         """Each value's place among buffers that fit the plan."""
-        cdef Leaves slots = places_in(packed, self.layout)
-        cdef tc_site *buffers = <tc_site *>slots.take_words(2 * self.packed.count + 1)
+        cdef Leaves spots = places_in(packed, self.layout)
+        cdef tc_site *buffers = <tc_site *>spots.take_words(2 * self.packed.count + 1)
         cdef const unsigned char[::1] flat
         cdef Py_ssize_t i, origin
         for i in range(self.packed.count):
@@ -103,9 +103,9 @@ cdef class PackInformation(Plan):
                 flat = packed.flat(i, &origin)
                 buffers[i].data = <char *>&flat[origin]
         if self.layout.count:
-            tc_find_slots(&self.layout.tables, &self.buffer_of[0], &self.offsets[0], buffers,
-                          slots.sites)
-        return slots
+            tc_find_spots(&self.layout.tables, &self.buffer_of[0], &self.offsets[0], buffers,
+                          spots.sites)
+        return spots
 
     cdef tuple state(self):
         """Everything that determines the plan, except for a tree's structure."""

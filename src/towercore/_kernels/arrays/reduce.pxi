@@ -46,7 +46,8 @@ cdef class Reduction:
     """One reduction: `run` it, or else `read_inputs` and `write` the result.
 
     Messages name input i by `noun` and the number `first + i`, as in "tower 3". Inputs that do not
-    fit each other raise `mismatch`. The first stage of a longer reduction does not divide a mean.
+    fit each other raise `mismatch`. A partial reduction, which other ranks go on with, does not
+    divide a mean.
     """
 
     def __init__(self, op, weights, Py_ssize_t num_inputs):
@@ -84,7 +85,7 @@ cdef class Reduction:
             self.factors[i] = weight = self.weights[i]
             total += weight
             self.has_whole_weights &= weight == floor(weight) and fabs(weight) <= 2.0 ** 53
-        if self.op == TC_MEAN and not self.is_first_stage and (total == 0 or not isfinite(total)):
+        if self.op == TC_MEAN and not self.is_partial and (total == 0 or not isfinite(total)):
             raise InvalidArgumentError(f"the weights of a mean must not be all 0 or sum to "
                                        f"{total:g}, got {quoted(listed)}")
         return 0
@@ -236,7 +237,7 @@ cdef class Reduction:
     cdef int write(self, list outputs) except -1:
         """Reduce the leaves that are dense in all inputs into outputs that have been checked."""
         return reduce_leaves(self.op, NULL if self.weights is None else &self.factors[0],
-                             self.is_first_stage, self.plan.common, self.inputs, outputs)
+                             self.is_partial, self.plan.common, self.inputs, outputs)
 
     cdef int check_outputs(self, list outputs) except -1:
         """Check the outputs. One may be an input of its own leaf, as inputs are read first."""

@@ -9,8 +9,8 @@ cdef class ReducePlan(Plan):
     pass
 
 
-cdef tuple dtypes_of_stages(int op, cnp.dtype dtype):
-    """The dtypes of the inputs, of a first stage's result, and of the final result."""
+cdef tuple dtypes_of_reduction(int op, cnp.dtype dtype):
+    """The dtypes of the inputs, of a partial result, and of the final result."""
     cdef int code = code_of(dtype)
     if code < 0:
         raise InvalidArgumentError(f"expected numbers or bools, got dtype {dtype}")
@@ -53,24 +53,24 @@ cdef str input_misfit(Layout own, Layout model, Py_ssize_t leaf, bint counts):
 
 cdef ReducePlan new_reduce_plan(int op, list layouts, tuple counted, name, mismatch):
     cdef ReducePlan plan = ReducePlan.__new__(ReducePlan)
-    cdef Draft common = new_draft(), staged = new_draft(), result = new_draft()
+    cdef Draft common = new_draft(), partial = new_draft(), result = new_draft()
     cdef Layout own, model, first = layouts[0]
     cdef Py_ssize_t i, leaf, chosen
     cdef bint has_dense, has_sparse
-    cdef tuple stages = None
+    cdef tuple dtypes = None
     plan.sparse, plan.first_integer, known = [], -1, None
     for leaf in range(first.count):
         chosen = choose_model(layouts, counted, leaf)
         if chosen < 0:
             common.add_absent()
-            staged.add_absent()
+            partial.add_absent()
             result.add_absent()
             continue
         model, has_dense, has_sparse = layouts[chosen], False, False
         if model.dtype_at(leaf) is not known:
             known = model.dtype_at(leaf)
             try:
-                stages = dtypes_of_stages(op, known)
+                dtypes = dtypes_of_reduction(op, known)
             except InvalidArgumentError as error:
                 raise InvalidArgumentError(f"{name(chosen, leaf)}: {error}") from None
         for i in range(len(layouts)):
@@ -84,16 +84,16 @@ cdef ReducePlan new_reduce_plan(int op, list layouts, tuple counted, name, misma
                 problem = input_misfit(own, model, leaf, counted is None or counted[i])
                 if problem is not None:
                     raise mismatch(f"{name(i, leaf)}: {problem}")
-        common.add_like(SPARSE if has_sparse else DENSE, stages[0], model, leaf)
-        staged.add_like(DENSE if has_dense else SPARSE, stages[1], model, leaf)
-        result.add_like(DENSE if has_dense else SPARSE, stages[2], model, leaf)
+        common.add_like(SPARSE if has_sparse else DENSE, dtypes[0], model, leaf)
+        partial.add_like(DENSE if has_dense else SPARSE, dtypes[1], model, leaf)
+        result.add_like(DENSE if has_dense else SPARSE, dtypes[2], model, leaf)
         if has_sparse:
             plan.sparse.append(leaf)
         if plan.first_integer < 0 and model.codes[leaf] <= TC_UINT64:
             plan.first_integer = leaf
     plan.common = common.finish(first.structure, first)
     plan.result = result.finish(first.structure, plan.common)
-    plan.first_stage = staged.finish(first.structure, plan.result)
+    plan.partial = partial.finish(first.structure, plan.result)
     return plan
 
 

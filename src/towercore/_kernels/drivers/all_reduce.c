@@ -21,7 +21,7 @@
 double tc_sum_of_amounts(const tc_link *link) {
     double sum = 0;
     for (int rank = 0; rank < link->size; rank++)
-        sum += link->records[rank].amount;
+        sum += link->ballots[rank].amount;
     return sum != 0 && isfinite(sum) && !tc_is_extreme(sum) ? sum : 0;
 }
 
@@ -37,25 +37,25 @@ static tc_status note_round(tc_rank_job *j, tc_status status) {
 static void add_boxes(const tc_rank_job *j, size_t begin, size_t end, tc_box box, char *outbox) {
     const tc_link *link = j->link;
     for (int rank = 0; rank < link->size; rank++)
-        tc_terms(link)[rank] = rank == link->rank || link->records[rank].amount == 0 ? NULL
+        tc_terms(link)[rank] = rank == link->rank || link->ballots[rank].amount == 0 ? NULL
                                : box == TC_IN ? tc_shared_box(link, rank, box)
                                               : tc_common_box(link, rank, box);
-    tc_add_up(j, &(tc_sum){begin, end, 0, link->size, link->records[link->rank].amount != 0, true,
+    tc_add_up(j, &(tc_sum){begin, end, 0, link->size, link->ballots[link->rank].amount != 0, true,
                            true, outbox != NULL, outbox ? outbox : link->scratch});
 }
 
 static tc_status send_whole(tc_rank_job *j) {
     tc_link *link = j->link;
     const size_t room = tc_common_room(link, (size_t)link->size) - TC_CUT_BYTES;
-    for (size_t begin = 0, end; j->record || begin < tc_total_bytes(j->layout); begin = end) {
+    for (size_t begin = 0, end; j->ballot || begin < tc_total_bytes(j->layout); begin = end) {
         end = tc_cut_at(j->layout, begin + room);
         for (int rank = 0; rank < link->size; rank++)
             link->peers[rank].common_bytes = end - begin;
-        tc_status status = tc_open_common(link, &j->record);
+        tc_status status = tc_open_common(link, &j->ballot);
         if (status)
             return status;
         tc_read_span(j->layout, j->source, begin, end, tc_common_box(link, link->rank, TC_OUT));
-        if ((status = note_round(j, tc_swap_common(link, &j->record))))
+        if ((status = note_round(j, tc_swap_common(link, &j->ballot))))
             return status;
         add_boxes(j, begin, end, TC_COMMON_IN, NULL);
     }
@@ -75,7 +75,7 @@ static tc_status send_slices(tc_rank_job *j) {
             if (rank != own)
                 tc_read_span(j->layout, j->source, edge(j, bytes, chunk, rank),
                              edge(j, bytes, chunk, rank + 1), tc_shared_box(link, rank, TC_OUT));
-        const tc_status status = note_round(j, tc_swap_private(link, chunk ? NULL : j->record));
+        const tc_status status = note_round(j, tc_swap_private(link, chunk ? NULL : j->ballot));
         if (status)
             return status;
         for (int rank = 0; chunk && rank < link->size; rank++)
@@ -95,29 +95,31 @@ static tc_status reduce_ranks(tc_rank_job *j) {
         return send_whole(j);
     if (link->num_hosts == 1)
         return send_slices(j);
-    const tc_status status = note_round(j, tc_link_agree(link, j->record));
+    const tc_status status = note_round(j, tc_link_agree(link, j->ballot));
     return status ? status : tc_reduce_by_hosts(j);
 }
 
-tc_status tc_reduce_towers(const tc_team *team, tc_link *link, tc_record record,
-                           tc_tree_reduction r, const tc_site **sites, const tc_stage *stage) {
+tc_status tc_reduce_towers(const tc_team *team, tc_link *link, tc_ballot ballot,
+                           tc_tree_reduction r, const tc_site **sites,
+                           const tc_subtotal *subtotal) {
     r.sites = sites;
     if (!link)
         return tc_reduce_trees(team, &r);
     const tc_site **outputs = sites + r.num_inputs, *first_output = *outputs;
-    tc_rank_job j = {team,     link,           r.op,   r.divisor,   &record,
+    tc_rank_job j = {team,     link,           r.op,   r.divisor,   &ballot,
                      r.layout, r.input_dtypes, *sites, first_output};
     tc_status status = TC_OK;
-    if (stage) {
-        *outputs = j.source = stage->sites, j.layout = stage->layout, j.dtypes = stage->dtypes;
+    if (subtotal) {
+        *outputs = j.source = subtotal->sites, j.layout = subtotal->layout,
+        j.dtypes = subtotal->dtypes;
         status =
             tc_reduce_trees(team, &(tc_tree_reduction){r.op, r.weights, 1, r.layout, r.input_dtypes,
                                                        j.dtypes, r.num_inputs, 1, sites});
         *outputs = first_output;
     }
-    /* Half types are rounded only at the end, so until then their total stays in `stage`. */
+    /* Half types are rounded only at the end, so until then their total stays in `subtotal`. */
     const bool is_rounded =
-        stage && memcmp(j.dtypes, r.output_dtypes, j.layout->count * sizeof *j.dtypes);
+        subtotal && memcmp(j.dtypes, r.output_dtypes, j.layout->count * sizeof *j.dtypes);
     j.target = is_rounded ? j.source : j.target;
     if (status || (status = reduce_ranks(&j)))
         return status;

@@ -26,7 +26,7 @@ static tc_status list_arrays(tc_listing *listing, const tc_array *arrays, size_t
 
 /* Writes each value's buffer and its offset there. `used` counts the items in each buffer, and must
  * start as zeros. */
-static tc_status assign_slots(size_t num_values, const tc_array *values, const size_t *given,
+static tc_status assign_spots(size_t num_values, const tc_array *values, const size_t *given,
                               size_t num_buffers, const tc_array *buffers, ptrdiff_t *buffer_of,
                               ptrdiff_t *offsets, ptrdiff_t *used) {
     for (size_t i = 0, count = 0; i < num_values; i++) {
@@ -57,9 +57,9 @@ static tc_status pack_or_unpack(const tc_team *team, size_t num_values, const tc
     ptrdiff_t *table = calloc(2 * num_values + num_buffers + 1, sizeof *table);
     tc_status status = table ? list_arrays(&flat, buffers, num_buffers, 1, 1) : TC_NO_MEMORY;
     if (!status && !(status = list_arrays(&leaves, values, num_values, 1, 2)) &&
-        !(status = assign_slots(num_values, values, buffer_of, num_buffers, buffers, table,
+        !(status = assign_spots(num_values, values, buffer_of, num_buffers, buffers, table,
                                 table + num_values, table + 2 * num_values))) {
-        tc_find_slots(&leaves.layout, table, table + num_values, flat.sites, tc_column(&leaves, 1));
+        tc_find_spots(&leaves.layout, table, table + num_values, flat.sites, tc_column(&leaves, 1));
         tc_transfer(team, &leaves.layout, tc_column(&leaves, packing),
                     tc_column(&leaves, !packing));
     }

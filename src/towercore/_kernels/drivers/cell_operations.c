@@ -13,7 +13,7 @@ static tc_unroll unroll_of(const tc_piece *p, const tc_operation *op, size_t sta
     const tc_run *run = p->run;
     const tc_cell_pass *pass = &op->detail.cell_pass;
     tc_unroll u = pass->whole;
-    u.steps = u.num_slots = stop - start;
+    u.steps = u.ring_steps = stop - start;
     u.batch = p->rows;
     u.active = run->active ? run->active + start * run->batch : NULL;
     u.resets = run->resets ? run->resets + start * run->batch : NULL;
@@ -26,7 +26,7 @@ static tc_unroll unroll_of(const tc_piece *p, const tc_operation *op, size_t sta
     if (pass->keeps_records || run->is_backward)
         u.records = tc_from_step(u.records, start);
     else
-        u.num_slots = TC_MIN(u.steps, run->ring_steps);
+        u.ring_steps = TC_MIN(u.steps, run->ring_steps);
     u.starts_at_zero &= !start;
     u.drops_d_state &= !start;
     u.is_odd_call = run->is_odd_call;
@@ -104,10 +104,11 @@ tc_status tc_inner_sequence(const tc_piece *p, const tc_operation *op) {
                    .batch = joins_rows ? p->rows : batch,
                    .is_odd_call = p->run->is_odd_call,
                    .scratch = &p->room->kernels};
-    u.num_slots = TC_MIN(steps, TC_MAX(2, INNER_RING_ROWS / u.batch));
+    u.ring_steps = TC_MIN(steps, TC_MAX(2, INNER_RING_ROWS / u.batch));
     const size_t state_bytes = u.batch * cell->at.units * sizeof(float);
     const size_t record_bytes = cell->at.record_size * sizeof(float);
-    u.h = tc_reserve(&p->room->inner_cells, 2 * state_bytes + u.num_slots * u.batch * record_bytes);
+    u.h =
+        tc_reserve(&p->room->inner_cells, 2 * state_bytes + u.ring_steps * u.batch * record_bytes);
     if (!u.h)
         return TC_NO_MEMORY;
     u.c = u.h + state_bytes;

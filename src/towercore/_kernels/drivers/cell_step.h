@@ -9,7 +9,7 @@ typedef struct tc_cell_range {
 } tc_cell_range;
 
 /* What one thread is working on. */
-typedef struct tc_cell_worker {
+typedef struct tc_cell_work {
     const tc_cell *cell;
     const tc_unroll *u;
     const tc_real_loops *loops;
@@ -25,7 +25,7 @@ typedef struct tc_cell_worker {
         char **inputs, **deltas; /* going forward, and going backward */
     };
     char *coded_state, *coded_inputs; /* quantized rows, if the cell's weights are integers */
-} tc_cell_worker;
+} tc_cell_work;
 
 /* A projection, and the candidate of a GRU that resets before the product, are a second product. */
 static inline bool tc_has_second_product(const tc_cell *cell) {
@@ -33,10 +33,10 @@ static inline bool tc_has_second_product(const tc_cell *cell) {
 }
 
 /* Does the part of a step that needs none of the other units. */
-void tc_begin_step(tc_cell_worker *w, size_t step);
+void tc_begin_step(tc_cell_work *w, size_t step);
 
 /* Does the step's next product, which reads all units of the previous result, and the elementwise
  * work after it. This ends the step, unless `is_halfway` says that a second product follows. */
-void tc_continue_step(tc_cell_worker *w, size_t step, bool is_halfway);
+void tc_continue_step(tc_cell_work *w, size_t step, bool is_halfway);
 
 #endif

@@ -70,7 +70,7 @@ static size_t count_pieces(const tc_link *link, int band, int width) {
 /* Whether any of these ranks has a weight. */
 static bool takes_part(const tc_link *link, range ranks) {
     for (int rank = ranks.first; rank < ranks.end; rank++)
-        if (link->records[rank].amount != 0)
+        if (link->ballots[rank].amount != 0)
             return true;
     return false;
 }
@@ -86,24 +86,24 @@ static range rows_of(const job *j, int host, int width) {
 static void add_members(const job *j, size_t start, size_t from, size_t to) {
     const tc_link *link = j->link;
     const size_t row_bytes = count_pieces(link, j->host, 1) * j->pitch;
-    char *slot = link->board;
+    char *area = link->board;
     FOR_PIECES(piece, link, j->host, 1) {
         const bool has_own = piece.first <= link->rank && link->rank < piece.end &&
-                             link->records[link->rank].amount != 0;
+                             link->ballots[link->rank].amount != 0;
         for (int row = 0; row < link->num_hosts; row++) {
             const size_t begin = TC_MAX(from, edge(j, row)), end = TC_MIN(to, edge(j, row + 1));
             if (begin >= end)
                 continue;
             for (int rank = piece.first; rank < piece.end; rank++)
                 tc_terms(link)[rank] =
-                    rank == link->rank || link->records[rank].amount == 0
+                    rank == link->rank || link->ballots[rank].amount == 0
                         ? NULL
                         : tc_shared_box(link, rank, TC_COMMON_IN) + (begin - start);
-            char *flat = slot + (size_t)row * row_bytes + (begin - edge(j, row));
+            char *flat = area + (size_t)row * row_bytes + (begin - edge(j, row));
             tc_add_up(j->r, &(tc_sum){begin, end, piece.first, piece.end - piece.first, has_own,
                                       false, false, true, flat});
         }
-        slot += j->pitch;
+        area += j->pitch;
     }
 }
 

@@ -4,7 +4,7 @@
 
 #include "sums.h"
 
-/* The ranks must already have agreed on the job's record. */
+/* The ranks must already have agreed on the job's ballot. */
 tc_status tc_reduce_by_hosts(const tc_rank_job *job);
 
 #endif

@@ -12,13 +12,13 @@
 #define MAX_SLEEP_SECONDS 2e-3
 /* MPI's messages move only while a rank polls, so a wait for them yields for longer: for the usual
  * delay of a late rank in an agreement, and for a whole round of data once all ranks have come. */
-#define YIELD_FOR_RECORDS_SECONDS 10e-3
+#define YIELD_FOR_BALLOTS_SECONDS 10e-3
 #define YIELD_FOR_DATA_SECONDS 0.1
 /* A sleep that replaces a yield on a busy core. It is short, since MPI moves one step a poll. */
 #define NAP_SECONDS 10e-6
 
 /* What the leaders exchange in a round. With one host, every round is of the first kind. */
-enum { NOTHING, RECORDS, BOARD };
+enum { NOTHING, BALLOTS, BOARD };
 /* The states of a round. */
 enum { ENDED, AWAITS_MEMBERS, AWAITS_CARRIER, AWAITS_LEADER };
 
@@ -33,10 +33,10 @@ bool tc_has_posted(const tc_link *link, int peer) {
     return tc_event_count(&mail_of(link, peer)[(link->round - 1) % 2].posted) != unposted(link);
 }
 
-static tc_record *record_of(const tc_link *link, int peer, tc_box box) {
+static tc_ballot *ballot_of(const tc_link *link, int peer, tc_box box) {
     if (link->num_hosts > 1)
-        return (tc_record *)tc_note_of(link, peer, box) - 1;
-    return &mail_of(link, peer)[(link->round - (box != TC_OUT)) % 2].record;
+        return (tc_ballot *)tc_note_of(link, peer, box) - 1;
+    return &mail_of(link, peer)[(link->round - (box != TC_OUT)) % 2].ballot;
 }
 
 static void post(tc_link *link, int kind) {
@@ -45,20 +45,20 @@ static void post(tc_link *link, int kind) {
     link->state = link->kind != NOTHING && link->member ? AWAITS_LEADER : AWAITS_MEMBERS;
 }
 
-void tc_link_post(tc_link *link, const tc_record *record) {
-    *record_of(link, link->rank, TC_OUT) = *record;
+void tc_link_post(tc_link *link, const tc_ballot *ballot) {
+    *ballot_of(link, link->rank, TC_OUT) = *ballot;
     link->num_agreements++;
-    post(link, RECORDS);
+    post(link, BALLOTS);
 }
 
-/* The leader begins to exchange its host's records, or its part of the board. */
+/* The leader begins to exchange its host's ballots, or its part of the board. */
 static bool begin_gather(tc_link *link) {
     char *board = link->board + (link->round - 1) % 2 * link->board_bytes;
-    if (link->kind == RECORDS) {
-        board = (char *)record_of(link, 0, TC_COMMON_IN);
+    if (link->kind == BALLOTS) {
+        board = (char *)ballot_of(link, 0, TC_COMMON_IN);
         memset(link->out.counts, 0, (size_t)link->num_hosts * sizeof(size_t));
         for (int peer = 0; peer < link->size; peer++)
-            link->out.counts[link->peers[peer].host] += sizeof(tc_record) + link->note_bytes;
+            link->out.counts[link->peers[peer].host] += sizeof(tc_ballot) + link->note_bytes;
     }
     return link->carrier->gather(link->owner, board, link->out.counts);
 }
@@ -93,7 +93,7 @@ static void pause_for(tc_link *link, double waited) {
     const double sleep = fmin(waited / 32, MAX_SLEEP_SECONDS);
     if (link->state == AWAITS_CARRIER) {
         const double patience =
-            link->kind == RECORDS ? YIELD_FOR_RECORDS_SECONDS : YIELD_FOR_DATA_SECONDS;
+            link->kind == BALLOTS ? YIELD_FOR_BALLOTS_SECONDS : YIELD_FOR_DATA_SECONDS;
         if (waited > patience || !tc_yield())
             tc_event_sleep(&(tc_event){0}, 0, waited > patience ? sleep : NAP_SECONDS);
         return;
@@ -128,30 +128,30 @@ static tc_status await_end(tc_link *link, double *waited_seconds) {
 
 bool tc_calls_agree(const tc_link *link) {
     int64_t batches = 0;
-    for (const tc_record *r = link->records; r < link->records + link->size; r++) {
+    for (const tc_ballot *r = link->ballots; r < link->ballots + link->size; r++) {
         batches = batches ? batches : r->batches;
         const bool are_comparable = (r->batches & TC_BATCH_TAG) == (batches & TC_BATCH_TAG);
-        if (r->state != TC_READY || r->call != link->records->call ||
+        if (r->state != TC_READY || r->call != link->ballots->call ||
             (are_comparable && r->batches != batches))
             return false;
     }
     return true;
 }
 
-tc_status tc_link_agree(tc_link *link, const tc_record *record) {
+tc_status tc_link_agree(tc_link *link, const tc_ballot *ballot) {
     if (link->is_stopped)
         return TC_CANCELLED;
     double waited = 0;
-    tc_link_post(link, record);
+    tc_link_post(link, ballot);
     if (await_end(link, &waited))
         return TC_CANCELLED;
     link->waited_seconds += waited;
     uint64_t balance = 0;
     bool are_equal = true;
     for (int peer = 0; peer < link->size; peer++) {
-        link->records[peer] = *record_of(link, peer, TC_COMMON_IN);
-        are_equal &= link->records[peer].digest == record->digest;
-        balance += link->records[peer].balance;
+        link->ballots[peer] = *ballot_of(link, peer, TC_COMMON_IN);
+        are_equal &= link->ballots[peer].digest == ballot->digest;
+        balance += link->ballots[peer].balance;
     }
     return are_equal && !balance && tc_calls_agree(link) ? TC_OK : TC_TOWER_MISMATCH;
 }
@@ -165,20 +165,20 @@ static tc_status swap(tc_link *link, int kind) {
 
 tc_status tc_swap_in_host(tc_link *link) { return swap(link, NOTHING); }
 
-tc_status tc_open_common(tc_link *link, const tc_record **record) {
+tc_status tc_open_common(tc_link *link, const tc_ballot **ballot) {
     if (link->num_hosts == 1)
         return TC_OK;
     /* If all boxes fit in the notes, the agreement carries them, and there is no other round. */
-    bool are_notes = *record != NULL;
+    bool are_notes = *ballot != NULL;
     for (int peer = 0; are_notes && peer < link->size; peer++) {
         link->peers[peer].common = tc_note_of(link, peer, TC_OUT);
         are_notes = link->peers[peer].common_bytes <= link->note_bytes;
     }
     if (are_notes)
         return TC_OK;
-    const tc_status status = *record ? tc_link_agree(link, *record) : TC_OK;
+    const tc_status status = *ballot ? tc_link_agree(link, *ballot) : TC_OK;
     char *box = tc_next_board(link);
-    *record = NULL;
+    *ballot = NULL;
     memset(link->out.counts, 0, (size_t)link->num_hosts * sizeof(size_t));
     for (int position = 0; position < link->size; position++) {
         tc_peer *peer = link->peers + link->by_host[position];
@@ -188,9 +188,9 @@ tc_status tc_open_common(tc_link *link, const tc_record **record) {
     return status;
 }
 
-tc_status tc_swap_common(tc_link *link, const tc_record **record) {
-    const tc_status status = *record ? tc_link_agree(link, *record) : swap(link, BOARD);
-    *record = NULL;
+tc_status tc_swap_common(tc_link *link, const tc_ballot **ballot) {
+    const tc_status status = *ballot ? tc_link_agree(link, *ballot) : swap(link, BOARD);
+    *ballot = NULL;
     return status;
 }
 
@@ -208,9 +208,9 @@ tc_status tc_leaders_gather(tc_link *link, char *board) {
     return await_carrier(link, link->carrier->gather(link->owner, board, link->out.counts));
 }
 
-tc_status tc_swap_private(tc_link *link, const tc_record *record) {
+tc_status tc_swap_private(tc_link *link, const tc_ballot *ballot) {
     if (link->num_hosts == 1)
-        return record ? tc_link_agree(link, record) : swap(link, NOTHING);
+        return ballot ? tc_link_agree(link, ballot) : swap(link, NOTHING);
     for (int peer = 0; peer < link->size; peer++) {
         const tc_peer *p = link->peers + peer;
         link->out.counts[peer] = p->area ? 0 : p->out_bytes;

@@ -3,10 +3,10 @@
  * Ranks work in rounds. Each fills its outboxes, all swap, and each then reads its inboxes until
  * its next swap. A rank has a private outbox for every peer, and a common one that all can read.
  *
- * An agreement is a round in which the ranks also compare one small record each. A schedule is the
+ * An agreement is a round in which the ranks also compare one small ballot each. A schedule is the
  * sequence of rounds that makes up a collective.
  *
- * The ranks of a host are its members, and the first of them is its leader. Between hosts, records
+ * The ranks of a host are its members, and the first of them is its leader. Between hosts, ballots
  * and common boxes lie on a board, which is memory that the members share. The leaders exchange
  * their parts of the board in one collective of the carrier's, such as MPI's all-gather, so each
  * byte reaches a host once.
@@ -25,14 +25,14 @@
 typedef enum tc_state { TC_READY, TC_FAILED, TC_EXITED } tc_state;
 
 /* What a rank brings to an agreement. */
-typedef struct tc_record {
+typedef struct tc_ballot {
     int32_t state;
     uint32_t num_rounds;  /* that this rank needs, which may differ */
     int64_t call, digest; /* of the call's name, and of whatever else must be equal */
     double amount;        /* a number for all to read, such as this rank's weight */
     int64_t batches;      /* the digest of some global batches with a tag, or 0 */
     uint64_t balance;     /* which may differ, but must sum to 0 over the ranks */
-} tc_record;
+} tc_ballot;
 
 /* The low bits of `batches` say which batches it covers. Only those of equal tags are compared. */
 enum { TC_BATCH_TAG = 255 };
@@ -42,7 +42,7 @@ enum { TC_BATCH_TAG = 255 };
  * posted one round, none is still reading the round before. */
 typedef struct tc_mail {
     alignas(128) tc_event posted;
-    tc_record record;
+    tc_ballot ballot;
     tc_event relayed; /* In a leader's first tc_mail, this counts its rounds between hosts. */
 } tc_mail;
 
@@ -90,7 +90,7 @@ typedef struct tc_link {
     int kind, state, num_seen;
     double waited_seconds; /* in agreements, which is where a rank waits for a late one */
     tc_peer *peers;
-    tc_record *records; /* of the last agreement */
+    tc_ballot *ballots; /* of the last agreement */
     char *board;
     tc_messages out, in;
     char *scratch;  /* for a schedule: room for a common box, and then `words` */
@@ -148,16 +148,16 @@ char *tc_note_of(const tc_link *link, int peer, tc_box box);
 /* The half of the board that the coming round uses. */
 char *tc_next_board(const tc_link *link);
 
-/* These return TC_TOWER_MISMATCH if the records disagree, and TC_CANCELLED if the owner gave up. */
-tc_status tc_link_agree(tc_link *link, const tc_record *record);
+/* These return TC_TOWER_MISMATCH if the ballots disagree, and TC_CANCELLED if the owner gave up. */
+tc_status tc_link_agree(tc_link *link, const tc_ballot *ballot);
 
 /* A round of common boxes: set each peer's `common_bytes`, open, fill, and swap. One of the two
- * calls makes the agreement on `*record`, unless that is NULL, and sets it to NULL. */
-tc_status tc_open_common(tc_link *link, const tc_record **record);
-tc_status tc_swap_common(tc_link *link, const tc_record **record);
+ * calls makes the agreement on `*ballot`, unless that is NULL, and sets it to NULL. */
+tc_status tc_open_common(tc_link *link, const tc_ballot **ballot);
+tc_status tc_swap_common(tc_link *link, const tc_ballot **ballot);
 
 /* A round of private boxes, which can be an agreement too only if there is one host. */
-tc_status tc_swap_private(tc_link *link, const tc_record *record);
+tc_status tc_swap_private(tc_link *link, const tc_ballot *ballot);
 
 /* A round among the members of each host alone. */
 tc_status tc_swap_in_host(tc_link *link);
@@ -167,13 +167,13 @@ tc_status tc_leaders_swap(tc_link *link);
 tc_status tc_leaders_gather(tc_link *link, char *board);
 
 /* An agreement that never blocks: post it, and poll until that is 1, or -1 for a failure. */
-void tc_link_post(tc_link *link, const tc_record *record);
+void tc_link_post(tc_link *link, const tc_ballot *ballot);
 int tc_link_poll(tc_link *link);
 
 /* Whether a member has come to the round that is under way. */
 bool tc_has_posted(const tc_link *link, int peer);
 
-/* Whether the records of the last agreement differ in no more than digests and balances. */
+/* Whether the ballots of the last agreement differ in no more than digests and balances. */
 bool tc_calls_agree(const tc_link *link);
 
 #endif

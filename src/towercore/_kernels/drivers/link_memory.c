@@ -41,7 +41,7 @@ static host_sizes sizes_for(int size, const int *hosts) {
         return c;
     c.note_bytes = ALL_NOTES_BYTES / (size_t)size / MIN_NOTE_BYTES * MIN_NOTE_BYTES;
     c.note_bytes = TC_MIN(TC_MAX(c.note_bytes, MIN_NOTE_BYTES), MAX_NOTE_BYTES);
-    c.table_bytes = whole_lines((size_t)size * (sizeof(tc_record) + c.note_bytes));
+    c.table_bytes = whole_lines((size_t)size * (sizeof(tc_ballot) + c.note_bytes));
     /* A reduction needs a few lines for each host, from each member. */
     const size_t least = 4 * TC_LINE_BYTES * (size_t)c.num_hosts * (size_t)c.max_members;
     c.board_bytes = TC_MAX(MIN_BOARD_BYTES, least);
@@ -111,12 +111,12 @@ bool tc_link_attach(tc_link *link, const int *hosts, char *const *areas, size_t 
     const size_t word_bytes = whole_lines((size + 2) * TC_SCRATCH_WORDS * sizeof(void *));
     const size_t board_size = 2 * (c.board_bytes + c.table_bytes);
     new.peers = calloc(size, sizeof *new.peers);
-    new.records = calloc(size, sizeof *new.records);
+    new.ballots = calloc(size, sizeof *new.ballots);
     new.by_host = calloc(size, sizeof *new.by_host);
     new.out.counts = calloc(4 * size + 1, sizeof(size_t));
     new.scratch = aligned_alloc(128, room + word_bytes + 2 * side_bytes);
     new.unshared = areas ? NULL : aligned_alloc(128, area_bytes + board_size);
-    if (!(new.peers && new.records && new.by_host && new.out.counts && new.scratch &&
+    if (!(new.peers && new.ballots && new.by_host && new.out.counts && new.scratch &&
           (areas || new.unshared))) {
         tc_link_detach(&new);
         return false;
@@ -136,7 +136,7 @@ bool tc_link_attach(tc_link *link, const int *hosts, char *const *areas, size_t 
 
 void tc_link_detach(tc_link *link) {
     free(link->peers);
-    free(link->records);
+    free(link->ballots);
     free(link->by_host);
     free(link->out.counts);
     free(link->scratch);
@@ -165,7 +165,7 @@ char *tc_private_box(const tc_link *link, int peer, tc_box box) {
     return (box == TC_OUT ? link->out : link->in).buffer + (size_t)peer * link->message_bytes;
 }
 
-/* The board has two halves for boxes, and then two tables with each rank's record and note. */
+/* The board has two halves for boxes, and then two tables with each rank's ballot and note. */
 char *tc_next_board(const tc_link *link) {
     return link->board + link->round % 2 * link->board_bytes;
 }
@@ -173,9 +173,9 @@ char *tc_next_board(const tc_link *link) {
 char *tc_note_of(const tc_link *link, int peer, tc_box box) {
     if (link->num_hosts == 1)
         return tc_shared_box(link, peer, box);
-    const size_t row_bytes = sizeof(tc_record) + link->note_bytes;
+    const size_t row_bytes = sizeof(tc_ballot) + link->note_bytes;
     const size_t half = (link->round - (box != TC_OUT)) % 2;
     char *table =
         link->board + 2 * link->board_bytes + half * whole_lines((size_t)link->size * row_bytes);
-    return table + (size_t)link->peers[peer].position * row_bytes + sizeof(tc_record);
+    return table + (size_t)link->peers[peer].position * row_bytes + sizeof(tc_ballot);
 }

@@ -10,21 +10,21 @@ tc_status tc_prepare_fill(tc_port *port, const tc_plan *plan) {
     return TC_OK;
 }
 
-tc_status tc_agree_on_plans(const tc_roster *roster, tc_record record, const tc_call *calls) {
+tc_status tc_agree_on_plans(const tc_roster *roster, tc_ballot ballot, const tc_call *calls) {
     for (const tc_call *call = calls; call < calls + roster->count; call++) {
         if (call->verdict.status && call->verdict.status != TC_UNCONNECTED)
-            return tc_refuse(roster, record, call->verdict.status);
+            return tc_refuse(roster, ballot, call->verdict.status);
         if (call->verdict.digest != calls->verdict.digest)
-            return tc_refuse(roster, record, TC_TOWER_MISMATCH);
-        record.amount += call->verdict.status == TC_UNCONNECTED;
-        record.balance += call->verdict.balance;
+            return tc_refuse(roster, ballot, TC_TOWER_MISMATCH);
+        ballot.amount += call->verdict.status == TC_UNCONNECTED;
+        ballot.balance += call->verdict.balance;
     }
     if (!roster->link)
-        return record.balance ? TC_SHAPE_MISMATCH : record.amount ? TC_UNCONNECTED : TC_OK;
-    record.digest = (int64_t)(calls->verdict.digest | 1);
-    const tc_status status = tc_link_agree(roster->link, &record);
+        return ballot.balance ? TC_SHAPE_MISMATCH : ballot.amount ? TC_UNCONNECTED : TC_OK;
+    ballot.digest = (int64_t)(calls->verdict.digest | 1);
+    const tc_status status = tc_link_agree(roster->link, &ballot);
     for (int rank = 0; !status && rank < roster->link->size; rank++)
-        if (roster->link->records[rank].amount)
+        if (roster->link->ballots[rank].amount)
             return TC_UNCONNECTED;
     return status;
 }

@@ -31,7 +31,7 @@ tc_status tc_prepare_fill(tc_port *port, const tc_plan *plan);
 /* Compares the plans of all towers, in one round between ranks. `calls` has the verdict of each
  * tower of this process on its own plan. All ranks return the same kind of status: success,
  * TC_UNCONNECTED or a refusal. */
-tc_status tc_agree_on_plans(const tc_roster *roster, tc_record record, const tc_call *calls);
+tc_status tc_agree_on_plans(const tc_roster *roster, tc_ballot ballot, const tc_call *calls);
 
 /* The first packs the messages and starts to send them, and the second waits and unpacks. Partners
  * must give the same `digest`. */

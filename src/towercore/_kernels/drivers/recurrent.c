@@ -24,8 +24,8 @@ typedef struct job {
     const tc_unroll *u;
     bool backward;
     size_t groups, lanes_per_group, chunk_steps;
-    size_t list_size;                      /* of each of a worker's three lists */
-    size_t coded_bytes, coded_state_bytes; /* of a worker's quantized rows, and their first part */
+    size_t list_size;                      /* of each of a thread's three lists */
+    size_t coded_bytes, coded_state_bytes; /* of a thread's quantized rows, and their first part */
     char **lists, *coded;
     tc_lane *lanes;
     tc_chain *chains;
@@ -36,7 +36,7 @@ typedef struct job {
 typedef struct seat {
     const job *job;
     size_t group, lane;
-    tc_cell_worker worker;
+    tc_cell_work work;
 } seat;
 
 static tc_cell_range share_of(size_t total, size_t block, size_t share, size_t num_shares) {
@@ -47,16 +47,16 @@ static tc_cell_range share_of(size_t total, size_t block, size_t share, size_t n
 
 static void enter_group(seat *s, size_t group) {
     s->group = group;
-    s->worker.rows = share_of(s->job->u->batch, 1, group, s->job->groups);
-    s->worker.step = SIZE_MAX; /* so that its rows are listed anew */
+    s->work.rows = share_of(s->job->u->batch, 1, group, s->job->groups);
+    s->work.step = SIZE_MAX; /* so that its rows are listed anew */
 }
 
 static void enter_lane(seat *s, size_t lane) {
     const job *j = s->job;
     const size_t block = tc_unit_block(j->cell->itemsize);
     s->lane = lane;
-    s->worker.units = share_of(j->cell->at.units, block, lane, j->lanes_per_group);
-    s->worker.outputs = share_of(j->cell->at.outputs, block, lane, j->lanes_per_group);
+    s->work.units = share_of(j->cell->at.units, block, lane, j->lanes_per_group);
+    s->work.outputs = share_of(j->cell->at.outputs, block, lane, j->lanes_per_group);
 }
 
 /* Each phase but the first is one product of a step. The phase that ends a step begins the next. */
@@ -69,9 +69,9 @@ static void run_phase(void *context, size_t phase, size_t lane) {
     if (lane != s->lane)
         enter_lane(s, lane);
     if (begun)
-        tc_continue_step(&s->worker, j->backward ? steps - begun : begun - 1, is_halfway);
+        tc_continue_step(&s->work, j->backward ? steps - begun : begun - 1, is_halfway);
     if (!is_halfway && begun < steps)
-        tc_begin_step(&s->worker, j->backward ? steps - 1 - begun : begun);
+        tc_begin_step(&s->work, j->backward ? steps - 1 - begun : begun);
 }
 
 static void run_group_phase(void *context, size_t phase, size_t group) {
@@ -90,18 +90,18 @@ static void run_share(void *argument, int share, int num_shares) {
     char *coded = j->coded + (size_t)share * j->coded_bytes;
     seat s = {.job = j,
               .lane = SIZE_MAX,
-              .worker = {.cell = j->cell,
-                         .u = j->u,
-                         .loops = tc_real(j->cell->itemsize),
-                         .size = j->cell->itemsize,
-                         .backward = j->backward,
-                         .shares_units = j->lanes_per_group > 1,
-                         .chunk_steps = j->chunk_steps,
-                         .records = lists,
-                         .h = lists + j->list_size,
-                         .deltas = lists + 2 * j->list_size,
-                         .coded_state = coded,
-                         .coded_inputs = coded + j->coded_state_bytes}};
+              .work = {.cell = j->cell,
+                       .u = j->u,
+                       .loops = tc_real(j->cell->itemsize),
+                       .size = j->cell->itemsize,
+                       .backward = j->backward,
+                       .shares_units = j->lanes_per_group > 1,
+                       .chunk_steps = j->chunk_steps,
+                       .records = lists,
+                       .h = lists + j->list_size,
+                       .deltas = lists + 2 * j->list_size,
+                       .coded_state = coded,
+                       .coded_inputs = coded + j->coded_state_bytes}};
     enter_group(&s, group);
     unsigned long mode = tc_flush_denormals();
     if (j->lanes_per_group == 1)
@@ -154,7 +154,7 @@ static tc_status run(const tc_team *team, const tc_cell *cell, const tc_unroll *
     shares.count = (int)count;
     j.crew = shares.crew;
     const size_t most_rows = tc_ceil_div(u->batch, j.groups);
-    j.chunk_steps = TC_MIN(u->num_slots, tc_ceil_div(CHUNK_ROWS, most_rows));
+    j.chunk_steps = TC_MIN(u->ring_steps, tc_ceil_div(CHUNK_ROWS, most_rows));
     /* Whole lines, so that no two threads write to the same one. */
     j.list_size = tc_ceil_div(j.chunk_steps * most_rows, TC_LINE_BYTES) * TC_LINE_BYTES;
     const size_t zeroed = count * (sizeof(tc_lane) + sizeof(tc_chain));

@@ -14,7 +14,7 @@ typedef struct tc_unroll {
     const char *h_start, *c_start; /* [row][unpadded]: what a reset gives; NULL for zeros */
     tc_sequence x, y; /* inputs and outputs; going backward, `y` is the outputs' gradient */
     tc_sequence records, deltas;
-    size_t num_slots;    /* step t has record t % num_slots; 2 or more, unless there is one step */
+    size_t ring_steps;   /* step t has record t % ring_steps; 2 or more, unless there is one step */
     bool starts_at_zero; /* h is all zeros before step 0, which then needs no recurrent product */
     bool drops_d_state;  /* the gradient of the state before step 0 is not wanted, and is garbage */
     bool is_odd_call;    /* Successive calls alternate, to start with the weights still in cache. */

@@ -18,7 +18,7 @@ tc_status tc_weigh(tc_op op, const double *weights, size_t num_inputs, double di
 /* Whether a mean's weights have a sum so large or small that tc_weigh rescales them. */
 bool tc_is_extreme(double divisor);
 
-/* The result's dtype, unless the reduction is one stage of several. */
+/* The result's dtype, unless the reduction is a partial one. */
 tc_dtype tc_usual_output(tc_op op, tc_dtype input);
 
 /* Fills in the leaf's weights, divisor and loops. */

@@ -45,9 +45,9 @@ typedef struct tc_call {
 
 /* Returns `status` for arguments that this rank refuses. It first comes to the agreement with a
  * digest that differs, so that the other ranks fail too, and do not wait for it. */
-static inline tc_status tc_refuse(const tc_roster *roster, tc_record record, tc_status status) {
-    record.digest = 0;
-    const bool is_over = roster->link && tc_link_agree(roster->link, &record) == TC_CANCELLED;
+static inline tc_status tc_refuse(const tc_roster *roster, tc_ballot ballot, tc_status status) {
+    ballot.digest = 0;
+    const bool is_over = roster->link && tc_link_agree(roster->link, &ballot) == TC_CANCELLED;
     return is_over ? TC_CANCELLED : status;
 }
 

@@ -39,18 +39,18 @@ static uint32_t rounds_for(const queue *q, size_t room) {
 static uint32_t most_rounds(const tc_link *link) {
     uint32_t most = 0;
     for (int peer = 0; peer < link->size; peer++)
-        most = TC_MAX(most, link->records[peer].num_rounds);
+        most = TC_MAX(most, link->ballots[peer].num_rounds);
     return most;
 }
 
 /* `queues` has one for each rank: this one's goes out, and the others come in. */
-static tc_status send_to_all(tc_link *link, tc_record record, queue *queues) {
+static tc_status send_to_all(tc_link *link, tc_ballot ballot, queue *queues) {
     size_t num_senders = 0;
     for (int peer = 0; peer < link->size; peer++)
         num_senders += queues[peer].total_bytes != 0;
     const size_t room = tc_common_room(link, num_senders);
-    const tc_record *pending = &record;
-    record.num_rounds = rounds_for(queues + link->rank, room);
+    const tc_ballot *pending = &ballot;
+    ballot.num_rounds = rounds_for(queues + link->rank, room);
     for (uint32_t round = 0; !round || round < most_rounds(link); round++) {
         for (int peer = 0; link->num_hosts > 1 && peer < link->size; peer++)
             link->peers[peer].common_bytes = peek(queues[peer], room);
@@ -105,15 +105,15 @@ static void read_notes(const tc_link *link, queue *incoming) {
 
 /* Within one host, the first round is the agreement. Between hosts that comes first, and is the
  * only round if all ranks can send everything in their notes. */
-static tc_status send_to_each(tc_link *link, tc_record record, queue *outgoing, queue *incoming) {
-    const tc_record *pending = &record;
+static tc_status send_to_each(tc_link *link, tc_ballot ballot, queue *outgoing, queue *incoming) {
+    const tc_ballot *pending = &ballot;
     for (int peer = 0; peer < link->size; peer++) {
         const uint32_t count = rounds_for(outgoing + peer, tc_private_room(link, peer));
-        record.num_rounds = TC_MAX(record.num_rounds, count);
+        ballot.num_rounds = TC_MAX(ballot.num_rounds, count);
     }
     if (link->num_hosts > 1) {
-        record.num_rounds *= !write_note(link, outgoing), pending = NULL;
-        const tc_status status = tc_link_agree(link, &record);
+        ballot.num_rounds *= !write_note(link, outgoing), pending = NULL;
+        const tc_status status = tc_link_agree(link, &ballot);
         if (!status && !most_rounds(link))
             read_notes(link, incoming);
         if (status || !most_rounds(link))
@@ -136,7 +136,7 @@ static tc_status send_to_each(tc_link *link, tc_record record, queue *outgoing, 
 }
 
 /* Sorts the routes to and from other ranks into a queue for each peer, and runs those. */
-static tc_status exchange(tc_link *link, tc_record record, bool to_all, tc_route *routes,
+static tc_status exchange(tc_link *link, tc_ballot ballot, bool to_all, tc_route *routes,
                           size_t count) {
     queue *incoming = memset(link->words, 0, 2 * (size_t)link->size * sizeof(queue));
     queue *outgoing = incoming + link->size;
@@ -150,13 +150,13 @@ static tc_status exchange(tc_link *link, tc_record record, bool to_all, tc_route
         r->next = q->route, q->route = r;
         q->total_bytes += tc_total_bytes(r->layout);
     }
-    return to_all ? send_to_all(link, record, incoming)
-                  : send_to_each(link, record, outgoing, incoming);
+    return to_all ? send_to_all(link, ballot, incoming)
+                  : send_to_each(link, ballot, outgoing, incoming);
 }
 
-tc_status tc_run_routes(const tc_team *team, tc_link *link, tc_record record, bool to_all,
+tc_status tc_run_routes(const tc_team *team, tc_link *link, tc_ballot ballot, bool to_all,
                         tc_route *routes, size_t count) {
-    const tc_status status = link ? exchange(link, record, to_all, routes, count) : TC_OK;
+    const tc_status status = link ? exchange(link, ballot, to_all, routes, count) : TC_OK;
     for (size_t i = 0; !status && i < count; i++)
         if (routes[i].source && routes[i].target)
             tc_transfer(team, routes[i].layout, routes[i].target, routes[i].source);

@@ -13,9 +13,9 @@ typedef struct tc_route {
     struct tc_route *next; /* set by tc_run_routes */
 } tc_route;
 
-/* Agrees on `record`, and then runs the routes. The copies come last, in their order. With
+/* Agrees on `ballot`, and then runs the routes. The copies come last, in their order. With
  * `to_all`, what a rank sends goes to all others. `link` is NULL in one process. */
-tc_status tc_run_routes(const tc_team *team, tc_link *link, tc_record record, bool to_all,
+tc_status tc_run_routes(const tc_team *team, tc_link *link, tc_ballot ballot, bool to_all,
                         tc_route *routes, size_t count);
 
 #endif

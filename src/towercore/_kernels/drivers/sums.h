@@ -11,7 +11,7 @@ typedef struct tc_rank_job {
     tc_link *link;
     tc_op op;
     double divisor;          /* of a mean, or 0 until the agreement gives it */
-    const tc_record *record; /* NULL once the ranks have agreed on it */
+    const tc_ballot *ballot; /* NULL once the ranks have agreed on it */
     const tc_layout *layout;
     const ptrdiff_t *dtypes;
     const tc_site *source, *target; /* A leaf is at one site in both, or overlaps nothing. */

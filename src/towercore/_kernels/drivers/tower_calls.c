@@ -16,7 +16,7 @@ typedef struct job {
     const tc_team *team;
     const tc_roster *roster;
     const tc_call *calls;
-    tc_record record;
+    tc_ballot ballot;
     tc_listing listing;
     void *table;
     char *copies;
@@ -55,7 +55,7 @@ static tc_status list_arrays(job *j) {
     uint64_t digest = model->itemsize * 32 + j->calls->dtype;
     for (int d = 0; d < model->ndim; d++)
         digest = ((digest ^ digest >> 29) + (uint64_t)model->shape[d]) * 0x9E3779B97F4A7C15u;
-    j->record.digest = (int64_t)(digest | 1);
+    j->ballot.digest = (int64_t)(digest | 1);
     /* This has room for two routes for each tower, or else for a pointer to each site. */
     j->table = malloc(2 * count * sizeof(tc_route));
     return j->table ? tc_list_leaf(&j->listing, model) : TC_NO_MEMORY;
@@ -72,7 +72,7 @@ static tc_status all_reduce(job *j) {
                            : tc_choose_loops(op, &(tc_weighing){NULL, 1, true}, j->calls->dtype,
                                              j->calls->dtype, &leaf);
     if (status || leaf.input->itemsize != (size_t)layout->itemsizes[0])
-        return tc_refuse(j->roster, j->record, status ? status : TC_SHAPE_MISMATCH);
+        return tc_refuse(j->roster, j->ballot, status ? status : TC_SHAPE_MISMATCH);
     const tc_site **trees = j->table;
     for (size_t i = 0; i < 2 * count; i++)
         trees[i] = j->listing.sites + i;
@@ -80,15 +80,15 @@ static tc_status all_reduce(job *j) {
     const ptrdiff_t itemsize = (ptrdiff_t)leaf.work->itemsize;
     const ptrdiff_t bytes = layout->ends[0] / layout->itemsizes[0] * itemsize;
     const tc_layout wide = {1, &bytes, &itemsize, layout->ndims, layout->shape_at, layout->shapes};
-    const bool has_stage =
+    const bool has_subtotal =
         j->roster->link && tc_sends_sums(j->roster, false) && (count > 1 || wide_dtype != dtype);
-    if (has_stage && !(j->copies = malloc((size_t)bytes + 1)))
-        return tc_refuse(j->roster, j->record, TC_NO_MEMORY);
-    const tc_stage stage = {&wide, &wide_dtype, &(tc_site){j->copies, NULL}};
+    if (has_subtotal && !(j->copies = malloc((size_t)bytes + 1)))
+        return tc_refuse(j->roster, j->ballot, TC_NO_MEMORY);
+    const tc_subtotal subtotal = {&wide, &wide_dtype, &(tc_site){j->copies, NULL}};
     const tc_tree_reduction local = {op, NULL, 0, layout, &dtype, &dtype, count, count, NULL};
-    j->record.amount = (double)count;
-    return tc_reduce_towers(j->team, j->roster->link, j->record, local, trees,
-                            has_stage ? &stage : NULL);
+    j->ballot.amount = (double)count;
+    return tc_reduce_towers(j->team, j->roster->link, j->ballot, local, trees,
+                            has_subtotal ? &subtotal : NULL);
 }
 
 static tc_status shift(job *j) {
@@ -102,7 +102,7 @@ static tc_status shift(job *j) {
         if (inputs[i].data != outputs[i].data)
             continue;
         if (!j->copies && !(j->copies = calloc((size_t)r->count, bytes + 1)))
-            return tc_refuse(j->roster, j->record, TC_NO_MEMORY);
+            return tc_refuse(j->roster, j->ballot, TC_NO_MEMORY);
         const tc_site copy = {j->copies + (size_t)i * bytes, NULL};
         tc_transfer(j->team, layout, &copy, inputs + i);
         inputs[i] = copy;
@@ -117,18 +117,18 @@ static tc_status shift(job *j) {
                                   sends ? inputs + (from - r->first) : NULL,
                                   r->ranks[sends ? to : from], NULL};
     }
-    return tc_run_routes(j->team, r->link, j->record, false, routes, (size_t)(route - routes));
+    return tc_run_routes(j->team, r->link, j->ballot, false, routes, (size_t)(route - routes));
 }
 
 tc_status tc_perform_calls(const tc_team *team, const tc_roster *roster, const tc_call *calls) {
     job j = {team, roster, calls, {.state = TC_READY, .call = tc_name_of(calls)}, .table = NULL};
     if (calls->kind == TC_BARRIER)
-        return roster->link ? tc_link_agree(roster->link, &j.record) : TC_OK;
+        return roster->link ? tc_link_agree(roster->link, &j.ballot) : TC_OK;
     if (calls->kind == TC_EXCHANGE_HALO)
-        return tc_agree_on_plans(roster, j.record, calls);
+        return tc_agree_on_plans(roster, j.ballot, calls);
     tc_status status = list_arrays(&j);
     if (status)
-        status = tc_refuse(roster, j.record, status);
+        status = tc_refuse(roster, j.ballot, status);
     else
         status = calls->kind == TC_SHIFT ? shift(&j) : all_reduce(&j);
     free(j.listing.numbers);

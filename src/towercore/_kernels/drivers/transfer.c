@@ -78,13 +78,13 @@ void tc_transfer(const tc_team *team, const tc_layout *layout, const tc_site *ta
     tc_run_ranges(team, bytes, copy_range, &(job){*layout, targets, sources, tc_streams(bytes)});
 }
 
-void tc_find_slots(const tc_layout *layout, const ptrdiff_t *buffer_of, const ptrdiff_t *offsets,
-                   const tc_site *buffers, tc_site *slots) {
+void tc_find_spots(const tc_layout *layout, const ptrdiff_t *buffer_of, const ptrdiff_t *offsets,
+                   const tc_site *buffers, tc_site *spots) {
     const ptrdiff_t *itemsizes = layout->itemsizes;
     for (size_t leaf = 0, count = layout->count; leaf < count; leaf++) {
-        tc_site slot = {NULL, NULL};
-        if (buffer_of[leaf] >= 0 && (slot = buffers[buffer_of[leaf]]).data)
-            slot.data += offsets[leaf] * (slot.steps ? slot.steps->step : itemsizes[leaf]);
-        slots[leaf] = slot;
+        tc_site spot = {NULL, NULL};
+        if (buffer_of[leaf] >= 0 && (spot = buffers[buffer_of[leaf]]).data)
+            spot.data += offsets[leaf] * (spot.steps ? spot.steps->step : itemsizes[leaf]);
+        spots[leaf] = spot;
     }
 }

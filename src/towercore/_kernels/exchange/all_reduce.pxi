@@ -42,17 +42,17 @@ cdef extras_of(Reduction reduction, op):
     return headers.Extras(totals, units, stand_ins.first_labels(meanings, op))
 
 
-cdef Leaves stage_for(Delivery delivery):
+cdef Leaves subtotal_for(Delivery delivery):
     """Scratch for the sum of this rank's towers, or None if their tree can be sent as it is."""
     cdef Reduction local = delivery.local
     cdef bint has_weights = local.weights is not None
     if delivery.link is None:
         return None
     cdef bint is_widened = local.plan.result is not local.plan.common or (
-        local.plan.first_stage is not local.plan.common
+        local.plan.partial is not local.plan.common
         and tc_sends_sums(&delivery.group.c, has_weights))
     if is_widened or has_weights or local.num_inputs > 1:
-        return allocate_scratch(local.plan.first_stage)
+        return allocate_scratch(local.plan.partial)
     return None
 
 
@@ -68,23 +68,24 @@ cdef bint reduce_towers(Delivery delivery, Order order, list outputs) except -1:
     """
     cdef Reduction local = delivery.local
     cdef Link link = delivery.link
-    cdef Leaves leaves, stage = stage_for(delivery)
+    cdef Leaves leaves, subtotal = subtotal_for(delivery)
     cdef Layout common = local.plan.common, result = local.plan.result
     cdef list trees = local.inputs + outputs
     if order is not None:
         result = order.of_layout(result)
         common = order.of_layout(common)
         trees = [order.of_leaves(leaves, common) for leaves in trees]
-        stage = None if stage is None else order.of_leaves(stage, order.of_layout(stage.layout))
+        if subtotal is not None:
+            subtotal = order.of_leaves(subtotal, order.of_layout(subtotal.layout))
     cdef tc_team team = tc_current_team()
     cdef tc_tree_reduction r = tc_tree_reduction(
         local.op, weights_of(local), delivery.divisor, &common.tables, common.codes, result.codes,
         local.num_inputs, len(outputs), NULL)
-    cdef tc_stage room = tc_stage(NULL, NULL, NULL)
-    if stage is not None:
-        room = tc_stage(&stage.layout.tables, stage.layout.codes, stage.sites)
-    cdef tc_record record = (
-        NO_RECORD if link is None else link.begin(delivery.digest, delivery.amount))
+    cdef tc_subtotal room = tc_subtotal(NULL, NULL, NULL)
+    if subtotal is not None:
+        room = tc_subtotal(&subtotal.layout.tables, subtotal.layout.codes, subtotal.sites)
+    cdef tc_ballot ballot = (
+        NO_BALLOT if link is None else link.begin(delivery.digest, delivery.amount))
     cdef tc_status status
     cdef const tc_site **sites = <const tc_site **>PyMem_Malloc(len(trees) * sizeof(void *))
     if sites == NULL:
@@ -92,10 +93,10 @@ cdef bint reduce_towers(Delivery delivery, Order order, list outputs) except -1:
     for i in range(len(trees)):
         sites[i] = (<Leaves>trees[i]).sites
     if link is None and common.nbytes < GIL_BYTES // local.num_inputs:
-        status = tc_reduce_towers(&team, NULL, record, r, sites, NULL)
+        status = tc_reduce_towers(&team, NULL, ballot, r, sites, NULL)
     else:
         with nogil:
-            status = tc_reduce_towers(&team, delivery.group.c.link, record, r, sites,
+            status = tc_reduce_towers(&team, delivery.group.c.link, ballot, r, sites,
                                       &room if room.layout != NULL else NULL)
     PyMem_Free(sites)
     if status == TC_TOWER_MISMATCH or status == TC_CANCELLED:
@@ -126,14 +127,14 @@ cdef class Reducing(Collective):
 
     cdef str op
 
-    cdef list notes(self, Delivery delivery):
+    cdef list remarks(self, Delivery delivery):
         cdef Roster group = delivery.group
         weights = group.reduction(self.op, delivery.weights, group.c.first, group.c.count,
                                   True).weights
         cdef Layout first = (<Leaves>delivery.sources[0]).layout
         delivery.sources = [read(source, group.label, position, first, ValuesMismatch)
                             for position, source in enumerate(delivery.sources, group.c.first)]
-        return list(map(stand_ins.note_of, delivery.sources, weights or [None] * group.c.count))
+        return list(map(stand_ins.remarks_of, delivery.sources, weights or [None] * group.c.count))
 
     cdef bint guess(self, Delivery delivery) except -1:
         """Guess that the other ranks' trees are like this one's."""

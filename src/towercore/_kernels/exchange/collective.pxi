@@ -58,10 +58,10 @@ cdef class Collective:
             delivery.weights[index] = weight
         return 0
 
-    cdef list notes(self, Delivery delivery):
+    cdef list remarks(self, Delivery delivery):
         """For each tower of this process, what its header has besides the layout, or None."""
         found = [(<Leaves>source).meanings() for source in delivery.sources]
-        return [headers.Note(meanings) if meanings else None for meanings in found]
+        return [headers.Remarks(meanings) if meanings else None for meanings in found]
 
     cdef bint guess(self, Delivery delivery) except -1:
         """Guess the other ranks' layouts. Returns False if the headers have to be swapped."""
@@ -100,7 +100,7 @@ cdef class Collective:
             if link is None or link.c.round != round or link.c.is_stopped:
                 raise
         delivery.sources = sources
-        if not (delivery.swap_headers(self.name, self.notes(delivery), self.needs_keys)
+        if not (delivery.swap_headers(self.name, self.remarks(delivery), self.needs_keys)
                 and self.attempt(delivery)):
             self.reconcile(delivery)
             if not self.attempt(delivery):

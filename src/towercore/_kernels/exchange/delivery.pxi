@@ -128,7 +128,7 @@ cdef class Delivery:
             self.layouts, self.digest = [own] * self.group.c.size, describe(own, True).digest
         return self.layouts is not None
 
-    cdef bint swap_headers(self, str call, list notes, bint needs_keys) except -1:
+    cdef bint swap_headers(self, str call, list remarks, bint needs_keys) except -1:
         """Exchange every tower's layout and note.
 
         It returns True if the layouts say everything, so that nothing has to be reconciled.
@@ -140,9 +140,9 @@ cdef class Delivery:
         cdef uint64_t digest = 0
         self.num_routes, self.digest, self.orders, self.extras = 0, SETTLED, None, None
         if self.link is None:
-            self.headers = list(zip(own, [None] * len(own), notes))
+            self.headers = list(zip(own, [None] * len(own), remarks))
         else:
-            mine = [(describe(layout, needs_keys).data, note) for layout, note in zip(own, notes)]
+            mine = list(zip([describe(layout, needs_keys).data for layout in own], remarks))
             while by_rank is None:  # Other ranks may first try their guesses.
                 by_rank = gather_values(self.link, mine, False, HEADERS)
             self.headers = []
@@ -306,12 +306,12 @@ cdef class Delivery:
         cdef tc_status status
         self.num_routes = 0
         if self.link is None and self.num_bytes < GIL_BYTES:
-            return tc_run_routes(&team, NULL, NO_RECORD, to_all, self.routes, count) == TC_OK
-        cdef tc_record record = (
-            NO_RECORD if self.link is None else self.link.begin(self.digest, self.amount))
-        record.balance = balance
+            return tc_run_routes(&team, NULL, NO_BALLOT, to_all, self.routes, count) == TC_OK
+        cdef tc_ballot ballot = (
+            NO_BALLOT if self.link is None else self.link.begin(self.digest, self.amount))
+        ballot.balance = balance
         with nogil:
-            status = tc_run_routes(&team, self.group.c.link, record, to_all, self.routes, count)
+            status = tc_run_routes(&team, self.group.c.link, ballot, to_all, self.routes, count)
         return self.link is None or self.link.conclude(status)
 
     cdef int add_arrays(self, routes, bint may_overlap) except -1:

@@ -20,7 +20,7 @@ cdef class Guard:
     cdef str name, outer_name
     cdef object timeout, outer_timeout
     cdef unsigned long outer_owner
-    cdef int outer_limit, outer_stage
+    cdef int outer_limit, outer_progress
     cdef bint is_held
 
     def __enter__(self):
@@ -43,10 +43,10 @@ cdef class Guard:
             self.outer_owner, self.outer_timeout, link.owner = link.owner, link.timeout, thread
             if self.timeout is not None:
                 link.timeout = self.timeout
-        self.outer_name, self.outer_stage = link.name, link.stage
+        self.outer_name, self.outer_progress = link.name, link.progress
         if not link.max_threads:
             self.open()
-        link.name, link.stage = self.name, AWAITED
+        link.name, link.progress = self.name, AWAITED
         if self.is_held:
             tc_limit_threads(min(self.outer_limit or link.max_threads, link.max_threads))
         return 0
@@ -74,12 +74,12 @@ cdef class Guard:
         try:
             if error is not None:
                 link.report(error)
-            elif link.stage == AWAITED:
+            elif link.progress == AWAITED:
                 link.agree(0, 0)
         finally:
             link.name, link.outlines = self.outer_name, None
-            if link.stage != REPORTED or may_be_caught:
-                link.stage = self.outer_stage
+            if link.progress != REPORTED or may_be_caught:
+                link.progress = self.outer_progress
             if self.is_held:
                 tc_limit_threads(self.outer_limit)
                 link.owner, link.timeout = self.outer_owner, self.outer_timeout
@@ -109,5 +109,5 @@ cdef class Unbroken:
     def __exit__(self, kind, error, trace):
         if error is None or self.link is None:
             return
-        if self.link.stage == DONE or not self.after_last:
+        if self.link.progress == DONE or not self.after_last:
             self.link.stop(error)

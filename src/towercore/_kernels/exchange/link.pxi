@@ -12,7 +12,7 @@ cdef enum:
 BUFFER_BYTES = <size_t>TC_BUFFER_BYTES
 cdef double HURRIED_SECONDS = 0.5  # how long a rank that was interrupted waits to tell the others
 cdef double LONG_WAIT_SECONDS = 10e-3  # after which a waiting tower wakes the strategy's caller
-cdef tc_record NO_RECORD = tc_record(TC_READY, 0, 0, 0, 0, 0, 0)
+cdef tc_ballot NO_BALLOT = tc_ballot(TC_READY, 0, 0, 0, 0, 0, 0)
 cdef dict digests = {}
 
 
@@ -105,7 +105,7 @@ cdef class Link:
 
     `numbers` has each rank's number in the whole job, for error messages.
 
-    Every exchange starts with an agreement on one small record. So whatever one rank does next,
+    Every exchange starts with an agreement on one small ballot. So whatever one rank does next,
     even failing or exiting, matches whatever the others do next, and none is left waiting.
     """
 
@@ -118,7 +118,7 @@ cdef class Link:
     cdef readonly object lock
     cdef str name, digested_name  # of the current call, and of the last that had an agreement
     cdef int64_t name_digest
-    cdef int stage
+    cdef int progress
     cdef bint is_from_c, is_leaving
     cdef readonly bint has_ended  # whether some rank has left, and so there are no more rounds
     # The thread that holds the link's lock, and the tower's thread that is using it on its behalf.
@@ -136,7 +136,7 @@ cdef class Link:
         self.c.rank, self.c.size = rank, len(numbers)
         self.c.carrier, self.c.owner = &carrier, <void *>self
         self.transport, self.numbers, self.lock = transport, numbers, threading.RLock()
-        self.name, self.stage, self.recent_outlines = "the first call", DONE, []
+        self.name, self.progress, self.recent_outlines = "the first call", DONE, []
         self.attach(list(range(len(numbers))), None, BUFFER_BYTES, 0)
 
     def __dealloc__(self):
@@ -173,10 +173,10 @@ cdef class Link:
         return failures.END if self.name == failures.RETURNED else self.name
 
     @property
-    def records(self):
-        """Every rank's record, from the last agreement."""
-        cdef const tc_record *r = self.c.records
-        return [failures.Record(r[i].state == TC_FAILED, r[i].call, r[i].digest, r[i].batches,
+    def ballots(self):
+        """Every rank's ballot, from the last agreement."""
+        cdef const tc_ballot *r = self.c.ballots
+        return [failures.Ballot(r[i].state == TC_FAILED, r[i].call, r[i].digest, r[i].batches,
                                 r[i].batches & TC_BATCH_TAG) for i in range(self.c.size)]
 
     def absent(self):
@@ -230,27 +230,27 @@ cdef class Link:
             self.attendant.wake()
         return 0
 
-    cdef tc_record begin(self, int64_t digest, double amount) except *:
-        """This rank's record for an agreement.
+    cdef tc_ballot begin(self, int64_t digest, double amount) except *:
+        """This rank's ballot for an agreement.
 
         It also has a digest of the global batches among the call's arguments, or else of those that
         were cut since the last agreement.
         """
         if self.name is not self.digested_name:
             self.name_digest, self.digested_name = digest_of_call(self.name), self.name
-        cdef tc_record record = tc_record(TC_READY, 0, self.name_digest, digest, amount, 0, 0)
+        cdef tc_ballot ballot = tc_ballot(TC_READY, 0, self.name_digest, digest, amount, 0, 0)
         if self.c.is_stopped:
             self.check_in_step()
-        self.is_from_c, self.stage = False, AWAITED
+        self.is_from_c, self.progress = False, AWAITED
         if self.outlines or self.recent_outlines:
-            # Only records of equal tags are compared. Ranks that have cut different numbers of
+            # Only ballots of equal tags are compared. Ranks that have cut different numbers of
             # batches must have cut some for their own use.
             tag = TC_BATCH_TAG if self.outlines else len(self.recent_outlines)
             self.compared = self.outlines or self.recent_outlines
             self.outlines, self.recent_outlines = None, []
             total = sum([outline.digest for outline in self.compared])
-            record.batches = total % (1 << 55) << 8 | tag
-        return record
+            ballot.batches = total % (1 << 55) << 8 | tag
+        return ballot
 
     cdef int conclude(self, tc_status status) except -1:
         """True if a schedule has run, and False if the digests differed. Anything else raises."""
@@ -269,55 +269,55 @@ cdef class Link:
         raise self.exchange_reports(None)
 
     cdef bint agree(self, int64_t digest, double amount) except -1:
-        cdef tc_record record = self.begin(digest, amount)
+        cdef tc_ballot ballot = self.begin(digest, amount)
         cdef tc_status status
         with nogil:
-            status = tc_link_agree(&self.c, &record)
+            status = tc_link_agree(&self.c, &ballot)
         return self.conclude(status)
 
     cdef int note_exit(self) except -2:
         """The number of a rank that has come to the last agreement only to leave, or -1."""
         for rank in range(self.c.size):
-            if self.c.records[rank].state == TC_EXITED:
+            if self.c.ballots[rank].state == TC_EXITED:
                 self.has_ended = True
                 self.stop(f"rank {self.numbers[rank]} exited")
                 return self.numbers[rank]
         return -1
 
     cdef exchange_reports(self, error):
-        """After records that disagree, the ranks tell each other why. Returns what to raise."""
+        """After ballots that disagree, the ranks tell each other why. Returns what to raise."""
         name = self.name
         try:
-            records = self.records
-            report = failures.report_of(self, records, error)
+            ballots = self.ballots
+            report = failures.report_of(self, ballots, error)
             self.name = "the report of a failure"
             reports = gather_values(self, report, False, 0)
-            error = failures.cause_in(self, records, reports) if error is None else error
+            error = failures.cause_in(self, ballots, reports) if error is None else error
             # Some rank has left the run, and would mistake a further call for one outside it.
-            if self.attendant is not None and self.owner and failures.are_apart(records):
+            if self.attendant is not None and self.owner and failures.are_apart(ballots):
                 self.set_ending(error)
         except BaseException as cause:
             self.stop(cause)
             raise
         finally:
-            self.name, self.stage = name, REPORTED
+            self.name, self.progress = name, REPORTED
         return error
 
     cdef int report(self, error) except -1:
         """Have the other ranks raise `error` at their next agreement, if they will come to one."""
-        cdef tc_record record
+        cdef tc_ballot ballot
         cdef tc_status status
-        if self.stage != AWAITED or self.c.is_stopped:
-            self.stage = REPORTED if self.c.is_stopped else self.stage
+        if self.progress != AWAITED or self.c.is_stopped:
+            self.progress = REPORTED if self.c.is_stopped else self.progress
             return 0
         timeout = self.timeout
         if isinstance(error, (KeyboardInterrupt, TowerTimeoutError)):
             self.timeout = HURRIED_SECONDS
         try:
-            record = self.begin(0, 0)
-            record.state = TC_FAILED
+            ballot = self.begin(0, 0)
+            ballot.state = TC_FAILED
             with nogil:
-                status = tc_link_agree(&self.c, &record)
+                status = tc_link_agree(&self.c, &ballot)
             if status == TC_CANCELLED:
                 self.conclude(status)
             if self.note_exit() < 0:
@@ -329,7 +329,7 @@ cdef class Link:
             self.broken = None  # The error is why this rank stops, and not the wait to report it.
             self.stop(error)
         finally:
-            self.timeout, self.stage = timeout, REPORTED
+            self.timeout, self.progress = timeout, REPORTED
         return 0
 
     def leave(self, str reason not None):
@@ -337,12 +337,12 @@ cdef class Link:
 
         It never waits, so call it until it returns true.
         """
-        cdef tc_record record = tc_record(TC_EXITED, 0, 0, 0, 0, 0, 0)
+        cdef tc_ballot ballot = tc_ballot(TC_EXITED, 0, 0, 0, 0, 0, 0)
         if not self.is_leaving and not self.has_ended:
             self.check_in_step()
             self.is_leaving = True
             self.stop(reason)
-            tc_link_post(&self.c, &record)
+            tc_link_post(&self.c, &ballot)
         cdef int outcome = 1 if self.has_ended else tc_link_poll(&self.c)
         if outcome < 0:
             self.conclude(TC_CANCELLED)

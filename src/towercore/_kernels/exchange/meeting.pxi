@@ -130,7 +130,7 @@ cdef class Meeting:
             except BaseException as error:
                 # Anything but an `Exception` fails the whole run, which then reports it.
                 if link is not None and not isinstance(error, Exception):
-                    link.stage = DONE
+                    link.progress = DONE
                 guard.end(error, True)
                 raise
             guard.end(None, True)

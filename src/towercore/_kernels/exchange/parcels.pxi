@@ -43,10 +43,10 @@ cdef class ByteRoutes:
 
     cdef bint run(self, Link link, int64_t digest, bint to_all) except -1:
         """Agree, and move them. With `to_all`, every rank gets what is sent."""
-        cdef tc_record record = link.begin(digest, 0)
+        cdef tc_ballot ballot = link.begin(digest, 0)
         cdef tc_status status
         with nogil:
-            status = tc_run_routes(NULL, &link.c, record, to_all, self.routes, self.count)
+            status = tc_run_routes(NULL, &link.c, ballot, to_all, self.routes, self.count)
         return link.conclude(status)
 
 
@@ -122,7 +122,7 @@ cdef dict open_parcels(Link link, dict sent, dict received, bint to_all, bint la
     if sends or receives or not to_all:
         move_bytes(link, sends, receives, to_all)
     if last:  # No agreement follows, at which a failure to unpickle could be reported.
-        link.stage = DONE
+        link.progress = DONE
     return {peer: (pickle.loads(parcel.header, buffers=parcel.bodies) if parcel.bodies else
                    pickle.loads(parcel.header))
             for peer, parcel in received.items()}
@@ -146,7 +146,7 @@ cdef list gather_values(Link link, value, bint is_tree, int64_t digest, bint las
     if not link.agree(digest, size):
         return None
     for rank in range(link.c.size):
-        size = <size_t>link.c.records[rank].amount
+        size = <size_t>link.c.ballots[rank].amount
         if rank != link.c.rank and size <= link.c.note_bytes:
             received[rank] = parcel_with(tc_note_of(&link.c, rank, TC_COMMON_IN)[:size])
         elif rank != link.c.rank:

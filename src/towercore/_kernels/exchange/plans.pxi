@@ -121,7 +121,7 @@ cdef tc_status agree_on_plans(Roster group, list plans, Run run) except? TC_CANC
         for plan in plans:
             search.add(plan.leaves, True, plan.label, plan.position)
         search.run()
-    cdef tc_record record = NO_RECORD if group.link is None else group.link.begin(0, 0)
+    cdef tc_ballot ballot = NO_BALLOT if group.link is None else group.link.begin(0, 0)
     cdef tc_status status
     cdef tc_call *calls = tc_new_calls(len(plans), 0)
     if calls == NULL:
@@ -133,10 +133,10 @@ cdef tc_status agree_on_plans(Roster group, list plans, Run run) except? TC_CANC
             tower = run.towers[group.towers[plan.position] - run.group.c.first]
             calls[i].verdict.status = tc_prepare_fill(&(<Tower>tower).port, plan.copying)
     if group.link is None:
-        status = tc_agree_on_plans(&group.c, record, calls)
+        status = tc_agree_on_plans(&group.c, ballot, calls)
     else:
         with nogil:
-            status = tc_agree_on_plans(&group.c, record, calls)
+            status = tc_agree_on_plans(&group.c, ballot, calls)
     free(calls)
     if status == TC_UNCONNECTED:
         run.wiring.connect(run, group, [pair for plan in plans for pair in pairs_in(

@@ -14,8 +14,8 @@ cdef class ReduceScatter(Reducing):
         self.axis, text = headers.checked_axis(axis, "axis")
         self.name = f"reduce_scatter(axis={text}, {self.op!r}{', weight=...' * has_weight}){where}"
 
-    cdef list add_partials(self, Delivery delivery, Cut cut, Leaves stage):
-        """Add the routes that exchange the blocks of `stage`, which is this rank's partial result.
+    cdef list add_partials(self, Delivery delivery, Cut cut, Leaves subtotal):
+        """Add the routes that exchange the blocks of this rank's `subtotal`.
 
         Returns, for each tower of this process, where every rank's version of its block will be.
         """
@@ -25,14 +25,14 @@ cdef class ReduceScatter(Reducing):
         cdef Leaves leaves
         for to in range(group.c.size):
             if not group.is_here(to):
-                delivery.add(cut.blocks[to], None, cut.block(stage, to), group.c.first, to)
+                delivery.add(cut.blocks[to], None, cut.block(subtotal, to), group.c.first, to)
                 continue
             partials.append([])
             for other in range(group.c.size):
                 if other and group.c.ranks[other] == group.c.ranks[other - 1]:
                     continue  # A rank's first tower stands for the rank.
                 if group.is_here(other):
-                    leaves = cut.block(stage, to)
+                    leaves = cut.block(subtotal, to)
                 else:
                     leaves = allocate_scratch(cut.blocks[to])
                     delivery.add(leaves.layout, leaves, None, other, to)
@@ -62,7 +62,7 @@ cdef class ReduceScatter(Reducing):
                               [cut.block(leaves, i) for leaves in local.inputs],
                               delivery.targets[i:i + 1])
             return True
-        leaves = stage_for(delivery)
+        leaves = subtotal_for(delivery)
         if leaves is not None:
             local.write([leaves])
             cut = balanced(leaves.layout, axes, size)
@@ -75,7 +75,7 @@ cdef class ReduceScatter(Reducing):
         group.finish(delivery.is_last)
         for i in range(count):
             for rank in range(group.link.c.size):
-                if group.link.c.records[rank].amount == 0:
+                if group.link.c.ballots[rank].amount == 0:
                     partials[i][rank] = blank(cut.blocks[first + i])
             reduce_leaves(local.op, NULL, divisor, cut.blocks[first + i], partials[i],
                           delivery.targets[i:i + 1])

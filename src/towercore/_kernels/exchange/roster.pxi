@@ -54,20 +54,20 @@ cdef class Roster:
     @property
     def amounts(self):
         """What each rank brought to the last agreement."""
-        return [self.link.c.records[rank].amount for rank in range(self.link.c.size)]
+        return [self.link.c.ballots[rank].amount for rank in range(self.link.c.size)]
 
     cdef inline bint is_here(self, Py_ssize_t position) noexcept:
         return self.c.first <= position < self.c.first + self.c.count
 
     cdef inline void finish(self, bint last) noexcept:
         if last and self.link is not None:
-            self.link.stage = DONE
+            self.link.progress = DONE
 
     cdef Reduction reduction(self, op, weights, Py_ssize_t first, Py_ssize_t count,
-                             bint is_first_stage):
+                             bint is_partial):
         cdef Reduction reduction = Reduction.__new__(Reduction)
         reduction.noun, reduction.label, reduction.first = self.noun, self.label, first
-        reduction.mismatch, reduction.is_first_stage = ValuesMismatch, is_first_stage
+        reduction.mismatch, reduction.is_partial = ValuesMismatch, is_partial
         reduction.set_up(op, weights, count)
         return reduction
 

@@ -100,9 +100,9 @@ cdef class Route(Joining):
                                      source.name(group.label, group.c.first + i, leaf))
         return 0
 
-    cdef list notes(self, Delivery delivery):
+    cdef list remarks(self, Delivery delivery):
         self.check_rows(delivery)
-        return Joining.notes(self, delivery)
+        return Joining.remarks(self, delivery)
 
     cdef bint guess(self, Delivery delivery) except -1:
         """Guess that the other ranks' rows have the same shapes and dtypes as this one's."""

@@ -452,7 +452,7 @@ cdef class Run:
             if link is not None:
                 # The other ranks must hear of this even if a collective raised it on all of them,
                 # since their towers may have caught it.
-                link.stage = AWAITED
+                link.progress = AWAITED
                 if link.delegate:
                     link.stop(self.error)
         if link is not None and self.last_words is not None:

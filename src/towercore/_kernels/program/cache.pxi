@@ -97,7 +97,7 @@ cdef class Packing:
     """Some variables, packed into the form that the kernels read.
 
     They are packed anew after an assignment, so the programs that use them last through training.
-    `pack` takes the dict of variables. `record` takes their values, and returns their part of a
+    `pack` takes the dict of variables. `encode` takes their values, and returns their part of a
     saved stream.
     """
 
@@ -105,8 +105,8 @@ cdef class Packing:
     cdef object pack, write
     cdef tuple latest  # the variables' states, and what was made of them
 
-    def __cinit__(self, dict variables not None, pack, record):
-        self.variables, self.pack, self.write = variables, pack, record
+    def __cinit__(self, dict variables not None, pack, encode):
+        self.variables, self.pack, self.write = variables, pack, encode
 
     cpdef get(self):
         """The packed form of the present values. Concurrent callers may each pack a copy."""
@@ -126,5 +126,5 @@ cdef class Packing:
         self.latest = latest = states, self.pack(self.variables)
         return latest[1]
 
-    def record(self):
+    def encode(self):
         return self.write({name: variable.value for name, variable in self.variables.items()})

@@ -3,7 +3,7 @@
 
 #define MAX_SHUFFLED_PARTS 8
 /* Small enough that reads and streaming stores alternate within the reach of the prefetcher. */
-#define STAGE_BYTES 2048
+#define SPOOL_BYTES 2048
 #define PREFETCH_BYTES 2048
 
 typedef struct shuffles {
@@ -60,14 +60,14 @@ static void copy_run(char *dst, const char *src, size_t bytes, bool stream) {
 }
 
 /* Collects small writes to consecutive addresses in the cache, and streams them as whole lines. */
-typedef struct stage {
+typedef struct spool {
     char *dst, *buffer; /* the buffer has two lines to spare */
     size_t held;
-} stage;
+} spool;
 
-TC_INLINE char *stage_room(const stage *s) { return s->buffer + s->held; }
+TC_INLINE char *spool_room(const spool *s) { return s->buffer + s->held; }
 
-static void stage_commit(stage *s, size_t bytes) {
+static void spool_commit(spool *s, size_t bytes) {
     size_t total = s->held + bytes;
     s->held = TC_MIN(total, ((uintptr_t)s->dst + total) % TC_LINE_BYTES);
     size_t ready = total - s->held;
@@ -78,7 +78,7 @@ static void stage_commit(stage *s, size_t bytes) {
     memcpy(s->buffer, rest, sizeof rest);
 }
 
-static void stage_finish(const stage *s) { memcpy(s->dst, s->buffer, s->held); }
+static void spool_finish(const spool *s) { memcpy(s->dst, s->buffer, s->held); }
 
 /* Copies each element as pieces of a constant size, of which the last may overlap the others. */
 TC_INLINE void move_pieces(char *dst, ptrdiff_t dst_step, const char *src, ptrdiff_t src_step,
@@ -173,34 +173,34 @@ static void columns(const tc_columns *c, bool splitting) {
     bool shuffled = can_shuffle(c->part_bytes[0], c->num_parts);
     for (size_t p = 1; p < c->num_parts; p++)
         shuffled &= c->part_bytes[p] == c->part_bytes[0];
-    size_t step = TC_MAX(1, (c->stream ? 1 : 4) * STAGE_BYTES / c->row_bytes);
+    size_t step = TC_MAX(1, (c->stream ? 1 : 4) * SPOOL_BYTES / c->row_bytes);
     if (step > 32)
         step -= step % 32; /* whole vectors, so that the shuffles have no scalar tail */
 
     _Alignas(TC_LINE_BYTES) char buffer[MAX_SHUFFLED_PARTS * (TC_NARROW_BYTES + 2 * TC_LINE_BYTES)];
-    stage stages[MAX_SHUFFLED_PARTS] = {{0}};
-    size_t num_stages = !c->stream ? 0 : splitting ? c->num_parts : 1;
-    const size_t *stage_bytes = splitting ? c->part_bytes : &c->row_bytes;
-    for (size_t p = 0, used = 0; p < num_stages; p++) {
-        char *dst = (splitting ? c->parts[p] : c->whole) + c->begin * stage_bytes[p];
-        stages[p] = (stage){dst, buffer + used, 0};
-        used += step * stage_bytes[p] + 2 * TC_LINE_BYTES;
+    spool spools[MAX_SHUFFLED_PARTS] = {{0}};
+    size_t num_spools = !c->stream ? 0 : splitting ? c->num_parts : 1;
+    const size_t *spool_bytes = splitting ? c->part_bytes : &c->row_bytes;
+    for (size_t p = 0, used = 0; p < num_spools; p++) {
+        char *dst = (splitting ? c->parts[p] : c->whole) + c->begin * spool_bytes[p];
+        spools[p] = (spool){dst, buffer + used, 0};
+        used += step * spool_bytes[p] + 2 * TC_LINE_BYTES;
     }
     for (size_t row = c->begin; row < c->end; row += step) {
         size_t rows = TC_MIN(step, c->end - row);
         char *whole = c->whole + row * c->row_bytes, *parts[MAX_SHUFFLED_PARTS];
         for (size_t p = 0; p < c->num_parts; p++)
             parts[p] = c->parts[p] + row * c->part_bytes[p];
-        for (size_t p = 0; p < num_stages; p++)
-            *(splitting ? &parts[p] : &whole) = stage_room(&stages[p]);
+        for (size_t p = 0; p < num_spools; p++)
+            *(splitting ? &parts[p] : &whole) = spool_room(&spools[p]);
         if (c->stream && splitting)
             prefetch(whole, PREFETCH_BYTES, rows * c->row_bytes);
         move_columns(c, parts, whole, rows, splitting, shuffled);
-        for (size_t p = 0; p < num_stages; p++)
-            stage_commit(&stages[p], rows * stage_bytes[p]);
+        for (size_t p = 0; p < num_spools; p++)
+            spool_commit(&spools[p], rows * spool_bytes[p]);
     }
-    for (size_t p = 0; p < num_stages; p++)
-        stage_finish(&stages[p]);
+    for (size_t p = 0; p < num_spools; p++)
+        spool_finish(&spools[p]);
 }
 
 static void split(const tc_columns *c) { columns(c, true); }
@@ -288,16 +288,16 @@ static void copy_row(const tc_block *b, char *dst, const char *src) {
             else
                 copy_run(dst + j * b->dst_col, src + j * b->src_col, b->size, b->stream);
         }
-    } else if (b->stream && b->dst_col == (ptrdiff_t)b->size && b->cols * b->size >= STAGE_BYTES) {
-        _Alignas(TC_LINE_BYTES) char buffer[STAGE_BYTES + 2 * TC_LINE_BYTES];
-        stage s = {dst, buffer, 0};
-        for (size_t col = 0, step = STAGE_BYTES / b->size; col < b->cols; col += step) {
+    } else if (b->stream && b->dst_col == (ptrdiff_t)b->size && b->cols * b->size >= SPOOL_BYTES) {
+        _Alignas(TC_LINE_BYTES) char buffer[SPOOL_BYTES + 2 * TC_LINE_BYTES];
+        spool s = {dst, buffer, 0};
+        for (size_t col = 0, step = SPOOL_BYTES / b->size; col < b->cols; col += step) {
             size_t n = TC_MIN(step, b->cols - col);
-            tc_move(stage_room(&s), b->dst_col, src + (ptrdiff_t)col * b->src_col, b->src_col, n,
+            tc_move(spool_room(&s), b->dst_col, src + (ptrdiff_t)col * b->src_col, b->src_col, n,
                     b->size);
-            stage_commit(&s, n * b->size);
+            spool_commit(&s, n * b->size);
         }
-        stage_finish(&s);
+        spool_finish(&s);
     } else {
         tc_move(dst, b->dst_col, src, b->src_col, b->cols, b->size);
     }

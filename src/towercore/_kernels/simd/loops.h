@@ -189,7 +189,7 @@ typedef struct tc_cell_row {
     bool uses_relu; /* in place of tanh */
 } tc_cell_row;
 
-typedef enum tc_cell_stage {
+typedef enum tc_cell_formula {
     TC_BASIC_FORWARD,
     TC_BASIC_BACKWARD,
     TC_LSTM_FORWARD,
@@ -200,8 +200,8 @@ typedef enum tc_cell_stage {
     TC_GRU_RESET_BACKWARD,
     TC_GRU_BLEND_FORWARD,
     TC_GRU_BLEND_BACKWARD,
-    TC_NUM_CELL_STAGES
-} tc_cell_stage;
+    TC_NUM_CELL_FORMULAS
+} tc_cell_formula;
 
 typedef enum tc_activation { TC_NO_ACTIVATION, TC_RELU, TC_TANH, TC_SIGMOID } tc_activation;
 
@@ -227,7 +227,7 @@ typedef struct tc_real_loops {
                  size_t cols);
     void (*product)(const tc_product *product);
     void (*outer_sum)(const tc_outer_sum *sum);
-    void (*cell[TC_NUM_CELL_STAGES])(const tc_cell_row *row);
+    void (*cell[TC_NUM_CELL_FORMULAS])(const tc_cell_row *row);
     void (*activate)(void *x, size_t n, tc_activation activation); /* in place */
     void (*clip)(void *dst, const void *x, double limit, size_t n);
     void (*clip_backward)(void *dst, const void *gradient, const void *x, double limit, size_t n);

@@ -29,7 +29,7 @@ tc_allocation tc_allocate(size_t bytes, const tc_place *place) {
         memory.pages = tc_pool_take(bytes, place);
         memory.data = memory.pages.data;
     } else if (place->node >= 0) {
-        memory.data = tc_slot_take(bytes, place, &memory.slab);
+        memory.data = tc_piece_take(bytes, place, &memory.slab);
     } else if ((memory.heap = malloc(bytes + TC_CACHE_LINE_BYTES)) ||
                (tc_pool_release() && (memory.heap = malloc(bytes + TC_CACHE_LINE_BYTES)))) {
         memory.data = (char *)memory.heap + -(uintptr_t)memory.heap % TC_CACHE_LINE_BYTES;
@@ -41,7 +41,7 @@ void tc_deallocate(tc_allocation memory) {
     if (memory.pages.data)
         tc_pool_give(memory.pages);
     else if (memory.slab)
-        tc_slot_give(memory.slab, memory.data);
+        tc_piece_give(memory.slab, memory.data);
     else
         free(memory.heap);
 }

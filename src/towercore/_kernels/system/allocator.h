@@ -7,7 +7,7 @@
 #include "slabs.h"
 
 /* From this size glibc may map and unmap each allocation, and so fault in every page. */
-#define TC_POOL_BYTES TC_MAX_SLOT_BYTES
+#define TC_POOL_BYTES TC_MAX_PIECE_BYTES
 
 /* Where the calling thread's memory goes. */
 tc_place *tc_current_place(void);

@@ -1,4 +1,4 @@
-/* Starts a calling thread's workers, offers them shares of its jobs, and copes with late ones. */
+/* Starts a calling thread's helpers, offers them shares of its jobs, and copes with late ones. */
 #include "crew.h"
 
 #include <math.h>
@@ -10,24 +10,24 @@
 
 /* How long a thread spins before it sleeps: a few times the delay of being woken. */
 #define SPIN_SECONDS 200e-6
-/* Waking a worker costs the caller about as much as a grain of work, and the worker arrives a few
+/* Waking a helper costs the caller about as much as a grain of work, and the helper arrives a few
  * grains late. */
 #define WAKE_GRAINS 8
-/* A job this large gains even from a worker that has only part of a core. */
+/* A job this large gains even from a helper that has only part of a core. */
 #define LARGE_GRAINS 256
-/* How often a waiting thread checks that the awaited worker is running. The first interval applies
+/* How often a waiting thread checks that the awaited helper is running. The first interval applies
  * while it spins, and the second once it sleeps. */
 #define WATCH_SECONDS 25e-6
 #define NAP_SECONDS 400e-6
-/* A worker that has not answered a call in this time is queueing for a core. */
+/* A helper that has not answered a call in this time is queueing for a core. */
 #define ANSWER_SECONDS 500e-6
-/* A worker that lags is left out for a time, which doubles while it keeps lagging. */
+/* A helper that lags is left out for a time, which doubles while it keeps lagging. */
 #define MIN_REST_SECONDS 1e-3
 #define MAX_REST_SECONDS 0.128
-/* If workers cannot be started, the next attempt comes after this time. */
+/* If helpers cannot be started, the next attempt comes after this time. */
 #define RETRY_SECONDS 1.0
 
-/* The states of a worker. A missing one has no thread, because the system would not start it. */
+/* The states of a helper. A missing one has no thread, because the system would not start it. */
 enum { IDLE, OFFERED, TAKEN, MISSING };
 
 typedef struct binding {
@@ -35,7 +35,7 @@ typedef struct binding {
     tc_memory_policy policy; /* A mode of -1 leaves the policy as it is. */
 } binding;
 
-typedef struct worker {
+typedef struct helper {
     _Alignas(64) tc_event called;
     atomic_uint answered; /* This is the last count of `called` that it has seen. */
     atomic_int state;
@@ -47,14 +47,14 @@ typedef struct worker {
     /* Only the caller uses the rest. */
     _Alignas(64) unsigned finished_before;
     double called_at, rest_seconds, rest_until;
-} worker;
+} helper;
 
-/* Workers that were started together. */
+/* Helpers that were started together. */
 typedef struct cohort {
     tc_region region;
     tc_crew *crew;
     struct cohort *next;
-    worker workers[];
+    helper helpers[];
 } cohort;
 
 struct tc_crew {
@@ -66,12 +66,12 @@ struct tc_crew {
     atomic_bool crowded; /* The job has more shares than CPUs. */
     atomic_bool closing;
     atomic_uint version; /* This counts the changes to `binding`. */
-    worker **chosen;     /* Share i is offered to chosen[i - 1]. */
+    helper **chosen;     /* Share i is offered to chosen[i - 1]. */
     pthread_mutex_t binding_lock;
     binding binding;
     /* Only the caller uses the rest. */
     cohort *cohorts;
-    int num_workers;
+    int num_helpers;
     size_t recent_grains;
     double last_job_end, retry_at;
 };
@@ -93,9 +93,9 @@ static bool is_on_callers_cpu(const tc_crew *crew) {
     return cpu >= 0 && cpu == atomic_load(&crew->caller_cpu);
 }
 
-/* Moves a worker off the caller's CPU. When Linux sees no idle CPU, it wakes a thread on the CPU of
+/* Moves a helper off the caller's CPU. When Linux sees no idle CPU, it wakes a thread on the CPU of
  * the thread that woke it. */
-static void step_aside(const worker *w, int cpu, const tc_cpu_mask *mask) {
+static void step_aside(const helper *w, int cpu, const tc_cpu_mask *mask) {
     tc_cpu_mask others = *mask;
     tc_drop_cpu(&others, cpu);
     tc_move_thread(w->id, &others, mask);
@@ -103,7 +103,7 @@ static void step_aside(const worker *w, int cpu, const tc_cpu_mask *mask) {
 
 static void serve(void *argument, int index, bool has_thread) {
     tc_crew *crew = ((cohort *)argument)->crew;
-    worker *w = ((cohort *)argument)->workers + index;
+    helper *w = ((cohort *)argument)->helpers + index;
     if (!has_thread) {
         atomic_store(&w->state, MISSING);
         return;
@@ -134,9 +134,9 @@ static void serve(void *argument, int index, bool has_thread) {
     }
 }
 
-static void add_workers(tc_crew *crew, int count) {
-    const size_t bytes = sizeof(cohort) + (size_t)count * sizeof(worker);
-    worker **chosen = realloc(crew->chosen, (size_t)(crew->num_workers + count) * sizeof *chosen);
+static void add_helpers(tc_crew *crew, int count) {
+    const size_t bytes = sizeof(cohort) + (size_t)count * sizeof(helper);
+    helper **chosen = realloc(crew->chosen, (size_t)(crew->num_helpers + count) * sizeof *chosen);
     cohort *c = chosen ? aligned_alloc(_Alignof(cohort), bytes) : NULL;
     crew->chosen = chosen ? chosen : crew->chosen;
     if (c) {
@@ -153,7 +153,7 @@ static void add_workers(tc_crew *crew, int count) {
     while (*last)
         last = &(*last)->next;
     *last = c;
-    crew->num_workers += count;
+    crew->num_helpers += count;
 }
 
 static void end_crew(void *argument) {
@@ -161,7 +161,7 @@ static void end_crew(void *argument) {
     atomic_store(&crew->closing, true);
     for (cohort *c = crew->cohorts, *next; c; c = next) {
         for (int i = 0; i < c->region.size; i++)
-            tc_event_post(&c->workers[i].called);
+            tc_event_post(&c->helpers[i].called);
         tc_region_join(&c->region);
         next = c->next;
         free(c);
@@ -174,7 +174,7 @@ static void end_crew(void *argument) {
 static pthread_key_t crew_key;
 static bool has_key;
 
-/* A child would have none of the workers, so they end before a fork. The parent and the child each
+/* A child would have none of the helpers, so they end before a fork. The parent and the child each
  * start new ones when they next need them. */
 static void before_fork(void) {
     tc_crew *crew = pthread_getspecific(crew_key);
@@ -205,15 +205,15 @@ bool tc_crew_is_worthwhile(tc_crew *crew, size_t grains) {
         return true;
     else
         grains += crew->recent_grains;
-    /* A single job must be large enough to repay waking the workers. A run of small jobs must add
+    /* A single job must be large enough to repay waking the helpers. A run of small jobs must add
      * up to twice as much. */
     bool worthwhile = grains >= (crew->recent_grains ? 2 : 1) * WAKE_GRAINS;
     crew->recent_grains = worthwhile ? 2 * WAKE_GRAINS : grains;
     return worthwhile;
 }
 
-/* Gives the workers the caller's mask and memory policy. Returns false if a worker is reading the
- * previous ones. The caller must not wait for that worker, which may have lost its core. */
+/* Gives the helpers the caller's mask and memory policy. Returns false if a helper is reading the
+ * previous ones. The caller must not wait for that helper, which may have lost its core. */
 static bool publish_binding(tc_crew *crew, const tc_cpu_mask *mask) {
     tc_memory_policy policy;
     if (!tc_policy_in_use() || tc_get_policy(&policy) != 0)
@@ -230,11 +230,11 @@ static bool publish_binding(tc_crew *crew, const tc_cpu_mask *mask) {
     return true;
 }
 
-static bool has_answered(worker *w) {
+static bool has_answered(helper *w) {
     return atomic_load(&w->answered) == tc_event_count(&w->called);
 }
 
-static bool is_dependable(worker *w, double now) {
+static bool is_dependable(helper *w, double now) {
     return now >= w->rest_until && (now - w->called_at < ANSWER_SECONDS || has_answered(w));
 }
 
@@ -244,18 +244,18 @@ int tc_crew_choose(tc_crew *crew, int size, size_t grains, const tc_cpu_mask *ma
         return 1;
     atomic_store_explicit(&crew->caller_cpu, tc_current_cpu(), memory_order_relaxed);
     atomic_store_explicit(&crew->crowded, size > tc_count_cpus(mask), memory_order_relaxed);
-    if (size - 1 > crew->num_workers && now >= crew->retry_at)
-        add_workers(crew, size - 1 - crew->num_workers);
+    if (size - 1 > crew->num_helpers && now >= crew->retry_at)
+        add_helpers(crew, size - 1 - crew->num_helpers);
     int count = 0, left = size - 1;
     for (cohort *c = crew->cohorts; c; c = c->next)
-        for (worker *w = c->workers; w < c->workers + c->region.size && left; w++, left--)
+        for (helper *w = c->helpers; w < c->helpers + c->region.size && left; w++, left--)
             if (atomic_load(&w->state) != MISSING &&
                 (grains >= LARGE_GRAINS || is_dependable(w, now)))
                 crew->chosen[count++] = w;
     return count + 1;
 }
 
-static void offer(worker *w, int share, double now) {
+static void offer(helper *w, int share, double now) {
     w->share = share;
     w->finished_before = tc_event_count(&w->finished);
     w->called_at = has_answered(w) ? now : w->called_at;
@@ -263,7 +263,7 @@ static void offer(worker *w, int share, double now) {
     tc_event_post(&w->called);
 }
 
-static void rest(worker *w, double now) {
+static void rest(helper *w, double now) {
     bool again = now < w->rest_until + MAX_REST_SECONDS / 4;
     w->rest_seconds = again ? fmin(2 * w->rest_seconds, MAX_REST_SECONDS) : MIN_REST_SECONDS;
     w->rest_until = now + w->rest_seconds;
@@ -284,26 +284,26 @@ void tc_crew_run(tc_crew *crew, tc_task task, void *job, int num_shares) {
             task(job, share, num_shares);
     }
     for (int share = 1; share < num_shares; share++) {
-        worker *w = crew->chosen[share - 1];
+        helper *w = crew->chosen[share - 1];
         if (atomic_load(&w->state) == TAKEN)
             tc_crew_await(crew, share, &w->finished, w->finished_before);
     }
     crew->last_job_end = now = tc_now();
     for (int share = 1; share < num_shares; share++) {
-        worker *w = crew->chosen[share - 1];
+        helper *w = crew->chosen[share - 1];
         atomic_compare_exchange_strong(&w->state, &(int){TAKEN}, IDLE);
         if (atomic_load(&w->lagged) && atomic_exchange(&w->lagged, false))
             rest(w, now);
     }
 }
 
-/* The worker that is running `share`, or NULL if the caller is. */
-static worker *runner_of(const tc_crew *crew, int share) {
-    worker *w = crew && share ? crew->chosen[share - 1] : NULL;
+/* The helper that is running `share`, or NULL if the caller is. */
+static helper *runner_of(const tc_crew *crew, int share) {
+    helper *w = crew && share ? crew->chosen[share - 1] : NULL;
     return w && atomic_load(&w->state) == TAKEN ? w : NULL;
 }
 
-static double cpu_seconds(const worker *w) {
+static double cpu_seconds(const helper *w) {
     struct timespec time = {0};
     clock_gettime(w->clock, &time);
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
@@ -313,10 +313,10 @@ void tc_crew_await(tc_crew *crew, int share, tc_event *event, unsigned seen) {
     const bool may_spin = !crew || !atomic_load(&crew->crowded);
     if (tc_event_spin(event, seen, may_spin ? WATCH_SECONDS : 0))
         return;
-    worker *w = may_spin && tc_current_cpu() >= 0 ? runner_of(crew, share) : NULL;
+    helper *w = may_spin && tc_current_cpu() >= 0 ? runner_of(crew, share) : NULL;
     if (may_spin && !w && tc_event_spin(event, seen, SPIN_SECONDS))
         return;
-    /* A worker that runs for under a quarter of the time has lost its core, and gets this one. */
+    /* A helper that runs for under a quarter of the time has lost its core, and gets this one. */
     for (const double start = tc_now(); w;) {
         const double ran = cpu_seconds(w), before = tc_now();
         if (before - start < SPIN_SECONDS ? tc_event_spin(event, seen, WATCH_SECONDS)
@@ -334,6 +334,6 @@ void tc_crew_await(tc_crew *crew, int share, tc_event *event, unsigned seen) {
 }
 
 bool tc_crew_has_lagged(const tc_crew *crew, int share) {
-    const worker *w = runner_of(crew, share);
+    const helper *w = runner_of(crew, share);
     return w && atomic_load(&w->lagged);
 }

@@ -1,4 +1,4 @@
-/* Cuts slabs from the pool into slots of one size, and keeps lists of those with a free slot. */
+/* Cuts slabs from the pool into pieces of one size, and keeps lists of those with a free piece. */
 #include "slabs.h"
 
 #include <pthread.h>
@@ -6,21 +6,22 @@
 
 #define SLAB_BYTES ((size_t)1 << 20)
 #define HEADER_BYTES (2 * TC_CACHE_LINE_BYTES)
-/* Slots have 1 to 8 cache lines, and then four sizes for each of the 8 doublings to the largest. */
+/* Pieces have 1 to 8 cache lines, and then four sizes for each of the 8 doublings to the largest.
+ */
 #define NUM_SIZES (8 + 4 * 8)
-_Static_assert(TC_MAX_SLOT_BYTES == 8 * TC_CACHE_LINE_BYTES << 8, "NUM_SIZES covers every slot");
+_Static_assert(TC_MAX_PIECE_BYTES == 8 * TC_CACHE_LINE_BYTES << 8, "NUM_SIZES covers every piece");
 
 /* This lies at the start of the slab's own pages. */
 struct tc_slab {
     tc_pages pages;
-    tc_slab **list, *previous, *next; /* It is on the list while it has a free slot. */
-    void *returned;                   /* Freed slots form a linked list. */
-    char *untouched;                  /* No slot from here on has been used yet. */
-    size_t slot_bytes, num_slots, num_taken;
+    tc_slab **list, *previous, *next; /* It is on the list while it has a free piece. */
+    void *returned;                   /* Freed pieces form a linked list. */
+    char *untouched;                  /* No piece from here on has been used yet. */
+    size_t piece_bytes, num_pieces, num_taken;
 };
-_Static_assert(sizeof(tc_slab) <= HEADER_BYTES, "the slots start after the header");
+_Static_assert(sizeof(tc_slab) <= HEADER_BYTES, "the pieces start after the header");
 
-/* The slabs of one place that have a free slot. A shelf lasts as long as the process. */
+/* The slabs of one place that have a free piece. A shelf lasts as long as the process. */
 typedef struct shelf {
     struct shelf *next;
     int node;
@@ -41,8 +42,8 @@ __attribute__((constructor)) static void survive_fork(void) {
     pthread_atfork(acquire, release, release);
 }
 
-/* Rounds `bytes` up to the size of a slot, and returns that size's index. */
-static size_t round_to_slot(size_t *bytes) {
+/* Rounds `bytes` up to the size of a piece, and returns that size's index. */
+static size_t round_to_piece(size_t *bytes) {
     size_t step = TC_CACHE_LINE_BYTES, doublings = 0;
     for (; *bytes > 8 * step; step *= 2)
         doublings++;
@@ -75,31 +76,31 @@ static void delist(tc_slab *slab) {
         slab->next->previous = slab->previous;
 }
 
-static tc_slab *new_slab(size_t slot_bytes, const tc_place *place, tc_slab **list) {
+static tc_slab *new_slab(size_t piece_bytes, const tc_place *place, tc_slab **list) {
     const tc_pages pages = tc_pool_take(SLAB_BYTES, place);
     tc_slab *slab = (tc_slab *)pages.data;
     if (slab)
         *slab = (tc_slab){.pages = pages,
                           .list = list,
                           .untouched = pages.data + HEADER_BYTES,
-                          .slot_bytes = slot_bytes,
-                          .num_slots = (SLAB_BYTES - HEADER_BYTES) / slot_bytes};
+                          .piece_bytes = piece_bytes,
+                          .num_pieces = (SLAB_BYTES - HEADER_BYTES) / piece_bytes};
     return slab;
 }
 
 static void *take_from(tc_slab *slab) {
-    void *slot = slab->returned ? slab->returned : slab->untouched;
+    void *piece = slab->returned ? slab->returned : slab->untouched;
     if (slab->returned)
-        slab->returned = *(void **)slot;
+        slab->returned = *(void **)piece;
     else
-        slab->untouched += slab->slot_bytes;
-    if (++slab->num_taken == slab->num_slots)
+        slab->untouched += slab->piece_bytes;
+    if (++slab->num_taken == slab->num_pieces)
         delist(slab);
-    return slot;
+    return piece;
 }
 
-void *tc_slot_take(size_t bytes, const tc_place *place, tc_slab **slab) {
-    const size_t size = round_to_slot(&bytes);
+void *tc_piece_take(size_t bytes, const tc_place *place, tc_slab **slab) {
+    const size_t size = round_to_piece(&bytes);
     acquire();
     shelf *s = shelf_for(place);
     *slab = s ? s->lists[size] : NULL;
@@ -110,16 +111,16 @@ void *tc_slot_take(size_t bytes, const tc_place *place, tc_slab **slab) {
         if (*slab)
             enlist(*slab);
     }
-    void *slot = *slab ? take_from(*slab) : NULL;
+    void *piece = *slab ? take_from(*slab) : NULL;
     release();
-    return slot;
+    return piece;
 }
 
-void tc_slot_give(tc_slab *slab, void *slot) {
+void tc_piece_give(tc_slab *slab, void *piece) {
     acquire();
-    *(void **)slot = slab->returned;
-    slab->returned = slot;
-    if (slab->num_taken-- == slab->num_slots)
+    *(void **)piece = slab->returned;
+    slab->returned = piece;
+    if (slab->num_taken-- == slab->num_pieces)
         enlist(slab);
     const bool empty = slab->num_taken == 0;
     if (empty)

@@ -90,7 +90,7 @@ class _BuiltInCell(RNNCell, Quantizable):
         self._watch_in(builder.stamp)
         options = self._options()
         packing = packing_of(
-            self, variables, lambda v: kernels.Weights(v, *options), self._recorder()
+            self, variables, lambda v: kernels.Weights(v, *options), self._encoder()
         )
         dtype, shapes = self._float_dtype or variables["kernel"].dtype, self._state_shape()
         own = dtype if self._float_dtype is None else _inputs.FLOAT32
@@ -110,8 +110,8 @@ class _BuiltInCell(RNNCell, Quantizable):
         output = builder.append_cell(kernels.CELL, source, leaves[0].shape, packing, form, leaves)
         return builder.converted(output, x.dtype) if is_wider else output
 
-    def _recorder(self) -> Callable[[dict[str, Any]], bytes]:
-        return partial(_file.cell_record, self._options())
+    def _encoder(self) -> Callable[[dict[str, Any]], bytes]:
+        return partial(_file.encode_cell, self._options())
 
     def _variables(self, input_shape: Shape, given: np.dtype[Any] | None) -> dict[str, Variable]:
         if len(input_shape) != 1 or input_shape[0] < 1:

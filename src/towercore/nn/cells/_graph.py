@@ -22,23 +22,23 @@ from towercore.nn.program._operations import Value
 Template = tuple[bytes | int | None, ...]
 
 
-def _record(
-    template: Template, recorders: list[Callable[[Any], bytes]], values: dict[Any, Array]
+def _encode(
+    template: Template, encoders: list[Callable[[Any], bytes]], values: dict[Any, Array]
 ) -> bytes:
     """Fill in the template. The keys of `values` are a layer's position and a parameter's name."""
     by_layer: dict[int | None, dict[str, Array]] = {}
     for (position, name), value in values.items():
         by_layer.setdefault(position, {})[name] = value
     filled: dict[int | None, bytes] = {None: _file.array(by_layer[None]["constants"])}
-    for position, record in enumerate(recorders):
-        filled[position] = record(by_layer[position])
+    for position, encode in enumerate(encoders):
+        filled[position] = encode(by_layer[position])
     return b"".join(part if isinstance(part, bytes) else filled[part] for part in template)
 
 
-def _pack(sizes: list[int], record: Callable[[Any], bytes], values: Any) -> kernels.SavedDetail:
+def _pack(sizes: list[int], encode: Callable[[Any], bytes], values: Any) -> kernels.SavedDetail:
     """Read a graph as a saved stream of one operation, so that the same reader checks both."""
     source, target = (_file.IN_LIST, sizes[0], 4, 0), (_file.IN_LIST, sizes[1], 4, 1)
-    operation = _file.operation(kernels.GRAPH, source, source, target) + record(values)
+    operation = _file.operation(kernels.GRAPH, source, source, target) + encode(values)
     return kernels.Saved(_file.whole_file((sizes[0], 4), [operation], [1], b"")).detail(0)
 
 
@@ -78,9 +78,9 @@ class GraphCell(RNNCell):
             for position, layer in [(None, self), *enumerate(self._layers)]
             for name, found in layer._parameters.items()
         }
-        record = partial(_record, self._template, [layer._recorder() for layer in self._layers])
+        encode = partial(_encode, self._template, [layer._encoder() for layer in self._layers])
         sizes = [Value(_as_row(row), None).size for row in (self._input, self._output)]
-        return packing_of(self, variables, partial(_pack, sizes, record), record)
+        return packing_of(self, variables, partial(_pack, sizes, encode), encode)
 
     def _append_operations(self, builder: Builder, x: Value) -> Value:
         label, output = self._label(), _as_row(self._output)

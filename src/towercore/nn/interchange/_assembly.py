@@ -9,10 +9,10 @@ from numpy.typing import DTypeLike, NDArray
 from towercore._kernels.arrays import as_array
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
-from towercore.nn._combinators import Sequential
 from towercore.nn._inputs import real_dtype
 from towercore.nn._layer import Layer
 from towercore.nn._parameters import Regularizer
+from towercore.nn._sequential import Sequential
 from towercore.nn.cells import RNN, BasicRNNCell, BidirectionalRNN, GRUCell, LSTMCell, StackedCell
 
 Array = NDArray[Any]

@@ -8,9 +8,9 @@ from numpy.typing import DTypeLike
 
 from towercore._quoting import quoted
 from towercore.errors import InvalidArgumentError
-from towercore.nn._combinators import Sequential
 from towercore.nn._layer import Layer
 from towercore.nn._quantizable import is_quantized
+from towercore.nn._sequential import Sequential
 from towercore.nn.cells import (
     RNN,
     BasicRNNCell,

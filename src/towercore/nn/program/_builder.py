@@ -46,17 +46,17 @@ def packing_of(
     layer: Layer,
     variables: dict[Any, Variable],
     pack: Callable[[dict[Any, Any]], object],
-    record: Callable[[dict[Any, Any]], bytes],
+    encode: Callable[[dict[Any, Any]], bytes],
 ) -> kernels.Packing:
     """The layer's packing on the current memory node, which is made on first use.
 
-    `pack` and `record` take the variables' values. The first returns the kernels' form of them, and
+    `pack` and `encode` take the variables' values. The first returns the kernels' form of them, and
     the second their part of a saved stream.
     """
     packing: kernels.Packing | None = kernels.cached(layer, current_node())
     if packing is None:
         device = current() if current_node() >= 0 else None
-        packing = kernels.Packing(variables, partial(_pack_on, device, pack), record)
+        packing = kernels.Packing(variables, partial(_pack_on, device, pack), encode)
         layer._watch_in(stamp := kernels.Stamp(layer))
         kernels.remember(layer, current_node(), stamp, packing)
     return packing

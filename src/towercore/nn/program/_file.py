@@ -91,7 +91,7 @@ def operation(kind: int, source: Operand, other: Operand, target: Operand) -> by
     return numbers(kind, *source, *other, *target)
 
 
-def product_record(activation: str | None, values: dict[str, Array]) -> bytes:
+def encode_product(activation: str | None, values: dict[str, Array]) -> bytes:
     """What follows a product's count of vectors and their stride."""
     kernel = values["kernel"]
     head = kernels.ACTIVATIONS.index(activation), _FORMATS.get(kernel.dtype.name, 0), *kernel.shape
@@ -99,7 +99,7 @@ def product_record(activation: str | None, values: dict[str, Array]) -> bytes:
     return b"".join([numbers(*head), *[array(values.get(name)) for name in names]])
 
 
-def cell_record(options: tuple[Any, ...], values: dict[str, Array]) -> bytes:
+def encode_cell(options: tuple[Any, ...], values: dict[str, Array]) -> bytes:
     """`options` are the arguments of `Weights` that follow the values."""
     kind, units, uses_relu, forget_bias, *limits = options + (0.0, None, None)[len(options) - 3 :]
     kernel, outputs = values["kernel"], len(values["recurrent_kernel"])
@@ -115,7 +115,7 @@ def cell_record(options: tuple[Any, ...], values: dict[str, Array]) -> bytes:
     )
 
 
-def table_record(values: dict[str, Array]) -> bytes:
+def encode_table(values: dict[str, Array]) -> bytes:
     return numbers(len(values["table"])) + array(values["table"])
 
 

@@ -1,4 +1,4 @@
-"""The records that a program is made of: values, operations, dropout and a call's sizes."""
+"""The parts that a program is made of: values, operations, dropout and a call's sizes."""
 
 import math
 from typing import Any, NamedTuple

@@ -15,6 +15,7 @@ from towercore.nn._frames import current_frame
 from towercore.nn._inputs import FLOAT32, Array
 from towercore.nn._layer import Layer, Mode
 from towercore.nn._parameters import is_serving
+from towercore.nn._passing import copy_arrays
 from towercore.nn.program._builder import Builder, is_built_in, is_replaced
 from towercore.nn.program._forms import Started, Tree, Unreached
 from towercore.nn.program._operations import Course, Operation, Value
@@ -124,6 +125,12 @@ class StreamBuilder(Builder):
         self.append_as_placed(Operation(kernels.CALL, inputs, (), call, self.labels))
         self.is_unfinished = at not in self._results
         return Result(at)
+
+    def copy_of(self, x: Any) -> Any:
+        """`x`, for a layer that may write to it. Python is given a copy of a value in any case."""
+        if self.is_unfinished or Result not in map(type, flatten(x)[0]):
+            return x
+        return self.call(copy_arrays, (), x)
 
     def rows_of(
         self, x: Any, convert: Callable[[Any], Array], takes_dicts: bool = False

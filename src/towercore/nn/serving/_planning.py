@@ -13,11 +13,11 @@ from towercore._kernels.arrays import as_array, flatten, map_leaves
 from towercore.devices._scope import current
 from towercore.errors import InvalidArgumentError
 from towercore.nn import _inputs
-from towercore.nn._combinators import Sequential
 from towercore.nn._fields import Fields, joined
 from towercore.nn._inputs import Array
 from towercore.nn._layer import Layer
 from towercore.nn._parameters import is_serving
+from towercore.nn._sequential import Sequential
 from towercore.nn._tuples import RNNTuple
 from towercore.nn.cells import RNN, RNNCell
 from towercore.nn.program._builder import is_replaced

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import stat
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from towercore._kernels import program as kernels
 from towercore._kernels.arrays import flatten, map_leaves
 from towercore._kernels.runtime import current_node
 from towercore.errors import InvalidArgumentError
+from towercore.nn._dense import checked_ids
 from towercore.nn._fields import Fields
 from towercore.nn._layer import Layer
 from towercore.nn._tuples import LSTMState
@@ -145,16 +147,16 @@ class SavedModel(Layer):
         form = self._trees()[2]
         return form and map_leaves(lambda v: np.zeros((rows, *v.shape), v.dtype), form.outline)
 
-    def _checked_ids(self, given: Any) -> Any:
-        limit = self._saved().num_ids
-        if given.size and (given.dtype.kind not in "iu" or given.min() < 0 or given.max() >= limit):
-            raise InvalidArgumentError(f"Stream: expected integer token ids in [0, {limit})")
-        return given
+    def _num_ids(self) -> int:
+        return self._saved().num_ids
+
+    def _label(self) -> str:
+        return "Stream"
 
     def _append_operations(self, builder: StreamBuilder, x: Value) -> Any:
         saved, (source, outputs, form) = self._saved(), self._trees()
         if saved.num_ids:
-            builder.ids_of(x, self._checked_ids, saved.num_ids)
+            builder.ids_of(x, partial(checked_ids, self), saved.num_ids)
         found, expected = (dict(each.fields or ()) or each.shape for each in (x, source))
         if found != expected or not (saved.num_ids or x.dtype == source.dtype):
             dtype = "integers" if saved.num_ids else source.dtype

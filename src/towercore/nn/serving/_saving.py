@@ -59,9 +59,9 @@ def _details(op: Operation) -> bytes:
         return _file.numbers(len(op.detail)) + _file.array(op.detail)
     if op.kind == kernels.PRODUCT:
         depth = op.inputs[0].shape[-1]
-        record: bytes = op.detail.record()
-        return _file.numbers(op.inputs[0].size // depth, depth) + record
-    return b"" if op.detail is None else op.detail.record()
+        weights: bytes = op.detail.encode()
+        return _file.numbers(op.inputs[0].size // depth, depth) + weights
+    return b"" if op.detail is None else op.detail.encode()
 
 
 def _contents(builder: StreamBuilder, output: Any) -> bytes:
@@ -76,16 +76,16 @@ def _contents(builder: StreamBuilder, output: Any) -> bytes:
         position = positions.setdefault(value, len(positions))
         return _file.IN_LIST, value.size, np.dtype(value.dtype).itemsize, position
 
-    records = []
+    operations = []
     for op in builder.operations[2:]:
         inputs = [value for value in op.inputs if value is not None]
         operands = map(operand, (inputs[0], inputs[-1], op.outputs[0]))
-        records.append(_file.operation(op.kind, *operands) + _details(op))
+        operations.append(_file.operation(op.kind, *operands) + _details(op))
     state = builder.forms[0].outline if builder.forms else None
     trees = {"input": builder.input, "outputs": outputs, "state": state}
     description = json.dumps({key: described(tree) for key, tree in trees.items()}).encode()
     listed = [positions[value] for value in flatten(outputs)[0]]
-    return _file.whole_file(operand(builder.input)[1:3], records, listed, description)
+    return _file.whole_file(operand(builder.input)[1:3], operations, listed, description)
 
 
 def file_of(planner: Planner) -> bytes:
