@@ -18,12 +18,12 @@ def read(version):
     return pickle.loads(Path(__file__).with_name(f"{version}.pickle").read_bytes())
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
 def stored(request):
     return read(request.param)
 
 
-@pytest.fixture(params=["0.2.0"])
+@pytest.fixture(params=["0.2.0", "0.3.0"])
 def further(request):
     """The releases that also stored `further_cases`."""
     return read(request.param)
@@ -184,8 +184,9 @@ assert held["sharded"].gather().tolist() == [0, 1, 2, 3, 4]
 """
 
 
-def test_ranks_go_on_from_their_own_pickles():
-    status, output = launch(2, "-c", RANKS_GO_ON, str(Path(__file__).with_name("0.2.0.pickle")))
+@pytest.mark.parametrize("name", ["0.2.0.pickle", "0.3.0.pickle"])
+def test_ranks_go_on_from_their_own_pickles(name):
+    status, output = launch(2, "-c", RANKS_GO_ON, str(Path(__file__).with_name(name)))
     assert status == 0, output
 
 
