@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from towercore import _checks
-from towercore._kernels.arrays import Search, attributes_of
+from towercore._kernels.arrays import Search, attributes_of, map_leaves
 from towercore._kernels.program import Stamp
 from towercore._quoting import quoted
 from towercore.devices._scope import current_device, resolve
@@ -34,7 +34,7 @@ from towercore.nn._parameters import (
     creation,
     is_serving,
 )
-from towercore.nn._passing import copy_arrays, inputs_for, pull
+from towercore.nn._passing import frozen_copy, inputs_for, pull
 from towercore.strategies import current_strategy
 
 if TYPE_CHECKING:
@@ -532,8 +532,7 @@ class Concatenate(Layer):
     """``a + b + c``: runs layers on the same input, and returns the list of their outputs.
 
     Its pullback takes a list of gradients, with None for an output that was not used. `lengths`,
-    `resets` and `mask` go to the RNNs among the layers. A layer that writes to a NumPy array in its
-    input does not change what the others get.
+    `resets` and `mask` go to the RNNs among the layers.
 
     Examples
     --------
@@ -549,10 +548,14 @@ class Concatenate(Layer):
         self.layers = as_layers(self, layers)
 
     def forward_without_context(self, input: Any, mode: Mode, **options: Any) -> Any:
-        return [layer.forward(x, mode, **given) for layer, x, given in self._calls(input, options)]
+        input, keywords = inputs_for(self, self.layers, input, options, len(self.layers))
+        calls = zip(self.layers, keywords, strict=True)
+        return [layer.forward(input, mode, **given) for layer, given in calls]
 
     def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
-        results = [layer.vjp(x, mode, **given) for layer, x, given in self._calls(input, options)]
+        input, keywords = inputs_for(self, self.layers, input, options, len(self.layers))
+        calls = zip(self.layers, keywords, strict=True)
+        results = [layer.vjp(input, mode, **given) for layer, given in calls]
         outputs, pullbacks = zip(*results, strict=True)
 
         def pullback(d_output: Any) -> tuple[Any, ...]:
@@ -568,16 +571,9 @@ class Concatenate(Layer):
 
         return list(outputs), pullback
 
-    def _calls(self, input: Any, options: dict[str, Any]) -> Iterator[tuple[Layer, Any, Any]]:
-        """Each layer with its input and its keywords. Only the last gets the input itself."""
-        input, keywords = inputs_for(self, self.layers, input, options, len(self.layers))
-        for layer, given in zip(self.layers[:-1], keywords, strict=False):
-            yield layer, copy_arrays(input), given
-        yield self.layers[-1], input, keywords[-1]
-
     def _append_operations(self, builder: "StreamBuilder", x: Any) -> Any:
-        outputs = [builder.add(layer, builder.copy_of(x)) for layer in self.layers[:-1]]
-        return [*outputs, builder.add(self.layers[-1], x)]
+        x = builder.shared_by(self.layers, x)
+        return [builder.add(layer, x) for layer in self.layers]
 
 
 class Map(Layer):
@@ -600,7 +596,7 @@ class Map(Layer):
     def vjp_without_context(self, input: Any, mode: Mode, **options: Any) -> tuple[Any, Pullback]:
         value, layer_pullback = self.layer.vjp(input, mode, **options)
         # `fn` may write to its argument, or return it to a caller who does.
-        saved = None if self._fn_vjp is None else copy_arrays(value, writeable=False)
+        saved = None if self._fn_vjp is None else map_leaves(frozen_copy, value)
 
         def pullback(d_output: Any) -> tuple[Any, ...]:
             if self._fn_vjp is None:

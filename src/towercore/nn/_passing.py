@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from towercore._kernels.arrays import copy, map_leaves
+from towercore._kernels.arrays import copy
 from towercore.nn._keywords import SHARED
 from towercore.nn._padding import with_usable_padding
 from towercore.nn._tuples import RNNTuple
@@ -61,15 +61,9 @@ def inputs_for(
     return input, given
 
 
-def copy_arrays(tree: Any, writeable: bool = True) -> Any:
-    """`tree` with a copy of each NumPy array in it. Other leaves stay as they are."""
-
-    def copied(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            leaf = (
-                copy(leaf) if type(leaf) is np.ndarray and not leaf.dtype.hasobject else leaf.copy()
-            )
-            leaf.flags.writeable = writeable
-        return leaf
-
-    return map_leaves(copied, tree)
+def frozen_copy(leaf: Any) -> Any:
+    """A read-only copy of a NumPy array. Any other leaf stays as it is."""
+    if isinstance(leaf, np.ndarray):
+        leaf = copy(leaf) if type(leaf) is np.ndarray and not leaf.dtype.hasobject else leaf.copy()
+        leaf.flags.writeable = False
+    return leaf

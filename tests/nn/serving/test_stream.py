@@ -662,19 +662,17 @@ def test_a_users_layer_may_write_to_an_array_that_earlier_layers_have_read():
 
 
 @pytest.mark.parametrize("follows_a_users_layer", [False, True])
-def test_a_branch_that_writes_to_its_input_leaves_the_other_branches_theirs(follows_a_users_layer):
+def test_later_branches_see_a_write_to_their_input_as_in_a_sequence(follows_a_users_layer):
     identity = nn.Layer(None)
     identity.forward_without_context = lambda input, mode: input
-    identity.vjp_without_context = lambda input, mode: (input, None)
-    tripled = identity.map(lambda y: np.multiply(y, 3, out=y))
+    tripled = identity.map(lambda y: np.multiply(y, 3, out=y).copy())
     first = Doubled(None) if follows_a_users_layer else nn.Linear("first", 5)
     reader = nn.Linear("reader", 2)
-    model = built(first >> tripled + reader + tripled)
-    expected = [3 * first(X), reader(first(X)), 3 * first(X)]
+    model = built(first >> reader + tripled + reader + Doubled(None))
+    y = first(X)
     stream = nn.Stream(model, 2)
     for outputs in model(X), stream.step(X), stream.step(X):
-        assert_same(outputs, expected)
-    assert_same((tripled + reader).vjp(first(X), nn.Mode.INFERENCE)[0], expected[:2])
+        assert_same(outputs, [reader(y), 3 * y, reader(3 * y), 2 * (3 * y)])
 
 
 @pytest.mark.parametrize(("dtype", "of_weights"), [("f8", None), ("f4", "f8")])

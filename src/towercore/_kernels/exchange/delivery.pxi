@@ -129,7 +129,7 @@ cdef class Delivery:
         return self.layouts is not None
 
     cdef bint swap_headers(self, str call, list remarks, bint needs_keys) except -1:
-        """Exchange every tower's layout and note.
+        """Exchange every tower's layout and remarks.
 
         It returns True if the layouts say everything, so that nothing has to be reconciled.
         """
@@ -146,17 +146,17 @@ cdef class Delivery:
             while by_rank is None:  # Other ranks may first try their guesses.
                 by_rank = gather_values(self.link, mine, False, HEADERS)
             self.headers = []
-            for data, note in [header for theirs in by_rank for header in theirs]:
+            for data, sent in [header for theirs in by_rank for header in theirs]:
                 description = described(group, data)
                 if not self.headers:
                     digest = description.digest
                 elif digest != description.digest:
                     digest = mix(mix(digest, len(self.headers)), description.digest) | 1
-                self.headers.append((description.layout, description.numbers, note))
+                self.headers.append((description.layout, description.numbers, sent))
         self.layouts = [header[0] for header in self.headers]
         self.layouts[group.c.first:group.c.first + len(own)] = own
-        for layout, _, note in self.headers:
-            if note is not None or not (<Layout>layout).structure.is_literal:
+        for layout, _, sent in self.headers:
+            if sent is not None or not (<Layout>layout).structure.is_literal:
                 return False
         if self.link is not None and all([(<Layout>each).structure.is_literal for each in own]):
             if len(group.guesses) >= MAX_GUESSES:

@@ -1,7 +1,7 @@
 """The builder of a stream's program, which has whole layers in it as well as cells."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,6 @@ from towercore.nn._frames import current_frame
 from towercore.nn._inputs import FLOAT32, Array
 from towercore.nn._layer import Layer, Mode
 from towercore.nn._parameters import is_serving
-from towercore.nn._passing import copy_arrays
 from towercore.nn.program._builder import Builder, is_built_in, is_replaced
 from towercore.nn.program._forms import Started, Tree, Unreached
 from towercore.nn.program._operations import Course, Operation, Value
@@ -126,11 +125,16 @@ class StreamBuilder(Builder):
         self.is_unfinished = at not in self._results
         return Result(at)
 
-    def copy_of(self, x: Any) -> Any:
-        """`x`, for a layer that may write to it. Python is given a copy of a value in any case."""
-        if self.is_unfinished or Result not in map(type, flatten(x)[0]):
+    def shared_by(self, layers: Sequence[Layer], x: Any) -> Any:
+        """`x` as the input of all these layers, which see each other's writes, as in a sequence.
+
+        Each call of Python gets its own copy of a value, so a result must take the value's place.
+        """
+        earlier = (inner for layer in layers[:-1] for _, inner in layer._walk())
+        may_be_written = any(is_replaced(layer, *CALL_METHODS[1:]) for layer in earlier)
+        if self.is_unfinished or type(x) is Result or not may_be_written:
             return x
-        return self.call(copy_arrays, (), x)
+        return self.call(lambda tree: tree, (), x)
 
     def rows_of(
         self, x: Any, convert: Callable[[Any], Array], takes_dicts: bool = False
