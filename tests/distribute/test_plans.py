@@ -70,8 +70,12 @@ def test_a_plan_keeps_neither_its_arrays_nor_its_strategy_alive():
     x, plans = in_towers(strategy, ring_of, 3).unzip()
     references = weakref.ref(x.values[0]), weakref.ref(strategy)
     del x, strategy
-    gc.collect()
-    assert [reference() for reference in references] == [None, None], plans
+    # Without a GIL, a tower's thread may let go just after the call has returned.
+    deadline = time.monotonic() + 20
+    while any(reference() is not None for reference in references):
+        assert time.monotonic() < deadline, plans
+        gc.collect()
+        time.sleep(0.01)
 
 
 @pytest.mark.slow

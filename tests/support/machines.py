@@ -44,7 +44,7 @@ def thread_ids():
     return {int(name) for name in os.listdir("/proc/self/task")}
 
 def wait_for(condition):
-    # A call does not wait for its workers, so they may start, move or end after it has returned.
+    # A call does not wait for its helpers, so they may start, move or end after it has returned.
     deadline = time.monotonic() + 30
     while not condition():
         assert time.monotonic() < deadline
