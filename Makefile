@@ -54,7 +54,8 @@ dist: $(VENV)/.tools
 	$(BIN)/auditwheel repair --wheel-dir dist build/unrepaired/*.whl
 	mv build/unrepaired/*.tar.gz dist/
 
-check-all: $(VENV)/.with-test $(VENV)/.with-peers dist
+check-all: $(VENV)/.with-test $(VENV)/.with-peers $(VENV)/.with-bench dist
+	$(BIN)/python -m pytest bench -q --benchmark-disable
 	TOWERCORE_TEST_FAULTS=100000 $(BIN)/python -m pytest -k "any_line or real_signals"
 	$(BIN)/python tests/torch_layer/run_distributed_test.py
 	.ci/portability

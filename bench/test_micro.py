@@ -207,6 +207,7 @@ def test_torch_module(benchmark: Callable, steps: int, kind: str, library: str) 
     benchmark((contest.ours if library == "towercore" else contest.peers[0]).run)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method`")  # PyTorch's compiler calls it.
 @pytest.mark.parametrize("model", [torch_modules.small_grus, torch_modules.compiled_gru])
 def test_torch_model(benchmark: Callable, model: Callable) -> None:
     contest = model()
