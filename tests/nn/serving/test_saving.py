@@ -151,10 +151,12 @@ def test_ids_of_any_type(dtype, shape, path):
     model = nn.Embedding("a", 9, 2) + (nn.Embedding("b", 7, 4) >> nn.Linear("out", 3))
     check_round_trip(built(model, ids[0]), ids, path, steps_first=bool(shape))
     loaded = nn.Stream.load(path, SLOTS)
-    for bad in (np.full_like(ids[0], 7), np.full(ids[0].shape, -1), ids[0] + 0.0):
-        with pytest.raises(
-            tc.InvalidArgumentError, match=r"token ids( in \[0, 7\)|, got dtype float)"
-        ):
+    for bad, message in (
+        (np.full_like(ids[0], 7), r"token ids in \[0, 7\), got 7"),
+        (np.full(ids[0].shape, -1), r"token ids in \[0, 7\), got -1"),
+        (ids[0] + 0.0, "integer token ids, got dtype float64"),
+    ):
+        with pytest.raises(tc.InvalidArgumentError, match=message):
             loaded.step(bad)
         loaded.step(ids[0])  # The next is refused by a stream that has its program.
 
